@@ -1,0 +1,1 @@
+"""Turning a training run into a store."""

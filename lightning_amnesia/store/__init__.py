@@ -1,0 +1,1 @@
+"""The files on disk. The only h5py, and no Lightning."""
