@@ -14,7 +14,14 @@ from lightning_amnesia.errors import (
 )
 
 if TYPE_CHECKING:
+    from lightning_amnesia.evaluation.auditor import audit
+    from lightning_amnesia.evaluation.intervals import Estimate
+    from lightning_amnesia.evaluation.inversion import Inversion, invert
+    from lightning_amnesia.evaluation.membership import Attack
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+    from lightning_amnesia.evaluation.report import AuditReport
+    from lightning_amnesia.evaluation.shadows import ShadowModels
+    from lightning_amnesia.evaluation.verdict import Verdict
     from lightning_amnesia.recording.callback import AmnesiacCallback
     from lightning_amnesia.store.reader import DeltaStore
     from lightning_amnesia.store.receipt import Receipt
@@ -24,27 +31,43 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line answers without loading Lightning.
 _HOMES = {
     "AmnesiacCallback": "recording.callback",
+    "Attack": "evaluation.membership",
+    "AuditReport": "evaluation.report",
     "DeltaStore": "store.reader",
+    "Estimate": "evaluation.intervals",
     "ForgettingMetrics": "evaluation.metrics",
+    "Inversion": "evaluation.inversion",
     "Plan": "unlearning.plan",
     "Receipt": "store.receipt",
+    "ShadowModels": "evaluation.shadows",
     "Unlearner": "unlearning.unlearner",
+    "Verdict": "evaluation.verdict",
+    "audit": "evaluation.auditor",
+    "invert": "evaluation.inversion",
 }
 
 __all__ = [
     "AmnesiaError",
     "AmnesiaWarning",
     "AmnesiacCallback",
+    "Attack",
+    "AuditReport",
     "DamagedStoreError",
     "DeltaStore",
+    "Estimate",
     "ForgettingMetrics",
+    "Inversion",
     "Plan",
     "Receipt",
     "RequestError",
     "SetupError",
+    "ShadowModels",
     "StoreBusyError",
     "StoreError",
     "Unlearner",
+    "Verdict",
+    "audit",
+    "invert",
 ]
 
 

@@ -1,0 +1,89 @@
+"""Training a throwaway model in a Trainer that leaves nothing behind."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of
+
+_QUIET = {
+    "devices": 1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "limit_val_batches": 0,
+    "logger": False,
+    "num_sanity_val_steps": 0,
+}
+
+
+@dataclass
+class _Batches:
+    """Lightning would take a bare list of batches for a list of loaders."""
+
+    batches: Sequence[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
+class _WithoutValidation(Callback):
+    """Lets a scheduler that watches a validation metric go without it."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        for config in trainer.lr_scheduler_configs:
+            config.strict = False
+
+
+def fit_quietly(model: Any, batches: Iterable[Any], trainer_kwargs: Mapping[str, Any]) -> None:
+    """Train `model` with its own `training_step` and optimisers, and without its `configure_callbacks`."""
+    if not any(isinstance(model, namespace.LightningModule) for namespace in NAMESPACES):
+        raise AmnesiaError(f"{type(model).__name__} cannot be trained in a Trainer. Pass a LightningModule.")
+    options: dict[str, Any] = {**_QUIET, **trainer_kwargs}
+    callbacks = options.get("callbacks") or []
+    options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _WithoutValidation()]
+    if not model.training:
+        model.train()
+    model.configure_callbacks = list
+    names = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+    levels = {log: log.level for log in (logging.getLogger(f"{name}.utilities.rank_zero") for name in names)}
+    try:
+        for log in levels:
+            log.setLevel(logging.WARNING)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(does not have many workers|no `val_dataloader`|LeafSpec).*")
+            trainer = namespace_of(model).Trainer(**options)
+            trainer.fit(model, _Batches(batches) if isinstance(batches, Sequence) else batches)
+    finally:
+        del model.configure_callbacks
+        for log, level in levels.items():
+            log.setLevel(level)
+    if trainer.global_step == 0:
+        raise AmnesiaError("The Trainer took no optimiser step. Check the data and `trainer_kwargs`.")
+
+
+def fine_tuned_copy(
+    model: nn.Module, batches: Iterable[Any], epochs: int, trainer_kwargs: Mapping[str, Any]
+) -> nn.Module:
+    """A copy of `model`, trained on for `epochs` on the device that it is on."""
+    device = next(model.parameters()).device
+    try:
+        copy = deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise AmnesiaError(
+            f"The comeback test cannot copy the model: {error}. Audit a model freshly loaded from its checkpoint."
+        ) from error
+    place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
+    if "accelerator" in trainer_kwargs:
+        place = {}
+    fit_quietly(copy, batches, {**place, "max_epochs": epochs, **trainer_kwargs})
+    return copy.to(device)

@@ -1,0 +1,131 @@
+"""Estimates with confidence intervals that stay wide when the samples are few."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import ceil, isfinite, nan, sqrt
+
+import numpy as np
+from scipy import optimize, stats
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its confidence interval. All three are NaN when nothing could be measured."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.3f} [{self.low:.3f}, {self.high:.3f}]" if isfinite(self.value) else "not measurable"
+
+    def __float__(self) -> float:
+        return self.value
+
+
+UNKNOWN = Estimate(nan, nan, nan)
+
+
+def shares(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Weights that sum to 1; equal ones by default."""
+    return np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
+
+
+def percentiles(values: np.ndarray, among: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """The share of `among` that lies below each value, with ties counted as half."""
+    order = np.argsort(among)
+    below = np.concatenate([[0.0], np.cumsum(shares(among, weights)[order])])
+    left, right = np.searchsorted(among[order], values, "left"), np.searchsorted(among[order], values, "right")
+    return (below[left] + below[right]) / 2
+
+
+def auc(
+    members: np.ndarray,
+    others: np.ndarray,
+    alpha: float = 0.05,
+    member_weights: np.ndarray | None = None,
+    other_weights: np.ndarray | None = None,
+) -> Estimate:
+    """The chance that a member outscores another sample.
+
+    The interval covers both DeLong's and a score interval. DeLong's follows the data's shape but shrinks to a point
+    on tiny, tied or separated samples; the score interval never does.
+    """
+    if np.isnan(members).any() or np.isnan(others).any():
+        return UNKNOWN
+    p, q = shares(members, member_weights), shares(others, other_weights)
+    above, below = percentiles(members, others, q), 1 - percentiles(others, members, p)
+    value = round(float(np.clip(p @ above, 0, 1)), 10)
+    m, n = 1 / (p @ p), 1 / (q @ q)
+    z = stats.norm.isf(alpha / 2)
+    delong = z * sqrt(p**2 @ (above - value) ** 2 + q**2 @ (below - value) ** 2)
+    slack = 0.5 / (m * n)  # continuity correction
+
+    def excess(theta: float) -> float:
+        spread = 1 + ((m + n) / 2 - 1) * ((1 - theta) / (2 - theta) + theta / (1 + theta))
+        return abs(value - theta) - slack - z * sqrt(theta * (1 - theta) * spread / (m * n))
+
+    low, high = (end if excess(end) <= 0 else optimize.brentq(excess, value, end) for end in (0.0, 1.0))
+    return Estimate(value, max(0.0, min(low, value - delong)), min(1.0, max(high, value + delong)))
+
+
+def spread_auc(members: np.ndarray, others: np.ndarray, alpha: float, weights: np.ndarray | None = None) -> Estimate:
+    """The chance that a member lies further from the middle. It sees high and low scores that cancel in the AUC."""
+    pooled = np.concatenate([members, others])
+    pooled_weights = np.concatenate([shares(members, None), shares(others, weights)])
+    extremity = np.abs(percentiles(pooled, pooled, pooled_weights) - 0.5).round(12)
+    return auc(extremity[: len(members)], extremity[len(members) :], alpha, None, weights)
+
+
+def tail_excess(
+    members: np.ndarray, others: np.ndarray, share: float, weights: np.ndarray | None = None
+) -> tuple[float, float, float]:
+    """The shares of members and of others among the top `share` of all scores, and Fisher's one-sided p-value."""
+    q = shares(others, weights)
+    m, n = len(members), round(1 / (q @ q))
+    pooled = np.concatenate([members, others])
+    top = percentiles(pooled, pooled, np.concatenate([np.ones(m), q * n])) >= 1 - share
+    hits, rate = int(top[:m].sum()), float(q @ top[m:])
+    return hits / m, rate, float(stats.hypergeom.sf(hits - 1, m + n, m, hits + ceil(rate * n - 1e-6)))
+
+
+def proportion(hits: int, total: int, alpha: float = 0.05) -> Estimate:
+    """A share with its exact (Clopper-Pearson) interval."""
+    low = stats.beta.ppf(alpha / 2, hits, total - hits + 1) if hits else 0.0
+    high = stats.beta.isf(alpha / 2, hits + 1, total - hits) if hits < total else 1.0
+    return Estimate(hits / total, float(low), float(high))
+
+
+def tpr_at(members: np.ndarray, others: np.ndarray, fpr: float, alpha: float = 0.05) -> Estimate:
+    """The share of members found while accusing at most `fpr` of the others.
+
+    Half of `alpha` goes to not knowing the threshold, and half to counting the members above it.
+    """
+    if np.isnan(members).any() or np.isnan(others).any():
+        return UNKNOWN
+    n = len(others)
+    descending = np.concatenate([[np.inf], np.sort(others)[::-1], [-np.inf]])
+    fewest, most = (int(count) for count in stats.binom.interval(1 - alpha / 2, n, fpr))
+    return Estimate(
+        float((members > descending[int(fpr * n + 1e-9) + 1]).mean()),
+        proportion(int((members > descending[fewest]).sum()), len(members), alpha / 2).low,
+        proportion(int((members >= descending[most + 1]).sum()), len(members), alpha / 2).high,
+    )
+
+
+def ratio_of_means(top: np.ndarray, bottom: np.ndarray, alpha: float = 0.05) -> Estimate:
+    """Paired means' ratio with Fieller's interval, which is unbounded when the bottom mean may be 0."""
+    if not all_finite([top, bottom]) or bottom.mean() == 0:
+        return UNKNOWN
+    x, y, n = float(top.mean()), float(bottom.mean()), len(top)
+    if n > 1:
+        (xx, xy), (_, yy) = np.cov(top, bottom) / n * stats.t.isf(alpha / 2, n - 1) ** 2
+        a, b, c = y * y - yy, x * y - xy, x * x - xx
+        if a > 0:
+            root = sqrt(max(b * b - a * c, 0.0))
+            return Estimate(x / y, float((b - root) / a), float((b + root) / a))
+    return Estimate(x / y, -np.inf, np.inf)
+
+
+def all_finite(arrays: Iterable[np.ndarray]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)

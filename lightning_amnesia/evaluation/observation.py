@@ -1,0 +1,160 @@
+"""Reading a set of samples once, and what each of several models makes of them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import Dataset
+from tqdm.auto import tqdm
+
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation.batches import Predict, default_predict, scores_from, to_model
+from lightning_amnesia.frameworks import evaluating, own_randomness
+
+SKETCH_SIZE = 256
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What is known of the samples whatever the model. Each field is None where the batches do not give it."""
+
+    keys: np.ndarray | None  # a hash of each sample's content
+    labels: np.ndarray | None  # one class per sample
+    sketches: np.ndarray | None  # the inputs, averaged down to a short vector
+    values: np.ndarray | None  # the mean of each sample's floating-point targets
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """One model's results, a row per sample."""
+
+    loss: np.ndarray
+    margin: np.ndarray
+    correct: np.ndarray | None
+    softmax: np.ndarray | None
+
+
+def check_batches(name: str, batches: Any) -> None:
+    if isinstance(batches, (Dataset, Tensor, Mapping, str)) or not isinstance(batches, Iterable):
+        raise AmnesiaError(f"`{name}` is a {type(batches).__name__}. Pass a DataLoader or a list of batches.")
+
+
+def check_model(name: str, model: Any) -> None:
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise AmnesiaError(f"`{name}` is a {type(model).__name__}. Pass a loaded torch module that has parameters.")
+
+
+@contextmanager
+def undisturbed(batches: Any, seed: int = 0) -> Iterator[None]:
+    """Read a loader without advancing the global random generators or its own."""
+    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
+    generators = (getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None), sampler))
+    states = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
+    try:
+        with own_randomness(seed):
+            yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def hold(name: str, batches: Iterable[Any]) -> list[Any]:
+    """The batches in memory, so that later passes meet the same samples in the same order."""
+    check_batches(name, batches)
+    with undisturbed(batches):
+        return [_copied(batch) for batch in batches]
+
+
+def observe(
+    name: str,
+    batches: Iterable[Any],
+    models: Sequence[nn.Module],
+    predict: Predict | None = None,
+    *,
+    softmax: bool = False,
+    progress: bool = False,
+) -> tuple[Samples, list[Outputs]]:
+    """One pass over the batches, in which every model sees every batch in eval mode."""
+    check_batches(name, batches)
+    facts: list[tuple[Any, ...]] = []
+    results: list[list[tuple[Any, ...]]] = [[] for _ in models]
+    with ExitStack() as stack:
+        stack.enter_context(undisturbed(batches))
+        stack.enter_context(torch.no_grad())
+        for model in models:
+            stack.enter_context(evaluating(model))
+        for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
+            for model, rows in zip(models, results, strict=True):
+                predicted = (predict or default_predict)(model, to_model(_copied(batch), model))
+                scores = scores_from(predicted)
+                targets = None if isinstance(predicted, Tensor) else predicted[1]
+                classes = scores.correct is not None and targets is not None and targets.ndim == 1
+                probabilities = _softmax(predicted[0]) if softmax and classes else None
+                rows.append((scores.loss.double(), scores.margin.double(), scores.correct, probabilities))
+            size = len(scores.loss)
+            values = None
+            if targets is not None and targets.is_floating_point():
+                values = targets.reshape(size, -1).float().mean(1)
+            facts.append((keys_of(batch, size), targets if classes else None, _sketch(batch, size), values))
+    if not facts:
+        raise AmnesiaError(f"`{name}` gave no batch. Give it at least one sample.")
+    return Samples(*_joined(facts)), [Outputs(*_joined(rows)) for rows in results]
+
+
+def keys_of(batch: Any, size: int) -> Tensor | None:
+    """A hash of each sample's tensors, the same in any batch: padding under an attention mask is left out."""
+    tensors = [tensor.cpu() for tensor in _tensors(batch) if tensor.ndim and len(tensor) == size]
+    if not tensors:
+        return None
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    digests = [xxhash.xxh3_64() for _ in range(size)]
+    for tensor in tensors:
+        rows = (tensor.detach().float() if tensor.is_floating_point() else tensor.long()).numpy()
+        real = mask.cpu().bool().numpy() if isinstance(mask, Tensor) and mask.shape == tensor.shape else None
+        for index, digest in enumerate(digests):
+            digest.update((rows[index] if real is None else rows[index][real[index]]).tobytes())
+    return torch.tensor([digest.intdigest() >> 1 for digest in digests])
+
+
+def _copied(batch: Any) -> Any:
+    return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone())
+
+
+def _tensors(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping):
+        yield from _tensors([batch[key] for key in sorted(batch, key=str)])
+    elif isinstance(batch, (tuple, list)):
+        for part in batch:
+            yield from _tensors(part)
+
+
+def _sketch(batch: Any, size: int) -> Tensor | None:
+    if isinstance(batch, Mapping):
+        batch = {key: value for key, value in batch.items() if key not in ("label", "labels")}
+    elif isinstance(batch, (tuple, list)):
+        batch = batch[0]
+    inputs = [x for x in _tensors(batch) if x.is_floating_point() and x.ndim and len(x) == size]
+    if not inputs:
+        return None
+    flat = max(inputs, key=Tensor.numel).reshape(size, 1, -1).float().cpu()
+    return functional.adaptive_avg_pool1d(flat, min(SKETCH_SIZE, flat.shape[-1]))[:, 0]
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    logits = logits.float().reshape(len(logits), -1)
+    return (functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits).softmax(1)
+
+
+def _joined(rows: list[tuple[Any, ...]]) -> Iterator[Any]:
+    for column in zip(*rows, strict=True):
+        whole = all(part is not None and part.shape[1:] == column[0].shape[1:] for part in column)
+        yield torch.cat([part.cpu() for part in column]).numpy() if whole else None

@@ -1,0 +1,137 @@
+"""An audit's result, as text, JSON, HTML and TensorBoard events."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation.intervals import Estimate, all_finite
+from lightning_amnesia.evaluation.inversion import Inversion
+from lightning_amnesia.evaluation.membership import Attack
+from lightning_amnesia.evaluation.page import render
+from lightning_amnesia.evaluation.verdict import Verdict
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AuditReport:
+    """What `audit()` found."""
+
+    title: str
+    verdict: Verdict
+    reasons: list[str]
+    notes: list[str]
+    attacks: dict[str, Attack]  # "loss", and as available "reference", "comeback", "lira" and "shadow"
+    controls: dict[str, Estimate]  # an attack's AUC on samples that are known to be trained on
+    residual: Estimate | None
+    distance: Estimate | None
+    sizes: dict[str, int]
+    performance: dict[str, dict[str, float]]  # by model, then "forget_loss", "retain_accuracy" and so on
+    inversions: dict[str, Inversion]
+    tolerance: float
+    confidence: float
+
+    @property
+    def membership_auc(self) -> float:
+        """The loss attack's AUC of forget against unseen samples: 0.5 is no leak, and above is remembered."""
+        return self.attacks["loss"].auc.value
+
+    def __repr__(self) -> str:
+        return f"AuditReport(verdict={self.verdict.value!r}, membership_auc={self.membership_auc:.3f})"
+
+    def __str__(self) -> str:
+        lines = [f"Verdict: {self.verdict}", *(f"  - {reason}" for reason in self.reasons), ""]
+        sizes = ", ".join(f"{size} {name}" for name, size in self.sizes.items())
+        lines.append(f"Samples: {sizes}. Intervals: {self.confidence * 100:g}%.")
+        lines.append(f"{'Attack':<11}{'AUC':<23}{'Recall':<23}at false-positive rate")
+        for name, attack in self.attacks.items():
+            lines.append(f"{name:<11}{attack.auc!s:<23}{attack.recall!s:<23}{attack.false_positive_rate}")
+            lines += [f"{'':<34}{found!s:<23}{rate:g}" for rate, found in attack.tpr_at_fpr.items()]
+        if self.residual is not None:
+            lines.append(f"Residual: {self.residual} (1 is nothing forgotten, 0 is retraining)")
+        if self.distance is not None:
+            lines.append(f"Distance: {self.distance} (1 is as close as another retraining)")
+        ours = self.performance["model"]
+        measure = "accuracy" if "forget_accuracy" in ours else "loss"
+        lines.append(f"{measure.title()}: " + ", ".join(f"{n} {ours[f'{n}_{measure}']:.3f}" for n in self.sizes))
+        lines += [
+            f"Inversion of class {found.target} ({caption}): score {found.score:.3f}, noise {found.noise_score:.3f}"
+            for caption, found in self.inversions.items()
+            if found.score is not None
+        ]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON types, without per-sample scores or images. NaN and infinity become None."""
+        attacks = {
+            name: {
+                "auc": attack.auc,
+                "control_auc": self.controls.get(name),
+                "tpr_at_fpr": attack.tpr_at_fpr,
+                "recall": attack.recall,
+                "false_positive_rate": attack.false_positive_rate,
+            }
+            for name, attack in self.attacks.items()
+        }
+        inversions = {
+            caption: {key: value for key, value in vars(found).items() if key != "images"}
+            for caption, found in self.inversions.items()
+        }
+        fields = {key: value for key, value in vars(self).items() if key != "controls"}
+        fields |= {"verdict": self.verdict.value, "attacks": attacks, "inversions": inversions}
+        return _plain({"membership_auc": self.membership_auc, **fields})
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a self-contained .html page or a .json file."""
+        path = Path(path)
+        if path.suffix.lower() == ".json":
+            text = json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        elif path.suffix.lower() == ".html":
+            text = render(self)
+        else:
+            raise AmnesiaError(f"Cannot save a report as '{path.name}'. End the name in .html or .json.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise AmnesiaError(f"Cannot write {path}: {error}. Choose another path.") from error
+        return path
+
+    def to_tensorboard(self, where: Any, step: int = 0) -> None:
+        """Write under `audit/` to a folder, a TensorBoardLogger or a SummaryWriter."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        if isinstance(where, (str, os.PathLike)):
+            with SummaryWriter(os.fspath(where)) as own:
+                return self.to_tensorboard(own, step)
+        writer = getattr(where, "experiment", where)
+        if not hasattr(writer, "add_histogram"):
+            raise AmnesiaError(f"Cannot write to a {type(where).__name__}. Pass a folder or a TensorBoardLogger.")
+        scalars: dict[str, Any] = {"residual": self.residual, "distance": self.distance, **self.performance["model"]}
+        for name, attack in self.attacks.items():
+            scalars |= {f"{name}/{key}": getattr(attack, key) for key in ("auc", "recall", "false_positive_rate")}
+            scalars |= {f"{name}/auc_low": attack.auc.low, f"{name}/auc_high": attack.auc.high}
+            scalars |= {f"{name}/tpr_at_fpr_{rate:g}": found for rate, found in attack.tpr_at_fpr.items()}
+            if all_finite([attack.forget_scores, attack.unseen_scores]):
+                writer.add_histogram(f"audit/{name}/forget_scores", attack.forget_scores, step)
+                writer.add_histogram(f"audit/{name}/unseen_scores", attack.unseen_scores, step)
+        for caption, inversion in self.inversions.items():
+            scalars[f"inversion/{caption}/score"] = inversion.score
+            writer.add_image(f"audit/inversion/{caption}", inversion.grid(), step)
+        for tag, value in scalars.items():
+            if value is not None:
+                writer.add_scalar(f"audit/{tag}", float(value), step)
+        writer.add_text("audit/verdict", "\n".join(f"    {line}" for line in str(self).splitlines()), step)
+        writer.flush()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Estimate):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return float(value) if isfinite(value) else None
+    return list(value) if isinstance(value, list) else value

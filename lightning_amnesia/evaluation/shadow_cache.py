@@ -1,0 +1,121 @@
+"""The folder that keeps shadow models, and the description of the recipe that it belongs to."""
+
+import inspect
+import json
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from lightning_amnesia.errors import AmnesiaError
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class ShadowCache:
+    """Files of tensors that appear whole or not at all, in a folder that serves one recipe."""
+
+    def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
+        self.path = path
+        wanted, manifest = json.loads(json.dumps(recipe)), path / "shadows.json"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not manifest.exists():
+                if any(path.glob("*.pt")):
+                    raise AmnesiaError(f"{path} holds .pt files but no shadows.json. Pass an empty folder as `cache`.")
+                draft = path / f"shadows.{os.getpid()}.tmp"
+                draft.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
+                draft.replace(manifest)
+            found = dict(json.loads(manifest.read_text(encoding="utf-8")))
+        except (OSError, TypeError, ValueError) as error:
+            raise AmnesiaError(f"Cannot use {path} as a shadow cache: {error}. Pass another folder.") from error
+        changes = [
+            f"{key}: cached {found.get(key)}, now {value}" for key, value in wanted.items() if found.get(key) != value
+        ]
+        if changes:
+            raise AmnesiaError(
+                f"The shadow models in {path} come from other data or another recipe ({'; '.join(changes)}). "
+                "Pass another folder as `cache`, or delete this one."
+            )
+
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.pt").exists()
+
+    def save(self, name: str, tensors: Mapping[str, Any]) -> None:
+        draft = self.path / f"{name}.{os.getpid()}.tmp"
+        try:
+            with draft.open("wb") as file:
+                torch.save(dict(tensors), file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / f"{name}.pt")
+        except (OSError, RuntimeError) as error:
+            raise AmnesiaError(f"Cannot write to {self.path}: {error}. Free some space and run again.") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def load(self, name: str) -> dict[str, Any]:
+        file = self.path / f"{name}.pt"
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
+            raise AmnesiaError(f"{file} is damaged or holds more than tensors. Delete it to rebuild it.") from error
+
+
+def digest(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else json.dumps(data).encode())
+
+
+def describe_model(model: nn.Module) -> dict[str, Any]:
+    """What shapes a new model's training: its initial weights, its settings and the code of its main hooks."""
+    weights = [
+        [name, list(tensor.shape), digest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())]
+        for name, tensor in model.state_dict().items()
+        if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor)
+    ]
+    hooks = [getattr(type(model), hook, None) for hook in ("forward", "training_step", "configure_optimizers")]
+    return {
+        "initial weights": digest(weights),
+        "model settings": digest([[type(module).__name__, _settings(module)] for module in model.modules()]),
+        "trainable parameters": digest([parameter.requires_grad for parameter in model.parameters()]),
+        "hyperparameters": describe(getattr(model, "hparams", {})),
+        "model code": digest([_source(hook) for hook in hooks if hook is not None]),
+    }
+
+
+def describe(thing: Any) -> Any:
+    """A description in JSON that is the same in every process."""
+    if isinstance(thing, _PLAIN):
+        return thing if thing == thing else "nan"
+    if isinstance(thing, Mapping):
+        return {str(key): describe(thing[key]) for key in sorted(thing, key=str)}
+    if isinstance(thing, (list, tuple)):
+        return [describe(item) for item in thing]
+    if isinstance(thing, partial):
+        return describe([thing.func, thing.args, thing.keywords])
+    if inspect.isfunction(thing):
+        captured = [value for value in inspect.getclosurevars(thing).nonlocals.values() if isinstance(value, _PLAIN)]
+        return describe([digest(_source(thing)), thing.__defaults__, thing.__kwdefaults__, captured])
+    if inspect.isclass(thing) or inspect.isroutine(thing):
+        return thing.__qualname__
+    return [type(thing).__name__, _settings(thing)]
+
+
+def _settings(thing: Any) -> Any:
+    fields = getattr(thing, "__dict__", {}).items()
+    plain = {key: value for key, value in fields if isinstance(value, (*_PLAIN, tuple)) and not key.startswith("_")}
+    return describe(plain)
+
+
+def _source(function: Any) -> str:
+    with suppress(OSError, TypeError):
+        return re.sub(r"\s+", " ", inspect.getsource(function))
+    return getattr(function, "__qualname__", "")

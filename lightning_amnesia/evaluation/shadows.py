@@ -1,0 +1,276 @@
+"""Shadow models, trained once and cached, that serve the paper's attack and LiRA."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from tqdm.auto import tqdm
+
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation import lira
+from lightning_amnesia.evaluation.batches import Predict
+from lightning_amnesia.evaluation.fitting import fit_quietly
+from lightning_amnesia.evaluation.intervals import all_finite
+from lightning_amnesia.evaluation.membership import Attack, rate_attack
+from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, keys_of, observe
+from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
+from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
+from lightning_amnesia.frameworks import own_randomness
+
+_NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")
+OFFLINE_THRESHOLD = 1.645  # one in twenty non-members, if margins are Gaussian
+
+
+class ShadowModels:
+    """Models trained like the audited one, each on a random half of a pool of samples.
+
+    They come in pairs with opposite halves, so every sample is in exactly half of them. They are trained on first
+    use, or by `fit()`, and an interrupted run resumes at the next model. They know the pool's samples: delete the
+    cache when the audit is done.
+
+    Args:
+        make_model: returns a new, untrained model.
+        data: the pool, without random augmentation: a Dataset, or a DataLoader to lend its dataset, batch size and
+            `collate_fn`. LiRA is strongest when the pool holds the forget and the unseen samples.
+        cache: a folder for this pool and recipe alone.
+        count: how many; even, and at least 4. It can be raised later.
+        trainer_kwargs: for each shadow's Trainer, with `max_epochs` or `max_steps`.
+        train: `train(model, loader)`, which trains in place, instead of `trainer_kwargs`.
+        augmented: the pool's samples in the same order, as training should see them.
+        batch_size: by default that of `data`, or 64.
+        predict: as for `audit`.
+        recipe: any text. Change it with settings that the cache cannot see, such as global variables.
+    """
+
+    def __init__(
+        self,
+        make_model: Callable[[], nn.Module],
+        data: Dataset | DataLoader,
+        *,
+        cache: str | os.PathLike[str],
+        count: int = 16,
+        trainer_kwargs: Mapping[str, Any] | None = None,
+        train: Callable[[Any, DataLoader], Any] | None = None,
+        augmented: Dataset | None = None,
+        batch_size: int | None = None,
+        predict: Predict | None = None,
+        recipe: str = "",
+        seed: int = 0,
+        progress: bool = True,
+    ) -> None:
+        if isinstance(make_model, nn.Module) or not callable(make_model):
+            raise AmnesiaError("`make_model` is not a factory. Pass a function that returns a new, untrained model.")
+        if not isinstance(count, int) or count < 4 or count % 2:
+            raise AmnesiaError(f"count is {count}. Shadows come in pairs: pass an even number, 4 or more.")
+        if train is not None and trainer_kwargs is not None:
+            raise AmnesiaError("Both `train` and `trainer_kwargs` are given. Pass one of them.")
+        if train is None and not {"max_epochs", "max_steps"} & set(trainer_kwargs or ()):
+            raise AmnesiaError('Shadows need a length of training. Pass trainer_kwargs={"max_epochs": N}, or `train`.')
+        loader = data if isinstance(data, DataLoader) else None
+        self._pool: Any = data if loader is None else loader.dataset
+        if isinstance(self._pool, IterableDataset) or not isinstance(self._pool, Sized) or len(self._pool) < 4:
+            raise AmnesiaError("`data` cannot be split in halves. Pass a map-style Dataset of 4 or more samples.")
+        self._training_pool: Any = self._pool if augmented is None else augmented
+        if isinstance(augmented, Sized) and len(augmented) != len(self._pool):
+            raise AmnesiaError("`augmented` and `data` differ in length. Pass the same samples in the same order.")
+        self._loading: dict[str, Any] = {
+            "batch_size": batch_size or getattr(loader, "batch_size", None) or 64,
+            "collate_fn": loader.collate_fn if loader is not None and loader.batch_sampler is not None else None,
+        }
+        self._drop_last, self._workers = getattr(loader, "drop_last", False), getattr(loader, "num_workers", 0)
+        self.make_model, self.path, self.count, self.predict = make_model, Path(cache), count, predict
+        self.trainer_kwargs, self.train = dict(trainer_kwargs or {}), train
+        self.recipe, self.seed, self.progress = recipe, seed, progress
+        self._networks: dict[int, nn.Module] = {}
+        self._outsiders: dict[int, np.ndarray] = {}  # every shadow's margin on samples outside the pool, by key
+
+    def fit(self) -> "ShadowModels":
+        """Train the shadows that the cache lacks."""
+        cache = self._cache
+        missing = [i for i in range(self.count) if not (cache.has(f"weights-{i}") and cache.has(f"outputs-{i}"))]
+        for index in tqdm(missing, "Training shadow models", disable=not (self.progress and missing)):
+            model = self.model(index) if cache.has(f"weights-{index}") else self._train(index)
+            pool = DataLoader(self._pool, **self._loading)
+            samples, (outputs,) = observe("the pool", pool, [model], self.predict, softmax=True, progress=self.progress)
+            if not all_finite([outputs.margin]):
+                raise AmnesiaError(f"Shadow model {index} gives NaN or infinite scores. Check the data and the recipe.")
+            found = {"margin": outputs.margin, "softmax": outputs.softmax, "labels": samples.labels}
+            cache.save(f"weights-{index}", model.state_dict())
+            cache.save(f"outputs-{index}", {k: torch.from_numpy(v) for k, v in found.items() if v is not None})
+        return self
+
+    def model(self, index: int) -> nn.Module:
+        """A trained shadow, loaded from the cache."""
+        if not 0 <= index < self.count:
+            raise AmnesiaError(f"There is no shadow {index}. Pass 0 to {self.count - 1}.")
+        if not self._cache.has(f"weights-{index}"):
+            self.fit()
+        with own_randomness(self.seed):
+            model = self.make_model()
+        model.load_state_dict(self._cache.load(f"weights-{index}"))
+        return model
+
+    @cached_property
+    def membership(self) -> np.ndarray:
+        """Booleans of shape (shadows, pool): whether each shadow trains on each sample."""
+        size = len(self._pool)
+        halves = [np.random.default_rng([self.seed, i]).permutation(size) < size // 2 for i in range(self.count // 2)]
+        return np.stack([side for half in halves for side in (half, ~half)])
+
+    def shadow_attack(
+        self, model: nn.Module, *, forget: Iterable[Any], unseen: Iterable[Any], confidence: float = 0.95
+    ) -> Attack:
+        """The paper's attack on `model`. After the first call it costs one pass over `forget` and `unseen`."""
+        check_model("model", model)
+        scores = []
+        for name, batches in (("forget", forget), ("unseen", unseen)):
+            samples, (outputs,) = observe(name, batches, [model], self.predict, softmax=True, progress=self.progress)
+            scores.append(self.shadow_scores(samples, outputs))
+        return rate_attack("shadow", scores[0], scores[1], 0.0, 1 - confidence)
+
+    def lira(
+        self, model: nn.Module, *, forget: Iterable[Any], unseen: Iterable[Any], confidence: float = 0.95
+    ) -> Attack:
+        """LiRA on `model`. After the first call it costs one pass over `forget` and `unseen`."""
+        check_model("model", model)
+        held = {"forget": hold("forget", forget), "unseen": hold("unseen", unseen)}
+        seen = [observe(name, batches, [model], self.predict, progress=self.progress) for name, batches in held.items()]
+        keys = self.prepare(held["forget"] + held["unseen"], [samples for samples, _ in seen])
+        online = bool(self.holds(keys).all())
+        scores = self.lira_scores(keys, np.concatenate([outputs[0].margin for _, outputs in seen]), online)
+        size = len(seen[0][1][0].margin)
+        return rate_attack("lira", scores[:size], scores[size:], 0.0 if online else OFFLINE_THRESHOLD, 1 - confidence)
+
+    def holds(self, keys: np.ndarray) -> np.ndarray:
+        """Which of the samples with these content hashes are in the pool."""
+        return np.isin(keys, self._keys)
+
+    def prepare(self, batches: list[Any], samples: list[Samples]) -> np.ndarray:
+        """The samples' content hashes. The shadows score those that are outside the pool, once."""
+        known = [found.keys for found in samples if found.keys is not None]
+        if len(known) < len(samples):
+            raise AmnesiaError("LiRA recognises samples by their tensors, and a batch has none. Collate to tensors.")
+        keys = np.concatenate(known)
+        self.fit()
+        if any(key not in self._outsiders for key in keys[~self.holds(keys)].tolist()):
+            margins = [
+                observe("samples", batches, [self.model(index)], self.predict)[1][0].margin
+                for index in tqdm(range(self.count), "Asking the shadows", disable=not self.progress, delay=2)
+            ]
+            self._outsiders.update(zip(keys.tolist(), np.stack(margins, 1), strict=True))
+        return keys
+
+    def lira_scores(self, keys: np.ndarray, margin: np.ndarray, online: bool) -> np.ndarray:
+        """Scores of prepared samples. Each is judged by one shadow of every pair, in the pool or not."""
+        row_of = {key: row for row, key in enumerate(self._keys.tolist())}
+        pool = self._outputs["margin"]
+        margins = np.stack([pool[:, row_of[k]] if k in row_of else self._outsiders[k] for k in keys.tolist()], 1)
+        # For outsiders, too, the choice within each pair varies by sample, so no one shadow's bias marks them.
+        rows = [row_of.get(key, key % len(self._keys)) for key in keys.tolist()]
+        first_has = self.membership[::2][:, rows]
+        inside = np.where(first_has, margins[::2], margins[1::2])
+        outside = np.where(first_has, margins[1::2], margins[::2])
+        return lira.online_scores(margin, inside, outside) if online else lira.offline_scores(margin, outside)
+
+    def shadow_scores(self, samples: Samples, outputs: Outputs) -> np.ndarray:
+        """The attack networks' logits."""
+        if samples.labels is None or outputs.softmax is None or "softmax" not in self._outputs:
+            raise AmnesiaError("The paper's attack needs logits and one class per sample. Use lira() for other tasks.")
+        if outputs.softmax.shape[1] != self._outputs["softmax"].shape[2]:
+            raise AmnesiaError("The model and the shadows differ in their number of classes. Check `make_model`.")
+        scores = np.empty(len(samples.labels))
+        labels = np.unique(samples.labels).tolist()
+        for label in tqdm(labels, "Fitting attack networks", disable=not self.progress, delay=2, leave=False):
+            rows = samples.labels == label
+            network = self._network(int(label))
+            with torch.no_grad():
+                scores[rows] = network(torch.from_numpy(outputs.softmax[rows]))[:, 0].numpy()
+        return scores
+
+    def _network(self, label: int) -> nn.Module:
+        if label not in self._networks:
+            name, softmax = f"attack-{self.count}-{label}", self._outputs["softmax"]
+            rows = self._outputs["labels"][0] == label
+            if not rows.any():
+                raise AmnesiaError(f"The shadows' pool has no sample of class {label}. Add some to `data`.")
+            with own_randomness(self.seed + label):
+                if self._cache.has(name):
+                    network = attack_network(softmax.shape[2])
+                    network.load_state_dict(self._cache.load(name))
+                else:
+                    member = torch.from_numpy(self.membership[:, rows]).flatten()
+                    network = fit_attack_network(torch.from_numpy(softmax[:, rows]).flatten(0, 1), member)
+                    self._cache.save(name, network.state_dict())
+            self._networks[label] = network
+        return self._networks[label]
+
+    def _train(self, index: int) -> nn.Module:
+        half = Subset(self._training_pool, np.flatnonzero(self.membership[index]).tolist())
+        drop_last = self._drop_last or (len(half) > 1 and len(half) % self._loading["batch_size"] == 1)  # BatchNorm
+        # Far from the small seeds that people choose: a shadow that shared the audited model's would be its twin.
+        with own_randomness(int(np.random.default_rng([self.seed, index, 1]).integers(2**31))), torch.enable_grad():
+            model = self.make_model()
+            loader = DataLoader(half, shuffle=True, drop_last=drop_last, num_workers=self._workers, **self._loading)
+            if self.train is None:
+                fit_quietly(model, loader, self.trainer_kwargs)
+            else:
+                self.train(model, loader)
+        return model
+
+    @cached_property
+    def _outputs(self) -> dict[str, np.ndarray]:
+        self.fit()
+        files = [self._cache.load(f"outputs-{index}") for index in range(self.count)]
+        return {name: np.stack([file[name].numpy() for file in files]) for name in files[0]}
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        keys = self._read_keys(self._pool, seed=0)
+        head = Subset(self._pool, range(min(len(keys), 32)))
+        if not np.array_equal(self._read_keys(head, seed=0), self._read_keys(head, seed=1)):
+            raise AmnesiaError(
+                "`data` gives different tensors each time it is read, so its samples cannot be recognised. "
+                "Pass it without random augmentation, and the augmented dataset as `augmented`."
+            )
+        return keys
+
+    def _read_keys(self, data: Any, seed: int) -> np.ndarray:
+        keys, step = [], self._loading["batch_size"]
+        with own_randomness(seed):
+            batches = tqdm(
+                DataLoader(data, **self._loading), "Reading", disable=not self.progress, delay=2, leave=False
+            )
+            for index, batch in enumerate(batches):
+                found = keys_of(batch, min(step, len(data) - index * step))
+                if found is None:
+                    raise AmnesiaError("A batch of `data` has no tensor with a row per sample. Collate to tensors.")
+                keys.append(found)
+        return torch.cat(keys).numpy()
+
+    @cached_property
+    def _cache(self) -> ShadowCache:
+        with own_randomness(self.seed):
+            model = self.make_model()
+            check_model("make_model()", model)
+            if self.make_model() is model:
+                raise AmnesiaError("`make_model` returns the same model each time. Make it build a new one.")
+        augmented = self._training_pool is not self._pool
+        recipe = {
+            "format": 1,
+            "samples": len(self._keys),
+            "data": digest(self._keys.tobytes()),
+            "augmented": augmented,
+            "batches": [self._loading["batch_size"], self._drop_last],
+            "trainer_kwargs": describe({k: v for k, v in self.trainer_kwargs.items() if k not in _NOT_RECIPE}),
+            "train": describe(self.train),
+            "predict": describe(self.predict),
+            "recipe": self.recipe,
+            "seed": self.seed,
+        }
+        return ShadowCache(self.path, recipe | describe_model(model))

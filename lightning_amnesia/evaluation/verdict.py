@@ -1,0 +1,154 @@
+"""From membership scores to a verdict in plain words.
+
+An alarm needs one significant test. "Consistent" needs far more: no alarm, no reason to distrust the test, every
+interval inside the band, and proof that the test would have noticed samples that the model does remember.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
+from lightning_amnesia.evaluation.likeness import Likeness
+
+TAILS = (0.02, 0.1)
+
+
+class Verdict(str, Enum):
+    """What an audit found. Each member equals its text."""
+
+    REMEMBERED = "still remembered"
+    CONSISTENT = "consistent with never seen"
+    OVER_FORGOTTEN = "over-forgotten"
+    TOO_FEW = "too few samples to tell"
+    CANNOT_TELL = "cannot tell"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One attack's scores, as the verdict weighs them."""
+
+    name: str
+    forget: np.ndarray
+    unseen: np.ndarray
+    control: Estimate | None = None  # the same attack's AUC on samples that are known to be remembered
+    calibrated: bool = False  # measured against references, so fair to samples unlike the unseen ones
+    alarm_only: bool = False  # may say "still remembered", and nothing else
+    monotone: bool = True  # whether a lower margin always gives a lower score, so that the direction can be trusted
+
+
+def decide(
+    evidence: Sequence[Evidence],
+    likeness: Likeness,
+    *,
+    doubts: Sequence[str] = (),
+    remembered: Sequence[str] = (),
+    tolerance: float = 0.1,
+    alpha: float = 0.05,
+) -> tuple[Verdict, list[str]]:
+    """The verdict and its reasons. `doubts` rule out "consistent"; `remembered` are alarms found elsewhere."""
+    if not all_finite(scores for item in evidence for scores in (item.forget, item.unseen)):
+        broken = [item.name for item in evidence if not all_finite([item.forget, item.unseen])]
+        return Verdict.CANNOT_TELL, [
+            f"Some scores are NaN or infinite ({', '.join(broken)}). Check the models' weights and the inputs."
+        ]
+    high, low = _alarms([item for item in evidence if item.monotone], likeness, alpha / len(evidence))
+    if not high and not low and not likeness.unlike:
+        high, low = _alarms([item for item in evidence if not item.monotone], likeness, alpha / len(evidence))
+    if remembered or high:
+        return Verdict.REMEMBERED, [*remembered, *high, *low, *doubts]
+    if low and not likeness.unseen_is_retained:
+        return Verdict.OVER_FORGOTTEN, [*low, "Scores this low mark the samples as deleted.", *doubts]
+
+    fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not likeness.unlike)]
+    calibrated = any(item.calibrated for item in fair)
+    weights = likeness.unseen_weights
+    doubts = [*doubts, *_unfair(likeness, calibrated)]
+    for item in fair:
+        spread = spread_auc(item.forget, item.unseen, alpha / 5 / len(fair), weights)
+        if spread.low > 0.5 or spread.high < 0.5:
+            doubts.append(
+                f"{item.name}: the forget set's scores are spread {'more' if spread.value > 0.5 else 'less'} widely "
+                f"than the unseen ones (spread AUC {spread.value:.3f}). The AUC alone would hide this."
+            )
+    if doubts:
+        return Verdict.CANNOT_TELL, doubts
+
+    band = f"the band {0.5 - tolerance:.2f} to {0.5 + tolerance:.2f}"
+    aucs = {item.name: auc(item.forget, item.unseen, alpha, None, weights) for item in fair}
+    checks = {f"{name}: AUC": estimate for name, estimate in aucs.items()}
+    checks |= {f"{item.name}: spread AUC": spread_auc(item.forget, item.unseen, alpha, weights) for item in fair}
+    outside = [
+        f"{label} {estimate} does not fit inside {band}."
+        for label, estimate in checks.items()
+        if not 0.5 - tolerance <= estimate.low <= estimate.high <= 0.5 + tolerance
+    ]
+    if outside:
+        return Verdict.TOO_FEW, [*outside, "More forget or unseen samples would narrow the intervals."]
+
+    reasons = [f"{name}: AUC {estimate} lies inside {band}." for name, estimate in aucs.items()]
+    controls = {item.name: item.control for item in fair if item.control is not None}
+    for name, control in controls.items():
+        if control.low > max(aucs[name].high, 0.5):
+            return Verdict.CONSISTENT, [*reasons, f"{name}: remembered samples would show, with AUC {control}."]
+    if calibrated and (likeness.removed_classes or (likeness.harder and not controls)):
+        return Verdict.CONSISTENT, [*reasons, "The model treats these unusual samples as the references do."]
+    for name, control in controls.items():
+        if control.low > 0.5:
+            return Verdict.TOO_FEW, [
+                f"{name}: AUC {aucs[name]} cannot be told from that of remembered samples, {control}. "
+                "More samples, or `reference=` with `original=`, would sharpen the test."
+            ]
+    return Verdict.CANNOT_TELL, [
+        "The attacks do not find samples that are known to be trained on either, so finding nothing proves nothing. "
+        "Pass `reference=` with `original=`, or `shadows=`, for a stronger test."
+    ]
+
+
+def _alarms(evidence: Sequence[Evidence], likeness: Likeness, alpha: float) -> tuple[list[str], list[str]]:
+    """Findings of scores that are too high, and too low. Each attack spends `alpha`: 60% on its AUC, 40% on tails."""
+    high: list[str] = []
+    low: list[str] = []
+    weights = likeness.unseen_weights
+    for item in evidence:
+        estimate = auc(item.forget, item.unseen, 0.6 * alpha, None, weights)
+        # Samples that are easy anyway score high, and hard ones low, in a model that never saw them.
+        for sign, found, excused, word in ((1, high, likeness.easier, "high"), (-1, low, likeness.harder, "low")):
+            if (excused and not item.calibrated) or (item.alarm_only and sign < 0):
+                continue
+            if estimate.low > 0.5 if sign > 0 else estimate.high < 0.5:
+                found.append(
+                    f"{item.name}: the forget set scores {word}er than unseen samples (AUC {estimate.value:.3f})."
+                )
+            elif not likeness.unlike:
+                ours, theirs, chance = min(
+                    (tail_excess(sign * item.forget, sign * item.unseen, share, weights) for share in TAILS),
+                    key=lambda result: result[2],
+                )
+                if chance < 0.2 * alpha / len(TAILS):
+                    found.append(
+                        f"{item.name}: {ours:.1%} of the forget set has the very {word}est scores, "
+                        f"against {theirs:.1%} of unseen samples."
+                    )
+    return high, low
+
+
+def _unfair(likeness: Likeness, calibrated: bool) -> list[str]:
+    remedy = "Pass `reference=`, a model retrained without the forget set."
+    if calibrated:
+        return []
+    if likeness.removed_classes:
+        return [
+            f"Classes {list(likeness.removed_classes)} are removed whole, which unseen samples cannot judge. {remedy}"
+        ]
+    if likeness.unmatched_classes:
+        return [f"`unseen` has no sample of classes {list(likeness.unmatched_classes)}. Add some. Or: {remedy}"]
+    if likeness.unlike:
+        kind = "mislabelled or unusual" if likeness.harder else "unusually easy"
+        return [f"The forget set looks {kind} beside the unseen samples, so they are no fair comparison. {remedy}"]
+    return []
