@@ -1,0 +1,41 @@
+"""Rows as bytes: float32 values, or one float32 scale per block followed by the quantised values."""
+
+import torch
+from torch import Tensor
+
+from lightning_amnesia.store.format import BLOCK, BLOCK_BYTES
+
+_LEVELS = {"int8": 127, "int4": 7}
+_TINY = 1e-30  # keeps the reciprocal of an all-zero block's scale finite
+
+
+def _sections(row: Tensor, codec: str) -> tuple[Tensor, Tensor]:
+    count = len(row) // BLOCK_BYTES[codec]
+    return row[: 4 * count].view(torch.float32), row[4 * count :].view(torch.int8).view(count, -1)
+
+
+def encode(values: Tensor, scratch: Tensor, row: Tensor, first: int, codec: str) -> None:
+    """Write (blocks, BLOCK) `values` into the uint8 `row`, from block `first`. Overwrites `values` and `scratch`."""
+    span = slice(first, first + len(values))
+    if codec == "float32":
+        row.view(torch.float32).view(-1, BLOCK)[span].copy_(values)
+        return
+    scales, codes = _sections(row, codec)
+    scale = torch.amax(torch.abs(values, out=scratch), 1, out=scales[span]).div_(_LEVELS[codec])
+    values.mul_(scale.clamp(min=_TINY).reciprocal_()[:, None]).round_()
+    if codec == "int4":  # a block's first half goes in the high nibbles, its second half, plus 8, in the low ones
+        high, low = values.chunk(2, 1)
+        values = low.add_(high, alpha=16).add_(8)
+    codes[span].copy_(values)
+
+
+def decode(row: Tensor, first: int, count: int, codec: str) -> Tensor:
+    """The flat float32 values of `count` blocks."""
+    span = slice(first, first + count)
+    if codec == "float32":
+        return row.view(torch.float32).view(-1, BLOCK)[span].view(-1)
+    scales, codes = _sections(row, codec)
+    codes = codes[span]
+    if codec == "int4":
+        codes = torch.cat([codes >> 4, (codes & 15) - 8], 1)
+    return codes.float().mul_(scales[span, None]).view(-1)

@@ -1,0 +1,126 @@
+"""Durable writes and checked reads. Every byte that enters or leaves a store passes here."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from lightning_amnesia.errors import DamagedStoreError, StoreError
+
+Bytes = Any  # anything with a contiguous buffer
+checksum = xxh3_64_intdigest
+_BLOCK = 1 << 22
+_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
+
+
+def damaged(path: Path, cause: str) -> DamagedStoreError:
+    return DamagedStoreError(f"{path} is damaged: {cause}. Restore this file from a backup of the store.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's complaint about a write into ours."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the disk is full. Free some space" if full else f"{error}. Remove the cause"
+        raise StoreError(
+            f"Could not write {path}: {cause} and try again. What was committed before is intact."
+        ) from error
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _FLAGS, 0o666)
+
+
+def write_at(descriptor: int, offset: int, data: Bytes) -> None:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    view = memoryview(data).cast("B")
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def write_file(path: Path, parts: Iterable[Bytes]) -> tuple[int, int]:
+    """Write and fsync a file that no manifest names yet. Returns its size and checksum."""
+    digest, size = xxh3_64(), 0
+    with writing(path):
+        descriptor = create(path)
+        try:
+            for part in parts:
+                write_at(descriptor, size, part)
+                digest.update(part)
+                size += memoryview(part).nbytes
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    return size, digest.intdigest()
+
+
+def sync_folder(path: Path) -> None:
+    if os.name == "nt":  # Windows cannot open a folder
+        return
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def zero(path: Path, spans: Iterable[tuple[int, int]]) -> None:
+    """Overwrite (offset, length) spans in place, so that open readers and hard links lose them too."""
+    zeros = memoryview(bytes(_BLOCK))
+    with writing(path):
+        descriptor = os.open(path, os.O_WRONLY | _FLAGS)
+        try:
+            for offset, length in spans:
+                for start in range(0, length, _BLOCK):
+                    write_at(descriptor, offset + start, zeros[: length - start])
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def reading(path: Path, size: int | None = None) -> Iterator[Any]:
+    """Open a plain file of the expected size."""
+    try:
+        found = os.lstat(path)
+        if not stat.S_ISREG(found.st_mode):
+            raise damaged(path, "it is a link or a folder, not a plain file")
+        if size is not None and found.st_size != size:
+            raise damaged(path, f"it has {found.st_size:,} bytes, not {size:,}")
+        with open(path, "rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise damaged(path, "it is missing") from None
+    except OSError as error:
+        raise StoreError(f"Could not read {path}: {error}. Check its permissions.") from error
+
+
+def read_span(path: Path, size: int, offset: int, length: int, expected: int | None) -> bytearray:
+    """Part of a file, refused unless it has the `expected` checksum."""
+    with reading(path, size) as file:
+        if offset + length > size:
+            raise damaged(path, "it is smaller than its declared contents")
+        data = bytearray(length)
+        file.seek(offset)
+        file.readinto(data)
+    if expected is not None and checksum(data) != expected:
+        raise damaged(path, f"the {length:,} bytes at offset {offset:,} fail their checksum")
+    return data
+
+
+def measure(path: Path, size: int | None = None) -> tuple[int, int]:
+    """Size and checksum of a file, in flat memory."""
+    digest = xxh3_64()
+    with reading(path, size) as file:
+        while block := file.read(_BLOCK):
+            digest.update(block)
+        return file.tell(), digest.intdigest()

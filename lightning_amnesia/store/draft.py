@@ -1,0 +1,104 @@
+"""The next version of a store, while it is being built. Readers see nothing of it until it is committed."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+
+from lightning_amnesia.store import disk, hdf5, snapshots
+from lightning_amnesia.store.format import ROW, SAMPLE, STEP, TERM
+from lightning_amnesia.store.manifest import File, Manifest, Mark, Segment, Snapshot
+from lightning_amnesia.store.roster import Roster
+from lightning_amnesia.store.segments import Written
+
+Term = tuple[int, int, float, float, float, float]  # (first slot, count, beta, lead, carry, intake)
+
+
+class Draft:
+    """Plain data, so that it can travel to the processes of a distributed run and back."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.roster = Roster.load(folder, manifest)
+        self.pending_pairs = 0
+        self.altered = False  # since the head step, something that is not an optimiser changed the weights
+        self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
+        self._steps: list[tuple[int, int, int]] = []
+        self._samples: list[np.ndarray] = []
+        self._terms: list[tuple[float, ...]] = []
+
+    @property
+    def next_serial(self) -> int:
+        return self.manifest.steps + len(self._steps)
+
+    @property
+    def pending_steps(self) -> int:
+        return len(self._steps)
+
+    def new_path(self, kind: str, number: int, suffix: str) -> Path:
+        return self.folder / f"{kind}-{number:08d}-{uuid4().hex[:8]}.{suffix}"
+
+    def slot(self, optimizer: int, parameter: str) -> int:
+        if (optimizer, parameter) not in self._slots:
+            self._slots[optimizer, parameter] = len(self.manifest.slots)
+            self.manifest.slots.append((optimizer, parameter))
+        return self._slots[optimizer, parameter]
+
+    def add_step(self, samples: np.ndarray, batches: int, kind: int, terms: Iterable[Term], altered: bool) -> None:
+        """Append a step to the lineage that ends at the manifest's head."""
+        manifest, serial = self.manifest, self.next_serial
+        if manifest.head != serial - 1:
+            manifest.branches.append([serial, manifest.head])
+        if altered:
+            manifest.altered.append(serial)
+        self._samples.append(samples)
+        self._terms += [(serial, *term) for term in terms]
+        self._steps.append((len(samples), batches, kind))
+        self.pending_pairs += len(samples)
+        manifest.head = serial
+
+    def add_mark(self, weights: str, clock: int, altered: bool = False) -> None:
+        manifest = self.manifest
+        mark = Mark(weights, manifest.head, len(manifest.requests), clock, altered)
+        if not manifest.marks or manifest.marks[-1] != mark:
+            manifest.marks.append(mark)
+
+    def write_snapshot(self, serial: int, state: snapshots.State) -> Snapshot:
+        return snapshots.write(self.new_path("snapshot", serial, "h5"), serial, state)
+
+    def seal(self, segments: Iterable[Written]) -> None:
+        """Write the pending steps and roster changes, and enter them and `segments` in the manifest."""
+        manifest = self.manifest
+        if changes := self.roster.take_changes():
+            path = self.new_path("roster", len(manifest.rosters), "json")
+            manifest.rosters.append(File(path.name, *disk.write_file(path, [changes])))
+        if not self._steps:
+            return
+        rows = []
+        for written in segments:
+            layout = [[self.slot(optimizer, name), start, count] for optimizer, name, start, count in written.layout]
+            if layout not in manifest.layouts:
+                manifest.layouts.append(layout)
+            number = len(manifest.segments)
+            rows += [(serial, number, row, checksum) for row, (serial, checksum) in enumerate(written.rows)]
+            place = manifest.layouts.index(layout)
+            manifest.segments.append(
+                Segment(written.name, written.size, written.checksum, {}, place, written.header, len(written.rows))
+            )
+        parts, datasets = hdf5.pack(
+            {
+                "steps": [np.array(self._steps, STEP)],
+                "samples": [np.concatenate(self._samples).astype(SAMPLE)],
+                "rows": [np.array(sorted(rows), ROW)],
+                "terms": [np.array(self._terms, TERM)],
+            }
+        )
+        path = self.new_path("index", manifest.steps, "h5")
+        manifest.indexes.append(File(path.name, *disk.write_file(path, parts), datasets))
+        self.drop_pending()
+
+    def drop_pending(self) -> None:
+        """All that `seal` means to a rank that writes no index."""
+        self.manifest.steps += len(self._steps)
+        self._steps, self._samples, self._terms, self.pending_pairs = [], [], [], 0

@@ -1,0 +1,43 @@
+"""The tables and sizes of store format 1. docs/format.md is the specification."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+VERSION = 1
+BLOCK = 256  # values that share a scale; every tensor starts on a block
+BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
+
+TRAINING, REPAIR = 0, 1
+STEP = np.dtype([("samples", "<u4"), ("batches", "<u4"), ("kind", "<u4")])
+SAMPLE = np.dtype("<u4")
+ROW = np.dtype([("serial", "<i8"), ("segment", "<u4"), ("row", "<u4"), ("checksum", "<u8")])
+TERM = np.dtype(
+    [
+        ("serial", "<i8"),
+        ("first", "<u4"),
+        ("count", "<u4"),
+        ("beta", "<f8"),
+        ("lead", "<f8"),
+        ("carry", "<f8"),
+        ("intake", "<f8"),
+    ]
+)
+
+
+def blocks(count: int) -> int:
+    return -(-count // BLOCK)
+
+
+def row_bytes(counts: Iterable[int], codec: str) -> int:
+    """The size of a row that holds tensors with these numbers of values."""
+    return sum(blocks(count) for count in counts) * BLOCK_BYTES[codec]
+
+
+def readable(size: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}" if size < 999 else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -1,0 +1,119 @@
+"""Which steps led to given weights, and how far each one's gradient reached.
+
+Every recorded step has a serial number. Resuming from an older checkpoint makes the history a tree; a lineage is
+one path through it, and its steps count from 0.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lightning_amnesia.store import disk, hdf5
+from lightning_amnesia.store.format import ROW, SAMPLE, STEP, TERM
+from lightning_amnesia.store.manifest import File, Manifest
+
+
+def lineage(manifest: Manifest, last: int) -> np.ndarray:
+    """The serials of the steps that led to serial `last`, ascending."""
+    runs = []
+    for start, parent in [*reversed(manifest.branches), [0, -1]]:
+        if start <= last:
+            runs.append(np.arange(start, last + 1))
+            last = parent
+    return np.concatenate([np.arange(0), *reversed(runs)])
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One index file: consecutive steps from serial `first`."""
+
+    first: int
+    steps: np.ndarray
+    samples: np.ndarray
+    rows: np.ndarray
+    terms: np.ndarray
+
+    def serials_at(self, places: np.ndarray) -> np.ndarray:
+        """The step that each of these places in `samples` belongs to."""
+        return self.first + np.searchsorted(np.cumsum(self.steps["samples"], dtype=np.int64), places, "right")
+
+    def samples_of(self, serial: int) -> np.ndarray:
+        counts = self.steps["samples"]
+        start = int(counts[: serial - self.first].sum())
+        return self.samples[start : start + int(counts[serial - self.first])]
+
+
+class Index:
+    """The index files of a store, read one at a time so that memory does not grow with the run."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.firsts = np.cumsum([0, *(file.datasets["steps"][1] for file in manifest.indexes)])
+        self._last: tuple[File, Chunk] | None = None
+
+    def chunk(self, number: int) -> Chunk:
+        file = self.manifest.indexes[number]
+        if self._last is None or self._last[0] is not file:
+            data = file.read(self.folder)
+            kinds = {"steps": STEP, "samples": SAMPLE, "rows": ROW, "terms": TERM}
+            try:
+                tables = {name: hdf5.unpack(data, file.datasets[name], dtype) for name, dtype in kinds.items()}
+            except (ValueError, KeyError, OverflowError) as error:
+                raise disk.damaged(self.folder / file.name, "it is smaller than its declared tables") from error
+            self._last = file, Chunk(int(self.firsts[number]), **tables)
+        return self._last[1]
+
+    def chunk_of(self, serial: int) -> Chunk:
+        return self.chunk(int(np.searchsorted(self.firsts, serial, "right")) - 1)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self.chunk, range(len(self.manifest.indexes)))
+
+    def visits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(serials, sample numbers) of every visit to these samples, on any branch, in order."""
+        serials, samples = [np.arange(0)], [np.arange(0)]
+        wanted = numbers.astype(SAMPLE)
+        for chunk in self:
+            hits = chunk.samples == wanted[0] if len(wanted) == 1 else np.isin(chunk.samples, wanted)
+            places = hits.nonzero()[0]
+            if len(places):
+                serials.append(chunk.serials_at(places))
+                samples.append(chunk.samples[places])
+        return np.concatenate(serials), np.concatenate(samples)
+
+    def steps(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, STEP), *(chunk.steps.copy() for chunk in self)])
+
+    def rows(self, serials: np.ndarray) -> np.ndarray:
+        """The rows of these steps, erased ones included."""
+        found = (chunk.rows[np.isin(chunk.rows["serial"], serials)] for chunk in self)
+        return np.concatenate([np.empty(0, ROW), *found])
+
+    def reaches(self, line: np.ndarray, serials: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each of `serials`, newest first: (serial, reach, intake), both by slot.
+
+        A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
+        row and u the momentum before it. Its reach is how far one unit of w has moved them by the end of `line`.
+        """
+        wanted = set(serials.tolist())
+        if not wanted:
+            return
+        slots = len(self.manifest.slots)
+        future = np.zeros(slots)  # movement still to come, per unit of momentum
+        earliest = min(wanted)
+        for number in reversed(range(len(self.manifest.indexes))):
+            if self.firsts[number + 1] <= earliest:
+                return
+            terms = self.chunk(number).terms
+            terms = terms[np.isin(terms["serial"], line) & (terms["serial"] >= earliest)][::-1].tolist()
+            reach, intakes = np.zeros(slots), np.zeros(slots)
+            for place, (serial, first, count, beta, lead, carry, intake) in enumerate(terms):
+                span = slice(first, first + count)
+                if serial in wanted:
+                    reach[span], intakes[span] = lead + future[span], intake
+                    if place + 1 == len(terms) or terms[place + 1][0] != serial:
+                        yield serial, reach, intakes
+                        reach, intakes = np.zeros(slots), np.zeros(slots)
+                future[span] = carry + beta * future[span]

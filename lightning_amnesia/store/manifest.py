@@ -1,0 +1,171 @@
+"""The manifest: the one file that says what a store holds. Replacing it is the only commit point."""
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_amnesia.errors import StoreError
+from lightning_amnesia.store import disk
+from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, row_bytes
+from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
+
+NAME = "manifest.json"
+MAX_BYTES = 1 << 28
+OWN_FILE = re.compile(r"(rows|index|roster|snapshot|receipt|unlearned|staged)-[0-9a-f-]+\.(h5|json|ckpt)")
+
+
+@dataclass
+class File:
+    name: str
+    size: int
+    checksum: int  # of the whole file; for a segment, of its header
+    datasets: dict[str, list[int]] = field(default_factory=dict)  # [offset, length]
+
+    def read(self, folder: Path) -> bytearray:
+        return disk.read_span(folder / self.name, self.size, 0, self.size, self.checksum)
+
+
+@dataclass
+class Segment(File):
+    layout: int = 0
+    header: int = 0  # bytes
+    rows: int = 0
+    erased: int = 0  # how many of its rows; the file goes when all are
+
+    @property
+    def row_bytes(self) -> int:
+        return (self.size - self.header) // self.rows
+
+    def offset(self, row: int) -> int:
+        return self.header + row * self.row_bytes
+
+
+@dataclass
+class Snapshot(File):
+    serial: int = 0  # taken after this step
+    weights: list[str] = field(default_factory=list)
+    buffers: list[tuple[str, int]] = field(default_factory=list)
+    denominators: list[int] = field(default_factory=list)  # slots
+
+
+@dataclass
+class Mark:
+    """Weights that we recognise, and where in the history they stand."""
+
+    weights: str
+    serial: int
+    request: int  # how many requests had been served
+    clock: int  # the step under which loggers know them
+    altered: bool = False  # something other than an optimiser changed them after that step
+
+
+@dataclass
+class Request:
+    number: int
+    method: str
+    samples: list[int]
+    receipt: str
+    receipt_hash: str
+
+
+@dataclass
+class Manifest:
+    run: str
+    attribution: str
+    keep: str
+    codec: str
+    numbering: str  # "position" or "key"
+    trial: bool = False  # made by fast_dev_run: a real run may replace it
+    training: dict[str, Any] = field(default_factory=dict)  # what a repair needs to know of the Trainer
+    dataset: dict[str, Any] = field(default_factory=dict)  # to notice shifted positions
+    parameters: dict[str, list[int]] = field(default_factory=dict)
+    slots: list[tuple[int, str]] = field(default_factory=list)  # (optimiser, parameter)
+    layouts: list[list[list[int]]] = field(default_factory=list)  # [slot, start, count]
+    steps: int = 0
+    head: int = -1
+    branches: list[list[int]] = field(default_factory=list)  # [serial, parent], where parent is not serial - 1
+    altered: list[int] = field(default_factory=list)  # serials before which something else changed the weights
+    marks: list[Mark] = field(default_factory=list)
+    checkpoints: dict[str, int] = field(default_factory=dict)  # path: serial
+    rosters: list[File] = field(default_factory=list)
+    indexes: list[File] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    checkpoint: File | None = None  # the newest unlearned weights
+    erased: list[int] = field(default_factory=list)
+    erasing: list[int] | None = None  # set while the last request's erasure is unfinished
+
+    def live_files(self) -> list[File]:
+        segments = [segment for segment in self.segments if segment.erased < segment.rows]
+        files = [*self.rosters, *self.indexes, *segments, *self.snapshots]
+        return files + ([self.checkpoint] if self.checkpoint else [])
+
+    def forgotten(self) -> set[int]:
+        return {number for request in self.requests for number in request.samples}
+
+    def mark_of(self, weights: str) -> Mark | None:
+        return next((mark for mark in reversed(self.marks) if mark.weights == weights), None)
+
+    def to_bytes(self) -> bytes:
+        body = json.dumps(self, default=vars, separators=(",", ":")).encode()
+        return b'{"format":%d,"checksum":"%016x","store":%s}' % (VERSION, disk.checksum(body), body)
+
+
+_ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*)\}', re.DOTALL)
+_LISTS = {"marks": Mark, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
+
+
+def load(folder: Path, name: str = NAME) -> Manifest:
+    path = folder / name
+    if not os.path.lexists(path):
+        raise StoreError(
+            f"There is no store at {folder}: it has no {name}. Pass the path that was given to AmnesiacCallback."
+        )
+    with disk.reading(path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise disk.damaged(path, f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        data = file.read()
+    try:
+        content = json.loads(data)
+        if content["format"] > VERSION:
+            raise StoreError(
+                f"{path} has store format {content['format']}, newer than format {VERSION} which this release "
+                "reads. Upgrade lightning-amnesia."
+            )
+        envelope = _ENVELOPE.fullmatch(data)
+        if content["format"] < 1 or not envelope or int(envelope[1], 16) != disk.checksum(envelope[2]):
+            raise disk.damaged(path, "it fails its checksum")
+        return _parse(content["store"])
+    except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+        raise disk.damaged(path, f"it is not a manifest ({error})") from error
+
+
+def _parse(fields: dict[str, Any]) -> Manifest:
+    for key, kind in {**_LISTS, "requests": Request}.items():
+        fields[key] = [kind(**entry) for entry in fields[key]]
+    fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
+    fields["slots"] = [tuple(slot) for slot in fields["slots"]]
+    manifest = Manifest(**fields)
+    names = [file.name for file in (*manifest.live_files(), *manifest.segments)]
+    for name in names + [request.receipt for request in manifest.requests]:
+        if not OWN_FILE.fullmatch(name):
+            raise ValueError(f"it names the foreign file {name!r}")
+    if manifest.codec not in BLOCK_BYTES:
+        raise ValueError(f"unknown codec {manifest.codec!r}")
+    if manifest.steps != sum(index.datasets["steps"][1] for index in manifest.indexes):
+        raise ValueError("its number of steps is not that of its index")
+    if not -1 <= manifest.head < manifest.steps or any(parent >= serial for serial, parent in manifest.branches):
+        raise ValueError("its history is impossible")
+    for slot, start, count in (piece for layout in manifest.layouts for piece in layout):
+        if start + count > math.prod(manifest.parameters[manifest.slots[slot][1]]):
+            raise ValueError("a layout is larger than its parameter")
+    widths = [row_bytes((count for _, _, count in layout), manifest.codec) for layout in manifest.layouts]
+    for segment in manifest.segments:
+        if segment.header > MAX_HEADER_BYTES or segment.size != segment.header + segment.rows * widths[segment.layout]:
+            raise ValueError(f"the declared size of {segment.name} does not fit its rows")
+    return manifest

@@ -1,0 +1,104 @@
+"""What a request applied. A receipt does not say that anything is forgotten: only an audit measures that."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_amnesia.store import disk
+from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
+from lightning_amnesia.store.roster import Id, listed
+
+
+@dataclass
+class Receipt:
+    """docs/requests.md describes each field."""
+
+    number: int | None
+    time: str
+    method: str
+    samples: list[Id]
+    groups: list[Id]
+    steps: list[int]
+    total_steps: int
+    coverage: dict[Id, float]
+    batch_mates: int
+    strength: float | None
+    strength_reason: str
+    repair_steps: int
+    seconds: float
+    weights_before: str
+    weights_after: str
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    checkpoint: Path | None = None
+    erased_rows: int = 0
+    remaining_rows: int = 0
+    remaining_snapshots: list[str] = field(default_factory=list)
+    remaining_checkpoints: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    previous: str | None = None
+    repeated: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON types. `coverage` becomes a list beside `samples`, as JSON keys would lose their type."""
+        plain = {"coverage": list(self.coverage.values()), "checkpoint": self.checkpoint and str(self.checkpoint)}
+        return asdict(self) | plain
+
+    def to_bytes(self) -> bytes:
+        """As stored: the checkpoint goes by its name, so that the store can be moved."""
+        return json.dumps(self.to_dict() | {"checkpoint": self.checkpoint and self.checkpoint.name}, indent=1).encode()
+
+    def __str__(self) -> str:
+        title = "Trial request, not committed" if self.number is None else f"Request {self.number}"
+        rows = [
+            ("method", self.method),
+            ("samples", f"{len(self.samples):,}: {listed(self.samples)}"),
+            ("groups", listed(self.groups)),
+        ]
+        if self.strength is not None:
+            rows += [
+                ("subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"),
+                ("coverage", f"at least {min(self.coverage.values()):.0%} of each sample's steps"),
+                ("strength", f"{self.strength:.2f} ({self.strength_reason})"),
+            ]
+        rows += [
+            ("trained", f"{self.repair_steps:,} steps; {self.seconds:.1f} s in all"),
+            ("weights", f"{self.weights_before[:12]} -> {self.weights_after[:12]}"),
+        ]
+        for name, after in self.metrics.get("after", {}).items():
+            rows.append((name.replace("_", " "), f"{self.metrics['before'][name]:.3f} -> {after:.3f}"))
+        rows += [
+            ("checkpoint", str(self.checkpoint or "")),
+            ("erased", f"{self.erased_rows:,} rows" if self.erased_rows else ""),
+            ("remaining", f"{self.remaining_rows:,} rows that hold these samples" if self.remaining_rows else ""),
+            ("remaining", f"{len(self.remaining_snapshots)} snapshots" if self.remaining_snapshots else ""),
+            *(("still to delete", path) for path in self.remaining_checkpoints),
+            *(("warning", warning) for warning in self.warnings),
+        ]
+        lines = [f"{title}, {self.time}" + (" (already applied: nothing changed)" if self.repeated else "")]
+        lines += [f"  {name:16}{value}" for name, value in rows if value]
+        return "\n".join([*lines, "This says what was applied. audit() measures what is forgotten."])
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read_chain(folder: Path, manifest: Manifest) -> list[Receipt]:
+    """Every receipt, oldest first, each checked against the manifest and the one before it."""
+    receipts, previous = [], None
+    for request in manifest.requests:
+        path = folder / request.receipt
+        with disk.reading(path) as file:
+            data = file.read(MAX_BYTES)
+        if digest(data) != request.receipt_hash:
+            raise disk.damaged(path, "it is not the receipt that the ledger recorded")
+        fields = json.loads(data)
+        if fields["previous"] != previous:
+            raise disk.damaged(path, "it does not follow from the receipt before it")
+        fields["coverage"] = dict(zip(fields["samples"], fields["coverage"], strict=True))
+        fields["checkpoint"] = folder / fields["checkpoint"]
+        receipts.append(Receipt(**fields))
+        previous = request.receipt_hash
+    return receipts

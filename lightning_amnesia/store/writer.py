@@ -1,0 +1,92 @@
+"""The right to change a store: its lock, the commit, and the erasure that follows a request."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from lightning_amnesia.errors import StoreBusyError, StoreError
+from lightning_amnesia.store import disk, manifest
+from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.manifest import NAME, OWN_FILE, Manifest
+
+LOCK = "writer.lock"
+
+
+class StoreWriter:
+    """Holds a store's lock from construction until `close`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = FileLock(folder / LOCK, thread_local=False)
+        try:
+            with disk.writing(folder):
+                try:
+                    self._lock.acquire(timeout=0)
+                except Timeout:  # an OSError
+                    raise StoreBusyError(
+                        f"Another writer, a training run or a request, is using the store {folder}. "
+                        "Wait until it ends; two callbacks need two paths. Reading works meanwhile."
+                    ) from None
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def for_recording(cls, folder: Path) -> "StoreWriter":
+        """Like the constructor, but makes the folder, and refuses one that holds other things."""
+        with disk.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            names = [] if (folder / NAME).exists() else sorted(set(os.listdir(folder)) - {LOCK})
+        if any(name.startswith(("rows-", "index-")) for name in names):
+            raise disk.damaged(folder / NAME, "it is missing, though the folder holds recorded steps")
+        if foreign := [name for name in names if not OWN_FILE.fullmatch(name) and not name.startswith(".")]:
+            raise StoreError(f"{folder} holds {foreign[0]!r} and is not a store. Pass a new or empty folder.")
+        return cls(folder)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def recover(self) -> Manifest | None:
+        """The committed manifest, once what an earlier writer left unfinished is finished or removed."""
+        if not os.path.lexists(self.folder / NAME):
+            return None
+        current = manifest.load(self.folder)
+        self._erase_rows(current)
+        self._sweep(current)
+        if current.erasing is not None:
+            current.erasing = None
+            self.commit(current)
+        return current
+
+    def commit(self, new: Manifest) -> None:
+        """Make `new` the store, in one rename."""
+        staged = self.folder / f"staged-{uuid4().hex}.json"
+        disk.write_file(staged, [new.to_bytes()])
+        disk.sync_folder(self.folder)  # the files that it names must be there first
+        with disk.writing(self.folder / NAME):
+            os.replace(staged, self.folder / NAME)
+        disk.sync_folder(self.folder)
+
+    def _erase_rows(self, current: Manifest) -> None:
+        if not current.erasing:
+            return
+        disk.sync_folder(self.folder)  # erase nothing until the commit that asks for it is durable
+        spans = defaultdict(list)
+        for _, number, row, _ in Index(self.folder, current).rows(np.array(current.erasing)).tolist():
+            segment = current.segments[number]
+            if segment.erased < segment.rows or (self.folder / segment.name).exists():
+                spans[segment.name].append((segment.offset(row), segment.row_bytes))
+        for name, places in spans.items():
+            disk.zero(self.folder / name, places)
+
+    def _sweep(self, current: Manifest) -> None:
+        """Remove files that the manifest does not name: they may hold rows or old weights."""
+        named = {file.name for file in current.live_files()} | {request.receipt for request in current.requests}
+        with disk.writing(self.folder):
+            for name in os.listdir(self.folder):
+                if name not in named and OWN_FILE.fullmatch(name):
+                    os.unlink(self.folder / name)
