@@ -1,0 +1,168 @@
+"""What a batch's gradient put into an optimiser, read from the optimiser's own state. See docs/method.md.
+
+Each parameter has a *level*: the optimiser's momentum, in units of weight per unit of learning rate. A step's row
+is `level after - beta * level before`. For plain diffs the level is the weights themselves, and beta is 1.
+"""
+
+import math
+from dataclasses import dataclass
+from inspect import unwrap
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
+
+from lightning_amnesia.recording.internals import local_part
+
+
+class Terms(NamedTuple):
+    """One step of one parameter, in the words of `Index.reaches`."""
+
+    beta: float
+    lead: float
+    carry: float
+    intake: float  # row per unit of gradient (over Adam's denominator); only snapshots need it
+
+
+@dataclass
+class Level:
+    """`gain * top / (sqrt(bottom) + eps) + decay * weights`, in flat tensors; without `bottom`, `gain * top`."""
+
+    top: Tensor
+    gain: float = 1.0
+    bottom: Tensor | None = None
+    eps: float = 0.0
+    weights: Tensor | None = None
+    decay: float = 0.0
+
+    def write(self, span: slice, out: Tensor) -> None:
+        """Put the level divided by `gain` into `out`, which saves a pass over the values."""
+        if self.bottom is None:
+            out.copy_(self.top[span])
+            return
+        torch.sqrt(self.bottom[span].float(), out=out)
+        torch.div(self.top[span], out.add_(self.eps), out=out)
+        if self.weights is not None:
+            out.add_(self.weights[span], alpha=self.decay / self.gain)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return local_part(tensor).reshape(-1)
+
+
+def is_readable(optimizer: Any) -> bool:
+    """Whether its update is that of torch's SGD, Adam or AdamW. A subclass with its own `step` may do anything."""
+    step = unwrap(type(optimizer).step)  # torch wraps it on every subclass, for profiling
+    return any(isinstance(optimizer, kind) and step is unwrap(kind.step) for kind in (SGD, Adam, AdamW))
+
+
+class PlainRule:
+    """The paper's: a step's row is its diff."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def follows_weights(self, group: dict[str, Any]) -> bool:
+        return True
+
+    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+        """None stands for zero."""
+        return Level(_flat(parameter))
+
+    def momentum(self, parameter: Tensor) -> Tensor | None:
+        """The tensor that the level is read from, if the optimiser has made it yet."""
+        return None
+
+    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+        """Called once after each step. None if the optimiser passed this parameter over."""
+        return Terms(0.0, 1.0, 0.0, 0.0)
+
+    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+        return None
+
+
+class SGDRule(PlainRule):
+    def follows_weights(self, group: dict[str, Any]) -> bool:
+        return not group["momentum"]
+
+    def momentum(self, parameter: Tensor) -> Tensor | None:
+        return self.optimizer.state.get(parameter, {}).get("momentum_buffer")
+
+    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+        if self.follows_weights(group):
+            return super().level(parameter, group)
+        buffer = self.momentum(parameter)
+        return None if buffer is None else Level(_flat(buffer), -1.0)
+
+    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+        if parameter.grad is None:
+            return None
+        rate, beta, sign = float(group["lr"]), float(group["momentum"]), 1 if group.get("maximize") else -1
+        if self.follows_weights(group):
+            return Terms(0.0, 1.0, 0.0, sign * rate)
+        kept = beta if had_momentum else 0.0
+        if group["nesterov"]:
+            return Terms(kept, rate * (1 + beta), rate * beta * kept, sign)
+        return Terms(kept, rate, rate * kept, sign * (1 - group["dampening"] if had_momentum else 1))
+
+
+class AdamRule(PlainRule):
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._last: dict[Tensor, tuple[Tensor, int, float, float, float]] = {}  # momentum, step, rate, beta1, beta2
+
+    def follows_weights(self, group: dict[str, Any]) -> bool:
+        return False
+
+    def momentum(self, parameter: Tensor) -> Tensor | None:
+        return self.optimizer.state.get(parameter, {}).get("exp_avg")
+
+    def _settings(self, parameter: Tensor, group: dict[str, Any], stepped: int = 0) -> tuple[int, float, float, float]:
+        """(step, rate, beta1, beta2) of this parameter's last step. Counting here spares a GPU a wait per tensor."""
+        state, last = self.optimizer.state[parameter], self._last.get(parameter)
+        known = last is not None and last[0] is state["exp_avg"]
+        if last is not None and known and not stepped:
+            return last[1:]
+        step = last[1] + 1 if last is not None and known and state["step"].is_cuda else int(state["step"])
+        settings = step, float(group["lr"]), float(group["betas"][0]), float(group["betas"][1])
+        self._last[parameter] = state["exp_avg"], *settings
+        return settings
+
+    def _second_moment(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
+        return self.optimizer.state[parameter]["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
+
+    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+        momentum = self.momentum(parameter)
+        if momentum is None:
+            return None
+        step, rate, beta1, beta2 = self._settings(parameter, group)
+        if step == 0:
+            return None
+        root = math.sqrt(1 - beta2**step)
+        level = Level(_flat(momentum), -root, _flat(self._second_moment(parameter, group)), group["eps"] * root)
+        if group["weight_decay"] and (isinstance(self.optimizer, AdamW) or group.get("decoupled_weight_decay")):
+            # Decay acted on the weights before the step; this is the same amount in terms of those after it.
+            shrink = 1 - rate * group["weight_decay"]
+            level.gain /= shrink
+            level.weights, level.decay = _flat(parameter), -group["weight_decay"] * (1 - beta1**step) / shrink
+        return level
+
+    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+        if parameter.grad is None:
+            return None
+        step, rate, beta1, _ = self._settings(parameter, group, stepped=1)
+        lead, kept = rate / (1 - beta1**step), beta1 if had_momentum else 0.0
+        return Terms(kept, lead, lead * kept, (1 - beta1) * (1 if group.get("maximize") else -1))
+
+    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+        if self.momentum(parameter) is None:
+            return None
+        step, _, _, beta2 = self._settings(parameter, group)
+        return (self._second_moment(parameter, group).float() / (1 - beta2 ** max(step, 1))).sqrt_().add_(group["eps"])
+
+
+def rule_for(optimizer: Any, plain: bool) -> PlainRule:
+    if plain or not is_readable(optimizer):
+        return PlainRule(optimizer)
+    return SGDRule(optimizer) if isinstance(optimizer, SGD) else AdamRule(optimizer)

@@ -1,0 +1,87 @@
+"""Set-ups that cannot be recorded exactly. All are found before the first step, and reported together."""
+
+import warnings
+from collections.abc import Iterator
+from inspect import signature
+from typing import Any
+
+import torch
+
+from lightning_amnesia.errors import AmnesiaWarning, SetupError
+from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.recording import internals
+from lightning_amnesia.recording.attribution import is_readable
+from lightning_amnesia.recording.weights import is_sharded, parameters_of
+
+_REWRITERS = ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning")
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        lines = "".join(f"\n- {problem}" for problem in dict.fromkeys(problems))
+        raise SetupError(f"This run cannot be recorded, so it was stopped before its first step:{lines}")
+
+
+def problems_of(trainer: Any, module: Any, keep: str) -> Iterator[str]:
+    lightning = namespace_of(trainer)
+    if not isinstance(trainer.strategy, _strategies(lightning)) or "DeepSpeed" in type(trainer.strategy).__name__:
+        yield (
+            f"{type(trainer.strategy).__name__} keeps the weights where we cannot read them. Use one device, "
+            "'ddp', 'ddp_spawn', or ModelParallelStrategy with fully_shard."
+        )
+    rewriters = tuple(getattr(lightning.callbacks, name) for name in _REWRITERS if hasattr(lightning.callbacks, name))
+    for callback in trainer.callbacks:
+        if isinstance(callback, rewriters):
+            yield (
+                f"{type(callback).__name__} changes the weights outside the optimiser, so the recorded steps would "
+                "not add up to the model. Remove it, and average or prune a copy after each request instead."
+            )
+    if "dataloader_iter" in signature(module.training_step).parameters:
+        yield "training_step(dataloader_iter) draws its own batches, out of our sight. Take `batch` instead."
+    yield from _parameter_problems(module)
+    for optimizer in trainer.optimizers:
+        yield from optimizer_problems(optimizer, module, keep)
+    if keep == "snapshots" and len(internals.training_loaders(trainer)) > 1:
+        yield "keep='snapshots' cannot replay one sample of a batch that combines several loaders. Use keep='steps'."
+
+
+def _strategies(lightning: Any) -> tuple[type, ...]:
+    names = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+    return tuple(getattr(lightning.strategies, name) for name in names if hasattr(lightning.strategies, name))
+
+
+def _parameter_problems(module: Any) -> Iterator[str]:
+    parameters: dict[str, Any] = parameters_of(module)
+    if found := [name for name, p in parameters.items() if p.is_complex() or p.layout != torch.strided]:
+        yield f"{found[0]} is complex or sparse. Keep parameters as dense real tensors (see torch.view_as_real)."
+    for name, parameter in parameters.items():
+        split = [p for p in parameter.placements if not p.is_replicate()] if is_sharded(parameter) else None
+        if split is not None and (len(split) != 1 or type(split[0]).__name__ != "Shard" or split[0].dim != 0):
+            yield f"{name} is placed as {parameter.placements}. Only fully_shard's split by rows is supported."
+            break
+
+
+def optimizer_problems(optimizer: Any, module: Any, keep: str) -> Iterator[str]:
+    kind = type(optimizer).__name__
+    if not internals.has_step_hooks(optimizer):
+        yield f"{kind} does not run torch's step hooks. Make it a torch.optim.Optimizer that calls super().__init__."
+        return
+    own = {id(parameter) for parameter in module.parameters()}
+    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if any(id(parameter) not in own for parameter in trained):
+        yield f"{kind} trains tensors that are not parameters of the module. Register them with nn.Parameter."
+    if len({parameter.device for parameter in trained}) > 1:
+        yield f"{kind} trains parameters on several devices. Use one optimiser per device."
+    if keep == "snapshots" and not is_readable(optimizer):
+        yield f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, or keep='steps'."
+
+
+def warn_if_unreadable(optimizer: Any) -> None:
+    if not is_readable(optimizer):
+        warnings.warn(
+            f"Momentum attribution cannot read {type(optimizer).__name__}, so its steps are recorded as plain diffs. "
+            "If it has momentum, subtraction will miss part of each sample: check with audit(). "
+            "attribution='step' silences this.",
+            AmnesiaWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,181 @@
+"""Which samples each training batch holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_amnesia.errors import AmnesiaError, SetupError
+from lightning_amnesia.recording import datasets, internals
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.store.draft import Draft
+from lightning_amnesia.store.roster import Id, as_ids, listed
+
+IdsFromBatch = str | int | Callable[[Any], Any]
+_PROBED = 2  # batches at the start of the first epoch whose contents are fingerprinted, besides its last
+
+
+@dataclass
+class Naming:
+    """How the user names samples."""
+
+    sample_ids: list[Id] | None = None
+    ids_from_batch: IdsFromBatch | None = None
+    groups: list[Id] | dict[Id, Id] | None = None
+    watch: list[Id] | None = None
+
+    @property
+    def keyed(self) -> bool:
+        return self.sample_ids is not None or self.ids_from_batch is not None
+
+
+def check_unique(sample_ids: list[Id]) -> None:
+    seen: set[Id] = set()
+    for key in sample_ids:
+        if key in seen:
+            raise SetupError(
+                f"sample_ids holds {key!r} more than once. Give each row its own id; rows of one person go in groups."
+            )
+        seen.add(key)
+
+
+def ids_in(batch: Any, how: IdsFromBatch) -> list[Id]:
+    try:
+        found = how(batch) if callable(how) else batch[how]
+        return as_ids(found.reshape(-1) if hasattr(found, "reshape") else found, "ids_from_batch")
+    except (KeyError, IndexError, TypeError, AmnesiaError) as error:
+        has = f"the keys {listed(batch)}" if isinstance(batch, dict) else f"the type {type(batch).__name__}"
+        raise SetupError(
+            f"ids_from_batch={how!r} found no ids in a batch with {has} ({error}). "
+            "Make it the key, index or function that gives one int or string per sample."
+        ) from error
+
+
+class SampleTracker:
+    """Numbers the samples of each batch, over all ranks, and keeps the forgotten ones out."""
+
+    def __init__(self, naming: Naming, draft: Draft, tap: internals.Tap, ranks: Ranks, forgotten: set[int]) -> None:
+        self.naming, self.draft, self.tap, self.ranks = naming, draft, tap, ranks
+        self.forgotten = forgotten
+        self.local = np.arange(0)  # this rank's part of the current batch
+        self._loaders: list[Any] = []
+        self._positions: datasets.Positions | None = None
+        self._numbers: np.ndarray | None = None  # by position
+        self._probing = False
+
+    def start(self, loaders: list[Any], trusted: bool) -> list[str]:
+        """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
+        roster, naming = self.draft.roster, self.naming
+        if roster.keyed and not naming.keyed:
+            return ["This store knows its samples by id. Pass sample_ids=... or ids_from_batch=... as before."]
+        problems = []
+        try:
+            if naming.sample_ids is not None:
+                self._numbers = roster.enrol(naming.sample_ids)
+            self._follow(loaders, trusted)
+        except AmnesiaError as error:
+            problems.append(str(error))
+        for step in (self._enrol_groups, self._enrol_watched) if not trusted and (roster.size or not problems) else ():
+            try:
+                step()
+            except AmnesiaError as error:
+                problems.append(str(error))
+        return problems
+
+    def _follow(self, loaders: list[Any], trusted: bool) -> None:
+        self._loaders = list(loaders)
+        if self.naming.ids_from_batch is not None:
+            return
+        if opaque := [reason for reason in map(internals.why_opaque, loaders) if reason]:
+            raise SetupError(
+                f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
+                "ids_from_batch=... (a key, an index or a function of the batch)."
+            )
+        positions = self._positions = datasets.Positions(loaders)
+        recorded = self.draft.manifest.dataset
+        if self._numbers is not None:
+            if len(self._numbers) != positions.size:
+                raise SetupError(
+                    f"sample_ids has {len(self._numbers):,} ids, but the dataset beneath any Subset has "
+                    f"{positions.size:,} rows. Give one id per row; several datasets count end to end."
+                )
+        elif positions.ambiguous:
+            raise SetupError(
+                "Training draws from several base datasets, so a position does not name one sample. "
+                f"Pass sample_ids=... with {positions.size:,} ids: one per row of each whole dataset, end to end."
+            )
+        elif not recorded:
+            self.draft.roster.grow(positions.size)
+            recorded.update(size=positions.size, probes=[])
+            self._probing = len(loaders) == 1 and loaders[0].batch_sampler is not None
+            self.tap.note = self._note if self._probing else self.tap.note
+        elif not trusted and (reason := datasets.why_shifted(recorded, loaders, positions, self.forgotten)):
+            raise SetupError(
+                f"This is not the dataset that the store numbered: {reason}. Pass sample_ids=... with each row's "
+                "original position (new rows take new numbers), or ids_from_batch=... if the data changes every epoch."
+            )
+
+    def _enrol_groups(self) -> None:
+        roster, groups = self.draft.roster, self.naming.groups
+        streamed = self.naming.ids_from_batch is not None and self._numbers is None
+        if isinstance(groups, dict):
+            numbers = roster.enrol(list(groups)) if streamed else roster.numbers(list(groups))
+            roster.label(zip(numbers.tolist(), groups.values(), strict=True))
+        elif groups is not None:
+            if streamed:
+                raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
+            size = self._positions.size if self._positions else len(self.naming.sample_ids or ())
+            if len(groups) != size:
+                raise SetupError(
+                    f"groups has {len(groups):,} labels, but the dataset beneath any Subset has {size:,} rows. "
+                    "Give one label per row."
+                )
+            roster.label(zip(range(size) if self._numbers is None else self._numbers.tolist(), groups, strict=True))
+
+    def _enrol_watched(self) -> None:
+        roster, watch = self.draft.roster, self.naming.watch
+        number = roster.enrol if self.naming.ids_from_batch is not None and self._numbers is None else roster.numbers
+        try:
+            roster.watch(None if watch is None else number(watch).tolist())
+        except AmnesiaError as error:
+            raise SetupError(f"watch: {error}") from error
+
+    def _note(self, number: int, batch: Any) -> list[int | None] | None:
+        wanted = self._probing and (number < _PROBED or number == self.tap.trainer.num_training_batches - 1)
+        return datasets.fingerprint(batch) if wanted else None
+
+    def end_epoch(self) -> None:
+        self._probing = False
+
+    def pass_over(self) -> None:
+        """A loader gave None instead of a batch."""
+        if self.naming.ids_from_batch is None:
+            self.tap.fetches()
+
+    def numbers(self, batch: Any) -> np.ndarray:
+        """The samples of the batch that is starting."""
+        if self.naming.ids_from_batch is not None:
+            parts = [
+                self.draft.roster.enrol(ids) for ids in self.ranks.gather(ids_in(batch, self.naming.ids_from_batch))
+            ]
+        else:
+            parts = self.ranks.gather(self._drawn())
+        self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
+        if self.forgotten and (met := self.forgotten.intersection(numbers.tolist())):
+            raise SetupError(
+                f"Training met forgotten samples, {listed(self.draft.roster.ids(sorted(met)))}, and stopped before "
+                "learning from them. Leave DeltaStore(path).forgotten out of the data, for instance with a Subset."
+            )
+        return numbers
+
+    def _drawn(self) -> np.ndarray:
+        loaders = internals.training_loaders(self.tap.trainer)
+        if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
+            self._follow(loaders, trusted=False)
+        assert self._positions is not None
+        fetches = self.tap.fetches()
+        positions = np.concatenate([self._positions.of(fetch.leaf, fetch.index) for fetch in fetches])
+        if self._probing and fetches[0].noted and len(positions):
+            self.draft.manifest.dataset["probes"].append({"positions": positions.tolist(), "fields": fetches[0].noted})
+        return positions if self._numbers is None else self._numbers[positions]
