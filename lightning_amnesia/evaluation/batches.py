@@ -58,8 +58,8 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     outputs = getattr(outputs, "logits", outputs)
     if not isinstance(outputs, Tensor):
         raise AmnesiaError(f"The model returned a {type(outputs).__name__}, not logits. {_REMEDY}")
-    if isinstance(batch, Mapping) and outputs.ndim == 3 and labels.ndim == 2:
-        if _is_causal(batch, labels):
+    if outputs.ndim == 3 and outputs.shape[:2] == labels.shape and not labels.is_floating_point():
+        if isinstance(batch, Mapping) and _is_causal(batch, labels):
             outputs, labels = outputs[:, :-1], labels[:, 1:]
         outputs = outputs.transpose(1, 2)
     return outputs, labels
@@ -91,7 +91,7 @@ def scores_from(predicted: Any) -> Scores:
     outputs = outputs.float()
     if outputs.numel() == targets.numel():
         outputs = outputs.reshape(targets.shape)
-        if targets.is_floating_point():
+        if targets.is_floating_point():  # for one logit and float labels, `predict` must give the labels as integers
             loss = (outputs - targets).square().reshape(len(targets), -1).mean(1)
             return Scores(loss, -loss)
         outputs = torch.stack([torch.zeros_like(outputs), outputs], 1)  # one logit for two classes

@@ -42,7 +42,7 @@ class ForgettingMetrics(Callback):
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """`forget_loss` and `retain_loss`, and for tasks with classes `forget_accuracy` and `retain_accuracy`."""
-        values = {}
+        values: dict[str, float] = {}
         with own_randomness(seed=0), evaluating(model):
             for name, batches in self.sets.items():
                 values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches).items()}

@@ -1,0 +1,44 @@
+"""What a request asks of the Trainer that it runs, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightning_amnesia.evaluation.batches import Predict
+from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+from lightning_amnesia.recording.samples import Naming
+from lightning_amnesia.store.draft import Draft
+from lightning_amnesia.unlearning.plan import Plan
+
+
+@dataclass
+class Job:
+    """Picklable, for strategies that spawn processes."""
+
+    method: str
+    plan: Plan
+    draft: Draft
+    naming: Naming
+    excluded: set[int]  # this request's samples and those of all earlier ones
+    weights: str  # the hash of the model as it was given
+    original: dict[str, Tensor]  # its trained parameters and its buffers, by plain name
+    steps: int  # of repair
+    strength: float | None
+    clock: int
+    seed: int
+    commit: bool
+    progress: bool
+    metrics: ForgettingMetrics | None = None
+    copies: int | None = None
+    predict: Predict | None = None
+    loggers: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    draft: Draft
+    steps: int = 0
+    strength: float | None = None
+    reason: str = ""
+    warnings: list[str] = field(default_factory=list)

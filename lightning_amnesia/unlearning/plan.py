@@ -1,0 +1,199 @@
+"""What a request would take, worked out from the index alone."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.store import history
+from lightning_amnesia.store.format import TRAINING, readable
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.roster import Id, as_ids, listed
+
+METHODS = ("amnesiac", "relabel", "finetune", "retrain")
+LOW_COVERAGE = 0.8
+_MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
+_MOST_SAMPLES = 0.05  # of the dataset: the largest request in the benchmark
+
+
+@dataclass
+class Plan:
+    """docs/requests.md describes each field."""
+
+    samples: list[Id]
+    groups: list[Id]
+    numbering: str
+    steps: list[int]
+    total_steps: int
+    share: float
+    batch_mates: int
+    bytes_to_read: int
+    coverage: dict[Id, float]
+    already_applied: list[Id]
+    recommended: str
+    advice: str
+    warnings: list[str]
+    # For unlearn(): in the store's own numbers.
+    numbers: np.ndarray = field(repr=False, compare=False)
+    line: np.ndarray = field(repr=False, compare=False)
+    visits: tuple[np.ndarray, np.ndarray] = field(repr=False, compare=False)  # usable (serials, samples)
+    held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose rows hold the samples
+    first_serial: int = field(repr=False, compare=False)
+    training_steps: int = field(repr=False, compare=False)
+    obstacle: str | None = field(repr=False, compare=False)  # to subtraction
+
+    def require_subtraction(self) -> None:
+        if self.obstacle:
+            raise RequestError(
+                f"{self.obstacle} Methods that subtract nothing still work: method='retrain' is the recommended one, "
+                "'relabel' and 'finetune' are weaker."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
+        return plain | {"coverage": list(self.coverage.values())}
+
+    def __str__(self) -> str:
+        rows = [
+            ("groups", listed(self.groups)),
+            ("numbering", self.numbering),
+            ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
+            ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
+            ("to read", readable(self.bytes_to_read)),
+            ("coverage", f"at least {min(self.coverage.values()):.0%} of each sample's steps"),
+            ("already applied", listed(self.already_applied)),
+            ("recommended", f"method={self.recommended!r}. {self.advice}"),
+            *(("warning", warning) for warning in self.warnings),
+        ]
+        title = f"Plan for {len(self.samples):,} sample{'s' * (len(self.samples) != 1)}: {listed(self.samples)}"
+        return "\n".join([title, *(f"  {name:16}{value}" for name, value in rows if value)])
+
+
+def resolve(store: DeltaStore, samples: Any, groups: Any) -> tuple[np.ndarray, list[Id]]:
+    """The sorted sample numbers that a request names, and its groups."""
+    ids = as_ids(() if samples is None else samples)
+    labels = list(dict.fromkeys(as_ids(() if groups is None else groups, "groups")))
+    if not ids and not labels:
+        raise RequestError("The request is empty. Name at least one sample or group.")
+    members = [number for label in labels for number in store.roster.members(label)]
+    return np.union1d(store.roster.numbers(ids), np.array(members, dtype=np.int64)), labels
+
+
+def already_served(store: DeltaStore, method: str) -> set[int]:
+    """Samples to which `method` would add nothing: they have had it, or a stronger one."""
+    enough = METHODS if method == "finetune" else (method, "retrain")
+    return {number for request in store.manifest.requests if request.method in enough for number in request.samples}
+
+
+def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: int) -> Plan:
+    """The plan for the weights that stand at serial `last`."""
+    manifest, roster, index = store.manifest, store.roster, store.index
+    line = history.lineage(manifest, last)
+    served = np.isin(numbers, list(already_served(store, "amnesiac")))
+    serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)
+    rows = index.rows(serials)
+    rows = rows[~np.isin(rows["serial"], manifest.erased)]
+    on_line = np.isin(serials, line) & ~np.isin(samples, numbers[served])
+    usable = on_line & (np.isin(serials, rows["serial"]) if manifest.keep == "steps" else True)
+    relabelled = [number for request in manifest.requests if request.method == "relabel" for number in request.samples]
+    usable &= ~np.isin(samples, relabelled)
+    lost = on_line & np.isin(serials, manifest.erased)
+    seen, kept = (np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_line, usable))
+    coverage = np.where(served, 1.0, kept / seen.clip(min=1))
+    hit = np.unique(serials[usable])
+
+    def named(which: np.ndarray) -> str:
+        return listed(roster.ids(numbers[which].tolist()))
+
+    unwatched = ~np.isin(numbers, list(roster.watched)) & (manifest.keep == "steps" and not roster.watch_all)
+    never_seen, no_rows = (seen == 0) & ~served, (seen > 0) & (kept == 0)
+    grouped = np.isin(numbers, [number for label in groups for number in roster.groups[label]])
+    obstacle = None
+    if unwatched.any():
+        partly = [label for label in groups if not roster.groups[label] <= roster.watched]
+        obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
+        obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
+    elif no_rows.any():
+        obstacle = f"No step of samples {named(no_rows)} is left to subtract: earlier requests erased their rows."
+    elif (never_seen & ~grouped).any() or (never_seen.any() and not len(hit)):
+        obstacle = (
+            f"Samples {named(never_seen)} were in none of the {len(line):,} steps that led to these weights, so there "
+            "is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
+        )
+    elif len(hit) and np.isin(manifest.altered, line[line > hit[0]]).any():
+        obstacle = "Something other than the optimiser changed the weights during training, so the steps do not add up."
+
+    warnings = []
+    if never_seen.any() and not obstacle:
+        warnings.append(f"Samples {named(never_seen)} were never trained on; they are only kept out from now on.")
+    if lost.any():
+        warnings.append(
+            f"Samples {named(np.isin(numbers, samples[lost]))} were batch-mates of an earlier request, which erased "
+            f"{len(np.unique(serials[lost])):,} of their steps."
+        )
+    low = (coverage < LOW_COVERAGE) & (kept > 0)
+    if low.any():
+        warnings.append(
+            f"Low coverage: as little as {coverage[low].min():.0%} of the steps of samples {named(low)} can still be "
+            "subtracted. Check with audit(), and use method='retrain' if they are still remembered."
+        )
+
+    if manifest.keep == "steps":
+        rows_hit = rows[np.isin(rows["serial"], hit)]
+        to_read = sum(manifest.segments[number].row_bytes for number in rows_hit["segment"].tolist())
+        mates = _batch_mates(store, hit, numbers)
+    else:
+        to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
+    share = len(hit) / max(len(line), 1)
+    recommended, advice = _advise(obstacle, share * (manifest.keep == "steps"), len(numbers) / roster.size, low.any())
+    ids = roster.ids(numbers.tolist())
+    return Plan(
+        samples=ids,
+        groups=groups,
+        numbering="the ids given at training" if roster.keyed else "positions in the dataset beneath any Subset",
+        steps=np.searchsorted(line, hit).tolist(),
+        total_steps=len(line),
+        share=share,
+        batch_mates=mates,
+        bytes_to_read=to_read,
+        coverage=dict(zip(ids, coverage.tolist(), strict=True)),
+        already_applied=roster.ids(numbers[served].tolist()),
+        recommended=recommended,
+        advice=advice,
+        warnings=warnings,
+        numbers=numbers,
+        line=line,
+        visits=(serials[usable], samples[usable]),
+        held=np.unique(rows["serial"]),
+        first_serial=int(serials[0]) if len(serials) else manifest.steps,
+        training_steps=int((index.steps()["kind"][line] == TRAINING).sum()),
+        obstacle=obstacle,
+    )
+
+
+def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
+    shared = np.zeros(store.roster.size, dtype=bool)
+    for chunk in store.index:
+        is_hit = np.isin(chunk.first + np.arange(len(chunk.steps)), hit)
+        shared[chunk.samples[np.repeat(is_hit, chunk.steps["samples"])]] = True
+    shared[numbers] = False
+    return int(shared.sum())
+
+
+def _advise(obstacle: str | None, share_of_steps: float, share_of_samples: float, low: bool) -> tuple[str, str]:
+    if obstacle:
+        return "retrain", obstacle
+    if share_of_steps > _MOST_STEPS or share_of_samples > _MOST_SAMPLES:
+        size = (
+            f"{share_of_steps:.0%} of the steps"
+            if share_of_steps > _MOST_STEPS
+            else f"{share_of_samples:.0%} of the data"
+        )
+        return "retrain", (
+            f"At {size}, this request is too large for subtraction with a short repair. "
+            "For a whole class, method='relabel' is a cheaper way out."
+        )
+    if low:
+        return "retrain", "Subtraction would miss a good part of these samples."
+    return "amnesiac", "The request is small enough for subtraction and a short repair."

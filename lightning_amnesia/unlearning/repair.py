@@ -1,0 +1,191 @@
+"""The callback that turns a plain fit into a request: retained data, gradual subtraction, and recording."""
+
+import copy
+import math
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.frameworks import Callback, namespace_of
+from lightning_amnesia.recording import checks, internals
+from lightning_amnesia.recording.forecast import schedule_of
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.recording.recorder import Recorder
+from lightning_amnesia.recording.samples import SampleTracker
+from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.recording.weights import parameters_of, weights_hash
+from lightning_amnesia.store.format import REPAIR, TRAINING
+from lightning_amnesia.store.roster import listed
+from lightning_amnesia.unlearning import retained
+from lightning_amnesia.unlearning.job import Job, Outcome
+from lightning_amnesia.unlearning.rates import Rates, rate_factor
+from lightning_amnesia.unlearning.relabel import Relabeller
+from lightning_amnesia.unlearning.subtraction import Subtraction, prepare
+
+_MEASUREMENTS = 4  # during a repair, besides those before and after it
+
+
+class Repair(Callback):
+    """Leaves its `outcome` on itself, and in the file `handover` if the strategy spawned this process."""
+
+    def __init__(self, job: Job, handover: Path | None = None) -> None:
+        self.job, self.handover = job, handover
+        self.outcome: Outcome | None = None
+        self.exception: BaseException | None = None
+        self._shadows: list[internals.Shadow] = []
+        self._sources: list[retained.Source] = []
+        self._tap: internals.Tap | None = None
+        self._recorder: Recorder | None = None
+        self._subtraction: Subtraction | None = None
+        self._relabeller = Relabeller(job.plan.numbers, job.predict) if job.method == "relabel" else None
+        self._bar: Any = None
+        self._step = -1
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._trainer = trainer
+        self._tap = internals.Tap.join(trainer, self, follow_loaders=self.job.naming.ids_from_batch is None)
+        self._shadows.append(internals.Shadow(internals.training_source(trainer), "dataloader", self._swap_loaders))
+        if self._relabeller:
+            self._shadows.append(internals.Shadow(trainer.strategy, "training_step", self._relabelled_step))
+
+    def _swap_loaders(self, original: Any) -> Any:
+        job, trainer, given = self.job, self._trainer, original()
+        combine = namespace_of(trainer).utilities.CombinedLoader
+        combined = copy.copy(given) if isinstance(given, combine) else combine(given, "max_size_cycle")
+        self._sources = retained.open_sources(combined.flattened, job.naming, job.draft, job.excluded)
+        if self._relabeller:
+            if len(self._sources) > 1:
+                raise RequestError("method='relabel' needs a single loader. Use 'amnesiac' or 'retrain'.")
+            self._sources[0].admit(job.plan.numbers, job.copies)
+        batches = None if job.method == "retrain" else max(job.steps, 1) * trainer.accumulate_grad_batches
+        if job.steps or batches is None:
+            place = trainer.global_rank, trainer.world_size
+            combined.flattened = [
+                source.loader(batches, *place, job.seed + n) for n, source in enumerate(self._sources)
+            ]
+        return combined
+
+    def _relabelled_step(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        assert self._relabeller
+        with self._trainer.precision_plugin.forward_context():
+            batch = self._relabeller(self._trainer.lightning_module, batch, self._tracker.local)
+        return original(batch, *args, **kwargs)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        job, retraining = self.job, self.job.method == "retrain"
+        assert self._tap
+        self._ranks = Ranks(trainer.world_size > 1)
+        if not retraining and weights_hash(parameters_of(pl_module)) != job.weights:
+            raise RequestError(
+                "Starting a fit changed the model's weights. Make its setup() and configure_model() leave existing "
+                "layers alone, and repair in the precision of the training run."
+            )
+        torch.default_generator.manual_seed(job.seed + trainer.global_rank)
+        relabelled = set(job.plan.numbers.tolist()) if self._relabeller else set()
+        self._tracker = SampleTracker(job.naming, job.draft, self._tap, self._ranks, job.excluded - relabelled)
+        problems = self._tracker.start(internals.training_loaders(trainer), trusted=True)
+        checks.refuse([*problems, *checks.problems_of(trainer, pl_module, job.draft.manifest.keep)])
+        if not retraining:
+            self._rates = Rates(trainer, job.draft.manifest.training.get("rates", {}))
+        if job.method == "amnesiac":
+            self._subtraction = prepare(job, pl_module, self._sources[0], self._ranks.rank)
+            if not job.steps:
+                self._subtraction.all_at_once()
+                trainer.should_stop = True
+                return
+        schedule = schedule_of(trainer) if retraining else SnapshotSchedule(math.inf, math.inf)
+        self._total = schedule.total if retraining else job.steps
+        if job.commit:
+            roster = job.draft.roster
+            self._recorder = Recorder(
+                trainer,
+                job.draft,
+                self._tracker,
+                self._ranks,
+                watched=None if roster.watch_all else roster.watched,
+                schedule=schedule,
+                kind=TRAINING if retraining else REPAIR,
+                withheld=relabelled,
+            )
+            if not retraining:
+                self._recorder.snapshot_due = max(1, job.steps // 2)
+        title = "Repairing" if job.method == "amnesiac" else f"Training ({job.method})"
+        hidden = not job.progress or self._ranks.rank > 0
+        self._bar = tqdm(total=self._total, desc=title, unit="step", delay=1, disable=hidden)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._recorder.start_batch(batch, batch_idx) if self._recorder else self._tracker.numbers(batch)
+        if batch_idx % trainer.accumulate_grad_batches:
+            return
+        job = self.job
+        self._step += 1
+        self._bar.update()
+        if job.metrics and job.loggers and self._step and self._is_measured(self._step):
+            with trainer.precision_plugin.forward_context():
+                job.metrics.log_to(job.loggers, pl_module, job.clock + self._step)
+        if job.method != "retrain":
+            self._rates.factor = rate_factor(self._step, job.steps)
+        if self._subtraction:
+            self._subtraction.before_step(self._step)
+
+    def _is_measured(self, step: int) -> bool:
+        every = self.job.metrics and self.job.metrics.every_n_steps
+        return step % (every or max(1, round(min(self._total, 10**4) / _MEASUREMENTS))) == 0
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._recorder:
+            self._recorder.before_clipping()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._recorder:
+            self._recorder.end_batch()
+            if self._recorder.is_full:
+                self._recorder.seal()
+        else:
+            self._tracker.pass_over()
+
+    def before_checkpoint(self, path: Any) -> None:
+        """Weights in the middle of a request are never recognised."""
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        job, subtraction = self.job, self._subtraction
+        if subtraction and not subtraction.done:
+            raise RequestError(
+                f"The repair stopped after {self._step + 1} of {job.steps} steps, before all was subtracted. "
+                "Remove whatever ends it early."
+            )
+        if self._relabeller and (unmet := set.intersection(*self._ranks.gather(self._relabeller.unmet))):
+            raise RequestError(
+                f"Training did not meet samples {listed(job.draft.roster.ids(sorted(unmet)))}, so they were not "
+                "relabelled. Raise repair=..., or put them back in the data."
+            )
+        if self._recorder:
+            self._recorder.ensure_snapshot()
+            self._recorder.seal()
+        self.outcome = Outcome(job.draft, self._step + 1)
+        if subtraction:
+            subtraction.report(self.outcome)
+        if self.handover and trainer.is_global_zero:
+            self.handover.write_bytes(pickle.dumps(self.outcome))
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.exception = exception
+        self.close()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+        while self._shadows:
+            self._shadows.pop().undo()
+        if self._tap:
+            self._tap.leave(self)
+        if self._bar is not None:
+            self._bar.close()
+        self._recorder = self._tap = self._subtraction = None

@@ -1,0 +1,68 @@
+"""How much of the recorded sum to subtract. docs/method.md gives the reasons and the measurements.
+
+Later training has undone part of every old update, so subtracting all of it overshoots. The rules here are the
+same for every dataset, and look at no retrained model.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.unlearning.plan import Plan
+
+_FIRST = {"steps": 0.65, "snapshots": 0.75}
+_LARGE = (0.15, 0.85)  # shares of the steps between which the first strength rises to 1
+_UNOPPOSED = (0.6, 0.85)  # shares of the subtraction left standing, between which the strength rises to 1
+_REPAIR = (0.09, 0.12)  # share of the training steps, for the smallest and for large requests
+_SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
+CAP = 0.4  # of the largest singular value of what a layer learned
+
+
+def hit_share(plan: Plan, manifest: Manifest) -> float:
+    """The share of the training's work that a request takes out. Rows take whole steps; snapshots take no mates."""
+    return plan.share if manifest.keep == "steps" else 0.0
+
+
+def default_repair(training_steps: int, share_of_steps: float) -> int:
+    steps = math.ceil(np.interp(share_of_steps, _LARGE, _REPAIR) * training_steps)
+    return max(steps, min(_SHORTEST_REPAIR, training_steps))
+
+
+def first_strength(keep: str, share_of_steps: float) -> float:
+    """The more steps go, the more of what undid the samples' updates goes with them."""
+    return float(np.interp(share_of_steps, _LARGE, (_FIRST[keep], 1.0)))
+
+
+def final_strength(first: float, standing: float) -> float:
+    """If the repair barely pushes back against the subtraction, training barely pushed back against the updates."""
+    return float(np.interp(standing, _UNOPPOSED, (first, 1.0)))
+
+
+def _gram(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    matrix = tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+    matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    return matrix, (matrix @ matrix.T).double().cpu()
+
+
+def largest_singular_value(tensor: Tensor) -> float:
+    return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(_gram(tensor)[1])[-1])))
+
+
+def capped(share: Tensor, strength: float, limit: float | None) -> Tensor:
+    """`strength * share`, with no singular value above `limit`.
+
+    Many samples' gradients pile up in a few common directions, which the other samples cancelled during training.
+    A loss that is flat once a sample is fitted cannot undo an overshoot there, so it must not happen.
+    """
+    scaled = (share * strength).contiguous()
+    if not limit or float(scaled.norm()) <= limit:
+        return scaled
+    matrix, gram = _gram(scaled)
+    squares, directions = torch.linalg.eigh(gram)
+    over = squares > limit**2
+    directions, excess = directions[:, over].to(matrix), (1 - limit / squares[over].sqrt()).to(matrix)
+    matrix.sub_((directions * excess) @ (directions.T @ matrix))
+    return scaled

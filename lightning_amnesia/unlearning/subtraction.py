@@ -1,0 +1,146 @@
+"""Taking the samples' summed share out of the weights: at once, or spread over the start of a repair."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.recording.weights import parameters_of
+from lightning_amnesia.store import snapshots
+from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.rows import sum_rows
+from lightning_amnesia.unlearning import strength as rules
+from lightning_amnesia.unlearning.job import Job, Outcome
+from lightning_amnesia.unlearning.replay import Replay
+from lightning_amnesia.unlearning.retained import Source
+
+# In shares of the repair's steps.
+_SPREAD, _REVIEW, _TOP_UP = 0.25, 0.45, 0.15
+
+
+class Subtraction:
+    def __init__(self, job: Job, model: Any) -> None:
+        self.job, self.parameters = job, parameters_of(model)
+        self.total: dict[str, Tensor] = {}
+        self.limits: dict[str, float] = {}
+        self.done = False
+        manifest = job.draft.manifest
+        self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
+        share = rules.hit_share(job.plan, manifest)
+        if self.ours:
+            self.strength = rules.first_strength(manifest.keep, share)
+            self.reason = f"the default for {share:.0%} of the steps" if share else "the default for snapshots"
+        else:
+            self.strength = 1.0 if job.strength is None else float(job.strength)
+            self.reason = "the paper's formula" if job.strength is None else "as asked"
+        self._left: dict[str, Tensor] = {}
+        self._turns = 0
+        self._along, self._size = 0.0, 0.0
+
+    def amount(self, name: str, strength: float) -> Tensor:
+        return rules.capped(self.total[name], strength, self.limits.get(name))
+
+    @torch.no_grad()
+    def all_at_once(self) -> None:
+        for name in self.total:
+            parameter = self.parameters[name]
+            amount = self.amount(name, self.strength)
+            parameter.copy_(amount.neg_().add_(parameter.to(amount.device)))
+        self.done = True
+
+    @torch.no_grad()
+    def before_step(self, step: int) -> None:
+        """A sudden subtraction wrecks the model; a gradual one lets the repair keep up."""
+        steps = self.job.steps
+        spread = max(1, round(_SPREAD * steps))
+        review = max(spread, round(_REVIEW * steps))
+        if step == 0:
+            self.total = {
+                name: total.to(self.parameters[name].device, torch.float32) for name, total in self.total.items()
+            }
+            self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
+            self._along, self._size = self._dot(self.parameters), self._dot(self._left)
+        elif step == review and self.ours and self._size > 0:
+            standing = (self._along - self._dot(self.parameters)) / self._size
+            first, self.strength = self.strength, rules.final_strength(self.strength, standing)
+            raised = f"so it was raised from {first:.2f}" if self.strength > first + 0.005 else "so it stayed"
+            self.reason += f"; the repair left {standing:.0%} of the subtraction standing, {raised}"
+            if self.strength > first:
+                self._left = {
+                    name: self.amount(name, self.strength).sub_(self.amount(name, first)) for name in self.total
+                }
+                self._turns = max(1, round(_TOP_UP * steps))
+        if self._turns:
+            for name, left in self._left.items():
+                self._take_a_turn(self.parameters[name], left)
+            self._turns -= 1
+        self.done = not self._turns
+
+    def _take_a_turn(self, parameter: Tensor, left: Tensor) -> None:
+        if parameter.element_size() >= 4:
+            parameter.sub_(left, alpha=1 / self._turns)
+            left.mul_(1 - 1 / self._turns)
+        else:  # what half precision rounds away stays to be done
+            before = parameter.float()
+            parameter.copy_(before - left / self._turns)
+            left.sub_(before.sub_(parameter))
+
+    def _dot(self, tensors: dict[str, Tensor]) -> float:
+        return sum(
+            float(torch.dot(total.view(-1), tensors[name].float().reshape(-1))) for name, total in self.total.items()
+        )
+
+    def report(self, outcome: Outcome) -> None:
+        outcome.strength, outcome.reason = self.strength, self.reason
+        manifest = self.job.draft.manifest
+        if (manifest.keep, manifest.attribution) == ("steps", "step"):
+            outcome.warnings.append("Under momentum or Adam, plain diffs hold only a small part of each sample.")
+        if not self.job.steps:
+            outcome.warnings.append(
+                "There was no repair: the model may be damaged, which can look like forgetting, and buffers such as "
+                "BatchNorm statistics still come from all the samples."
+            )
+
+
+def prepare(job: Job, model: Any, source: Source | None = None, rank: int = 0) -> Subtraction:
+    """Read or recompute the sum. A snapshot store needs the `source` of the samples, and a running Trainer."""
+    subtraction, manifest = Subtraction(job, model), job.draft.manifest
+    show = job.progress and rank == 0
+    if manifest.keep == "snapshots":
+        assert source
+        _recompute(subtraction, Replay(model, job, source), show, scrub=job.commit and rank == 0)
+    else:
+        index, serials = Index(job.draft.folder, manifest), np.unique(job.plan.visits[0])
+        factors = ((serial, reach) for serial, reach, _ in index.reaches(job.plan.line, serials))
+        bar = tqdm(factors, "Reading", len(serials), unit="step", delay=1, disable=not show)
+        subtraction.total = sum_rows(job.draft.folder, manifest, index.rows(serials), bar)
+    if gone := subtraction.total.keys() - subtraction.parameters.keys():
+        raise RequestError(f"The recorded steps changed {sorted(gone)[0]}, which this model no longer has. Retrain it.")
+    return subtraction
+
+
+def _recompute(subtraction: Subtraction, replay: Replay, progress: bool, scrub: bool) -> None:
+    """Also gives the draft new snapshots without the samples' share, and drops those of abandoned branches."""
+    job, kept = subtraction.job, []
+    subtraction.total = replay.total
+
+    def without_share(snapshot: Any, state: snapshots.State) -> None:
+        if subtraction.ours and not subtraction.limits:
+            for name, weights in state.weights.items():
+                learned = job.original[name].float() - weights.view(job.original[name].shape)
+                subtraction.limits[name] = rules.CAP * rules.largest_singular_value(learned)
+        if scrub and replay.total:
+            for name in replay.total.keys() & state.weights.keys():
+                state.weights[name].sub_(subtraction.amount(name, subtraction.strength).view(-1).cpu())
+            snapshot = job.draft.write_snapshot(snapshot.serial, state)
+        kept.append(snapshot)
+
+    replay.run(without_share, progress)
+    if not all(total.isfinite().all() for total in replay.total.values()):
+        raise RequestError("The recomputed gradients are not finite. Use method='retrain'.")
+    if not any(total.any() for total in replay.total.values()):
+        raise RequestError("training_step gave no gradient for these samples in eval mode. Use method='retrain'.")
+    job.draft.manifest.snapshots = kept
