@@ -8,8 +8,13 @@ from typing import Any
 
 import lightning.pytorch
 import numpy as np
-import pytorch_lightning
 import torch
+from lightning_utilities.core import rank_zero
+
+_log = rank_zero.log
+import pytorch_lightning  # noqa: E402
+
+rank_zero.log = _log  # importing a namespace moves Lightning's messages to its logger, past the user's log levels
 
 NAMESPACES = (lightning.pytorch, pytorch_lightning)
 

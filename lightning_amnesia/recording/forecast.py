@@ -33,8 +33,8 @@ def forecast(trainer: Any, draft: Draft, watched: int | None) -> Forecast:
     manifest, schedule = draft.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
     counts = [p.numel() for p in parameters if p.requires_grad and not is_lazy(p)]
-    samplers = (getattr(loader, "batch_sampler", None) or loader for loader in training_loaders(trainer))
-    per_batch = sum(getattr(sampler, "batch_size", None) or 1 for sampler in samplers)
+    batchers = (getattr(loader, "batch_sampler", loader) for loader in training_loaders(trainer))
+    per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(draft.roster.size, watched, 1)) ** per_step
     index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize

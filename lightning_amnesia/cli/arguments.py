@@ -1,0 +1,74 @@
+"""The command line's grammar."""
+
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from pathlib import Path
+
+_EXIT_CODES = """exit codes:
+  0  done                       4  another writer holds the store
+  1  refused: nothing changed   5  not confirmed: nothing changed
+  2  wrong usage                6  the audit's verdict is not "consistent with never seen"
+  3  the store is damaged, missing, or cannot be written"""
+_IMPORT = "MODULE:NAME"
+
+
+def _add_request(parser: ArgumentParser) -> None:
+    parser.add_argument("ids", nargs="*", metavar="ID", help="sample ids")
+    parser.add_argument("--group", action="append", default=[], help="a group label; may be repeated")
+    parser.add_argument("--ids-file", type=Path, action="append", default=[], help="a UTF-8 text or CSV file of ids")
+    parser.add_argument("--column", help="the header or number (from 1) of the file's id column")
+
+
+def _add_model(parser: ArgumentParser, checkpoint: str) -> None:
+    parser.add_argument("--checkpoint", type=Path, help=checkpoint)
+    parser.add_argument("--model", metavar=_IMPORT, help="the LightningModule class, or a function that makes one")
+    parser.add_argument("--config", type=Path, help="a LightningCLI config that describes the model and the data")
+    parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="amnesia",
+        description="Serve and check deletion requests on a model trained with AmnesiacCallback.",
+        epilog=_EXIT_CODES,
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, description: str, store: bool = True) -> ArgumentParser:
+        command = commands.add_parser(name, help=description, description=description.capitalize() + ".")
+        if store:
+            command.add_argument("store", type=Path, help="the store's folder")
+        command.add_argument("--json", action="store_true", help="print JSON on standard output")
+        command.set_defaults(parser=command)
+        return command
+
+    add("inspect", "show what a store holds")
+    _add_request(add("plan", "show what a request would do, and change nothing"))
+
+    forget = add("forget", "serve a request: unlearn, save a checkpoint, erase")
+    _add_request(forget)
+    _add_model(forget, "the weights to start from; default: those of the last request")
+    forget.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
+    forget.add_argument("--sample-ids", metavar=_IMPORT, help="the ids of the data's rows as they are today")
+    forget.add_argument("--ids-from-batch", metavar=_IMPORT, help="the function that training read its ids with")
+    forget.add_argument("--method", choices=("amnesiac", "relabel", "finetune", "retrain"), default="amnesiac")
+    forget.add_argument("--repair", type=float, help="the share of the training steps to train on for")
+    forget.add_argument("--strength", type=float, help="the share of the recorded sum to subtract")
+    forget.add_argument("--accelerator", help="for the repair; default: that of the training run")
+    forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
+
+    verify = add("verify", "check every checksum and the chain of receipts")
+    verify.add_argument("--finish", action="store_true", help="first finish an erasure that was cut short")
+    add("receipts", "show the receipt of every request")
+
+    audit = add("audit", "measure what a checkpoint still knows of some samples", store=False)
+    _add_model(audit, "the weights to audit")
+    for name, what in (("forget", "forgotten"), ("retain", "retained training"), ("unseen", "never trained")):
+        audit.add_argument(f"--{name}", metavar=_IMPORT, required=True, help=f"a loader of {what} samples")
+    audit.add_argument("--reference", type=Path, action="append", default=[], help="a checkpoint trained without them")
+    audit.add_argument("--original", type=Path, help="the checkpoint from before the request")
+    audit.add_argument("--shadows", metavar=_IMPORT, help="a ShadowModels, for the shadow and LiRA attacks")
+    audit.add_argument("--comeback", type=int, default=0, metavar="EPOCHS", help="fine-tune a copy and measure again")
+    audit.add_argument("--out", type=Path, action="append", default=[], help="an .html or .json report to write")
+    audit.add_argument("--tensorboard", type=Path, metavar="FOLDER", help="also log the figures there")
+    return parser

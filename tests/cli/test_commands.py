@@ -1,0 +1,127 @@
+import io
+import json
+import subprocess
+import sys
+
+import lightning as L
+import pytest
+from torch.utils.data import Subset
+
+from lightning_amnesia import DeltaStore
+from lightning_amnesia.cli import main
+from lightning_amnesia.store.writer import StoreWriter
+from tests.kit import Net, Witness, assert_close, contents, dataset, exact, fit, loader
+
+MODEL = ["--checkpoint", "trained.ckpt", "--model", "tests.kit:Net"]
+
+
+class Data(L.LightningDataModule):
+    def __init__(self, batch_size: int):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def train_dataloader(self):
+        print("noise from the user's code")
+        return loader(batch_size=self.batch_size)
+
+
+def forget_set():
+    return loader(Subset(dataset(), range(20)))
+
+
+def retain_set():
+    return loader(Subset(dataset(), range(20, 48)))
+
+
+def unseen_set():
+    return loader(dataset(seed=1))
+
+
+@pytest.fixture
+def run(path):
+    model, witness = Net(), Witness()
+    fit(model, loader(batch_size=2), exact(path, groups=[i // 2 for i in range(48)]), witness).save_checkpoint("trained.ckpt")
+    return model, witness
+
+
+@pytest.fixture
+def amnesia(capsys, run):
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == code
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in arguments else err if 0 < code < 6 else out
+
+    return call
+
+
+def test_an_operators_day(run, amnesia, tmp_path):
+    (tmp_path / "ids.csv").write_text("Name;Sample ID\nAnn;9\n")
+    assert amnesia("inspect", "store", "--json")["steps"] == 48
+    assert "No request yet" in amnesia("receipts", "store")
+    plan = amnesia("plan", "store", "--json", 5, "--group", 0, "--ids-file", "ids.csv")
+    assert plan["samples"] == [0, 1, 5, 9]
+    first = amnesia("forget", "store", *MODEL, "--repair", 0, "--yes", "--json", 0, 1, 5, 9)
+    assert first["steps"] == plan["steps"]
+    assert_close(Net.load_from_checkpoint(first["checkpoint"]), run[1].without(run[0], plan["samples"]))
+    assert "unlearned-0001.ckpt" in amnesia("forget", "store", 7, *MODEL, "--yes", code=1)
+    second = amnesia("forget", "store", 7, *MODEL[2:], "--data", "tests.kit:loader", "--method", "retrain", "-y", "--json")
+    assert amnesia("receipts", "store", "--json") == [first, second]
+    assert "2 receipts" in amnesia("verify", "store")
+
+
+def test_a_lightning_cli_config(amnesia, tmp_path):
+    (tmp_path / "config.yaml").write_text("""
+trainer: {max_epochs: 2}
+model: {class_path: tests.kit.Net, init_args: {width: 12}}
+data: {batch_size: 4}
+optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.1}}
+""")
+    arguments = ["forget", "store", 3, "--checkpoint", "trained.ckpt", "--config", "config.yaml", "--yes"]
+    assert "no data.class_path" in amnesia(*arguments, code=1)
+    assert amnesia(*arguments, "--data", f"{__name__}:Data", "--json")["repair_steps"] == 30
+    assert len(DeltaStore("store").samples_of(50)) == 4
+
+
+@pytest.mark.parametrize(("answer", "code"), [("", 5), ("no\n", 5), ("Y\n", 0)])
+def test_it_asks_before_it_erases(amnesia, path, monkeypatch, answer, code):
+    files = contents(path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(answer))
+    amnesia("forget", "store", 3, *MODEL, "--repair", 0, code=code)
+    assert (contents(path) == files) == bool(code)
+
+
+def test_exit_codes(amnesia, path):
+    assert amnesia("plan", "store", 99, "--json", code=1)["error"] == "RequestError"
+    assert "no store at" in amnesia("inspect", "elsewhere", code=3)
+    assert "Could not import" in amnesia("forget", "store", 1, *MODEL[:3], "nowhere:Net", code=1)
+    assert "not a checkpoint" in amnesia("forget", "store", 1, "--checkpoint", "store/manifest.json", *MODEL[2:], code=1)
+    with pytest.raises(SystemExit, match="2"):
+        main(["forget", "store", "1"])
+    writer = StoreWriter(path)
+    assert "Another writer" in amnesia("forget", "store", 1, *MODEL, "--repair", 0, "--yes", code=4)
+    writer.close()
+    segment = next(path.glob("rows-*"))
+    segment.unlink()
+    assert segment.name in amnesia("verify", "store", code=3)
+
+
+def test_audit(amnesia, tmp_path):
+    sets = [part for name in ("forget", "retain", "unseen") for part in (f"--{name}", f"{__name__}:{name}_set")]
+    report = amnesia("audit", *MODEL, *sets, "--out", "report.html", "--out", "report.json", "--json", code=6)
+    assert report == json.loads((tmp_path / "report.json").read_text())
+    assert report["verdict"] in (tmp_path / "report.html").read_text().lower()
+
+
+def test_reading_commands_load_neither_lightning_nor_torch(run):
+    script = """
+import contextlib, sys
+from lightning_amnesia.cli import main
+with contextlib.suppress(SystemExit):
+    main(["--help"])
+assert not any([main(["inspect", "store"]), main(["plan", "store", "1"]), main(["verify", "store"])])
+assert not {"lightning", "pytorch_lightning", "torch"} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "exit codes" in result.stdout

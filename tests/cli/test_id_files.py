@@ -1,0 +1,68 @@
+import pytest
+
+from lightning_amnesia import RequestError
+from lightning_amnesia.cli import id_files
+
+NUMBERS = set(range(2000))
+
+
+def read(tmp_path, text, known=NUMBERS, column=None):
+    (tmp_path / "ids").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return id_files.read_ids(tmp_path / "ids", known, column)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "17\n1234\n",
+        "\ufeff17\r\n\r\n 1234 ",
+        "17, 1234",
+        "id\r17\r1234",
+        "Sample_ID,name\n17,Ann\n1234,\"Lee, Bob\"\n,\n",
+        "sep=;\nName;ID;Score\nAnn;17;1,5\nBob;1234;2,5\n",
+        "Deletion requests, March\t\n\nname\tsample id\nAnn\t17.0\nBob\t1234.00\n",
+        "Sample IDs,\nid,name\n17,Ann\n1234,Bob",
+        ",id\n0,17\n1,1234\n",
+        "ticket id,sample id\n1,17\n2,1234\n",
+        ",17,\n,1234,\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    assert read(tmp_path, text) == [17, 1234]
+
+
+def test_string_ids_keep_their_form(tmp_path):
+    known = {"007", "Lee, Bob", "id", "a@b.c"}
+    assert read(tmp_path, "id\n007\nLee, Bob\n", known) == ["id", "007", "Lee, Bob"]
+    assert read(tmp_path, "Requests\nE-Mail;when\na@b.c;today\n", known, "e-mail") == ["a@b.c"]
+    assert read(tmp_path, "x,007\ny,a@b.c\n", known, "2") == ["007", "a@b.c"]
+    with pytest.raises(RequestError, match="letter case"):
+        read(tmp_path, "A@b.c", known)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no ids"),
+        ("id\n", "holds no ids"),
+        ("1O\n17\n", "line 1.*'1O'"),
+        ("17\nid\n18", "line 2"),
+        ("17,3\n18,4\n", "--column"),
+        ("1,234", "thousands"),
+        ("id\n1,234\n", "more cells than the header"),
+        ("id\n1.234\n", "plain numbers"),
+        ("id\n1.2E+3\n", "plain numbers"),
+        ("name,id\nAnn,17\nBob,\n", "line 3: the id is missing"),
+        ("user id,ticket id\n1,2\n", "several id columns"),
+        ("17\n".encode("utf-16"), "CSV UTF-8"),
+    ],
+)
+def test_doubtful_files_are_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(RequestError, match=message):
+        read(tmp_path, text)
+
+
+def test_the_size_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(id_files, "MAX_BYTES", 4)
+    with pytest.raises(RequestError, match="limit"):
+        read(tmp_path, "17\n18\n")

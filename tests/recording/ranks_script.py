@@ -1,0 +1,63 @@
+"""Trains and unlearns on two CPU processes. test_distributed.py runs it, and checks what it leaves behind."""
+
+import os
+import sys
+
+import lightning as L
+import torch
+
+from lightning_amnesia import AmnesiacCallback, Unlearner
+from tests.kit import QUIET, Net, exact, loader
+
+
+class Sharded(Net):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+
+def whole(module):
+    return {n: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for n, p in module.named_parameters()}
+
+
+class RankWitness(L.Callback):
+    def __init__(self, name):
+        self.name, self.steps = name, []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.before = whole(module)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.steps.append((batch[2].tolist(), {n: p - self.before[n] for n, p in whole(module).items()}))
+
+    def on_train_end(self, trainer, module):
+        torch.save({"steps": self.steps, "weights": whole(module)}, f"{self.name}-{trainer.global_rank}.pt")
+
+
+def main(strategy):
+    def options():
+        sharded = strategy == "sharded"
+        chosen = L.pytorch.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False) if sharded else strategy
+        return QUIET | {"strategy": chosen, "devices": 2}
+
+    stores = [exact("exact"), AmnesiacCallback("momentum", codec="float32", watch=range(48))]
+    stores.append(AmnesiacCallback("snapshots", keep="snapshots"))
+    for name, callbacks in (("plain", []), ("recorded", stores)):
+        L.seed_everything(0)
+        model = (Sharded if strategy == "sharded" else Net)(width=13)  # 13 and 3 rows split unevenly
+        trainer = L.Trainer(callbacks=[*callbacks, RankWitness(name)], max_epochs=2, **options())
+        trainer.fit(model, loader(batch_size=4))
+    if strategy == "sharded":
+        return
+    given = options() if strategy == "ddp_spawn" else {}
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    for store in ("snapshots", "exact"):
+        model.load_state_dict(state)
+        kwargs = given | {"callbacks": [RankWitness(f"repair-{store}")]}
+        receipt = Unlearner(store).unlearn(model, [5, 6], data=loader(batch_size=4), repair=1, trainer_kwargs=kwargs)
+    torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

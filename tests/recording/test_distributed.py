@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_amnesia import DeltaStore, Unlearner
+from tests.kit import Net, assert_close, assert_same, loader, weights
+
+HERE = Path(__file__).parent
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def merged(name):
+    first, second = (torch.load(f"{name}-{rank}.pt") for rank in (0, 1))
+    assert_same(first["weights"], second["weights"])
+    steps = [(a + b, delta) for (a, delta), (b, _) in zip(first["steps"], second["steps"], strict=True)]
+    return steps, first["weights"]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "sharded"])
+def test_two_processes(strategy):
+    if strategy == "sharded" and not hasattr(L.pytorch.strategies, "ModelParallelStrategy"):
+        pytest.skip("needs Lightning 2.3")
+    environment = os.environ | {"PYTHONPATH": str(HERE.parent.parent), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    command = [sys.executable, HERE / "ranks_script.py", strategy]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    steps, trained = merged("recorded")
+    assert_same(trained, merged("plain")[1])
+    store = DeltaStore("exact")
+    store.verify()
+    for step, (held, delta) in enumerate(steps):
+        assert store.samples_of(step) == held
+        if store.has_delta(step):
+            assert_close(store.delta(step), delta)
+    model = Net(width=13)
+    model.load_state_dict(trained)
+    Unlearner("momentum").unlearn(model, range(48), repair=0, strength=1)
+    assert_close(model, weights(Net(width=13)))
+
+    if strategy == "sharded":
+        assert sorted(sum(piece[2] for piece in layout) for layout in store.manifest.layouts) == [68, 91]
+        for name in ("exact", "snapshots"):
+            model.load_state_dict(trained)
+            assert Unlearner(name).unlearn(model, 5, data=loader()).steps == store.steps_of(5)
+        return
+    for name in ("snapshots", "exact"):
+        repair, repaired = merged(f"repair-{name}")
+        assert {key for held, _ in repair for key in held} == set(range(48)) - {5, 6}
+        assert [DeltaStore(name).samples_of(12 + step) for step in range(12)] == [held for held, _ in repair]
+        assert_same(Net.load_from_checkpoint(DeltaStore(name).checkpoint), repaired)
+    for end in map(torch.load, Path().glob("end-*.pt")):
+        assert_same(end["weights"], repaired)
+        assert end["after"] == store.receipts()[0].weights_after

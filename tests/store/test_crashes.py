@@ -1,0 +1,205 @@
+"""A failure at every write, fsync and rename, in turn; and real kills."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
+from lightning_amnesia.cli import main
+from lightning_amnesia.store import disk, segments, writer
+from lightning_amnesia.unlearning import ledger
+from tests.kit import Net, Witness, assert_close, assert_same, contents, exact, fit, loader, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
+
+
+class FailingOS:
+    """The store's view of `os`: operation number `at` fails, and if `lasting`, so do all after it."""
+
+    def __init__(self, at, lasting):
+        self.at, self.lasting, self.count = at, lasting, 0
+
+    def __getattr__(self, name):
+        def operation(*args):
+            self.count += 1
+            if self.count == self.at or (self.lasting and self.count > self.at):
+                if name == "write" and self.count == self.at:
+                    os.write(args[0], args[1][: len(args[1]) // 2])
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return getattr(os, name)(*args)
+
+        return operation if name in ("write", "fsync", "replace", "unlink") else getattr(os, name)
+
+
+@contextmanager
+def failing(at, lasting):
+    fake = FailingOS(at, lasting)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (disk, segments, writer, ledger):
+            patch.setattr(module, "os", fake)
+        yield fake
+
+
+def small():
+    return loader(batch_size=16)
+
+
+@pytest.mark.parametrize(("keep", "lasting"), [("steps", True), ("steps", False), ("snapshots", True)])
+def test_recording_keeps_every_step_up_to_the_last_checkpoint(tmp_path, keep, lasting, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.recording.callback._COMMIT_SHARE", 1e-9)  # the same operations every time
+    monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
+    for at in count(1):
+        folder, witness = tmp_path / str(at), Witness()
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
+        with failing(at, lasting) as fake:
+            try:
+                fit(Net(), small(), exact(folder / "store", keep=keep), witness, saver, enable_checkpointing=True)
+            except StoreError as error:
+                assert "disk is full" in str(error)
+            else:
+                assert fake.count < at > 30
+                return
+        saved = sorted(folder.glob("*.ckpt"))
+        if not (folder / "store" / "manifest.json").exists():
+            assert not witness.steps
+            fit(Net(), small(), exact(folder / "store", keep=keep), max_epochs=1)  # nothing stands in a new run's way
+            continue
+        store = DeltaStore(folder / "store")
+        store.verify()
+        assert len(store) >= 3 * len(saved)
+        assert [store.samples_of(step) for step in range(len(store))] == [s for s, _ in witness.steps[: len(store)]]
+        if saved and keep == "steps":
+            model = Net.load_from_checkpoint(saved[-1])
+            expected = witness.without(model, [1], witness.steps[: 3 * len(saved)])
+            Unlearner(folder / "store").unlearn(model, 1, repair=0)
+            assert_close(model, expected)
+
+
+def second_request(path, keep):
+    """A store with one request behind it, so that the next also has old weights to remove."""
+    model = Net()
+    fit(model, loader(), exact(path, keep=keep))
+    return Unlearner(path).unlearn(model, 0, repair=0.3).checkpoint.name
+
+
+def assert_all_or_nothing(path, clean, done):
+    store = DeltaStore(path)
+    applied = len(store.receipts()) == 2
+    if store.summary()["erasure_pending"]:
+        assert applied
+        with pytest.raises(StoreError, match="cut short"):
+            store.verify()
+    assert main(["verify", "--finish", str(path)]) == 0
+    if applied:
+        assert DeltaStore(path).summary() | {"path": 0, "checkpoint": 0, "bytes": 0} == done.summary() | {"path": 0, "checkpoint": 0, "bytes": 0}
+        assert len(contents(path)) == len(contents(done.path))
+        assert_same(Net.load_from_checkpoint(store.checkpoint), weights(Net.load_from_checkpoint(done.checkpoint)))
+    else:
+        assert contents(path) == contents(clean)
+    return applied
+
+
+@pytest.mark.parametrize(("keep", "lasting"), [("steps", True), ("steps", False), ("snapshots", True)])
+def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
+    checkpoint = second_request(path, keep)
+    done = shutil.copytree(path, tmp_path / "done")
+    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=loader(), repair=0.2)
+    seen = set()
+    for at in count(1):
+        copy, model = shutil.copytree(path, tmp_path / str(at)), Net.load_from_checkpoint(path / checkpoint)
+        with failing(at, lasting) as fake:
+            try:
+                returned = Unlearner(copy).unlearn(model, 1, data=loader(), repair=0.2)
+            except StoreError as error:
+                returned = None
+                assert "disk is full" in str(error)
+        applied = assert_all_or_nothing(copy, path, DeltaStore(done))
+        assert applied == bool(returned)
+        assert_same(model, weights(Net.load_from_checkpoint(DeltaStore(copy).checkpoint)))
+        seen.add(applied)
+        if fake.count < at:
+            break
+    assert seen == {False, True}
+
+
+KILLER = """
+import os, signal, shutil, sys
+from itertools import count
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_amnesia import Unlearner
+from lightning_amnesia.store import disk, segments, writer
+from lightning_amnesia.unlearning import ledger, request
+from tests.kit import Net, exact, fit, loader
+
+class Killing:
+    def __init__(self, at):
+        self.left = at
+    def __getattr__(self, name):
+        if name in ("write", "fsync", "replace", "unlink"):
+            self.left -= 1
+            if not self.left:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return getattr(os, name)
+
+def record(at):
+    saver = ModelCheckpoint(f"run-{at}", "{step:02d}", save_top_k=-1)
+    fit(Net(), loader(), exact(f"run-{at}/store"), saver, enable_checkpointing=True)
+
+def forget(at):
+    shutil.copytree("store", f"request-{at}")
+    Unlearner(f"request-{at}").unlearn(Net.load_from_checkpoint("store/" + sys.argv[1]), 1, data=loader(), repair=0.2)
+
+fit(Net(), loader())  # loads what is loaded lazily, once for all the children
+for work in (record, forget):
+    for at in count(1, 3):
+        if not os.fork():
+            disk.os = segments.os = writer.os = ledger.os = Killing(at)
+            work(at)
+            os._exit(0)
+        status = os.wait()[1]
+        if not os.WIFSIGNALED(status):
+            assert status == 0
+            break
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
+def test_real_kills(path, tmp_path):
+    checkpoint = second_request(path, "steps")
+    done = shutil.copytree(path, tmp_path / "done")
+    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=loader(), repair=0.2)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, "-c", KILLER, checkpoint], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    outcomes = [assert_all_or_nothing(copy, path, DeltaStore(done)) for copy in tmp_path.glob("request-*")]
+    assert outcomes.count(False) > 5 and outcomes.count(True) > 2
+    resumed = 0
+    for run in tmp_path.glob("run-*"):
+        if saved := sorted(run.glob("*.ckpt")):
+            model = Net()
+            fit(model, loader(), exact(run / "store"), max_epochs=3, ckpt_path=saved[-1])
+            DeltaStore(run / "store").verify()
+            Unlearner(run / "store").unlearn(model, range(48), repair=0)
+            assert_close(model, weights(Net()))
+            resumed += 1
+    assert resumed > 3
+
+
+def test_an_error_in_the_background_writer_stops_training_soon(path, monkeypatch):
+    monkeypatch.setattr(segments, "BUFFER_BYTES", 1)
+    monkeypatch.setattr(segments, "os", FailingOS(1, True))
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
+    model = Net()
+    with pytest.raises(StoreError, match="disk is full"):
+        fit(model, loader(batch_size=1), AmnesiacCallback(path))
+    assert model.trainer.global_step <= 4
