@@ -73,7 +73,7 @@ def _forget(args: Namespace) -> Answer:
     store, unlearner = DeltaStore(args.store), Unlearner(args.store)
     ids, groups = _request(args, store)
     count = len(resolve(store, ids, groups)[0])
-    checkpoint = args.checkpoint or store.checkpoint
+    checkpoint: Any = args.checkpoint or store.checkpoint
     _require_model(args, checkpoint)
     from lightning_amnesia.cli.loading import Recipe, imported, made
 

@@ -99,9 +99,13 @@ def _find_header(rows: list[Row], known: Container[Id], column: str | None) -> t
         if (found and typed(_cell(cells, found[1]), known) in known) or all(typed(c, known) in known for c in filled):
             break
         for pattern in patterns if not found or len(filled) > sum(map(bool, rows[found[0]][1])) else ():
-            places = [place for place, cell in enumerate(cells) if pattern.fullmatch(_plain(cell)) and cell not in known]
+            places = [
+                place for place, cell in enumerate(cells) if pattern.fullmatch(_plain(cell)) and cell not in known
+            ]
             if len(places) > 1:
-                raise ValueError(f"line {line} has several id columns, {listed(cells[p] for p in places)}. Use --column.")
+                raise ValueError(
+                    f"line {line} has several id columns, {listed(cells[p] for p in places)}. Use --column."
+                )
             if places:
                 found = number, places[0]
                 break

@@ -35,7 +35,9 @@ def made(path: str) -> Any:
     try:
         inspect.signature(found).bind()
     except TypeError as error:
-        raise RequestError(f"{path} needs arguments ({error}). Name a function that takes none, or use --config.") from None
+        raise RequestError(
+            f"{path} needs arguments ({error}). Name a function that takes none, or use --config."
+        ) from None
     return found()
 
 
@@ -97,7 +99,9 @@ class Recipe:
         except ImportError as error:
             raise RequestError("--config needs jsonargparse. Install the package with its 'config' extra.") from error
         section = self.sections.get(key) or {}
-        path, arguments = (section["class_path"], section.get("init_args", {})) if "class_path" in section else (path, section)
+        path, arguments = (
+            (section["class_path"], section.get("init_args", {})) if "class_path" in section else (path, section)
+        )
         if not path:
             raise RequestError(f"{self.config} has no {key}.class_path. Name the class with --{key}.")
         parser = ArgumentParser(exit_on_error=False)

@@ -6,9 +6,11 @@ is `level after - beta * level before`. For plain diffs the level is the weights
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from inspect import unwrap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW
@@ -37,14 +39,23 @@ class Level:
     decay: float = 0.0
 
     def write(self, span: slice, out: Tensor) -> None:
-        """Put the level divided by `gain` into `out`, which saves a pass over the values."""
+        """Put a span of the level into the float32 `out`."""
         if self.bottom is None:
-            out.copy_(self.top[span])
+            torch.mul(self.top[span].float(), self.gain, out=out)
             return
-        torch.sqrt(self.bottom[span].float(), out=out)
-        torch.div(self.top[span], out.add_(self.eps), out=out)
+        bottom = self.bottom[span].float()
+        if out.is_cpu:  # ten times as fast as torch's on some processors
+            np.sqrt(bottom.numpy(), out=out.numpy())
+        else:
+            torch.sqrt(bottom, out=out)
+        torch.addcdiv(_zero(out.device), self.top[span].float(), out.add_(self.eps), value=self.gain, out=out)
         if self.weights is not None:
-            out.add_(self.weights[span], alpha=self.decay / self.gain)
+            out.add_(self.weights[span], alpha=self.decay)
+
+
+@cache
+def _zero(device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device=device)
 
 
 def _flat(tensor: Tensor) -> Tensor:

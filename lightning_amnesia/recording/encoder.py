@@ -10,7 +10,7 @@ from lightning_amnesia.recording.attribution import Level
 from lightning_amnesia.store import codecs
 from lightning_amnesia.store.format import BLOCK, blocks, row_bytes
 
-CPU_CHUNK = 1 << 17  # values
+CPU_CHUNK = 1 << 18  # values
 DEVICE_CHUNK = 1 << 24  # an accelerator pays per launch, not per cache miss
 
 
@@ -39,7 +39,6 @@ class RowEncoder:
         size = min(total, CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK)
         before = torch.zeros(total, dtype=torch.float32, device=device)
         self._values, scratch = torch.zeros(2, size, dtype=torch.float32, device=device)
-        self._gains = [0.0] * len(counts)
         on_host = device.type == "cpu"
         self._staging = None if on_host else torch.empty(row_bytes(counts, codec), dtype=torch.uint8, device=device)
         parts: list[list[_Part]] = [[] for _ in range(0, total, size)]
@@ -67,7 +66,6 @@ class RowEncoder:
             for part in chunk.parts:
                 if part.piece in levels:
                     level = levels[part.piece]
-                    self._gains[part.piece] = level.gain if level else 0.0
                     level.write(part.span, part.before) if level else part.before.zero_()
 
     def write_row(self, levels: Sequence[tuple[Level, float] | None], row: Tensor) -> Any:
@@ -81,14 +79,11 @@ class RowEncoder:
                     continue
                 level, beta = stepped
                 level.write(span, after)
-                torch.sub(after, before, alpha=beta * self._gains[piece] / level.gain, out=out)
+                torch.sub(after, before, alpha=beta, out=out)
                 before.copy_(after)
-                if level.gain != 1:
-                    out.mul_(level.gain)
             if chunk.gaps is not None:
                 self._values.index_fill_(0, chunk.gaps, 0)
             codecs.encode(chunk.values, chunk.scratch, target, chunk.first, self.codec)
-        self._gains = [stepped[0].gain if stepped else gain for stepped, gain in zip(levels, self._gains, strict=True)]
         if self._staging is None:
             return None
         on_cuda = self.device.type == "cuda"

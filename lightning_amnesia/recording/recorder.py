@@ -17,7 +17,7 @@ from lightning_amnesia.recording.interrupts import InterruptShield
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import Guard, is_sharded, parameters_of, weights_hash, whole
+from lightning_amnesia.recording.weights import Guard, checksums, is_sharded, parameters_of, weights_hash, whole
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.draft import Draft, Term
 from lightning_amnesia.store.format import TRAINING
@@ -71,6 +71,7 @@ class Recorder:
         self._unclipped: tuple[Tensor, Tensor] | None = None
         self._snapshot_slots = 0
         self._in_batch = False
+        self._hashed: tuple[list[int], str] = [], ""
         self._look_at_parameters()
         self._guard.remember(self.parameters.values())
         self.sharded = any(map(is_sharded, self.parameters.values()))
@@ -250,7 +251,10 @@ class Recorder:
         changed = self._guard.changed(self.parameters.values())
         if changed and not self._updating:
             self._note_alteration()
-        self.draft.add_mark(weights_hash(self.parameters), clock, changed or self.draft.altered)
+        quick = checksums(self.parameters.values())  # an epoch's end, its checkpoint and the fit's end need one hash
+        if self.sharded or quick != self._hashed[0]:
+            self._hashed = quick, weights_hash(self.parameters)
+        self.draft.add_mark(self._hashed[1], clock, changed or self.draft.altered)
 
     def seal(self) -> None:
         """Make the steps so far durable and enter them in the draft. With sharded parameters, on every rank."""

@@ -54,7 +54,7 @@ def weights_hash(parameters: Mapping[str, Tensor]) -> str:
         tensor = whole(parameters[name])
         digest.update(f"{name}{list(tensor.shape)}".encode())
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        digest.update(values.to("cpu", torch.float32).contiguous().view(-1).numpy())
+        digest.update(values.to("cpu", torch.float32).contiguous().view(-1).numpy().data)
     return digest.hexdigest()
 
 
@@ -67,6 +67,7 @@ class Guard:
     def __init__(self) -> None:
         self._key: list[tuple[int, int]] = []
         self._views: list[Tensor] = []
+        self._scattered = False  # over several devices
         self._seen: Tensor | None = None
         self._late: tuple[Tensor, Any] | None = None
         self._pinned: list[int] | None = None
@@ -77,7 +78,7 @@ class Guard:
 
     def pin(self, parameters: Iterable[Tensor]) -> None:
         """Until the next `remember`, compare every value. For the ends of epochs, where one-off edits happen."""
-        self._pinned = _checksums(parameters)
+        self._pinned = checksums(parameters)
 
     def changed(self, parameters: Collection[Tensor], *, wait: bool = True) -> bool:
         """Whether the values differ from the remembered ones. New or removed parameters are not its concern."""
@@ -85,7 +86,7 @@ class Guard:
         now = self._probe()
         if self._seen is None or now is None or now.shape != self._seen.shape:
             return False
-        if self._pinned and self._pinned != _checksums(parameters):
+        if self._pinned and self._pinned != checksums(parameters):
             return True
         now = now.to(self._seen.device)
         if not now.is_cuda:
@@ -106,15 +107,16 @@ class Guard:
         key = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
         if key != self._key:
             self._key, self._views = key, [_spread(tensor.detach()) for tensor in tensors]
+            self._scattered = len({tensor.device for tensor in tensors}) > 1
 
     def _probe(self) -> Tensor | None:
         if not self._views:
             return None
-        device = self._views[0].device
-        return torch.cat([view.to(device) for view in self._views]).float().view(torch.int32)  # NaN equals NaN
+        views = [view.to(self._views[0].device) for view in self._views] if self._scattered else self._views
+        return torch.cat(views).float().view(torch.int32)  # NaN equals NaN
 
 
-def _checksums(parameters: Iterable[Tensor]) -> list[int]:
+def checksums(parameters: Iterable[Tensor]) -> list[int]:
     return [checksum(local_part(p).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters]
 
 

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from lightning_amnesia.errors import DamagedStoreError, StoreError
 
 Bytes = Any  # anything with a contiguous buffer
-checksum = xxh3_64_intdigest
+checksum: Callable[[Bytes], int] = xxh3_64_intdigest
 _BLOCK = 1 << 22
 _FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 

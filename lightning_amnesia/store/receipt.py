@@ -59,7 +59,7 @@ class Receipt:
         if self.strength is not None:
             rows += [
                 ("subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"),
-                ("coverage", f"at least {min(self.coverage.values()):.0%} of each sample's steps"),
+                ("coverage", describe_coverage(self.coverage)),
                 ("strength", f"{self.strength:.2f} ({self.strength_reason})"),
             ]
         rows += [
@@ -79,6 +79,11 @@ class Receipt:
         lines = [f"{title}, {self.time}" + (" (already applied: nothing changed)" if self.repeated else "")]
         lines += [f"  {name:16}{value}" for name, value in rows if value]
         return "\n".join([*lines, "This says what was applied. audit() measures what is forgotten."])
+
+
+def describe_coverage(coverage: dict[Id, float]) -> str:
+    least = min(coverage.values())
+    return "every step of every sample" if least == 1 else f"at least {int(100 * least)}% of each sample's steps"
 
 
 def digest(data: bytes) -> str:

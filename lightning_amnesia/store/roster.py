@@ -118,7 +118,7 @@ class Roster:
             self.watched.update(new)
             self._unsaved.setdefault("watched", []).extend(new)
 
-    def __contains__(self, key: Id) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._numbers if self.keyed else isinstance(key, int) and 0 <= key < self.size
 
     def numbers(self, ids: list[Id]) -> np.ndarray:

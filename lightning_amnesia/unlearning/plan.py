@@ -9,6 +9,7 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import history
 from lightning_amnesia.store.format import TRAINING, readable
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.store.roster import Id, as_ids, listed
 
 METHODS = ("amnesiac", "relabel", "finetune", "retrain")
@@ -61,7 +62,7 @@ class Plan:
             ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
             ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
             ("to read", readable(self.bytes_to_read)),
-            ("coverage", f"at least {min(self.coverage.values()):.0%} of each sample's steps"),
+            ("coverage", describe_coverage(self.coverage)),
             ("already applied", listed(self.already_applied)),
             ("recommended", f"method={self.recommended!r}. {self.advice}"),
             *(("warning", warning) for warning in self.warnings),
@@ -146,7 +147,9 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
     else:
         to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
     share = len(hit) / max(len(line), 1)
-    recommended, advice = _advise(obstacle, share * (manifest.keep == "steps"), len(numbers) / roster.size, low.any())
+    recommended, advice = _advise(
+        obstacle, share * (manifest.keep == "steps"), len(numbers) / roster.size, bool(low.any())
+    )
     ids = roster.ids(numbers.tolist())
     return Plan(
         samples=ids,

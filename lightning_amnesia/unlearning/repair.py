@@ -24,6 +24,7 @@ from lightning_amnesia.unlearning import retained
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.rates import Rates, rate_factor
 from lightning_amnesia.unlearning.relabel import Relabeller
+from lightning_amnesia.unlearning.strength import PACE
 from lightning_amnesia.unlearning.subtraction import Subtraction, prepare
 
 _MEASUREMENTS = 4  # during a repair, besides those before and after it
@@ -131,6 +132,7 @@ class Repair(Callback):
             self._rates.factor = rate_factor(self._step, job.steps)
         if self._subtraction:
             self._subtraction.before_step(self._step)
+            self._rates.factor *= PACE if self._subtraction.ours else 1
 
     def _is_measured(self, step: int) -> bool:
         every = self.job.metrics and self.job.metrics.every_n_steps

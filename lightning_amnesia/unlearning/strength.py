@@ -13,12 +13,13 @@ from torch import Tensor
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.unlearning.plan import Plan
 
-_FIRST = {"steps": 0.65, "snapshots": 0.75}
+_FIRST = {"steps": 0.68, "snapshots": 0.75}
 _LARGE = (0.15, 0.85)  # shares of the steps between which the first strength rises to 1
 _UNOPPOSED = (0.6, 0.85)  # shares of the subtraction left standing, between which the strength rises to 1
 _REPAIR = (0.09, 0.12)  # share of the training steps, for the smallest and for large requests
 _SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
-CAP = 0.4  # of the largest singular value of what a layer learned
+_CAP = (0.32, 1.5)  # of a layer's largest singular value, for the smallest and for large requests
+PACE = 1.3  # of training's highest rate: the more the repair heals, the less the exact strength matters
 
 
 def hit_share(plan: Plan, manifest: Manifest) -> float:
@@ -42,13 +43,19 @@ def final_strength(first: float, standing: float) -> float:
 
 
 def _gram(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    matrix = tensor.reshape(len(tensor) if tensor.ndim else 1, -1)
+    matrix = tensor.flatten(1)
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     return matrix, (matrix @ matrix.T).double().cpu()
 
 
-def largest_singular_value(tensor: Tensor) -> float:
-    return math.sqrt(max(0.0, float(torch.linalg.eigvalsh(_gram(tensor)[1])[-1])))
+def limit_for(weights: Tensor, share: Tensor, share_of_steps: float) -> float | None:
+    """The most that may be subtracted from a layer in any one direction. Vectors, such as biases, have no limit."""
+    if weights.ndim < 2 or not weights.numel():
+        return None
+    cap, matrix = float(np.interp(share_of_steps, _LARGE, _CAP)), weights.float().flatten(1)
+    if float(share.norm()) <= cap * float(matrix.norm(dim=1).max()):  # out of reach: spare the decomposition
+        return None
+    return cap * math.sqrt(float(torch.linalg.eigvalsh(_gram(matrix)[1])[-1]))
 
 
 def capped(share: Tensor, strength: float, limit: float | None) -> Tensor:

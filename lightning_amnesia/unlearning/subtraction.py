@@ -25,11 +25,11 @@ class Subtraction:
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.parameters = job, parameters_of(model)
         self.total: dict[str, Tensor] = {}
-        self.limits: dict[str, float] = {}
+        self._limits: dict[str, float | None] = {}
         self.done = False
         manifest = job.draft.manifest
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
-        share = rules.hit_share(job.plan, manifest)
+        share = self._share = rules.hit_share(job.plan, manifest)
         if self.ours:
             self.strength = rules.first_strength(manifest.keep, share)
             self.reason = f"the default for {share:.0%} of the steps" if share else "the default for snapshots"
@@ -38,10 +38,12 @@ class Subtraction:
             self.reason = "the paper's formula" if job.strength is None else "as asked"
         self._left: dict[str, Tensor] = {}
         self._turns = 0
-        self._along, self._size = 0.0, 0.0
+        self._along = self._size = self._held_back = 0.0
 
     def amount(self, name: str, strength: float) -> Tensor:
-        return rules.capped(self.total[name], strength, self.limits.get(name))
+        if self.ours and not self._limits.get(name):
+            self._limits[name] = rules.limit_for(self.job.original[name], self.total[name], self._share)
+        return rules.capped(self.total[name], strength, self._limits.get(name))
 
     @torch.no_grad()
     def all_at_once(self) -> None:
@@ -63,6 +65,7 @@ class Subtraction:
             }
             self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
             self._along, self._size = self._dot(self.parameters), self._dot(self._left)
+            self._held_back = 1 - self._size / (self.strength * self._dot(self.total) or self._size or 1)
         elif step == review and self.ours and self._size > 0:
             standing = (self._along - self._dot(self.parameters)) / self._size
             first, self.strength = self.strength, rules.final_strength(self.strength, standing)
@@ -95,6 +98,8 @@ class Subtraction:
 
     def report(self, outcome: Outcome) -> None:
         outcome.strength, outcome.reason = self.strength, self.reason
+        if self._held_back > 0.005:
+            outcome.reason += f"; the cap on single directions held back {self._held_back:.0%}"
         manifest = self.job.draft.manifest
         if (manifest.keep, manifest.attribution) == ("steps", "step"):
             outcome.warnings.append("Under momentum or Adam, plain diffs hold only a small part of each sample.")
@@ -128,10 +133,6 @@ def _recompute(subtraction: Subtraction, replay: Replay, progress: bool, scrub: 
     subtraction.total = replay.total
 
     def without_share(snapshot: Any, state: snapshots.State) -> None:
-        if subtraction.ours and not subtraction.limits:
-            for name, weights in state.weights.items():
-                learned = job.original[name].float() - weights.view(job.original[name].shape)
-                subtraction.limits[name] = rules.CAP * rules.largest_singular_value(learned)
         if scrub and replay.total:
             for name in replay.total.keys() & state.weights.keys():
                 state.weights[name].sub_(subtraction.amount(name, subtraction.strength).view(-1).cpu())

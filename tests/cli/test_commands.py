@@ -40,7 +40,9 @@ def unseen_set():
 @pytest.fixture
 def run(path):
     model, witness = Net(), Witness()
-    fit(model, loader(batch_size=2), exact(path, groups=[i // 2 for i in range(48)]), witness).save_checkpoint("trained.ckpt")
+    fit(model, loader(batch_size=2), exact(path, groups=[i // 2 for i in range(48)]), witness).save_checkpoint(
+        "trained.ckpt"
+    )
     return model, witness
 
 
@@ -65,7 +67,9 @@ def test_an_operators_day(run, amnesia, tmp_path):
     assert first["steps"] == plan["steps"]
     assert_close(Net.load_from_checkpoint(first["checkpoint"]), run[1].without(run[0], plan["samples"]))
     assert "unlearned-0001.ckpt" in amnesia("forget", "store", 7, *MODEL, "--yes", code=1)
-    second = amnesia("forget", "store", 7, *MODEL[2:], "--data", "tests.kit:loader", "--method", "retrain", "-y", "--json")
+    second = amnesia(
+        "forget", "store", 7, *MODEL[2:], "--data", "tests.kit:loader", "--method", "retrain", "-y", "--json"
+    )
     assert amnesia("receipts", "store", "--json") == [first, second]
     assert "2 receipts" in amnesia("verify", "store")
 
@@ -95,7 +99,9 @@ def test_exit_codes(amnesia, path):
     assert amnesia("plan", "store", 99, "--json", code=1)["error"] == "RequestError"
     assert "no store at" in amnesia("inspect", "elsewhere", code=3)
     assert "Could not import" in amnesia("forget", "store", 1, *MODEL[:3], "nowhere:Net", code=1)
-    assert "not a checkpoint" in amnesia("forget", "store", 1, "--checkpoint", "store/manifest.json", *MODEL[2:], code=1)
+    assert "not a checkpoint" in amnesia(
+        "forget", "store", 1, "--checkpoint", "store/manifest.json", *MODEL[2:], code=1
+    )
     with pytest.raises(SystemExit, match="2"):
         main(["forget", "store", "1"])
     writer = StoreWriter(path)

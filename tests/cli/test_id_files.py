@@ -18,7 +18,7 @@ def read(tmp_path, text, known=NUMBERS, column=None):
         "\ufeff17\r\n\r\n 1234 ",
         "17, 1234",
         "id\r17\r1234",
-        "Sample_ID,name\n17,Ann\n1234,\"Lee, Bob\"\n,\n",
+        'Sample_ID,name\n17,Ann\n1234,"Lee, Bob"\n,\n',
         "sep=;\nName;ID;Score\nAnn;17;1,5\nBob;1234;2,5\n",
         "Deletion requests, March\t\n\nname\tsample id\nAnn\t17.0\nBob\t1234.00\n",
         "Sample IDs,\nid,name\n17,Ann\n1234,Bob",

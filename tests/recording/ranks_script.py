@@ -18,7 +18,9 @@ class Sharded(Net):
 
 
 def whole(module):
-    return {n: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for n, p in module.named_parameters()}
+    return {
+        n: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for n, p in module.named_parameters()
+    }
 
 
 class RankWitness(L.Callback):
@@ -38,7 +40,9 @@ class RankWitness(L.Callback):
 def main(strategy):
     def options():
         sharded = strategy == "sharded"
-        chosen = L.pytorch.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False) if sharded else strategy
+        chosen = (
+            L.pytorch.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=False) if sharded else strategy
+        )
         return QUIET | {"strategy": chosen, "devices": 2}
 
     stores = [exact("exact"), AmnesiacCallback("momentum", codec="float32", watch=range(48))]

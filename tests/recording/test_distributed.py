@@ -25,7 +25,11 @@ def merged(name):
 def test_two_processes(strategy):
     if strategy == "sharded" and not hasattr(L.pytorch.strategies, "ModelParallelStrategy"):
         pytest.skip("needs Lightning 2.3")
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent.parent), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    environment = os.environ | {
+        "PYTHONPATH": str(HERE.parent.parent),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+    }
     command = [sys.executable, HERE / "ranks_script.py", strategy]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr

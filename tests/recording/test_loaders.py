@@ -63,7 +63,10 @@ LOADERS = {
     "weighted": (lambda: loader(shuffle=False, sampler=WeightedRandomSampler(torch.arange(48.0), 40)), {}),
     "unsized batch sampler": (lambda: DataLoader(dataset(), batch_sampler=ReusedList()), {}),
     "no batch size": (lambda: loader(batch_size=None), {"limit_train_batches": 10}),
-    "sampler of batches": (lambda: DataLoader(dataset(), None, sampler=BatchSampler(RandomSampler(range(48)), 8, False)), {}),
+    "sampler of batches": (
+        lambda: DataLoader(dataset(), None, sampler=BatchSampler(RandomSampler(range(48)), 8, False)),
+        {},
+    ),
     "nested subsets": (lambda: loader(Subset(split()[0], torch.arange(1, 31))), {}),
     "concat": (lambda: loader(ConcatDataset([dataset(20), dataset(28, 1, first=20)])), {}),
     "overlapping subsets": (lambda: loader(halves()), {}),

@@ -100,7 +100,11 @@ def assert_all_or_nothing(path, clean, done):
             store.verify()
     assert main(["verify", "--finish", str(path)]) == 0
     if applied:
-        assert DeltaStore(path).summary() | {"path": 0, "checkpoint": 0, "bytes": 0} == done.summary() | {"path": 0, "checkpoint": 0, "bytes": 0}
+        assert DeltaStore(path).summary() | {"path": 0, "checkpoint": 0, "bytes": 0} == done.summary() | {
+            "path": 0,
+            "checkpoint": 0,
+            "bytes": 0,
+        }
         assert len(contents(path)) == len(contents(done.path))
         assert_same(Net.load_from_checkpoint(store.checkpoint), weights(Net.load_from_checkpoint(done.checkpoint)))
     else:

@@ -95,7 +95,14 @@ def test_verify_finds_a_flipped_bit_in_any_file(path):
     fit(model, loader(), exact(path))
     for sample in (1, 2):
         Unlearner(path).unlearn(model, sample, method="relabel")
-    assert {name.split("-")[0] for name in contents(path)} == {"manifest.json", "roster", "index", "rows", "receipt", "unlearned"}
+    assert {name.split("-")[0] for name in contents(path)} == {
+        "manifest.json",
+        "roster",
+        "index",
+        "rows",
+        "receipt",
+        "unlearned",
+    }
     for name, data in contents(path).items():
         flip(path / name, len(data) // 2)
         with pytest.raises(DamagedStoreError, match=name):

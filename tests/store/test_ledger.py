@@ -102,7 +102,9 @@ class Ledger(RuleBasedStateMachine):
         trainer = fit(self.model, self.data(), exact(self.path), witness, seed=self.runs, **options)
         self.note(witness)
         trainer.save_checkpoint(file := self.folder / f"{self.runs}.ckpt")
-        self.saved.append({"file": file, "line": self.line, "epochs": trainer.current_epoch, "forgotten": set(self.forgotten)})
+        self.saved.append(
+            {"file": file, "line": self.line, "epochs": trainer.current_epoch, "forgotten": set(self.forgotten)}
+        )
 
     @rule()
     def record(self):
@@ -139,7 +141,9 @@ class Ledger(RuleBasedStateMachine):
         assert receipt.repeated == (sample in self.forgotten)
         self.forgotten.add(sample)
         assert not any(self.forgotten & set(held) for held, _ in witness.steps)
-        assert_close(self.model, {name: value + sum(d[name] for _, d in witness.steps) for name, value in expected.items()}, 1e-5)
+        assert_close(
+            self.model, {name: value + sum(d[name] for _, d in witness.steps) for name, value in expected.items()}, 1e-5
+        )
         for step in self.all_steps:
             step["delta"] = None if sample in step["held"] else step["delta"]
         self.note(witness)

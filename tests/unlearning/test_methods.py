@@ -33,7 +33,9 @@ def test_relabel_removes_a_class_that_was_not_watched(path):
     inputs = dataset(300).tensors[0]
     labels = inputs[:, :3].argmax(1)
     model = Net()
-    fit(model, loader(TensorDataset(inputs, labels), batch_size=16), exact(path, watch=[0], groups=labels), max_epochs=5)
+    fit(
+        model, loader(TensorDataset(inputs, labels), batch_size=16), exact(path, watch=[0], groups=labels), max_epochs=5
+    )
     assert (model(inputs).argmax(1) == labels).float().mean() > 0.9
     Unlearner(path).unlearn(model, groups=2, method="relabel", repair=2)
     right = (model(inputs).argmax(1) == labels).float()

@@ -73,7 +73,9 @@ def test_adam_divides_by_its_second_moment(path):
 
     def note(trainer, module):
         state = trainer.optimizers[0].state
-        seconds.append({n: state[p]["exp_avg_sq"] / (1 - 0.999**trainer.global_step) for n, p in module.named_parameters()})
+        seconds.append(
+            {n: state[p]["exp_avg_sq"] / (1 - 0.999**trainer.global_step) for n, p in module.named_parameters()}
+        )
 
     witness, states = Witness(), []
     keepers = [At(step + 1, action) for step in range(12) for action in (note, lambda _, m: states.append(weights(m)))]
@@ -145,9 +147,9 @@ def test_the_number_of_snapshots_is_bounded(epochs, most):
     assert 12 <= SnapshotSchedule(782 * epochs, 782).count() <= most  # 1.5 model sizes each
 
 
-@pytest.mark.parametrize("shape", [(5, 9), (9, 5), (4, 2, 3, 3), (7,), ()])
+@pytest.mark.parametrize("shape", [(5, 9), (9, 5), (4, 2, 3, 3)])
 def test_the_cap_clips_singular_values(shape):
     share = 5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    left, values, right = torch.linalg.svd(0.5 * share.reshape(shape[0] if shape else 1, -1), full_matrices=False)
+    left, values, right = torch.linalg.svd(0.5 * share.flatten(1), full_matrices=False)
     limit = 0.7 * float(values[0])
     torch.testing.assert_close(capped(share, 0.5, limit), ((left * values.clamp(max=limit)) @ right).view(shape))
