@@ -124,13 +124,13 @@ def cell(task: Task, size: int, method: str, seeds) -> dict:
 
 
 def costs(task: Task, sizes, seed: int) -> dict[str, float]:
-    """Committed default requests, as shares of a retraining that is timed beside them."""
+    """Committed default requests, as shares of a retraining, a third of which is timed beside them."""
 
     def measure() -> dict[str, float]:
         loader, shares = task.loader(task.pools["small"], without=task.pools["small"]), {}
         start = time.perf_counter()
-        task.train(seed, loader)
-        retraining = time.perf_counter() - start
+        task.train(seed, loader, epochs=task.epochs // 3)
+        retraining = 3 * (time.perf_counter() - start)
         for size in sizes:
             (folder, state), targets = task.run(pool_of(size), seed), task.targets(pool_of(size), seed)
             for mode in ("steps", "snapshots"):

@@ -110,10 +110,12 @@ class Task:
             model.load_state_dict(state)
         return model
 
-    def train(self, seed: int, loader, callbacks=()) -> Classifier:
+    def train(self, seed: int, loader, callbacks=(), epochs=None) -> Classifier:
         torch.manual_seed(seed)
         model = self.model()
-        L.Trainer(max_epochs=self.epochs, accelerator="cpu", callbacks=list(callbacks), **QUIET).fit(model, loader)
+        L.Trainer(max_epochs=epochs or self.epochs, accelerator="cpu", callbacks=list(callbacks), **QUIET).fit(
+            model, loader
+        )
         return model
 
     def measure(self, model: nn.Module, samples: torch.Tensor) -> dict:

@@ -47,10 +47,11 @@ def build_parser() -> ArgumentParser:
 
     forget = add("forget", "serve a request: unlearn, save a checkpoint, erase")
     _add_request(forget)
-    _add_model(forget, "the weights to start from; default: those of the last request")
+    _add_model(forget, "the weights to start from; default: the last request's, if still the newest")
     forget.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
     forget.add_argument("--sample-ids", metavar=_IMPORT, help="the ids of the data's rows as they are today")
     forget.add_argument("--ids-from-batch", metavar=_IMPORT, help="the function that training read its ids with")
+    forget.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     forget.add_argument("--method", choices=("amnesiac", "relabel", "finetune", "retrain"), default="amnesiac")
     forget.add_argument("--repair", type=float, help="the share of the training steps to train on for")
     forget.add_argument("--strength", type=float, help="the share of the recorded sum to subtract")

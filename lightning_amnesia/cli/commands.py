@@ -73,7 +73,7 @@ def _forget(args: Namespace) -> Answer:
     store, unlearner = DeltaStore(args.store), Unlearner(args.store)
     ids, groups = _request(args, store)
     count = len(resolve(store, ids, groups)[0])
-    checkpoint: Any = args.checkpoint or store.checkpoint
+    checkpoint: Any = args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None)
     _require_model(args, checkpoint)
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
@@ -89,6 +89,8 @@ def _forget(args: Namespace) -> Answer:
         groups=groups,
         data=data,
         method=args.method,
+        check_data=not args.no_check_data,
+        loaded_from=checkpoint,
         repair=args.repair,
         strength=args.strength,
         sample_ids=args.sample_ids and made(args.sample_ids),
@@ -102,7 +104,7 @@ def _forget(args: Namespace) -> Answer:
 
 def _require_model(args: Namespace, checkpoint: Any) -> None:
     if not checkpoint:
-        args.parser.error("--checkpoint is needed: the trained weights")
+        args.parser.error("--checkpoint is needed: the newest weights")
     if not args.model and not args.config:
         args.parser.error("--model or --config is needed, to build the model")
 

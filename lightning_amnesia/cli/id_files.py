@@ -11,7 +11,8 @@ from lightning_amnesia.store.roster import Id, listed
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"
-_HEADERS = (re.compile(r"samples?( ?ids?)?"), re.compile(r"ids?"), re.compile(r"(\w+ )?(ids?|index|key)"))
+_HEADERS = (re.compile(r"samples?( ?ids?)?"), re.compile(r"ids?"))
+_OTHER_HEADER = re.compile(r"(\w+ )?(ids?|index|key)")  # only alone: beside others, it may number tickets or users
 _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
 _GROUPED = re.compile(r"\d{1,3}([,.\s']\d{3})+")
 Row = tuple[int, list[str]]  # (line number, cells)
@@ -92,7 +93,9 @@ def _plain(header: str) -> str:
 
 def _find_header(rows: list[Row], known: Container[Id], column: str | None) -> tuple[int, int] | None:
     """(row, column) of the id column's header. Titles may stand above it, but no line of ids."""
-    patterns = _HEADERS if column is None else (re.compile(re.escape(_plain(column))),)
+    patterns: list[re.Pattern[str]] = list(_HEADERS) if column is None else [re.compile(re.escape(_plain(column)))]
+    if column is None and all(sum(map(bool, cells)) == 1 for _, cells in rows):
+        patterns.append(_OTHER_HEADER)
     found = None
     for number, (line, cells) in enumerate(rows):
         filled = [cell for cell in cells if cell]

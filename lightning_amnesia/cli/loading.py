@@ -54,6 +54,8 @@ class Recipe:
             if not isinstance(self.sections, dict):
                 raise RequestError(f"{config} is not a LightningCLI config. Pass the config.yaml of the training run.")
             self.sections = self.sections.get("fit", self.sections)
+            if type(self.sections.get("seed_everything")) is int:  # the data's split may depend on it
+                NAMESPACES[0].seed_everything(self.sections["seed_everything"])
 
     def untrained(self, checkpoint: Path) -> Any:
         kind = imported(self.model) if self.model else None

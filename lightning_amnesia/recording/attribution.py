@@ -59,7 +59,7 @@ def _zero(device: torch.device) -> Tensor:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return local_part(tensor).reshape(-1)
+    return local_part(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1)
 
 
 def is_readable(optimizer: Any) -> bool:

@@ -37,6 +37,7 @@ class AmnesiacCallback(Callback):
         codec: how rows are stored: "int8", "int4" or "float32".
         ids_from_batch: the key, index or function that gives a batch's ids, for loaders that we cannot see into.
         check_disk: False lets a run start although its forecast exceeds the free space.
+        check_data: False skips comparing reloaded or later data with rows that were trained on.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class AmnesiacCallback(Callback):
         codec: str = "int8",
         ids_from_batch: str | int | Callable | None = None,
         check_disk: bool = True,
+        check_data: bool = True,
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         self.options = {"attribution": attribution, "keep": keep, "codec": codec}
@@ -62,6 +64,7 @@ class AmnesiacCallback(Callback):
             ids_from_batch,
             None if groups is None else as_labels(groups),
             None if watch is None else as_ids(watch, "watch"),
+            check_data,
         )
         check_unique(self.naming.sample_ids or [])
         if self.naming.watch == []:

@@ -4,14 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from lightning_amnesia.errors import SetupError
-from lightning_amnesia.frameworks import own_randomness
-from lightning_amnesia.recording.internals import fields_of
-from lightning_amnesia.store.disk import checksum
 
 _FROM_BATCH = "Pass ids_from_batch=... to AmnesiacCallback."
 
@@ -28,11 +24,12 @@ class Positions:
 
     def __init__(self, loaders: Sequence[Any]) -> None:
         self.size = 0
-        self._starts: dict[int, int] = {}
+        self._loaders = list(loaders)
+        self._bases: dict[int, np.ndarray] = {}  # the positions of each base dataset, by its id
         self._subsets_in_concat = False
         self.maps = [self._resolve(loader.dataset, False) for loader in loaders]  # index to position, per loader
         # Where no one numbering is the obvious one, a guess could forget the wrong sample.
-        self.ambiguous = len(self._starts) > 1 and (len(loaders) > 1 or self._subsets_in_concat)
+        self.ambiguous = len(self._bases) > 1 and (len(loaders) > 1 or self._subsets_in_concat)
 
     def _resolve(self, dataset: Any, in_concat: bool) -> np.ndarray:
         if isinstance(dataset, Subset):
@@ -42,73 +39,47 @@ class Positions:
             return np.concatenate([self._resolve(part, True) for part in dataset.datasets])
         if not hasattr(type(dataset), "__len__"):
             raise SetupError(f"{type(dataset).__name__} has no length. Give it a __len__. Or: {_FROM_BATCH}")
-        if id(dataset) in self._starts:
+        if id(dataset) in self._bases:
             self._subsets_in_concat |= in_concat
         else:
-            self._starts[id(dataset)] = self.size
+            self._bases[id(dataset)] = self.size + np.arange(len(dataset))
             self.size += len(dataset)
-        return self._starts[id(dataset)] + np.arange(len(dataset))
+        return self._bases[id(dataset)]
 
     def of(self, leaf: int, drawn: Any) -> np.ndarray:
-        indices, known = as_indices(drawn), self.maps[leaf]
+        """The positions of a draw. A Subset's indices may change during a run, so they are read as they are now."""
+        loader, indices = self._loaders[leaf], as_indices(drawn)
         try:
-            return known[indices]
-        except IndexError:
-            raise SetupError(
-                f"The sampler drew index {indices.max()}, but the dataset has {len(known)} rows. {_FROM_BATCH}"
-            ) from None
+            positions = self._now(loader.dataset, indices)
+            if not loader.num_workers or np.array_equal(positions, self.maps[leaf][indices]):
+                return positions
+        except (IndexError, KeyError):
+            pass
+        raise SetupError(
+            "The dataset's rows changed during the run, or the sampler drew an index past its end. Make a new loader "
+            f"for each change, with reload_dataloaders_every_n_epochs. Or: {_FROM_BATCH}"
+        )
+
+    def _now(self, dataset: Any, indices: np.ndarray) -> np.ndarray:
+        if isinstance(dataset, Subset):
+            return self._now(dataset.dataset, np.array([int(dataset.indices[i]) for i in indices.tolist()], np.int64))
+        if isinstance(dataset, ConcatDataset):
+            indices, starts = np.where(indices < 0, indices + len(dataset), indices), [0, *dataset.cumulative_sizes]
+            parts, positions = np.searchsorted(starts, indices, "right") - 1, np.empty_like(indices)
+            for part in np.unique(parts).tolist():
+                positions[parts == part] = self._now(dataset.datasets[part], indices[parts == part] - starts[part])
+            return positions
+        return self._bases[id(dataset)][indices]
 
 
 def _listed(indices: Any) -> Any:
     return list(indices) if isinstance(indices, tuple) else indices
 
 
-def fingerprint(batch: Any) -> list[int | None]:
-    """A checksum for each field of a batch; None for fields that are not dense tensors."""
-    return [
-        checksum(leaf.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel()
-        else None
-        for leaf in fields_of(batch)
-    ]
-
-
-def fetch_batch(loader: Any, indices: list[int]) -> Any:
-    """The batch that a loader makes of these indices."""
+def fetch_batch(loader: Any, drawn: Any) -> Any:
+    """The batch that a loader makes of one draw of its sampler."""
     dataset = loader.dataset
-    items = dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in indices]
+    if loader.batch_sampler is None:
+        return loader.collate_fn(dataset[drawn])
+    items = dataset.__getitems__(drawn) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in drawn]
     return loader.collate_fn(items)
-
-
-def why_shifted(recorded: dict[str, Any], loaders: Sequence[Any], positions: Positions, skip: set[int]) -> str | None:
-    """Evidence that positions no longer mean the samples that they meant when they were recorded.
-
-    A few training batches are made again. A field that varies from one attempt to the next is augmented and says
-    nothing; any other must be as it was. Batches with a position in `skip` are passed over.
-    """
-    if "size" not in recorded:
-        return "the store has only seen it through sample_ids"
-    if positions.size != recorded["size"]:
-        return f"it had {recorded['size']:,} rows when it was recorded and has {positions.size:,} now"
-    if len(loaders) != 1 or loaders[0].batch_sampler is None:
-        return None
-    index_of = np.full(positions.size, -1)
-    index_of[positions.maps[0]] = np.arange(len(positions.maps[0]))
-    for probe in recorded.get("probes", []):
-        indices = index_of[probe["positions"]]
-        if indices.min() < 0 or skip.intersection(probe["positions"]):
-            continue
-        with own_randomness():
-            differing = _differing(fingerprint(fetch_batch(loaders[0], indices.tolist())), probe["fields"])
-            for _ in range(8):
-                if differing:
-                    again = fingerprint(fetch_batch(loaders[0], indices.tolist()))
-                    differing = {field: value for field, value in differing.items() if again[field] == value}
-        if differing:
-            return f"the rows at positions {probe['positions'][:4]}... are not those that were trained on"
-    return None
-
-
-def _differing(now: list[int | None], then: list[int | None]) -> dict[int, int | None]:
-    pairs = enumerate(zip(now, then, strict=False))
-    return {field: value for field, (value, old) in pairs if value != old and None not in (value, old)}

@@ -4,22 +4,25 @@ Hooks do not say which samples a batch holds, so we tap each DataLoader iterator
 is used: if a later release changes one, training stops with a SetupError instead of recording wrong samples.
 """
 
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
+from itertools import count
 from typing import Any
 
 import lightning
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia.errors import SetupError
 
 _ABSENT = object()
+_MEETINGS = count()
 
 
 def changed(what: str) -> SetupError:
@@ -97,7 +100,7 @@ class Tap:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.listeners: list[Any] = []
-        self.note: Callable[[int, Any], Any] | None = None  # sees (batch number, raw batch) before any hook does
+        self.note: Callable[[int, Any, Any], Any] | None = None  # sees (number, draw, batch) before any hook does
         self._shadows = [Shadow(trainer.strategy, "save_checkpoint", self._save_checkpoint)]
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # reloading must not keep old ones alive
         self._following = False
@@ -116,6 +119,7 @@ class Tap:
         if not isinstance(tap, cls):
             tap = vars(trainer)["_amnesia_tap"] = cls(trainer)
         tap.listeners.append(listener)
+        vars(trainer)["_amnesia_data"] = given_training_data(trainer)
         if follow_loaders and not tap._following:
             tap._shadows.append(Shadow(trainer.strategy, "process_dataloader", tap._process_dataloader))
             tap._following = True
@@ -171,7 +175,7 @@ class Tap:
         for leaf, candidate in enumerate(_private(combined, "iterators") if combined is not None else ()):
             if candidate is iterator:
                 at = _private(combined, "_idx")
-                self._fetches[at, leaf] = Fetch(leaf, index, self.note and self.note(at, data))
+                self._fetches[at, leaf] = Fetch(leaf, index, self.note and self.note(at, index, data))
         return data
 
     def _live(self) -> Any:
@@ -236,7 +240,24 @@ def attached_trainer(model: Any) -> Any:
 def given_training_data(trainer: Any) -> Any:
     """The loader or DataModule that a Trainer's last `fit` was given, or the module if it brings its own."""
     source = getattr(trainer.fit_loop, "_data_source", None)
-    return source.instance if source is not None and source.is_defined() else None
+    if source is not None and source.is_defined():
+        return source.instance
+    return vars(trainer).get("_amnesia_data")  # validate() and test() reset the source
+
+
+def given_validation_loaders(trainer: Any) -> Any:
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    return None if source.is_module() else source.instance
+
+
+def all_ranks_arrive(seconds: float) -> bool:
+    """A barrier that can time out on any backend, and leaves the process group usable if it does."""
+    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_MEETINGS)}"
+    deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
+    while arrived < distributed.get_world_size() and time.monotonic() < deadline:
+        time.sleep(0.05)
+        arrived = store.add(key, 0)
+    return arrived >= distributed.get_world_size()
 
 
 def training_source(trainer: Any) -> Any:

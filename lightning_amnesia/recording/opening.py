@@ -32,8 +32,8 @@ def open_draft(writer: StoreWriter, trainer: Any, weights: str, options: dict[st
     if mark.request < len(current.requests):
         assert current.checkpoint
         raise SetupError(
-            f"These weights are from before request {len(current.requests)} and still hold its samples. Continue "
-            f"from the current checkpoint: {folder / current.checkpoint.name}"
+            f"These weights are from before request {len(current.requests)} and still hold its samples. Load "
+            f"{folder / current.checkpoint.name} with load_from_checkpoint, and fit that without ckpt_path."
         )
     for name, value in options.items():
         if getattr(current, name) != value:

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from lightning_amnesia.errors import AmnesiaError, SetupError
-from lightning_amnesia.recording import datasets, internals
+from lightning_amnesia.recording import datasets, internals, probes
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.draft import Draft
 from lightning_amnesia.store.roster import Id, as_ids, listed
 
 IdsFromBatch = str | int | Callable[[Any], Any]
-_PROBED = 2  # batches at the start of the first epoch whose contents are fingerprinted, besides its last
+NOT_CHECKED = (
+    "If the rows are right and only their contents differ, for instance by preprocessing, pass check_data=False."
+)
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Naming:
     ids_from_batch: IdsFromBatch | None = None
     groups: list[Id] | dict[Id, Id] | None = None
     watch: list[Id] | None = None
+    check_data: bool = True
 
     @property
     def keyed(self) -> bool:
@@ -62,7 +65,7 @@ class SampleTracker:
         self._loaders: list[Any] = []
         self._positions: datasets.Positions | None = None
         self._numbers: np.ndarray | None = None  # by position
-        self._probing = False
+        self._probing, self._probed = False, 0
 
     def start(self, loaders: list[Any], trusted: bool) -> list[str]:
         """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
@@ -107,14 +110,23 @@ class SampleTracker:
             )
         elif not recorded:
             self.draft.roster.grow(positions.size)
-            recorded.update(size=positions.size, probes=[])
-            self._probing = len(loaders) == 1 and loaders[0].batch_sampler is not None
-            self.tap.note = self._note if self._probing else self.tap.note
-        elif not trusted and (reason := datasets.why_shifted(recorded, loaders, positions, self.forgotten)):
+            recorded["size"] = positions.size
+        if trusted:
+            return
+        by_id = self._numbers is not None
+        reason = None if by_id else probes.why_resized(recorded, positions.size)
+        if not reason and self.naming.check_data:
+            numbers = [known if self._numbers is None else self._numbers[known] for known in positions.maps]
+            found = probes.compare(recorded.get("probes", []), loaders, numbers, self.forgotten)
+            reason = probes.why_changed(*found, by_id)
+        if reason:
             raise SetupError(
-                f"This is not the dataset that the store numbered: {reason}. Pass sample_ids=... with each row's "
-                "original position (new rows take new numbers), or ids_from_batch=... if the data changes every epoch."
+                f"This is not the dataset that the store numbered: {reason}. Pass sample_ids=... with each row's id "
+                "or original position (new rows take new numbers), or ids_from_batch=... if the data changes between "
+                f"epochs. {NOT_CHECKED}"
             )
+        if "probes" not in recorded:
+            recorded["probes"], self._probing, self.tap.note = [], True, self._note
 
     def _enrol_groups(self) -> None:
         roster, groups = self.draft.roster, self.naming.groups
@@ -141,9 +153,9 @@ class SampleTracker:
         except AmnesiaError as error:
             raise SetupError(f"watch: {error}") from error
 
-    def _note(self, number: int, batch: Any) -> list[int | None] | None:
-        wanted = self._probing and (number < _PROBED or number == self.tap.trainer.num_training_batches - 1)
-        return datasets.fingerprint(batch) if wanted else None
+    def _note(self, number: int, drawn: Any, batch: Any) -> list[probes.Field] | None:
+        wanted = self._probing and (self._probed < probes.ROWS or number == self.tap.trainer.num_training_batches - 1)
+        return probes.fingerprint(batch, drawn) if wanted else None
 
     def end_epoch(self) -> None:
         self._probing = False
@@ -174,8 +186,12 @@ class SampleTracker:
         if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
             self._follow(loaders, trusted=False)
         assert self._positions is not None
-        fetches = self.tap.fetches()
-        positions = np.concatenate([self._positions.of(fetch.leaf, fetch.index) for fetch in fetches])
-        if self._probing and fetches[0].noted and len(positions):
-            self.draft.manifest.dataset["probes"].append({"positions": positions.tolist(), "fields": fetches[0].noted})
-        return positions if self._numbers is None else self._numbers[positions]
+        parts = []
+        for fetch in self.tap.fetches():
+            positions = self._positions.of(fetch.leaf, fetch.index)
+            parts.append(positions if self._numbers is None else self._numbers[positions])
+            if self._probing and fetch.noted:
+                self._probed += len(positions)
+                probe = {"loader": fetch.leaf, "single": np.ndim(fetch.index) == 0, "fields": fetch.noted}
+                self.draft.manifest.dataset["probes"].append(probe | {"numbers": parts[-1][: probes.ROWS].tolist()})
+        return np.concatenate(parts)

@@ -83,6 +83,13 @@ class Index:
                 samples.append(chunk.samples[places])
         return np.concatenate(serials), np.concatenate(samples)
 
+    def unvisited(self, size: int) -> np.ndarray:
+        """The sample numbers below `size` that no step has held."""
+        unseen = np.ones(size, dtype=bool)
+        for chunk in self:
+            unseen[chunk.samples] = False
+        return np.flatnonzero(unseen)
+
     def steps(self) -> np.ndarray:
         return np.concatenate([np.empty(0, STEP), *(chunk.steps.copy() for chunk in self)])
 

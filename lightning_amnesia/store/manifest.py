@@ -15,7 +15,10 @@ from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 
 NAME = "manifest.json"
 MAX_BYTES = 1 << 28
-OWN_FILE = re.compile(r"(rows|index|roster|snapshot|receipt|unlearned|staged)-[0-9a-f-]+\.(h5|json|ckpt)")
+OWN_FILE = re.compile(
+    r"(rows|index|snapshot)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
+    r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
+)
 
 
 @dataclass

@@ -61,6 +61,12 @@ class DeltaStore:
         """The checkpoint that the last request made."""
         return self.path / self.manifest.checkpoint.name if self.manifest.checkpoint else None
 
+    @property
+    def checkpoint_is_newest(self) -> bool:
+        """Whether there is a `checkpoint`, and nothing has been trained since."""
+        marks = [mark for mark in self.manifest.marks if mark.request == len(self.manifest.requests) > 0]
+        return bool(marks) and marks[0].serial == self.manifest.head
+
     def steps_of(self, sample: Id) -> list[int]:
         """The steps that trained on a sample, whether or not their rows are kept."""
         serials, _ = self.index.visits(self.roster.numbers(as_ids([sample], "sample")))

@@ -74,6 +74,7 @@ class Receipt:
             ("remaining", f"{self.remaining_rows:,} rows that hold these samples" if self.remaining_rows else ""),
             ("remaining", f"{len(self.remaining_snapshots)} snapshots" if self.remaining_snapshots else ""),
             *(("still to delete", path) for path in self.remaining_checkpoints),
+            ("still to delete", "any other copy of the earlier weights, and backups of the store" * bool(self.number)),
             *(("warning", warning) for warning in self.warnings),
         ]
         lines = [f"{title}, {self.time}" + (" (already applied: nothing changed)" if self.repeated else "")]

@@ -23,11 +23,14 @@ from lightning_amnesia.recording import internals
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.ranks import in_process_group
 from lightning_amnesia.recording.weights import is_sharded
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.repair import Repair
 
 _INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 _LENGTHS = ("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "limit_train_batches", "fast_dev_run")
+_PATIENCE = 120
 _LEFT_OUT = (
     AmnesiacCallback,
     ForgettingMetrics,
@@ -44,9 +47,19 @@ def check_model(model: Any) -> None:
         )
 
 
-def runs_on_every_rank(trainer: Any) -> bool:
+def runs_on_every_rank(trainer: Any, given: dict[str, Any]) -> bool:
     """Whether each rank runs the user's script, and so its own call of `unlearn`."""
-    return trainer.world_size > 1 and not _spawns(trainer)
+    together = trainer.world_size > 1 and not _spawns(trainer) if trainer else _joins_the_group(given)
+    if together and in_process_group() and not internals.all_ranks_arrive(_PATIENCE):
+        raise RequestError(
+            f"The other ranks did not call unlearn() within {_PATIENCE} seconds. Call it on every rank, or on one "
+            "with trainer_kwargs={'devices': 1}."
+        )
+    return together
+
+
+def _joins_the_group(given: dict[str, Any]) -> bool:
+    return in_process_group() and given.get("devices") != 1
 
 
 def _spawns(trainer: Any) -> bool:
@@ -74,8 +87,9 @@ def find_data(model: Any, data: Any) -> Any:
     )
 
 
-def make_trainer(model: Any, training: dict[str, Any], method: str, given: dict[str, Any]) -> Any:
+def make_trainer(model: Any, store: DeltaStore, method: str, given: dict[str, Any]) -> Any:
     """A Trainer without our callback yet. It is made early, as it says which rank this process is."""
+    training = store.manifest.training
     on_cuda = training.get("device") == "cuda" and torch.cuda.is_available()
     options = {name: training[name] for name in _INHERITED if name in training}
     options |= {"accelerator": "cuda" if on_cuda else "cpu", "devices": 1, "enable_progress_bar": False}
@@ -90,11 +104,12 @@ def make_trainer(model: Any, training: dict[str, Any], method: str, given: dict[
         options |= {"max_epochs": 1, "limit_val_batches": 0}
     elif not {"max_epochs", "max_steps"} & given.keys():
         options["max_epochs"] = max(1, training["epochs"])
+        options["max_steps"] = int((store.index.steps()["kind"][store.line] == TRAINING).sum())
     callbacks = options.get("callbacks") or []
     callbacks = callbacks if isinstance(callbacks, (list, tuple)) else [callbacks]
     options |= {
         "callbacks": [callback for callback in callbacks if not isinstance(callback, _LEFT_OUT)],
-        "logger": given.get("logger", False),
+        "logger": given.get("logger", namespace_of(model).loggers.logger.DummyLogger()),  # modules use self.logger
         "enable_checkpointing": False,
         "enable_model_summary": False,
         "use_distributed_sampler": False,
@@ -127,18 +142,26 @@ def repair_steps(share: float, training_steps: int, optimizers: int) -> int:
     return math.ceil(share * training_steps / max(optimizers, 1) - 1e-9)
 
 
-def fit(trainer: Any, model: Any, data: Any, job: Job) -> Outcome:
+def fit(trainer: Any, model: Any, data: Any, job: Job, validation: Any = None) -> Outcome:
     with ExitStack() as stack:
         handover = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "outcome" if _spawns(trainer) else None
         repair = Repair(job, handover)
         stack.callback(repair.close)
         stack.enter_context(_quiet())
+        last = internals.attached_trainer(model)
+        if (
+            last
+            and last.datamodule is data
+            and not is_overridden("teardown", data, namespace_of(model).LightningDataModule)
+        ):
+            stack.callback(internals.Shadow(data, "setup", _nothing).undo)  # a second setup() may split the data anew
         stack.enter_context(_as_found(model))
         trainer.callbacks.insert(0, repair)
         internals.continue_curves_from(trainer, job.clock)
         _train_mode(model, job.draft.manifest.training)
         try:
-            trainer.fit(model, None if data is model else data)
+            is_datamodule = isinstance(data, namespace_of(model).LightningDataModule)
+            trainer.fit(model, None if data is model else data, None if is_datamodule else validation)
         except SystemExit:
             if not isinstance(repair.exception, KeyboardInterrupt):
                 raise
@@ -150,7 +173,7 @@ def fit(trainer: Any, model: Any, data: Any, job: Job) -> Outcome:
     return outcome
 
 
-def _no_callbacks(original: Any) -> list[Any]:
+def _nothing(*_: Any, **__: Any) -> list[Any]:
     return []
 
 
@@ -169,7 +192,7 @@ def _as_found(model: Any) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     needs = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     handler = signal.getsignal(signal.SIGINT)
-    no_callbacks = internals.Shadow(model, "configure_callbacks", _no_callbacks)  # they may save checkpoints
+    no_callbacks = internals.Shadow(model, "configure_callbacks", _nothing)  # they may save checkpoints
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lightning_amnesia.evaluation.batches import Predict
@@ -21,6 +22,7 @@ class Job:
     draft: Draft
     naming: Naming
     excluded: set[int]  # this request's samples and those of all earlier ones
+    untrained: np.ndarray  # samples that no step has held, and so a repair leaves out
     weights: str  # the hash of the model as it was given
     original: dict[str, Tensor]  # its trained parameters and its buffers, by plain name
     steps: int  # of repair

@@ -12,6 +12,7 @@ import torch
 from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
 from lightning_amnesia.frameworks import namespace_of
 from lightning_amnesia.recording import internals
+from lightning_amnesia.recording.probes import drop_rows
 from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store import disk, manifest
 from lightning_amnesia.store.draft import Draft
@@ -83,6 +84,7 @@ def commit(writer: StoreWriter, draft: Draft, model: Any, receipt: Receipt, eras
     numbers = draft.roster.numbers(receipt.samples).tolist()
     content.requests.append(Request(receipt.number, receipt.method, numbers, name, digest(data)))
     content.trial = False
+    drop_rows(content.dataset.get("probes", []), set(numbers))
     draft.add_mark(receipt.weights_after, clock, altered=receipt.method != "retrain" and draft.altered)
     try:
         writer.commit(content)

@@ -116,7 +116,9 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
         obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
         obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
     elif no_rows.any():
-        obstacle = f"No step of samples {named(no_rows)} is left to subtract: earlier requests erased their rows."
+        obstacle = (
+            f"No step of samples {named(no_rows)} is left to subtract: they were relabelled, or their rows were erased."
+        )
     elif (never_seen & ~grouped).any() or (never_seen.any() and not len(hit)):
         obstacle = (
             f"Samples {named(never_seen)} were in none of the {len(line):,} steps that led to these weights, so there "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import AmnesiaError, RequestError
 from lightning_amnesia.frameworks import Callback, namespace_of
 from lightning_amnesia.recording import checks, internals
 from lightning_amnesia.recording.forecast import schedule_of
@@ -45,6 +45,7 @@ class Repair(Callback):
         self._relabeller = Relabeller(job.plan.numbers, job.predict) if job.method == "relabel" else None
         self._bar: Any = None
         self._step = -1
+        self._refusal: AmnesiaError | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._trainer = trainer
@@ -54,10 +55,18 @@ class Repair(Callback):
             self._shadows.append(internals.Shadow(trainer.strategy, "training_step", self._relabelled_step))
 
     def _swap_loaders(self, original: Any) -> Any:
-        job, trainer, given = self.job, self._trainer, original()
+        given = original()
+        try:
+            return self._without_the_forgotten(given)
+        except AmnesiaError as error:  # raised here, it would leave Lightning's patches on DataLoader for good
+            self._refusal = error
+            return given
+
+    def _without_the_forgotten(self, given: Any) -> Any:
+        job, trainer = self.job, self._trainer
         combine = namespace_of(trainer).utilities.CombinedLoader
         combined = copy.copy(given) if isinstance(given, combine) else combine(given, "max_size_cycle")
-        self._sources = retained.open_sources(combined.flattened, job.naming, job.draft, job.excluded)
+        self._sources = retained.open_sources(combined.flattened, job.naming, job.draft, job.excluded, job.untrained)
         if self._relabeller:
             if len(self._sources) > 1:
                 raise RequestError("method='relabel' needs a single loader. Use 'amnesiac' or 'retrain'.")
@@ -78,6 +87,8 @@ class Repair(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         job, retraining = self.job, self.job.method == "retrain"
+        if self._refusal:
+            raise self._refusal
         assert self._tap
         self._ranks = Ranks(trainer.world_size > 1)
         if not retraining and weights_hash(parameters_of(pl_module)) != job.weights:
@@ -165,10 +176,11 @@ class Repair(Callback):
                 f"Training did not meet samples {listed(job.draft.roster.ids(sorted(unmet)))}, so they were not "
                 "relabelled. Raise repair=..., or put them back in the data."
             )
+        self._sources[0].confirm()
         if self._recorder:
             self._recorder.ensure_snapshot()
             self._recorder.seal()
-        self.outcome = Outcome(job.draft, self._step + 1)
+        self.outcome = Outcome(job.draft, self._step + 1, warnings=list(filter(None, [self._sources[0].doubt])))
         if subtraction:
             subtraction.report(self.outcome)
         if self.handover and trainer.is_global_zero:

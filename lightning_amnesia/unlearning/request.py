@@ -52,12 +52,13 @@ class Request:
     predict: Predict | None
     seed: int | None
     progress: bool
+    loaded_from: str | None
 
     def trains(self, keep: str) -> bool:
         return self.repair != 0 or keep == "snapshots" or self.method == "retrain"
 
 
-def serve(request: Request, store: DeltaStore, writer: StoreWriter | None, trainer: Any) -> Receipt:
+def serve(request: Request, store: DeltaStore, writer: StoreWriter | None, trainer: Any, together: bool) -> Receipt:
     """`writer` is None for a trial, and on every rank but the first."""
     start, model = time.perf_counter(), request.model
     store.check_files()
@@ -88,6 +89,8 @@ def serve(request: Request, store: DeltaStore, writer: StoreWriter | None, train
         for logger in job.loggers:
             logger.finalize("success")
         receipt = _make_receipt(store, job, outcome, weights_hash(parameters_of(model)), measured)
+        if request.loaded_from and request.loaded_from not in (*receipt.remaining_checkpoints, str(store.checkpoint)):
+            receipt.remaining_checkpoints.append(request.loaded_from)
         receipt.seconds = round(time.perf_counter() - start, 3)
 
         def finish() -> Receipt:
@@ -97,7 +100,9 @@ def serve(request: Request, store: DeltaStore, writer: StoreWriter | None, train
                 )
             return receipt
 
-        return Ranks(bool(trainer) and fitting.runs_on_every_rank(trainer)).from_first(finish)
+        ranks = Ranks(together)
+        ranks.gather(None)  # nothing is erased while another rank may still be reading
+        return ranks.from_first(finish)
     except BaseException:
         if not (writer and receipt and ledger.is_committed(store.path, receipt)):
             with torch.no_grad():
@@ -150,6 +155,7 @@ def _make_job(request: Request, store: DeltaStore, plan: Plan, mark: Mark, weigh
         draft=draft,
         naming=_naming(request, store) if trainer else request.naming,
         excluded=content.forgotten() | set(plan.numbers.tolist()),
+        untrained=store.index.unvisited(store.roster.size) if trainer and request.method != "retrain" else np.arange(0),
         weights=weights,
         original=original,
         steps=steps,
@@ -174,10 +180,11 @@ def _naming(request: Request, store: DeltaStore) -> Naming:
     for callback in trainer.callbacks if trainer else ():
         if isinstance(callback, AmnesiacCallback) and callback.path == store.path:
             same_data = request.data is None or request.data is internals.given_training_data(trainer)
-            return Naming(callback.naming.sample_ids if same_data else None, callback.naming.ids_from_batch)
+            ids = callback.naming.sample_ids if same_data else None
+            return replace(naming, sample_ids=ids, ids_from_batch=callback.naming.ids_from_batch)
     if isinstance(recorded, dict):
         raise RequestError("Training read its ids with a function. Pass the same one as ids_from_batch=...")
-    return Naming(ids_from_batch=recorded)
+    return replace(naming, ids_from_batch=recorded)
 
 
 def _apply(request: Request, job: Job, trainer: Any, data: Any) -> Outcome:
@@ -195,7 +202,9 @@ def _apply(request: Request, job: Job, trainer: Any, data: Any) -> Outcome:
         raise RequestError("model_factory returned the trained model or parts of it. It must make a new one.")
     if job.draft.manifest.mark_of(weights_hash(parameters_of(new))):
         raise RequestError("model_factory returned trained weights. It must make the model as it was before training.")
-    outcome = fitting.fit(trainer, new, new if data is request.model else data, job)
+    last = internals.attached_trainer(request.model)
+    validation = internals.given_validation_loaders(last) if last else None  # a scheduler may watch a validation metric
+    outcome = fitting.fit(trainer, new, new if data is request.model else data, job, validation)
     targets, values = _tensors(request.model), _tensors(new)
     if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in values.items()}:
         raise RequestError("model_factory made a model of another shape. It must make the one that was recorded.")
@@ -210,6 +219,8 @@ def _make_receipt(store: DeltaStore, job: Job, outcome: Outcome, after: str, mea
     warnings = [*(plan.warnings if subtracted else ()), *outcome.warnings]
     if subtracted and plan.recommended != "amnesiac" and not any(w.startswith("Low coverage") for w in warnings):
         warnings.append(plan.advice)
+    if job.method != "retrain" and (left := len(np.setdiff1d(store.line, plan.line))):
+        warnings.append(f"These are not the newest weights: {left:,} later steps are not part of the result.")
     if job.method == "finetune":
         warnings.append("Fine-tuning alone removes little of a sample. method='amnesiac' or 'retrain' can follow.")
     kept = len(plan.held) if job.method == "finetune" or not job.commit else 0

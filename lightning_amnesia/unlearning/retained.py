@@ -12,15 +12,18 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.recording import datasets, internals
-from lightning_amnesia.recording.samples import Naming, check_unique, ids_in
+from lightning_amnesia.recording import datasets, internals, probes
+from lightning_amnesia.recording.samples import NOT_CHECKED, Naming, check_unique, ids_in
 from lightning_amnesia.store.draft import Draft
 from lightning_amnesia.unlearning.relabel import copies_for
 
+_UNCHECKED = "No row of the data could be compared with training, so we trusted that positions have not shifted."
 _NOTHING_LEFT = "No training sample is left once the forgotten ones are out. Pass data with others, or repair=0."
 
 
-def open_sources(loaders: list[Any], naming: Naming, draft: Draft, excluded: set[int]) -> list["Source"]:
+def open_sources(
+    loaders: list[Any], naming: Naming, draft: Draft, excluded: set[int], untrained: np.ndarray
+) -> list["Source"]:
     """One source per loader. Refuses data whose samples we cannot name with certainty."""
     if naming.ids_from_batch is not None:
         if len(loaders) > 1:
@@ -43,19 +46,45 @@ def open_sources(loaders: list[Any], naming: Naming, draft: Draft, excluded: set
         raise RequestError("This store knows its samples by id. Pass sample_ids=..., the ids of `data` as it is today.")
     elif positions.ambiguous:
         raise RequestError("`data` draws from several base datasets. Pass sample_ids=..., one per row, end to end.")
-    elif reason := datasets.why_shifted(draft.manifest.dataset, loaders, positions, excluded):
-        raise RequestError(
-            f"`data` is not the dataset that the store numbered: {reason}. If rows were deleted, positions have "
-            "shifted, and repair would leave out the wrong samples. Pass sample_ids=... with each row's original "
-            "position, or the dataset as it was."
-        )
     else:
         numbers = np.arange(positions.size)
-    return [Indexed(loader, numbers[known], excluded) for loader, known in zip(loaders, positions.maps, strict=True)]
+    by_loader = [numbers[known] for known in positions.maps]
+    checked = _check_rows(loaders, by_loader, positions.size, naming, draft, excluded)
+    sources: list[Source] = [Indexed(*pair, excluded, untrained) for pair in zip(loaders, by_loader, strict=True)]
+    sources[0].doubt = None if checked else _UNCHECKED
+    return sources
+
+
+def _check_rows(
+    loaders: list[Any], numbers: list[np.ndarray], size: int, naming: Naming, draft: Draft, excluded: set[int]
+) -> bool:
+    """Raises if the rows are not what their ids or positions say. Returns whether anything vouches for them."""
+    recorded, by_id, compared = draft.manifest.dataset, naming.sample_ids is not None, 0
+    reason = None if by_id else probes.why_resized(recorded, size)
+    if not reason and naming.check_data:
+        compared, differing = probes.compare(recorded.get("probes", []), loaders, numbers, excluded)
+        reason = probes.why_changed(compared, differing, by_id)
+    if reason:
+        remedy = (
+            "Pass sample_ids=... in the order of the rows as they are today."
+            if by_id
+            else "If rows were deleted or moved, positions have shifted. Pass sample_ids=... with each row's original "
+            "position, or the dataset as it was."
+        )
+        raise RequestError(
+            f"`data` is not the dataset that the store numbered: {reason}. Repair could train on the samples to "
+            f"forget. {remedy} {NOT_CHECKED}"
+        )
+    return by_id or compared > 0
 
 
 class Source:
     """One training loader."""
+
+    doubt: str | None = None  # for the receipt
+
+    def confirm(self) -> None:
+        """After training: raises if it has become clear that the samples were not named as in the store."""
 
     def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
         """This rank's loader of retained samples: `batches` batches of them, or with None an epoch."""
@@ -81,9 +110,11 @@ class Source:
 
 
 class Indexed(Source):
-    def __init__(self, loader: Any, numbers: np.ndarray, excluded: set[int]) -> None:
+    def __init__(self, loader: Any, numbers: np.ndarray, excluded: set[int], untrained: np.ndarray) -> None:
         self.original, self.numbers = loader, numbers  # by the loader's own index
         self.allowed = ~np.isin(numbers, list(excluded))
+        trained = self.allowed & ~np.isin(numbers, untrained)  # a split that is drawn anew holds validation samples
+        self.allowed = trained if trained.any() else self.allowed
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
         self._index_of: dict[int, int] = {}
         self._guests: list[int] = []
@@ -165,13 +196,12 @@ class Indexed(Source):
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
         loader, indices = self.original, [self._index_of[number] for number in numbers]
         if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
-            yield from ((1, loader.collate_fn(loader.dataset[index])) for index in indices)
+            yield from ((1, datasets.fetch_batch(loader, index)) for index in indices)
             return
         size = self.batch_size or getattr(loader.sampler, "batch_size", 1)
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
-            whole = loader.batch_sampler is None
-            yield len(part), loader.collate_fn(loader.dataset[part]) if whole else datasets.fetch_batch(loader, part)
+            yield len(part), datasets.fetch_batch(loader, part)
 
 
 def _undistributed(sampler: Any) -> Any:
@@ -188,6 +218,14 @@ class Stream(Source):
         self.original, self.how, self.roster = loader, naming.ids_from_batch, draft.roster
         self.excluded = set(self.roster.ids(excluded))
         self._samples: dict[int, Any] = {}
+        self._enrolled = self.roster.size
+        self._recognised: bool | None = None
+
+    def confirm(self) -> None:
+        if self._recognised is False:
+            raise RequestError(
+                "The store knows none of the ids in `data`. Give ids of the type and form used at training."
+            )
 
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
         self.excluded -= set(self.roster.ids(numbers.tolist()))
@@ -196,6 +234,9 @@ class Stream(Source):
         empty = True
         for batch in (batch for batch in self.original if batch is not None):
             ids = ids_in(batch, self.how)
+            self._recognised = self._recognised or any(
+                key in self.roster and self.roster.numbers([key])[0] < self._enrolled for key in ids
+            )
             kept = [row for row, key in enumerate(ids) if key not in self.excluded]
             if len(kept) < len(ids):  # a batch that cannot be cut is left out whole
                 batch = select_rows(batch, kept, len(ids)) if len(kept) > 1 else None

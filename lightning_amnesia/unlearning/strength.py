@@ -18,7 +18,8 @@ _LARGE = (0.15, 0.85)  # shares of the steps between which the first strength ri
 _UNOPPOSED = (0.6, 0.85)  # shares of the subtraction left standing, between which the strength rises to 1
 _REPAIR = (0.09, 0.12)  # share of the training steps, for the smallest and for large requests
 _SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
-_CAP = (0.32, 1.5)  # of a layer's largest singular value, for the smallest and for large requests
+_CAP = {"steps": 0.47, "snapshots": 0.39}  # of a layer's largest singular value
+_LARGE_CAP = 1.5  # out of the way: a large share of the steps is as large a share of the layer
 PACE = 1.3  # of training's highest rate: the more the repair heals, the less the exact strength matters
 
 
@@ -48,11 +49,11 @@ def _gram(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return matrix, (matrix @ matrix.T).double().cpu()
 
 
-def limit_for(weights: Tensor, share: Tensor, share_of_steps: float) -> float | None:
+def limit_for(weights: Tensor, share: Tensor, keep: str, share_of_steps: float) -> float | None:
     """The most that may be subtracted from a layer in any one direction. Vectors, such as biases, have no limit."""
     if weights.ndim < 2 or not weights.numel():
         return None
-    cap, matrix = float(np.interp(share_of_steps, _LARGE, _CAP)), weights.float().flatten(1)
+    cap, matrix = float(np.interp(share_of_steps, _LARGE, (_CAP[keep], _LARGE_CAP))), weights.float().flatten(1)
     if float(share.norm()) <= cap * float(matrix.norm(dim=1).max()):  # out of reach: spare the decomposition
         return None
     return cap * math.sqrt(float(torch.linalg.eigvalsh(_gram(matrix)[1])[-1]))

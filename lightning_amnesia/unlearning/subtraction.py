@@ -28,6 +28,7 @@ class Subtraction:
         self._limits: dict[str, float | None] = {}
         self.done = False
         manifest = job.draft.manifest
+        self._keep = manifest.keep
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
         share = self._share = rules.hit_share(job.plan, manifest)
         if self.ours:
@@ -38,11 +39,12 @@ class Subtraction:
             self.reason = "the paper's formula" if job.strength is None else "as asked"
         self._left: dict[str, Tensor] = {}
         self._turns = 0
-        self._along = self._size = self._held_back = 0.0
+        self._along = self._size = 0.0
+        self._first = self.strength
 
     def amount(self, name: str, strength: float) -> Tensor:
         if self.ours and not self._limits.get(name):
-            self._limits[name] = rules.limit_for(self.job.original[name], self.total[name], self._share)
+            self._limits[name] = rules.limit_for(self.job.original[name], self.total[name], self._keep, self._share)
         return rules.capped(self.total[name], strength, self._limits.get(name))
 
     @torch.no_grad()
@@ -50,6 +52,7 @@ class Subtraction:
         for name in self.total:
             parameter = self.parameters[name]
             amount = self.amount(name, self.strength)
+            self._size += float(torch.dot(amount.view(-1), self.total[name].view(-1)))
             parameter.copy_(amount.neg_().add_(parameter.to(amount.device)))
         self.done = True
 
@@ -65,7 +68,6 @@ class Subtraction:
             }
             self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
             self._along, self._size = self._dot(self.parameters), self._dot(self._left)
-            self._held_back = 1 - self._size / (self.strength * self._dot(self.total) or self._size or 1)
         elif step == review and self.ours and self._size > 0:
             standing = (self._along - self._dot(self.parameters)) / self._size
             first, self.strength = self.strength, rules.final_strength(self.strength, standing)
@@ -98,8 +100,9 @@ class Subtraction:
 
     def report(self, outcome: Outcome) -> None:
         outcome.strength, outcome.reason = self.strength, self.reason
-        if self._held_back > 0.005:
-            outcome.reason += f"; the cap on single directions held back {self._held_back:.0%}"
+        whole = self._first * sum(float(total.norm()) ** 2 for total in self.total.values())
+        if self.ours and self._size < 0.99 * whole:
+            outcome.reason += f"; the cap on single directions held back {1 - self._size / whole:.0%}"
         manifest = self.job.draft.manifest
         if (manifest.keep, manifest.attribution) == ("steps", "step"):
             outcome.warnings.append("Under momentum or Adam, plain diffs hold only a small part of each sample.")

@@ -63,6 +63,8 @@ class Unlearner:
         predict: Callable[[Any, Any], Any] | None = None,
         seed: int | None = None,
         progress: bool = True,
+        check_data: bool = True,
+        loaded_from: str | os.PathLike[str] | None = None,
     ) -> Receipt:
         """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
 
@@ -84,8 +86,11 @@ class Unlearner:
             predict: for "relabel": `predict(model, batch)` gives (logits, labels) if the model's forward does not.
             seed: for the repair's shuffling; by default it follows from the weights.
             progress: False hides the progress bars.
+            check_data: False skips comparing rows of `data` with those that were trained on.
+            loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
         """
         from lightning_amnesia.recording import internals
+        from lightning_amnesia.recording.ranks import Ranks
         from lightning_amnesia.recording.samples import Naming
         from lightning_amnesia.unlearning import fitting
         from lightning_amnesia.unlearning.request import Request, serve
@@ -93,20 +98,37 @@ class Unlearner:
         _check_options(method, repair, strength, model_factory, copies)
         model = internals.uncompiled(model)
         fitting.check_model(model)
-        naming = Naming(None if sample_ids is None else as_ids(sample_ids, "sample_ids"), ids_from_batch)
+        naming = Naming(
+            None if sample_ids is None else as_ids(sample_ids, "sample_ids"), ids_from_batch, check_data=check_data
+        )
         request = Request(
-            model, samples, groups, data, method, repair, strength, naming, metrics, dict(trainer_kwargs or {}),
-            commit, model_factory, copies, predict, seed, progress,
-        )  # fmt: skip
-        content = manifest.load(self.path)
-        trainer = None
-        if request.trains(content.keep):
-            trainer = fitting.make_trainer(model, content.training, method, request.trainer_kwargs)
-        writer = StoreWriter(self.path) if commit and (trainer is None or trainer.is_global_zero) else None
+            model=model,
+            samples=samples,
+            groups=groups,
+            data=data,
+            method=method,
+            repair=repair,
+            strength=strength,
+            naming=naming,
+            metrics=metrics,
+            trainer_kwargs=dict(trainer_kwargs or {}),
+            commit=commit,
+            model_factory=model_factory,
+            copies=copies,
+            predict=predict,
+            seed=seed,
+            progress=progress,
+            loaded_from=None if loaded_from is None else os.path.abspath(loaded_from),
+        )
+        store, given = DeltaStore(self.path), request.trainer_kwargs
+        trainer = fitting.make_trainer(model, store, method, given) if request.trains(store.manifest.keep) else None
+        together = fitting.runs_on_every_rank(trainer, given)
+        first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
+        writer = StoreWriter(self.path) if commit and first else None
         try:
             if writer:
                 writer.recover()
-            receipt = serve(request, DeltaStore(self.path), writer, trainer)
+            receipt = serve(request, DeltaStore(self.path), writer, trainer, together)
         finally:
             if writer:
                 writer.close()

@@ -64,6 +64,7 @@ def test_an_operators_day(run, amnesia, tmp_path):
     plan = amnesia("plan", "store", "--json", 5, "--group", 0, "--ids-file", "ids.csv")
     assert plan["samples"] == [0, 1, 5, 9]
     first = amnesia("forget", "store", *MODEL, "--repair", 0, "--yes", "--json", 0, 1, 5, 9)
+    assert first["remaining_checkpoints"] == [str(tmp_path / "trained.ckpt")]
     assert first["steps"] == plan["steps"]
     assert_close(Net.load_from_checkpoint(first["checkpoint"]), run[1].without(run[0], plan["samples"]))
     assert "unlearned-0001.ckpt" in amnesia("forget", "store", 7, *MODEL, "--yes", code=1)

@@ -24,6 +24,7 @@ def read(tmp_path, text, known=NUMBERS, column=None):
         "Sample IDs,\nid,name\n17,Ann\n1234,Bob",
         ",id\n0,17\n1,1234\n",
         "ticket id,sample id\n1,17\n2,1234\n",
+        "Row ID\n17\n1234",
         ",17,\n,1234,\n",
     ],
 )
@@ -53,7 +54,8 @@ def test_string_ids_keep_their_form(tmp_path):
         ("id\n1.234\n", "plain numbers"),
         ("id\n1.2E+3\n", "plain numbers"),
         ("name,id\nAnn,17\nBob,\n", "line 3: the id is missing"),
-        ("user id,ticket id\n1,2\n", "several id columns"),
+        ("ticket_id,row\n1,17\n2,42\n", "--column"),
+        ("id,ID\n1,2\n", "several id columns"),
         ("17\n".encode("utf-16"), "CSV UTF-8"),
     ],
 )

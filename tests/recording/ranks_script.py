@@ -45,7 +45,7 @@ def main(strategy):
         )
         return QUIET | {"strategy": chosen, "devices": 2}
 
-    stores = [exact("exact"), AmnesiacCallback("momentum", codec="float32", watch=range(48))]
+    stores = [exact("exact"), exact("plain"), AmnesiacCallback("momentum", codec="float32", watch=range(48))]
     stores.append(AmnesiacCallback("snapshots", keep="snapshots"))
     for name, callbacks in (("plain", []), ("recorded", stores)):
         L.seed_everything(0)
@@ -60,6 +60,10 @@ def main(strategy):
         model.load_state_dict(state)
         kwargs = given | {"callbacks": [RankWitness(f"repair-{store}")]}
         receipt = Unlearner(store).unlearn(model, [5, 6], data=loader(batch_size=4), repair=1, trainer_kwargs=kwargs)
+    if strategy == "ddp":  # no Trainer runs here, and still only one rank may commit
+        twin = Net(width=13)
+        twin.load_state_dict(state)
+        assert Unlearner("plain").unlearn(twin, 5, repair=0).number == 1
     torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
 
 

@@ -153,10 +153,10 @@ def test_combined_loaders(path, mode):
 
     with pytest.raises(SetupError, match=r"several base datasets.*48 ids"):
         fit(Both(), make(), exact(path))
-    model, _ = check_exact(path, Both, make, callback={"sample_ids": range(48)})
+    model, witness = check_exact(path, Both, make, callback={"sample_ids": range(48)})
     seen = Seen()
     Unlearner(path).unlearn(model, 3, repair=2, trainer_kwargs={"callbacks": [seen]})
-    assert set(seen.ids) == set(range(48)) - {3}
+    assert set(seen.ids) == {key for held, _ in witness.steps for key in held} - {3}
 
 
 class Streamed(IterableDataset):

@@ -1,0 +1,99 @@
+"""Noticing that ids or positions no longer mean the rows that they meant in training.
+
+A few training batches leave a short checksum of each row's fields. Later those rows are fetched again and compared.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_amnesia.frameworks import own_randomness
+from lightning_amnesia.recording.datasets import fetch_batch
+from lightning_amnesia.recording.internals import fields_of
+from lightning_amnesia.store.disk import checksum
+
+ROWS = 128  # probed at the start of the first epoch, besides its last batch
+_ATTEMPTS = 8  # to see an augmented field vary
+Field = dict[str, list[int]] | None  # a row's shape, and each row's checksum
+
+
+def fingerprint(batch: Any, drawn: Any) -> list[Field]:
+    """None for fields that are not dense tensors with a row per sample."""
+    fields: list[Field] = []
+    for leaf in fields_of(batch):
+        rows = leaf.detach() if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel() else None
+        if rows is not None and np.ndim(drawn) == 0:
+            rows = rows[None]
+        if rows is None or rows.shape[:1] != (np.size(drawn),):
+            fields.append(None)
+            continue
+        flat = rows[:ROWS].cpu().reshape(-1).clone().view(torch.uint8).view(len(rows[:ROWS]), -1).numpy()
+        fields.append({"shape": list(rows.shape[1:]), "rows": [checksum(row) & 0xFFFF for row in flat]})
+    return fields
+
+
+def drop_rows(probes: list[dict[str, Any]], numbers: set[int]) -> None:
+    """Even a short checksum says something about a forgotten sample."""
+    for probe in probes:
+        kept = [row for row, number in enumerate(probe["numbers"]) if number not in numbers]
+        probe["numbers"] = [probe["numbers"][row] for row in kept]
+        for field in filter(None, probe["fields"]):
+            field["rows"] = [field["rows"][row] for row in kept]
+
+
+def compare(
+    probes: list[dict[str, Any]], loaders: Sequence[Any], numbers: Sequence[np.ndarray], skip: set[int]
+) -> tuple[int, int]:
+    """How many probed rows could be compared, and how many of them differ. `numbers` is by each loader's index."""
+    compared = differing = 0
+    for probe in (probe for probe in probes if probe["loader"] < len(loaders)):
+        known = numbers[probe["loader"]]
+        places = np.flatnonzero(np.isin(known, probe["numbers"]))
+        index_of = dict(zip(known[places].tolist(), places.tolist(), strict=True))
+        rows = [row for row, number in enumerate(probe["numbers"]) if number in index_of and number not in skip]
+        if rows:
+            with own_randomness():
+                same = _same_rows(probe, rows, loaders[probe["loader"]], [index_of[probe["numbers"][r]] for r in rows])
+            compared, differing = compared + len(same), differing + int((~same).sum())
+    return compared, differing
+
+
+def _same_rows(probe: dict[str, Any], rows: list[int], loader: Any, indices: list[int]) -> np.ndarray:
+    """Empty if no field can tell. One that varies from one attempt to the next is augmented, and cannot."""
+    drawn = indices[0] if probe["single"] and loader.batch_sampler is None else indices
+
+    def attempt() -> list[Field]:
+        return fingerprint(fetch_batch(loader, drawn), drawn)
+
+    try:
+        now = attempt()
+    except Exception:  # the dataset may work only inside a worker; if it is broken, training will say so
+        return np.zeros(0, dtype=bool)
+    matches = {
+        place: np.array(field["rows"]) == np.array(old["rows"])[rows]
+        for place, (field, old) in enumerate(zip(now, probe["fields"], strict=False))
+        if field and old and field["shape"] == old["shape"]  # padding may differ
+    }
+    for _ in range(_ATTEMPTS):
+        if not all(match.all() for match in matches.values()):
+            again = attempt()
+            matches = {place: match for place, match in matches.items() if again[place] == now[place]}
+    return np.logical_and.reduce(list(matches.values())) if matches else np.zeros(0, dtype=bool)
+
+
+def why_changed(compared: int, differing: int, by_id: bool) -> str | None:
+    """Under stable ids a few rows may have been edited; under positions any difference may be a shift."""
+    if differing > (compared // 10 if by_id else 0):
+        return f"{differing} of {compared} rows that we checked are not those that were trained on"
+    return None
+
+
+def why_resized(recorded: dict[str, Any], size: int) -> str | None:
+    if "size" not in recorded:
+        return "the store has only seen it through sample_ids"
+    if size != recorded["size"]:
+        return f"it had {recorded['size']:,} rows when it was recorded and has {size:,} now"
+    return None

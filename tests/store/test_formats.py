@@ -1,0 +1,28 @@
+"""A store written by any release opens, whole, in every later one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_amnesia import DeltaStore, Unlearner
+from lightning_amnesia.store.format import VERSION
+from tests.fixtures.make_stores import IDS, STORES, data, describe
+from tests.kit import Net
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("name", STORES)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
+    shutil.copytree(FIXTURES / f"format-{version}" / name, path)
+    DeltaStore(path).verify()
+    found, expected = describe(path), torch.load(FIXTURES / f"format-{version}" / f"{name}.pt")
+    for key in ("deltas", "unlearned"):
+        torch.testing.assert_close(found.pop(key), expected.pop(key))
+    assert found == expected
+    model, ids = Net.load_from_checkpoint(DeltaStore(path).checkpoint), IDS if name == "int8" else range(16)
+    assert Unlearner(path).unlearn(model, ids[9], data=data(), sample_ids=ids).number == 2
+    DeltaStore(path).verify()
