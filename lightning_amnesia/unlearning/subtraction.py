@@ -19,6 +19,7 @@ from lightning_amnesia.unlearning.retained import Source
 
 # In shares of the repair's steps.
 _SPREAD, _REVIEW, _TOP_UP = 0.25, 0.45, 0.15
+_HEAVILY_CAPPED = 0.1
 
 
 class Subtraction:
@@ -101,8 +102,15 @@ class Subtraction:
     def report(self, outcome: Outcome) -> None:
         outcome.strength, outcome.reason = self.strength, self.reason
         whole = self._first * sum(float(total.norm()) ** 2 for total in self.total.values())
-        if self.ours and self._size < 0.99 * whole:
-            outcome.reason += f"; the cap on single directions held back {1 - self._size / whole:.0%}"
+        held_back = 1 - self._size / whole if self.ours and whole else 0
+        if held_back > 0.01:
+            outcome.reason += f"; the cap on single directions held back {held_back:.0%}"
+        if held_back > _HEAVILY_CAPPED:
+            outcome.warnings.append(
+                "These samples pulled hard against the rest, as mislabelled ones do. On such samples we measured the "
+                "average to come near a retrained model's, but single samples to stay two to three times as far from "
+                "it as a second retraining."
+            )
         manifest = self.job.draft.manifest
         if (manifest.keep, manifest.attribution) == ("steps", "step"):
             outcome.warnings.append("Under momentum or Adam, plain diffs hold only a small part of each sample.")

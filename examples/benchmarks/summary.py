@@ -1,0 +1,84 @@
+"""Tables and a plot from the forgetting benchmark's results: python -m examples.benchmarks.summary"""
+
+import argparse
+import csv
+from itertools import groupby
+from pathlib import Path
+from statistics import mean
+
+from matplotlib.figure import Figure
+
+NAMES = {
+    "repair alone": "repair alone",
+    "paper": "the paper's diffs, tuned",
+    "relabel": "relabelling, tuned",
+    "neggrad+": "NegGrad+, tuned",
+    "steps": "ours, steps",
+    "snapshots": "ours, snapshots",
+    "retraining": "a true retraining",
+}
+TASKS = {"cnn": "natural samples, CIFAR-100 CNN", "mlp": "mislabelled samples, MNIST MLP"}
+OURS = ("steps", "snapshots")
+TARGETS = ("residual", "distance", "accuracy", "comeback", "cost")
+
+
+def table(header: list[str], lines: list[list]) -> None:
+    print("", *("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *lines]), sep="\n")
+
+
+def figures(rows: list[dict]) -> list[str]:
+    def average(key: str, form: str) -> str:
+        values = [float(row[key]) for row in rows if row[key]]
+        return format(mean(values), form) if values else ""
+
+    residuals = [float(row["residual"]) for row in rows]
+    spread = f" ({min(residuals):.2f} to {max(residuals):.2f})" * (len(rows) > 1)
+    forms = {"distance": ".2f", "lost": ".1f", "auc": ".2f", "later_residual": ".2f", "cost": ".0%"}
+    return [average("residual", ".2f") + spread, *(average(key, form) for key, form in forms.items())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=Path("runs/forgetting/results.csv"))
+    results = parser.parse_args().results
+    with results.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    columns = ["Residual", "Distance", "Points lost", "AUC", "Residual later", "Cost"]
+
+    def pick(suite: str, method: str, sizes=("1", "10", "200")) -> list[dict]:
+        return [row for row in rows if (row["suite"], row["method"]) == (suite, method) and row["size"] in sizes]
+
+    groups = ((suite, size, method) for suite in TASKS for size in ("1", "10", "200") for method in NAMES)
+    lines = [[s.upper(), n, NAMES[m], *figures(found)] for s, n, m in groups if (found := pick(s, m, [n]))]
+    table(["Task", "Samples", "Method", *columns], lines)
+    held = [row for row in rows if row["suite"].startswith("held-out") and row["method"] in OURS]
+    lines = [[row["suite"][9:], row["size"], row["method"], *figures([row]), row["misses"] or "none"] for row in held]
+    table(["Held out", "Samples", "`keep`", *columns, "Misses"], lines)
+
+    lines = []
+    for kind, cells in groupby(rows, lambda row: row["suite"].upper() if row["suite"] in TASKS else "held out"):
+        cells = list(cells)
+        for name, methods in (("ours", OURS), ("a true retraining", ("retraining",))):
+            missed = [row["misses"].split() for row in cells if row["method"] in methods]
+            counts = [sum(target not in misses for misses in missed) for target in TARGETS]
+            lines.append([kind, name, len(missed), *counts[:4], counts[4] if name == "ours" else "", missed.count([])])
+    table(["Task", "Method", "Cells", *map(str.capitalize, TARGETS), "All"], lines)
+
+    figure = Figure((9, 2.9), layout="constrained")
+    for axis, (suite, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), TASKS.items(), strict=True):
+        axis.axvspan(-0.15, 0.15, color="0.92")
+        for place, method in enumerate(NAMES):
+            for size, marker, shift in (("10", "o", -0.14), ("200", "x", 0.14)):
+                values = [float(row["residual"]) for row in pick(suite, method, [size])]
+                colour, label = "C0" if method in OURS else "0.4", f"{size} samples" if not place else None
+                axis.scatter(values, [place + shift] * len(values), 22, colour, marker=marker, label=label)
+        axis.set(
+            title=title, xlabel="memory left (0 is a retrained model, 1 is untouched)", ylim=(len(NAMES) - 0.5, -0.5)
+        )
+        axis.set_yticks(range(len(NAMES)), NAMES.values())
+    axis.legend(loc="lower right", frameon=False)
+    figure.savefig(results.with_suffix(".png"), dpi=100)
+
+
+if __name__ == "__main__":
+    main()

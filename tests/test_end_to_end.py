@@ -1,0 +1,59 @@
+"""Default calls on real data, judged against retrained models."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import Subset
+
+from examples.classifier import Classifier, accuracy, margins
+from examples.datasets import Rows, batches
+from lightning_amnesia import AmnesiacCallback, Unlearner
+from tests.kit import fit
+
+
+def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
+    inputs, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+    inputs, labels = (inputs.float() - 5) / 6, labels.long()
+    labels[:10] = (labels[:10] + 3) % 10
+    rows, test = Rows(inputs[:1280], labels[:1280]), (inputs[1280:], labels[1280:])
+
+    def network(seed):
+        torch.manual_seed(seed)
+        return Classifier(
+            nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+        )
+
+    def train(seed, data, *callbacks):
+        fit(model := network(seed), batches(data, 32, shuffle=True), *callbacks, seed=seed, max_epochs=40)
+        return model
+
+    def score(model):
+        return float(margins(model, inputs[:10], labels[:10]).mean())
+
+    trained = train(0, rows, *(AmnesiacCallback(tmp_path / keep, keep=keep) for keep in ("steps", "snapshots")))
+    oracle = train(1, Subset(rows, range(10, 1280)))
+    for keep, method, low, high in [
+        ("steps", "amnesiac", -0.5, 0.5),
+        ("snapshots", "amnesiac", -0.5, 0.5),
+        ("steps", "finetune", 0.5, 1.2),
+    ]:
+        model = network(2)
+        model.load_state_dict(trained.state_dict())
+        receipt = Unlearner(tmp_path / keep).unlearn(
+            model, range(10), data=batches(rows, 32, True), method=method, commit=False
+        )
+        assert low < (score(model) - score(oracle)) / (score(trained) - score(oracle)) < high
+        assert accuracy(model, *test) > accuracy(oracle, *test) - 0.02
+        assert receipt.repair_steps <= 0.12 * 1600
+
+
+def test_the_demo():
+    script = Path(__file__).parents[1] / "examples" / "quickstart.py"
+    result = subprocess.run([sys.executable, script, "--epochs", "2"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert [line.split()[0] for line in result.stdout.splitlines()[-5:-2]] == ["trained", "unlearned", "retrained"]
+    assert list(Path("runs/quickstart").glob("version_0/events.*"))
