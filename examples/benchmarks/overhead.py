@@ -6,13 +6,11 @@ Parts are cached under --out, so an interrupted run resumes. Run it on a quiet m
 import argparse
 import multiprocessing
 import os
-import resource
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-import lightning as L
 import torch
 from torch import nn
 
@@ -61,20 +59,12 @@ def small_network() -> nn.Module:
     return nn.Linear(16, 10)
 
 
-class Memory(L.Callback):
-    def __init__(self) -> None:
-        self.peaks = []
-
-    def on_train_epoch_end(self, *_) -> None:
-        self.peaks.append(peak())
-
-
 def long_run(args) -> dict:
     """100,000 steps of 100 samples, and then looking up one sample among those 10⁷ pairs."""
-    data, memory = noise(500_000, (16,), 10), Memory()
+    data = noise(500_000, (16,), 10)
     plain = timed_fit(small_network(), data, [], 100, max_epochs=1)
     with scratch(args) as folder:
-        run = timed_fit(small_network(), data, [AmnesiacCallback(folder), memory], 100, max_epochs=20)
+        run = timed_fit(small_network(), data, [AmnesiacCallback(folder)], 100, max_epochs=20)
         files = sorted(Path(folder).glob("index-*"))
 
         def seconds(work, evict: bool) -> float:
@@ -93,7 +83,7 @@ def long_run(args) -> dict:
         start = time.perf_counter()
         Unlearner(folder).plan(range(10))
         planning = time.perf_counter() - start
-    return {"runs": {"plain": plain, "every step": run}, "lookup": lookups, "peaks": memory.peaks, "plan": planning}
+    return {"runs": {"plain": plain, "every step": run}, "lookup": lookups, "plan": planning}
 
 
 def snapshot_store(args) -> dict:
@@ -113,7 +103,8 @@ def snapshot_store(args) -> dict:
 
 
 def peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)
+    """Linux only. getrusage would not do: a child inherits its parent's peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def peak_of_recording(variant: str, folder: str, steps: int) -> int:
@@ -128,12 +119,12 @@ def peak_of_recording(variant: str, folder: str, steps: int) -> int:
 def peak_of_subtracting(folder: str) -> int:
     prepare()
     model = Classifier(resnet18(100))
-    model.network.load_state_dict(torch.load(f"{folder}.pt", mmap=True), assign=True)
+    model.network.load_state_dict(torch.load(f"{folder}.pt"))
     data = batches(noise(20, (3, 32, 32), 10), 2)
-    model.training_step(next(iter(data)), 0).backward()  # torch's own first-use memory is not ours
-    model.zero_grad()
-    before = peak() - MODEL_BYTES  # the gradients are gone again
-    Unlearner(folder).unlearn(model, range(2), data=data, repair=0, progress=False)
+    timed_fit(small_network(), noise(2, (16,), 10), [], max_steps=1)  # what Lightning and torch load on first use
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    Unlearner(folder).unlearn(model, range(2), data=data, repair=0, progress=False, check_data=False)
     return peak() - before
 
 
@@ -141,9 +132,9 @@ def memory(args) -> dict:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # so that glibc gives freed tensors back, and peaks are real
     results = {}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool, scratch(args) as root:
-        plain = pool.apply(peak_of_recording, ("plain", f"{root}/plain", 12))
+        plain = pool.apply(peak_of_recording, ("plain", f"{root}/plain", 10))
         for variant in ("every step", "snapshots"):
-            for steps in (12, 120):
+            for steps in (10, 100):
                 folder = f"{root}/{variant}-{steps}"
                 extra = (
                     pool.apply(peak_of_recording, (variant, folder, steps)) - plain,
@@ -191,13 +182,11 @@ def main() -> None:
     if "long" in args.parts:
         long = part("long", lambda: long_run(args))
         run, plain = long["runs"]["every step"], long["runs"]["plain"]
-        each, grown = added(run, plain) * plain["total"] / plain["steps"], long["peaks"][-1] - long["peaks"][1]
+        each = added(run, plain) * plain["total"] / plain["steps"]
         print(
             f"\n{run['steps']:,} steps of a linear model: {1000 * each:.2f} ms added a step ({added(run, plain):.0%})"
         )
-        print(
-            f"  peak memory grew by {grown / 1e6:.1f} MB from step 10,000; a 10-sample plan takes {long['plan']:.2f} s"
-        )
+        print(f"  a 10-sample plan takes {long['plan']:.2f} s")
         for name, ratio in long["lookup"].items():
             print(f"  finding a sample's steps {name}: {ratio:.1f} times reading the index")
 

@@ -43,7 +43,7 @@ def main() -> None:
         axis.fill_between(percents, lost.amin(0), lost.amax(0), color=COLOURS[name], alpha=0.15)
     axis.plot(percents, PUBLISHED[args.dataset], "k:", label="published")
     axis.set(xlabel="batches removed (%)", ylabel=f"top-{setup.top} accuracy lost", title=args.dataset, xticks=percents)
-    axis.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     setup.report("removal", results, figure)
 
 

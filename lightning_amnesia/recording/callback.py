@@ -12,7 +12,7 @@ from lightning_amnesia.frameworks import Callback
 from lightning_amnesia.recording import checks, internals, opening
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.recording.recorder import Recorder
+from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.samples import Naming, SampleTracker, check_unique
 from lightning_amnesia.recording.weights import parameters_of, weights_hash
 from lightning_amnesia.store.draft import Draft
@@ -128,9 +128,12 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.before_clipping()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if self._recorder:
             self._recorder.end_batch()
+            training = self._recorder.draft.manifest.training
+            if "first_loss" not in training and (loss := loss_of(outputs)) is not None and loss.isfinite():
+                training["first_loss"] = float(loss)
             if self._recorder.is_full:
                 self._commit()
 

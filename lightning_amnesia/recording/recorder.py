@@ -1,5 +1,6 @@
 """One fit's optimiser steps, on their way into a draft of the store."""
 
+import math
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -38,6 +39,12 @@ class _Seat:
     peaks: dict[int, float] = field(default_factory=dict)  # the highest rate of each group, by the group's id
 
 
+def loss_of(outputs: Any) -> Tensor | None:
+    """The loss in what Lightning passes to `on_train_batch_end`, if there is one."""
+    loss = outputs.get("loss") if isinstance(outputs, dict) else None
+    return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
 class Recorder:
     """Driven by a callback's batch hooks and by torch's optimiser hooks. It commits nothing."""
 
@@ -62,7 +69,7 @@ class Recorder:
         self.rows = RowWriter(draft.folder, draft.manifest.codec)
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
-        self.snapshot_due = schedule.after(0)
+        self.snapshot_due: float = schedule.after(0)
         self._seats: list[_Seat] = []
         self._names: dict[int, str] = {}
         self._guard, self._shield = Guard(), InterruptShield()
@@ -231,7 +238,7 @@ class Recorder:
         if first:
             draft.manifest.snapshots.append(draft.write_snapshot(draft.manifest.head, state))
         self._snapshot_slots = len(draft.manifest.slots)
-        self.snapshot_due = self.schedule.after(self.steps)
+        self.snapshot_due = self.schedule.after(self.steps) if self.kind == TRAINING else math.inf
 
     def ensure_snapshot(self) -> None:
         """Steps that no snapshot stands near could not be recomputed."""

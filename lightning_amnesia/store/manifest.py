@@ -53,6 +53,7 @@ class Snapshot(File):
     weights: list[str] = field(default_factory=list)
     buffers: list[tuple[str, int]] = field(default_factory=list)
     denominators: list[int] = field(default_factory=list)  # slots
+    gradient: float | None = None  # a retained batch's gradient norm before any request changed these weights
 
 
 @dataclass

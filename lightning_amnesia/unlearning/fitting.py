@@ -63,7 +63,7 @@ def _joins_the_group(given: dict[str, Any]) -> bool:
 
 
 def _spawns(trainer: Any) -> bool:
-    return "Multiprocessing" in type(trainer.strategy.launcher).__name__
+    return "MultiProcessing" in type(trainer.strategy.launcher).__name__
 
 
 def find_data(model: Any, data: Any) -> Any:

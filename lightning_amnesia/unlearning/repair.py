@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import statistics
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from lightning_amnesia.frameworks import Callback, namespace_of
 from lightning_amnesia.recording import checks, internals
 from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.recording.recorder import Recorder
+from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.weights import parameters_of, weights_hash
@@ -27,6 +29,7 @@ from lightning_amnesia.unlearning.relabel import Relabeller
 from lightning_amnesia.unlearning.strength import PACE
 from lightning_amnesia.unlearning.subtraction import Subtraction, prepare
 
+_WRECKED = 3  # times the first batch's loss, which is noisy
 _MEASUREMENTS = 4  # during a repair, besides those before and after it
 
 
@@ -45,6 +48,7 @@ class Repair(Callback):
         self._relabeller = Relabeller(job.plan.numbers, job.predict) if job.method == "relabel" else None
         self._bar: Any = None
         self._step = -1
+        self._losses: deque[torch.Tensor] = deque(maxlen=9)
         self._refusal: AmnesiaError | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -153,7 +157,9 @@ class Repair(Callback):
         if self._recorder:
             self._recorder.before_clipping()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+        if (loss := loss_of(outputs)) is not None:
+            self._losses.append(loss)
         if self._recorder:
             self._recorder.end_batch()
             if self._recorder.is_full:
@@ -177,6 +183,8 @@ class Repair(Callback):
                 "relabelled. Raise repair=..., or put them back in the data."
             )
         self._sources[0].confirm()
+        if subtraction and subtraction.ours:
+            self._refuse_a_wreck()
         if self._recorder:
             self._recorder.ensure_snapshot()
             self._recorder.seal()
@@ -185,6 +193,16 @@ class Repair(Callback):
             subtraction.report(self.outcome)
         if self.handover and trainer.is_global_zero:
             self.handover.write_bytes(pickle.dumps(self.outcome))
+
+    def _refuse_a_wreck(self) -> None:
+        """A commit cannot be undone, so our own strength must not commit a model far worse than an untrained one."""
+        untrained = self.job.draft.manifest.training.get("first_loss", 0)
+        losses = [loss for part in self._ranks.gather([float(loss) for loss in self._losses]) for loss in part]
+        if untrained > 0 and losses and (final := statistics.median(losses)) > _WRECKED * untrained:
+            raise RequestError(
+                f"The repair ended at a training loss of {final:.3g}, against {untrained:.3g} before any training, so "
+                "the request was undone. Pass a lower strength or a longer repair, or use method='retrain'."
+            )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.exception = exception

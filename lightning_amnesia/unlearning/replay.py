@@ -1,5 +1,7 @@
 """Snapshot stores: recomputing what each visit of a sample put into the weights."""
 
+import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.frameworks import evaluating
+from lightning_amnesia.frameworks import evaluating, own_randomness
 from lightning_amnesia.recording import internals
 from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store import snapshots
@@ -22,6 +24,8 @@ from lightning_amnesia.unlearning.job import Job
 from lightning_amnesia.unlearning.retained import Source
 
 _FLOOR = 0.01  # of the gradient's own square, added to Adam's second moment: keeps a share finite where that is tiny
+_DAMPING = 0.8  # a power below 1, because a batch's gradient grows faster than that of one sample in it
+_WORN = 0.5
 
 
 class Replay:
@@ -31,6 +35,9 @@ class Replay:
         draft, plan = job.draft, job.plan
         self.trainer, self.module, self.source = module.trainer, module, source
         self.draft, self.plan, self.original = draft, plan, job.original
+        self.job, self._damping = job, 1.0
+        self._retained: Any = None
+        self.worn = False
         self.total: dict[str, Tensor] = {}
         self.parameters = parameters_of(self.module)
         self.buffers = {internals.plain_name(name): buffer for name, buffer in self.module.named_buffers()}
@@ -52,12 +59,43 @@ class Replay:
             for snapshot, (before, after) in tqdm(work, "Recomputing", unit="snapshot", delay=1, disable=not progress):
                 state = snapshots.read(self.draft.folder, self.draft.manifest, snapshot)
                 self._load(state)
+                self._damping = 1.0
+                if snapshot.gradient and before + after:
+                    self._damping = min(1.0, snapshot.gradient / (self._settle() or snapshot.gradient)) ** _DAMPING
+                    self.worn |= self._damping < _WORN
+                elif snapshot.gradient is None and self.job.commit and (self.total or before):
+                    snapshot.gradient = self._settle()
+                    self._load(snapshots.State({}, state.buffers, {}))
                 if summed is None and before + after:
                     summed = self._loss_is_a_sum((before + after)[0][0])
                 self._add_shares(before, state, bool(summed))
                 on_snapshot(snapshot, state)
                 self._add_shares(after, state, bool(summed))
                 del state
+
+    def _settle(self) -> float:
+        """Fit BatchNorm's statistics to the loaded weights, and return a retained batch's gradient norm.
+
+        A snapshot that earlier requests have changed fits every sample worse, and so gives gradients that are too
+        large. Left alone, each request would feed on the damage of the one before.
+        """
+        frozen = set(self.draft.manifest.training.get("eval_mode", ()))
+        norms = {
+            part: part.momentum
+            for name, part in self.module.named_modules()
+            if internals.is_batch_norm(part) and internals.plain_name(name) not in frozen
+        }
+        with own_randomness(self.job.seed):
+            if self._retained is None:
+                self._retained = next(iter(self.source.loader(1, 0, 1, self.job.seed)))
+            try:
+                for part in norms:
+                    part.training, part.momentum = True, 1.0
+                self._backward(copy.deepcopy(self._retained))
+            finally:
+                for part, momentum in norms.items():
+                    part.training, part.momentum = False, momentum
+        return math.hypot(*(float(g.to_dense().norm()) for each in self._gradients.values() for g in each.values()))
 
     def _visits(self) -> list[tuple[list[Any], list[Any]]]:
         """For each snapshot, the visits nearest to it, before and after: (sample, step, weight by slot)."""
@@ -100,7 +138,7 @@ class Replay:
                         share = share / torch.hypot(state.denominators[slot].to(own), own, out=own)
                     if name not in self.total:
                         self.total[name] = torch.zeros(gradient.shape, dtype=torch.float32, device=share.device)
-                    self.total[name].view(-1).add_(share, alpha=float(weight[slot]) * count)
+                    self.total[name].view(-1).add_(share, alpha=float(weight[slot]) * count * self._damping)
 
     def _loss_is_a_sum(self, sample: int) -> bool:
         """A sample given twice has the same loss under a mean, and twice the loss under a sum."""

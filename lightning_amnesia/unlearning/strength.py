@@ -20,6 +20,8 @@ _REPAIR = (0.09, 0.12)  # share of the training steps, for the smallest and for 
 _SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
 _CAP = {"steps": 0.47, "snapshots": 0.39}  # of a layer's largest singular value
 _LARGE_CAP = 1.5  # out of the way: a large share of the steps is as large a share of the layer
+# Of the strength, for stored snapshots. No repair heals them, so at full strength they mark the samples as deleted.
+SNAPSHOT_PART = 0.3
 PACE = 1.3  # of training's highest rate: the more the repair heals, the less the exact strength matters
 
 

@@ -1,5 +1,6 @@
 """Taking the samples' summed share out of the weights: at once, or spread over the start of a repair."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class Subtraction:
         self.total: dict[str, Tensor] = {}
         self._limits: dict[str, float | None] = {}
         self.done = False
+        self.warnings: list[str] = []
         manifest = job.draft.manifest
         self._keep = manifest.keep
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
@@ -69,7 +71,7 @@ class Subtraction:
             }
             self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
             self._along, self._size = self._dot(self.parameters), self._dot(self._left)
-        elif step == review and self.ours and self._size > 0:
+        elif step == review and self.ours and self._size > 0 and self._held_back() <= _HEAVILY_CAPPED:
             standing = (self._along - self._dot(self.parameters)) / self._size
             first, self.strength = self.strength, rules.final_strength(self.strength, standing)
             raised = f"so it was raised from {first:.2f}" if self.strength > first + 0.005 else "so it stayed"
@@ -99,10 +101,15 @@ class Subtraction:
             float(torch.dot(total.view(-1), tensors[name].float().reshape(-1))) for name, total in self.total.items()
         )
 
+    def _held_back(self) -> float:
+        """By the cap. Where that is much, a repair that does not push back says nothing: its loss is flat there."""
+        whole = self._first * sum(float(total.norm()) ** 2 for total in self.total.values())
+        return 1 - self._size / whole if self.ours and whole else 0
+
     def report(self, outcome: Outcome) -> None:
         outcome.strength, outcome.reason = self.strength, self.reason
-        whole = self._first * sum(float(total.norm()) ** 2 for total in self.total.values())
-        held_back = 1 - self._size / whole if self.ours and whole else 0
+        outcome.warnings += self.warnings
+        held_back = self._held_back()
         if held_back > 0.01:
             outcome.reason += f"; the cap on single directions held back {held_back:.0%}"
         if held_back > _HEAVILY_CAPPED:
@@ -141,16 +148,21 @@ def prepare(job: Job, model: Any, source: Source | None = None, rank: int = 0) -
 def _recompute(subtraction: Subtraction, replay: Replay, progress: bool, scrub: bool) -> None:
     """Also gives the draft new snapshots without the samples' share, and drops those of abandoned branches."""
     job, kept = subtraction.job, []
-    subtraction.total = replay.total
+    subtraction.total, part = replay.total, rules.SNAPSHOT_PART if subtraction.ours else 1
 
     def without_share(snapshot: Any, state: snapshots.State) -> None:
         if scrub and replay.total:
             for name in replay.total.keys() & state.weights.keys():
-                state.weights[name].sub_(subtraction.amount(name, subtraction.strength).view(-1).cpu())
-            snapshot = job.draft.write_snapshot(snapshot.serial, state)
+                state.weights[name].sub_(subtraction.amount(name, subtraction.strength).view(-1).cpu(), alpha=part)
+            snapshot = replace(job.draft.write_snapshot(snapshot.serial, state), gradient=snapshot.gradient)
         kept.append(snapshot)
 
     replay.run(without_share, progress)
+    if replay.worn:
+        subtraction.warnings.append(
+            "Earlier requests have worn the snapshots, so the recomputed share is less exact. "
+            "method='retrain' makes new ones."
+        )
     if not all(total.isfinite().all() for total in replay.total.values()):
         raise RequestError("The recomputed gradients are not finite. Use method='retrain'.")
     if not any(total.any() for total in replay.total.values()):

@@ -172,6 +172,7 @@ def signal_within_the_update(number):
 )
 def test_an_interrupted_run_can_be_unlearned(path, action, steps):
     model, handlers = Net(), {number: signal.getsignal(number) for number in (2, 15)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         fit(model, loader(shuffle=False), exact(path), At(4, action))
     except SystemExit:

@@ -6,6 +6,7 @@ from torch.utils.data import Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
 from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.store import manifest
 from lightning_amnesia.unlearning.strength import capped
 from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
 
@@ -153,3 +154,18 @@ def test_the_cap_clips_singular_values(shape):
     left, values, right = torch.linalg.svd(0.5 * share.flatten(1), full_matrices=False)
     limit = 0.7 * float(values[0])
     torch.testing.assert_close(capped(share, 0.5, limit), ((left * values.clamp(max=limit)) @ right).view(shape))
+
+
+def test_worn_snapshots_give_damped_shares_and_a_warning(tmp_path):
+    moved = []
+    for name, norm in (("sound", 1e6), ("worn", 1e-4)):  # the gradient norm that each snapshot is said to have had
+        model = Net("SGD")
+        record(tmp_path / name, model)
+        content, before = manifest.load(tmp_path / name), weights(model)["layers.2.bias"]
+        for snapshot in content.snapshots:
+            snapshot.gradient = norm
+        (tmp_path / name / "manifest.json").write_bytes(content.to_bytes())
+        receipt = Unlearner(tmp_path / name).unlearn(model, 5, repair=0, strength=1)
+        assert ("worn the snapshots" in str(receipt)) == (name == "worn")
+        moved.append(float((weights(model)["layers.2.bias"] - before).norm()))
+    assert 0 < moved[1] < moved[0] / 100

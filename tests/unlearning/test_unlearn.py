@@ -292,3 +292,14 @@ def test_a_batch_mate_is_told_what_it_lost(path, run):
         receipt = Unlearner(path).unlearn(model, mate, repair=0)
     assert "batch-mates of an earlier request" in str(receipt)
     assert_close(model, expected)  # their common step went once
+
+
+def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
+    model = Net()
+    fit(model, loader(), AmnesiacCallback(path))
+    before, files = weights(model), contents(path)
+    monkeypatch.setattr("lightning_amnesia.unlearning.repair.PACE", 3000)
+    with pytest.raises(RequestError, match="before any training, so the request was undone"):
+        Unlearner(path).unlearn(model, 1)
+    assert_same(model, before)
+    assert contents(path) == files
