@@ -72,11 +72,9 @@ def main() -> None:
                 values = [float(row["residual"]) for row in pick(suite, method, [size])]
                 colour, label = "C0" if method in OURS else "0.4", f"{size} samples" if not place else None
                 axis.scatter(values, [place + shift] * len(values), 22, colour, marker=marker, label=label)
-        axis.set(
-            title=title, xlabel="memory left (0 is a retrained model, 1 is untouched)", ylim=(len(NAMES) - 0.5, -0.5)
-        )
+        axis.set(title=title, xlabel="memory left (0: retrained, 1: untouched)", ylim=(len(NAMES) - 0.5, -0.5))
         axis.set_yticks(range(len(NAMES)), NAMES.values())
-    axis.legend(loc="lower right", frameon=False)
+    axis.legend(loc="upper left", frameon=False)
     figure.savefig(results.with_suffix(".png"), dpi=100)
 
 
