@@ -34,6 +34,12 @@ def mlp() -> nn.Module:
     )
 
 
+def convnet() -> nn.Module:
+    """No normalisation, and dropout."""
+    layers = [nn.Conv2d(1, 12, 5, 2), nn.GELU(), nn.Conv2d(12, 24, 3, 2), nn.GELU(), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(24 * 25, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
+
+
 class Transformer(nn.Module):
     """Two pre-norm blocks over 16 patches."""
 
@@ -63,6 +69,7 @@ class Augmented(Rows):
 RECIPES = {  # data, network, samples, epochs
     "cnn": ("cifar100", cnn, 8000, 12),
     "mlp": ("mnist", mlp, 4000, 30),
+    "convnet": ("mnist", convnet, 4000, 30),
     "transformer": ("cifar100", Transformer, 4000, 12),
     "resnet": ("cifar100", lambda: resnet18(100), 1920, 12),
 }
@@ -78,7 +85,7 @@ class Task:
     def __post_init__(self) -> None:
         self.source, self.network, self.size, self.epochs = RECIPES[self.name]
         self.cache = self.folder / f"{self.name}-{self.optimizer}"
-        self.mislabels = self.name == "mlp"
+        self.mislabels = self.source == "mnist"
         generator = torch.Generator().manual_seed(7)
         order = torch.randperm(self.size, generator=generator)
         self.pools = {"small": order[: 10 * SEEDS], "large": order[10 * SEEDS :][:200]}
@@ -92,7 +99,7 @@ class Task:
         return {key: ((v / 255 - mean) / spread).contiguous() if key[0] == "x" else v for key, v in cut.items()}
 
     def labels(self, targets: torch.Tensor) -> torch.Tensor:
-        """The training labels. In the MLP task, those of the samples to be forgotten are wrong."""
+        """The training labels. On MNIST, those of the samples to be forgotten are wrong."""
         labels = self.data["y_train"].clone()
         if self.mislabels:
             labels[targets] = (labels[targets] + self.shift[targets]) % 10

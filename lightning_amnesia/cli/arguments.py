@@ -55,6 +55,7 @@ def build_parser() -> ArgumentParser:
     forget.add_argument("--method", choices=("amnesiac", "relabel", "finetune", "retrain"), default="amnesiac")
     forget.add_argument("--repair", type=float, help="the share of the training steps to train on for")
     forget.add_argument("--strength", type=float, help="the share of the recorded sum to subtract")
+    forget.add_argument("--fade", type=float, help="how far the repair shrinks the layers for a while; 0: not at all")
     forget.add_argument("--accelerator", help="for the repair; default: that of the training run")
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
 

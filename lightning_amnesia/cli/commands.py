@@ -93,6 +93,7 @@ def _forget(args: Namespace) -> Answer:
         loaded_from=checkpoint,
         repair=args.repair,
         strength=args.strength,
+        fade=args.fade,
         sample_ids=args.sample_ids and made(args.sample_ids),
         ids_from_batch=args.ids_from_batch and imported(args.ids_from_batch),
         predict=args.predict and imported(args.predict),

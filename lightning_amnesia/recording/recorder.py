@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
 from lightning_amnesia.recording import checks, internals
 from lightning_amnesia.recording.attribution import Terms
+from lightning_amnesia.recording.drift import Drift
 from lightning_amnesia.recording.follower import Follower
 from lightning_amnesia.recording.interrupts import InterruptShield
 from lightning_amnesia.recording.ranks import Ranks
@@ -72,7 +73,7 @@ class Recorder:
         self.snapshot_due: float = schedule.after(0)
         self._seats: list[_Seat] = []
         self._names: dict[int, str] = {}
-        self._guard, self._shield = Guard(), InterruptShield()
+        self._guard, self._shield, self._drift = Guard(), InterruptShield(), Drift()
         self._updating = False
         self._deferred: _Seat | None = None
         self._unclipped: tuple[Tensor, Tensor] | None = None
@@ -207,6 +208,7 @@ class Recorder:
         if self.parameters.keys() - now.keys():
             self._note_alteration()
         self.parameters, self._names = now, {id(parameter): name for name, parameter in now.items()}
+        self._drift.meet(now)
 
     def _look_for_changes(self, wait: bool) -> None:
         if self.kind == TRAINING and self._guard.changed(self.parameters.values(), wait=wait):
@@ -277,4 +279,6 @@ class Recorder:
                 known = rates.setdefault(str(seat.follower.number), {})
                 for name, _, group in seat.follower.members:
                     known[name] = max(known.get(name, 0.0), seat.peaks.get(id(group), 0.0))
+            moved = self.draft.manifest.training.setdefault("moved", {})  # a resumed fit sees only its own part
+            moved |= {name: max(moved.get(name, 0), now) for name, now in self._drift.moved(self.parameters).items()}
         self.draft.seal(segments)

@@ -1,13 +1,13 @@
 """The next version of a store, while it is being built. Readers see nothing of it until it is committed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, snapshots
-from lightning_amnesia.store.format import ROW, SAMPLE, STEP, TERM
+from lightning_amnesia.store.format import ROW, SAMPLE, SCALING, STEP, TERM
 from lightning_amnesia.store.manifest import File, Manifest, Mark, Segment, Snapshot
 from lightning_amnesia.store.roster import Roster
 from lightning_amnesia.store.segments import Written
@@ -27,6 +27,8 @@ class Draft:
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
         self._terms: list[tuple[float, ...]] = []
+        self._scalings: list[tuple[int, int, float]] = []
+        self._scaled: list[tuple[int, float]] = []  # (slot, factor) since the head step
 
     @property
     def next_serial(self) -> int:
@@ -45,6 +47,10 @@ class Draft:
             self.manifest.slots.append((optimizer, parameter))
         return self._slots[optimizer, parameter]
 
+    def add_scaling(self, factors: Mapping[str, float]) -> None:
+        """These parameters were multiplied before the next step, and with them the shares of all earlier steps."""
+        self._scaled += [(slot, factors[name]) for (_, name), slot in self._slots.items() if name in factors]
+
     def add_step(self, samples: np.ndarray, batches: int, kind: int, terms: Iterable[Term], altered: bool) -> None:
         """Append a step to the lineage that ends at the manifest's head."""
         manifest, serial = self.manifest, self.next_serial
@@ -54,6 +60,8 @@ class Draft:
             manifest.altered.append(serial)
         self._samples.append(samples)
         self._terms += [(serial, *term) for term in terms]
+        self._scalings += [(serial, *scaling) for scaling in self._scaled]
+        self._scaled = []
         self._steps.append((len(samples), batches, kind))
         self.pending_pairs += len(samples)
         manifest.head = serial
@@ -92,6 +100,7 @@ class Draft:
                 "samples": [np.concatenate(self._samples).astype(SAMPLE)],
                 "rows": [np.array(sorted(rows), ROW)],
                 "terms": [np.array(self._terms, TERM)],
+                "scalings": [np.array(self._scalings, SCALING)],
             }
         )
         path = self.new_path("index", manifest.steps, "h5")
@@ -101,4 +110,4 @@ class Draft:
     def drop_pending(self) -> None:
         """All that `seal` means to a rank that writes no index."""
         self.manifest.steps += len(self._steps)
-        self._steps, self._samples, self._terms, self.pending_pairs = [], [], [], 0
+        self._steps, self._samples, self._terms, self._scalings, self.pending_pairs = [], [], [], [], 0

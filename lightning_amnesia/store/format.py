@@ -1,10 +1,10 @@
-"""The tables and sizes of store format 1. docs/format.md is the specification."""
+"""The tables and sizes of store format 2. docs/format.md is the specification."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 BLOCK = 256  # values that share a scale; every tensor starts on a block
 BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
 
@@ -23,6 +23,7 @@ TERM = np.dtype(
         ("intake", "<f8"),
     ]
 )
+SCALING = np.dtype([("serial", "<i8"), ("slot", "<u4"), ("factor", "<f8")])
 
 
 def blocks(count: int) -> int:

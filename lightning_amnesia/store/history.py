@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import ROW, SAMPLE, STEP, TERM
+from lightning_amnesia.store.format import ROW, SAMPLE, SCALING, STEP, TERM
 from lightning_amnesia.store.manifest import File, Manifest
 
 
@@ -34,6 +34,7 @@ class Chunk:
     samples: np.ndarray
     rows: np.ndarray
     terms: np.ndarray
+    scalings: np.ndarray
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:
         """The step that each of these places in `samples` belongs to."""
@@ -57,11 +58,14 @@ class Index:
         file = self.manifest.indexes[number]
         if self._last is None or self._last[0] is not file:
             data = file.read(self.folder)
-            kinds = {"steps": STEP, "samples": SAMPLE, "rows": ROW, "terms": TERM}
+            kinds = {"steps": STEP, "samples": SAMPLE, "rows": ROW, "terms": TERM, "scalings": SCALING}
+            places = {"scalings": [0, 0]} | file.datasets  # format 1 has none
             try:
-                tables = {name: hdf5.unpack(data, file.datasets[name], dtype) for name, dtype in kinds.items()}
+                tables = {name: hdf5.unpack(data, places[name], dtype) for name, dtype in kinds.items()}
             except (ValueError, KeyError, OverflowError) as error:
                 raise disk.damaged(self.folder / file.name, "it is smaller than its declared tables") from error
+            if (tables["scalings"]["slot"] >= len(self.manifest.slots)).any():
+                raise disk.damaged(self.folder / file.name, "it scales a parameter that the store does not have")
             self._last = file, Chunk(int(self.firsts[number]), **tables)
         return self._last[1]
 
@@ -102,25 +106,33 @@ class Index:
         """For each of `serials`, newest first: (serial, reach, intake), both by slot.
 
         A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
-        row and u the momentum before it. Its reach is how far one unit of w has moved them by the end of `line`.
+        row and u the momentum before it. Its reach is how far one unit of w has moved them by the end of `line`,
+        times the factors by which later repairs scaled them.
         """
         wanted = set(serials.tolist())
         if not wanted:
             return
         slots = len(self.manifest.slots)
         future = np.zeros(slots)  # movement still to come, per unit of momentum
+        scale = np.ones(slots)
         earliest = min(wanted)
         for number in reversed(range(len(self.manifest.indexes))):
             if self.firsts[number + 1] <= earliest:
                 return
-            terms = self.chunk(number).terms
+            terms, scalings = self.chunk(number).terms, self.chunk(number).scalings
+            scalings = scalings[np.isin(scalings["serial"], line)].tolist()
             terms = terms[np.isin(terms["serial"], line) & (terms["serial"] >= earliest)][::-1].tolist()
             reach, intakes = np.zeros(slots), np.zeros(slots)
             for place, (serial, first, count, beta, lead, carry, intake) in enumerate(terms):
+                while scalings and scalings[-1][0] > serial:
+                    _, slot, factor = scalings.pop()
+                    scale[slot] *= factor
                 span = slice(first, first + count)
                 if serial in wanted:
-                    reach[span], intakes[span] = lead + future[span], intake
+                    reach[span], intakes[span] = lead * scale[span] + future[span], intake
                     if place + 1 == len(terms) or terms[place + 1][0] != serial:
                         yield serial, reach, intakes
                         reach, intakes = np.zeros(slots), np.zeros(slots)
-                future[span] = carry + beta * future[span]
+                future[span] = carry * scale[span] + beta * future[span]
+            for _, slot, factor in scalings:
+                scale[slot] *= factor

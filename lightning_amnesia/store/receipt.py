@@ -39,6 +39,7 @@ class Receipt:
     warnings: list[str] = field(default_factory=list)
     previous: str | None = None
     repeated: bool = False
+    fade: float = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types. `coverage` becomes a list beside `samples`, as JSON keys would lose their type."""
@@ -61,6 +62,7 @@ class Receipt:
                 ("subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"),
                 ("coverage", describe_coverage(self.coverage)),
                 ("strength", f"{self.strength:.2f} ({self.strength_reason})"),
+                ("fade", f"{self.fade:.2f} at most, then grown back" if self.fade else ""),
             ]
         rows += [
             ("trained", f"{self.repair_steps:,} steps; {self.seconds:.1f} s in all"),

@@ -26,7 +26,9 @@ class Job:
     weights: str  # the hash of the model as it was given
     original: dict[str, Tensor]  # its trained parameters and its buffers, by plain name
     steps: int  # of repair
+    default_steps: int
     strength: float | None
+    fade: float | None
     clock: int
     seed: int
     commit: bool
@@ -43,4 +45,5 @@ class Outcome:
     steps: int = 0
     strength: float | None = None
     reason: str = ""
+    fade: float = 0.0
     warnings: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from typing import Any
 from lightning_amnesia.recording.weights import parameters_of
 
 _WARM_UP = 10  # steps
-_DECAY = 0.75  # the last share of the repair, over which the rate falls to zero
+_DECAY = 0.65  # the last share of the repair, over which the rate falls to zero
 
 
 def rate_factor(step: int, steps: int) -> float:

@@ -23,6 +23,7 @@ from lightning_amnesia.recording.weights import parameters_of, weights_hash
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.roster import listed
 from lightning_amnesia.unlearning import retained
+from lightning_amnesia.unlearning.aside import glance
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.rates import Rates, rate_factor
 from lightning_amnesia.unlearning.relabel import Relabeller
@@ -146,7 +147,7 @@ class Repair(Callback):
         if job.method != "retrain":
             self._rates.factor = rate_factor(self._step, job.steps)
         if self._subtraction:
-            self._subtraction.before_step(self._step)
+            self._subtraction.before_step(self._step, lambda: statistics.fmean(self._ranks.gather(glance(pl_module, batch))))
             self._rates.factor *= PACE if self._subtraction.ours else 1
 
     def _is_measured(self, step: int) -> bool:

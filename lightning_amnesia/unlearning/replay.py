@@ -20,6 +20,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.store.roster import listed
+from lightning_amnesia.unlearning.aside import mute, training_loss
 from lightning_amnesia.unlearning.job import Job
 from lightning_amnesia.unlearning.retained import Source
 
@@ -152,12 +153,7 @@ class Replay:
     def _backward(self, batch: Any, loss_only: bool = False) -> None:
         trainer, module = self.trainer, self.module
         self._gradients, self._loss = {}, 0.0
-        batch = internals.prepare_batch(trainer, batch)
-        with torch.enable_grad(), trainer.precision_plugin.train_step_context():
-            output = (
-                module.training_step(batch, 0) if internals.takes_batch_idx(module) else module.training_step(batch)
-            )
-        loss = output.get("loss") if isinstance(output, dict) else output
+        loss = training_loss(module, internals.prepare_batch(trainer, batch))
         if module.automatic_optimization and loss is not None:
             self._loss = float(loss.detach())
             if not loss_only:
@@ -197,7 +193,8 @@ class Replay:
             for part in module.modules():
                 part.training = isinstance(part, torch.nn.RNNBase)  # cuDNN's have no backward pass in eval mode
             stack.callback(self._load, own)
-            shadows = [internals.Shadow(module, name, lambda *_, **__: None) for name in ("log", "log_dict")]
+            mute(module, stack)
+            shadows = []
             if not module.automatic_optimization:
                 shadows.append(internals.Shadow(module, "manual_backward", self._manual_backward))
                 wrapped = module.optimizers()

@@ -43,6 +43,7 @@ class Request:
     method: str
     repair: float | None
     strength: float | None
+    fade: float | None
     naming: Naming
     metrics: ForgettingMetrics | None
     trainer_kwargs: dict[str, Any]
@@ -138,11 +139,10 @@ def _make_job(request: Request, store: DeltaStore, plan: Plan, mark: Mark, weigh
     content.head, draft.altered = mark.serial, mark.altered
     if request.method == "retrain":
         content.head, content.snapshots, draft.altered = -1, [], False
+        content.training.pop("moved", None)
     optimizers = len({optimizer for optimizer, _ in content.slots})
-    if request.repair is None:
-        steps = strength.default_repair(plan.training_steps // max(optimizers, 1), strength.hit_share(plan, content))
-    else:
-        steps = fitting.repair_steps(request.repair, plan.training_steps, optimizers)
+    default = strength.default_repair(plan.training_steps // max(optimizers, 1), strength.hit_share(plan, content))
+    steps = default if request.repair is None else fitting.repair_steps(request.repair, plan.training_steps, optimizers)
     changing = {name for _, name in content.slots}
     original = {
         name: tensor.detach().to("cpu", copy=True)
@@ -159,7 +159,9 @@ def _make_job(request: Request, store: DeltaStore, plan: Plan, mark: Mark, weigh
         weights=weights,
         original=original,
         steps=steps,
+        default_steps=max(default, 1),
         strength=request.strength,
+        fade=request.fade,
         clock=mark.clock,
         seed=int(weights[:7], 16) if request.seed is None else request.seed,
         commit=request.commit,
@@ -237,6 +239,7 @@ def _make_receipt(store: DeltaStore, job: Job, outcome: Outcome, after: str, mea
         batch_mates=plan.batch_mates if subtracted else 0,
         strength=outcome.strength,
         strength_reason=outcome.reason,
+        fade=outcome.fade,
         repair_steps=outcome.steps,
         seconds=0.0,
         weights_before=job.weights,

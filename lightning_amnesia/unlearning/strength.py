@@ -13,16 +13,20 @@ from torch import Tensor
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.unlearning.plan import Plan
 
-_FIRST = {"steps": 0.68, "snapshots": 0.75}
+_FIRST = {"steps": (0.68, 0.74), "snapshots": (0.75, 0.85)}  # without a fade, and with a full one
 _LARGE = (0.15, 0.85)  # shares of the steps between which the first strength rises to 1
 _UNOPPOSED = (0.6, 0.85)  # shares of the subtraction left standing, between which the strength rises to 1
-_REPAIR = (0.09, 0.12)  # share of the training steps, for the smallest and for large requests
+_REPAIR = (0.08, 0.12)  # share of the training steps, for the smallest and for large requests
 _SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
-_CAP = {"steps": 0.47, "snapshots": 0.39}  # of a layer's largest singular value
+_FADE = 0.6
+_FADE_STEPS = (30, 60)  # repair steps, between which there comes to be time to learn again
+_GROWTH = (0.7, 1.0)  # for the smallest and for large requests
+_SPREAD = (0.25, 0.15)  # share of the repair over which we subtract: without a fade, and with a full one
+_CAP = {"steps": 0.45, "snapshots": 0.39}  # of a layer's largest singular value
 _LARGE_CAP = 1.5  # out of the way: a large share of the steps is as large a share of the layer
 # Of the strength, for stored snapshots. No repair heals them, so at full strength they mark the samples as deleted.
 SNAPSHOT_PART = 0.3
-PACE = 1.3  # of training's highest rate: the more the repair heals, the less the exact strength matters
+PACE = 1.2  # of training's highest rate: the more the repair heals, the less the exact strength matters
 
 
 def hit_share(plan: Plan, manifest: Manifest) -> float:
@@ -35,9 +39,24 @@ def default_repair(training_steps: int, share_of_steps: float) -> int:
     return max(steps, min(_SHORTEST_REPAIR, training_steps))
 
 
-def first_strength(keep: str, share_of_steps: float) -> float:
+def first_strength(keep: str, share_of_steps: float, fade: float) -> float:
     """The more steps go, the more of what undid the samples' updates goes with them."""
-    return float(np.interp(share_of_steps, _LARGE, (_FIRST[keep], 1.0)))
+    return float(np.interp(share_of_steps, _LARGE, (np.interp(fade, (0, _FADE), _FIRST[keep]), 1.0)))
+
+
+def spread(fade: float) -> float:
+    return float(np.interp(fade, (0, _FADE), _SPREAD))
+
+
+def default_fade(share_of_steps: float, steps: int, default_steps: int) -> float:
+    """Taking out most of the steps is fading enough, and a short repair can teach little again."""
+    time = min(float(np.interp(steps, _FADE_STEPS, (0, 1))), steps / default_steps)
+    return float(np.interp(share_of_steps, _LARGE, (_FADE, 0))) * time
+
+
+def growth_power(share_of_steps: float) -> float:
+    """A faded layer that the repair has turned does more with the same norm, so it gets only part of it back."""
+    return float(np.interp(share_of_steps, _LARGE, _GROWTH))
 
 
 def final_strength(first: float, standing: float) -> float:

@@ -1,5 +1,6 @@
 """Taking the samples' summed share out of the weights: at once, or spread over the start of a repair."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +15,13 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.rows import sum_rows
 from lightning_amnesia.unlearning import strength as rules
+from lightning_amnesia.unlearning.fade import Fade
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.replay import Replay
 from lightning_amnesia.unlearning.retained import Source
 
 # In shares of the repair's steps.
-_SPREAD, _REVIEW, _TOP_UP = 0.25, 0.45, 0.15
+_REVIEW, _TOP_UP = 0.45, 0.15
 _HEAVILY_CAPPED = 0.1
 
 
@@ -34,8 +36,17 @@ class Subtraction:
         self._keep = manifest.keep
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
         share = self._share = rules.hit_share(job.plan, manifest)
+        fade = rules.default_fade(share, job.steps, job.default_steps) if job.fade is None else job.fade
+        wanted = self.ours if job.fade is None else job.fade > 0
+        faded = self.parameters if wanted and getattr(model, "automatic_optimization", False) else {}
+        self._fade = Fade(job, faded, fade, rules.growth_power(share))
+        if job.fade and not self._fade.depth:
+            self.warnings.append(
+                "No layer was faded. That needs automatic optimisation, layers that this run has mostly learnt, and "
+                "a run recorded in store format 2 or later."
+            )
         if self.ours:
-            self.strength = rules.first_strength(manifest.keep, share)
+            self.strength = rules.first_strength(manifest.keep, share, self._fade.depth)
             self.reason = f"the default for {share:.0%} of the steps" if share else "the default for snapshots"
         else:
             self.strength = 1.0 if job.strength is None else float(job.strength)
@@ -60,10 +71,10 @@ class Subtraction:
         self.done = True
 
     @torch.no_grad()
-    def before_step(self, step: int) -> None:
+    def before_step(self, step: int, loss: Callable[[], float]) -> None:
         """A sudden subtraction wrecks the model; a gradual one lets the repair keep up."""
         steps = self.job.steps
-        spread = max(1, round(_SPREAD * steps))
+        spread = max(1, round(rules.spread(self._fade.depth) * steps))
         review = max(spread, round(_REVIEW * steps))
         if step == 0:
             self.total = {
@@ -71,7 +82,7 @@ class Subtraction:
             }
             self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
             self._along, self._size = self._dot(self.parameters), self._dot(self._left)
-        elif step == review and self.ours and self._size > 0 and self._held_back() <= _HEAVILY_CAPPED:
+        elif step == review and self._may_top_up():
             standing = (self._along - self._dot(self.parameters)) / self._size
             first, self.strength = self.strength, rules.final_strength(self.strength, standing)
             raised = f"so it was raised from {first:.2f}" if self.strength > first + 0.005 else "so it stayed"
@@ -81,33 +92,41 @@ class Subtraction:
                     name: self.amount(name, self.strength).sub_(self.amount(name, first)) for name in self.total
                 }
                 self._turns = max(1, round(_TOP_UP * steps))
+        self._fade.before_step(step, loss)
         if self._turns:
             for name, left in self._left.items():
-                self._take_a_turn(self.parameters[name], left)
+                self._take_a_turn(self.parameters[name], left, self._fade.scale.get(name, 1))
             self._turns -= 1
         self.done = not self._turns
+        if self.done:
+            self._left = {}
 
-    def _take_a_turn(self, parameter: Tensor, left: Tensor) -> None:
+    def _take_a_turn(self, parameter: Tensor, left: Tensor, scale: float) -> None:
         if parameter.element_size() >= 4:
-            parameter.sub_(left, alpha=1 / self._turns)
+            parameter.sub_(left, alpha=scale / self._turns)
             left.mul_(1 - 1 / self._turns)
         else:  # what half precision rounds away stays to be done
             before = parameter.float()
-            parameter.copy_(before - left / self._turns)
-            left.sub_(before.sub_(parameter))
+            parameter.copy_(before - left * (scale / self._turns))
+            left.sub_(before.sub_(parameter), alpha=1 / scale)
 
     def _dot(self, tensors: dict[str, Tensor]) -> float:
         return sum(
             float(torch.dot(total.view(-1), tensors[name].float().reshape(-1))) for name, total in self.total.items()
         )
 
+    def _may_top_up(self) -> bool:
+        """A fade wears down the rest anyway. Where the cap holds back much, the loss is too flat to push back."""
+        return self.ours and self._size > 0 and not self._fade.depth and self._held_back() <= _HEAVILY_CAPPED
+
     def _held_back(self) -> float:
-        """By the cap. Where that is much, a repair that does not push back says nothing: its loss is flat there."""
+        """By the cap."""
         whole = self._first * sum(float(total.norm()) ** 2 for total in self.total.values())
         return 1 - self._size / whole if self.ours and whole else 0
 
     def report(self, outcome: Outcome) -> None:
         outcome.strength, outcome.reason = self.strength, self.reason
+        outcome.fade = round(self._fade.depth, 2)
         outcome.warnings += self.warnings
         held_back = self._held_back()
         if held_back > 0.01:

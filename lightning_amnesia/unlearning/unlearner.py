@@ -65,6 +65,7 @@ class Unlearner:
         progress: bool = True,
         check_data: bool = True,
         loaded_from: str | os.PathLike[str] | None = None,
+        fade: float | None = None,
     ) -> Receipt:
         """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
 
@@ -88,6 +89,8 @@ class Unlearner:
             progress: False hides the progress bars.
             check_data: False skips comparing rows of `data` with those that were trained on.
             loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
+            fade: how far the repair shrinks the layers before it grows them back; 0 is not at all; None is ours to
+                choose, and 0 if `strength` is given.
         """
         from lightning_amnesia.recording import internals
         from lightning_amnesia.recording.ranks import Ranks
@@ -96,6 +99,7 @@ class Unlearner:
         from lightning_amnesia.unlearning.request import Request, serve
 
         _check_options(method, repair, strength, model_factory, copies)
+        _check_fade(fade, method, repair)
         model = internals.uncompiled(model)
         fitting.check_model(model)
         naming = Naming(
@@ -109,6 +113,7 @@ class Unlearner:
             method=method,
             repair=repair,
             strength=strength,
+            fade=fade,
             naming=naming,
             metrics=metrics,
             trainer_kwargs=dict(trainer_kwargs or {}),
@@ -160,3 +165,10 @@ def _check_options(method: str, repair: Any, strength: Any, model_factory: Any, 
         raise RequestError("method='retrain' needs model_factory=..., a function that makes the untrained model.")
     if copies is not None and copies < 1:
         raise RequestError(f"copies={copies} would relabel nothing. Pass 1 or more.")
+
+
+def _check_fade(fade: Any, method: str, repair: float | None) -> None:
+    if fade is not None and (isinstance(fade, bool) or not isinstance(fade, Real) or not 0 <= float(fade) < 1):
+        raise RequestError(f"fade={fade!r} is not a share below 1. Pass a number such as 0.3, or None for our choice.")
+    if fade and (method != "amnesiac" or repair == 0):
+        raise RequestError("Only the repair after a subtraction fades the layers. Leave fade out.")
