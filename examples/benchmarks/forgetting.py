@@ -1,7 +1,7 @@
 """How close does unlearning come to retraining? python -m examples.benchmarks.forgetting
 
 Every trained model, oracle and request is cached under --out, so an interrupted run resumes, and two processes can
-share the work with --suites and --optimizers. After changing the library, delete the steps-* and snapshots-* files.
+share the work with --suites and --optimizers. After changing the library, delete the methods' and the costs' files.
 """
 
 import argparse
@@ -16,14 +16,16 @@ from examples.classifier import OPTIMIZERS, quieten
 from examples.datasets import DATA_HELP
 
 OURS = ("steps", "snapshots")
-RIVALS = ("repair alone", "paper", "relabel", "neggrad+")
-SUITES = {  # task, optimisers, request sizes, seeds. The defaults were chosen on the first two alone.
+RIVALS = ("no fade", "repair alone", "paper", "relabel", "neggrad+")
+SUITES = {  # task, optimisers, request sizes, seeds. No default was chosen on a held-out suite.
     "cnn": ("cnn", OPTIMIZERS, (1, 10, 200), (0, 1, 2)),
     "mlp": ("mlp", OPTIMIZERS, (1, 10, 200), (0, 1, 2)),
-    "held-out-cnn": ("cnn", ("adam",), (10, 200), (3, 4, 5)),
+    "transformer": ("transformer", ("adamw",), (1, 10, 200), (3, 4, 5)),
+    "resnet": ("resnet", ("adam",), (10,), (3,)),
+    "held-out-cnn": ("cnn", ("adam",), (1, 10, 200), (3, 4, 5)),
     "held-out-mlp": ("mlp", ("adam",), (1, 10, 200), (3, 4, 5)),
-    "held-out-transformer": ("transformer", ("adamw",), (1, 10, 200), (3, 4, 5)),
-    "held-out-resnet": ("resnet", ("adam",), (10,), (3,)),
+    "held-out-convnet": ("convnet", ("adam",), (1, 10, 200), (3, 4, 5)),
+    "held-out-resnet": ("resnet", ("adam",), (10,), (4,)),
 }
 COLUMNS = ("suite", "optimizer", "size", "method", "setting", "strength", "residual", "distance", "lost", "auc", "cost")
 COLUMNS += ("later_residual", "later_distance", "later_lost", "later_auc", "misses")
@@ -63,7 +65,7 @@ def main() -> None:
             task = Task(name, optimizer, args.out, {"mnist": args.mnist, "cifar100": args.cifar100})
             prices = {} if args.no_costs else costs(task, sizes, seeds[0])
             for size in (size for size in sizes if size in args.sizes):
-                rivals = RIVALS if size > 1 and not args.no_rivals and not suite.startswith("held-out") else ()
+                rivals = RIVALS if size > 1 and not args.no_rivals and suite in ("cnn", "mlp") else ()
                 for method in (*OURS, *rivals, "retraining"):
                     row = cell(task, size, method, seeds) | {"suite": suite}
                     row |= {"cost": prices[f"{method}-{size}"]} if f"{method}-{size}" in prices else {}

@@ -7,7 +7,7 @@ from lightning_amnesia import DeltaStore, Unlearner
 
 
 def budget(samples) -> float:
-    """The share of the training steps that our default repair takes, at most, for a request of this size."""
+    """A share of the training steps. Our default repair takes a little less, as it also reads the store."""
     return 0.12 if len(samples) > 10 else 0.09
 
 
@@ -15,8 +15,8 @@ def request(store, model, samples, loader, **options):
     return Unlearner(store).unlearn(model, samples, data=loader, commit=False, progress=False, **options)
 
 
-def ours(mode):
-    return lambda folder, model, samples, loader, _: request(folder / mode, model, samples, loader)
+def ours(mode, **options):
+    return lambda folder, model, samples, loader, _: request(folder / mode, model, samples, loader, **options)
 
 
 def repair_alone(folder, model, samples, loader, _):
@@ -32,7 +32,7 @@ def relabel(folder, model, samples, loader, copies):
 
 
 def neggrad(folder, model, samples, loader, push):
-    """NegGrad+: ascent on the samples beside descent on the rest, then descent alone, on our repair's schedule.
+    """NegGrad+: ascent on the samples beside descent on the rest, then descent alone, as the rate falls to 0.
 
     Over the first half, each sample is pushed away `push` times as hard as one training visit pulled it.
     """
@@ -54,6 +54,7 @@ def neggrad(folder, model, samples, loader, push):
 METHODS = {  # name: (function, the settings to tune over)
     "steps": (ours("steps"), [None]),
     "snapshots": (ours("snapshots"), [None]),
+    "no fade": (ours("steps", fade=0), [None]),
     "repair alone": (repair_alone, [None]),
     "paper": (paper, [1, 2, 4]),
     "relabel": (relabel, [2, 6, 18]),

@@ -29,13 +29,14 @@ def encode(values: Tensor, scratch: Tensor, row: Tensor, first: int, codec: str)
     codes[span].copy_(values)
 
 
-def decode(row: Tensor, first: int, count: int, codec: str) -> Tensor:
-    """The flat float32 values of `count` blocks."""
-    span = slice(first, first + count)
+def decode(row: Tensor, first: int, values: Tensor, codec: str) -> None:
+    """Fill (blocks, BLOCK) `values` from the uint8 `row`, from block `first`."""
+    span = slice(first, first + len(values))
     if codec == "float32":
-        return row.view(torch.float32).view(-1, BLOCK)[span].view(-1)
+        values.copy_(row.view(torch.float32).view(-1, BLOCK)[span])
+        return
     scales, codes = _sections(row, codec)
     codes = codes[span]
     if codec == "int4":
         codes = torch.cat([codes >> 4, (codes & 15) - 8], 1)
-    return codes.float().mul_(scales[span, None]).view(-1)
+    values.copy_(codes).mul_(scales[span, None])

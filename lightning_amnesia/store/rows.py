@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,28 @@ from lightning_amnesia.store.manifest import Manifest
 
 _CHUNK = 512  # blocks decoded at once: small enough for the cache
 
+# The first block, room for the decoded blocks, and the (slot, part of that room, part of the sum) of each tensor.
+_Chunk = tuple[int, Tensor, list[tuple[int, Tensor, Tensor]]]
+
+
+def _chunks(manifest: Manifest, layout: int, total: dict[str, Tensor]) -> list[_Chunk]:
+    """Small tensors are decoded together. Adds zeros to `total` for those that it lacks."""
+    length = sum(blocks(count) for _, _, count in manifest.layouts[layout])
+    room = torch.empty(min(length, _CHUNK), BLOCK, dtype=torch.float64)
+    chunks: list[_Chunk] = [(first, room[: length - first], []) for first in range(0, length, _CHUNK)]
+    position = 0
+    for slot, start, count in manifest.layouts[layout]:
+        name = manifest.slots[slot][1]
+        if name not in total:
+            total[name] = torch.zeros(math.prod(manifest.parameters[name]), dtype=torch.float64)
+        left = total[name][start : start + count]
+        while len(left):
+            number, offset = divmod(position, _CHUNK)
+            source = room[offset:].view(-1)[: len(left)]
+            chunks[number][2].append((slot, source, left[: len(source)]))
+            left, position = left[len(source) :], position + blocks(len(source))
+    return chunks
+
 
 def sum_rows(
     folder: Path, manifest: Manifest, rows: np.ndarray, factors: Iterable[tuple[int, np.ndarray]]
@@ -25,21 +48,19 @@ def sum_rows(
     for serial, *part in rows.tolist():
         parts[serial].append(part)
     total: dict[str, Tensor] = {}
+    chunks = cache(lambda layout: _chunks(manifest, layout, total))
     for serial, factor in factors:
+        by_slot = factor.tolist()
         for number, place, checksum in parts[serial]:
             segment = manifest.segments[number]
             data = disk.read_span(
                 folder / segment.name, segment.size, segment.offset(place), segment.row_bytes, checksum
             )
-            row, first = torch.frombuffer(data, dtype=torch.uint8), 0
-            for slot, start, count in manifest.layouts[segment.layout]:
-                name = manifest.slots[slot][1]
-                if name not in total:
-                    total[name] = torch.zeros(math.prod(manifest.parameters[name]), dtype=torch.float64)
-                for target in total[name][start : start + count].split(_CHUNK * BLOCK):
-                    values = codecs.decode(row, first, blocks(len(target)), manifest.codec)
-                    target.add_(values[: len(target)], alpha=float(factor[slot]))
-                    first += blocks(len(target))
+            row = torch.frombuffer(data, dtype=torch.uint8)
+            for first, values, pieces in chunks(segment.layout):
+                codecs.decode(row, first, values, manifest.codec)
+                for slot, source, target in pieces:
+                    target.add_(source, alpha=by_slot[slot])
     for name, flat in total.items():
         if not flat.sum().isfinite():
             raise RequestError(

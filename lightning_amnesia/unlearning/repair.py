@@ -27,7 +27,6 @@ from lightning_amnesia.unlearning.aside import glance
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.rates import Rates, rate_factor
 from lightning_amnesia.unlearning.relabel import Relabeller
-from lightning_amnesia.unlearning.strength import PACE
 from lightning_amnesia.unlearning.subtraction import Subtraction, prepare
 
 _WRECKED = 3  # times the first batch's loss, which is noisy
@@ -147,8 +146,11 @@ class Repair(Callback):
         if job.method != "retrain":
             self._rates.factor = rate_factor(self._step, job.steps)
         if self._subtraction:
-            self._subtraction.before_step(self._step, lambda: statistics.fmean(self._ranks.gather(glance(pl_module, batch))))
-            self._rates.factor *= PACE if self._subtraction.ours else 1
+            self._subtraction.before_step(self._step, lambda: self._loss_on(batch))
+            self._rates.factor *= self._subtraction.pace
+
+    def _loss_on(self, batch: Any) -> float:
+        return statistics.fmean(self._ranks.gather(glance(self._trainer.lightning_module, batch)))
 
     def _is_measured(self, step: int) -> bool:
         every = self.job.metrics and self.job.metrics.every_n_steps

@@ -33,9 +33,8 @@ class Subtraction:
         self.done = False
         self.warnings: list[str] = []
         manifest = job.draft.manifest
-        self._keep = manifest.keep
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
-        share = self._share = rules.hit_share(job.plan, manifest)
+        share = rules.hit_share(job.plan, manifest)
         fade = rules.default_fade(share, job.steps, job.default_steps) if job.fade is None else job.fade
         wanted = self.ours if job.fade is None else job.fade > 0
         faded = self.parameters if wanted and getattr(model, "automatic_optimization", False) else {}
@@ -45,9 +44,12 @@ class Subtraction:
                 "No layer was faded. That needs automatic optimisation, layers that this run has mostly learnt, and "
                 "a run recorded in store format 2 or later."
             )
+        adam = bool(self._fade.depth) and isinstance(model.trainer.optimizers[0], (torch.optim.Adam, torch.optim.AdamW))
+        self._recipe = rules.recipe_for(manifest.keep, share, self._fade.depth, adam)
         if self.ours:
-            self.strength = rules.first_strength(manifest.keep, share, self._fade.depth)
+            self.strength = self._recipe.strength
             self.reason = f"the default for {share:.0%} of the steps" if share else "the default for snapshots"
+            self.reason += ", with a fade" * bool(self._fade.depth) + ", under Adam" * adam
         else:
             self.strength = 1.0 if job.strength is None else float(job.strength)
             self.reason = "the paper's formula" if job.strength is None else "as asked"
@@ -55,10 +57,11 @@ class Subtraction:
         self._turns = 0
         self._along = self._size = 0.0
         self._first = self.strength
+        self.pace = self._recipe.pace if self.ours else 1.0
 
     def amount(self, name: str, strength: float) -> Tensor:
         if self.ours and not self._limits.get(name):
-            self._limits[name] = rules.limit_for(self.job.original[name], self.total[name], self._keep, self._share)
+            self._limits[name] = rules.limit_for(self.job.original[name], self.total[name], self._recipe.cap)
         return rules.capped(self.total[name], strength, self._limits.get(name))
 
     @torch.no_grad()
@@ -74,7 +77,7 @@ class Subtraction:
     def before_step(self, step: int, loss: Callable[[], float]) -> None:
         """A sudden subtraction wrecks the model; a gradual one lets the repair keep up."""
         steps = self.job.steps
-        spread = max(1, round(rules.spread(self._fade.depth) * steps))
+        spread = max(1, round(self._recipe.spread * steps))
         review = max(spread, round(_REVIEW * steps))
         if step == 0:
             self.total = {
