@@ -37,8 +37,8 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
     trained = train(0, rows, *(AmnesiacCallback(tmp_path / keep, keep=keep) for keep in ("steps", "snapshots")))
     oracle = train(1, Subset(rows, range(10, 1280)))
     for keep, method, low, high in [
-        ("steps", "amnesiac", -0.5, 0.5),
-        ("snapshots", "amnesiac", -0.5, 0.5),
+        ("steps", "amnesiac", -0.25, 0.25),
+        ("snapshots", "amnesiac", -0.25, 0.25),
         ("steps", "finetune", 0.5, 1.2),
     ]:
         model = network(2)
@@ -48,7 +48,7 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
         )
         assert low < (score(model) - score(oracle)) / (score(trained) - score(oracle)) < high
         assert accuracy(model, *test) > accuracy(oracle, *test) - 0.02
-        assert receipt.repair_steps <= 0.12 * 1600
+        assert receipt.repair_steps <= 0.09 * 1600
 
 
 def test_the_demo():

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from examples.benchmarks.tasks import Task
-from examples.classifier import cached, margins, quieten
+from examples.classifier import accuracy, cached, margins, quieten
 from examples.datasets import DATA_HELP
 from lightning_amnesia import AmnesiaWarning, DeltaStore, Unlearner
 from lightning_amnesia.store import snapshots
@@ -33,6 +33,8 @@ def in_a_row(task: Task, mode: str, size: int) -> dict:
     def residual(when: int, part: slice) -> float:
         return float((history[when]["margins"] - oracle)[part].mean() / memorised[part].mean())
 
+    others = ~torch.isin(torch.arange(task.size), samples)
+    kept = task.data["x_train"][others][:2000], task.data["y_train"][others][:2000]
     first, last, expected = slice(size), slice(19 * size, 20 * size), sum(o["accuracy"] for o in oracles) / len(oracles)
     return {
         "first request's residual": residual(0, first),
@@ -41,11 +43,13 @@ def in_a_row(task: Task, mode: str, size: int) -> dict:
         "all samples at the end": residual(19, slice(20 * size)),
         "last request's coverage": history[-1]["coverage"],
         "points of accuracy lost at the end": 100 * (expected - history[-1]["accuracy"]),
+        "accuracy on training data, before": 100 * accuracy(task.model(state), *kept),
+        "accuracy on training data at the end": 100 * accuracy(model, *kept),
         "the most lost after any request": 100 * (expected - min(entry["accuracy"] for entry in history)),
     }
 
 
-def revealed(task: Task) -> dict:
+def revealed(task: Task, earlier: int) -> dict:
     """Each snapshot's membership AUC, forgotten against unseen samples, before and after a request of 30."""
     (folder, state), samples = task.run("small", 0), task.pools["small"][:30]
     shutil.rmtree(task.cache / "revealed", ignore_errors=True)
@@ -62,8 +66,11 @@ def revealed(task: Task) -> dict:
             found.append(round(float((measured[:, None] > unseen).float().mean()), 2))
         return found
 
+    model = task.model(state)
+    for request in task.pools["small"][30:].split(10)[:earlier]:
+        Unlearner(path).unlearn(model, request, data=task.loader(samples), progress=False)
     before = aucs()
-    Unlearner(path).unlearn(task.model(state), samples, data=task.loader(samples), progress=False)
+    Unlearner(path).unlearn(model, samples, data=task.loader(samples), progress=False)
     result = {"before": before, "after": aucs()}
     shutil.rmtree(path)
     return result
@@ -82,9 +89,11 @@ def main() -> None:
     task = Task("cnn", "adam", args.out, {"cifar100": args.data})
     for mode in ("steps", "snapshots"):
         results = cached(task.cache / f"{mode}-in-a-row-{args.size}.pt", lambda m=mode: in_a_row(task, m, args.size))
-        print(f"keep={mode!r}", *(f"  {name:36}{value:6.2f}" for name, value in results.items()), sep="\n")
-    for when, values in cached(task.cache / "snapshots-revealed.pt", lambda: revealed(task)).items():
-        print(f"Membership AUC of each snapshot {when} a request:", *values)
+        print(f"keep={mode!r}", *(f"  {name:38}{value:6.2f}" for name, value in results.items()), sep="\n")
+    for earlier in (0, 3):
+        found = cached(task.cache / f"snapshots-revealed-{earlier}.pt", lambda n=earlier: revealed(task, n))
+        for when, values in found.items():
+            print(f"Membership AUC of each snapshot {when} request {earlier + 1}:", *values)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ NAMES = {
     "paper": "the paper's diffs, tuned",
     "relabel": "relabelling, tuned",
     "neggrad+": "NegGrad+, tuned",
+    "no fade": "ours, steps, fade=0",
     "steps": "ours, steps",
     "snapshots": "ours, snapshots",
     "retraining": "a true retraining",
@@ -24,6 +25,11 @@ TARGETS = ("residual", "distance", "accuracy", "comeback", "cost")
 
 def table(header: list[str], lines: list[list]) -> None:
     print("", *("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *lines]), sep="\n")
+
+
+def kind_of(row: dict) -> str:
+    suite = row["suite"]
+    return suite.upper() if suite in TASKS else "held out" if suite.startswith("held-out") else "other"
 
 
 def figures(rows: list[dict]) -> list[str]:
@@ -51,12 +57,13 @@ def main() -> None:
     groups = ((suite, size, method) for suite in TASKS for size in ("1", "10", "200") for method in NAMES)
     lines = [[s.upper(), n, NAMES[m], *figures(found)] for s, n, m in groups if (found := pick(s, m, [n]))]
     table(["Task", "Samples", "Method", *columns], lines)
-    held = [row for row in rows if row["suite"].startswith("held-out") and row["method"] in OURS]
-    lines = [[row["suite"][9:], row["size"], row["method"], *figures([row]), row["misses"] or "none"] for row in held]
-    table(["Held out", "Samples", "`keep`", *columns, "Misses"], lines)
+    for kind in ("other", "held out"):
+        cells = [row for row in rows if kind_of(row) == kind and row["method"] in OURS]
+        lines = [[r["suite"].removeprefix("held-out-"), r["size"], r["method"], *figures([r])] for r in cells]
+        table([kind.capitalize(), "Samples", "`keep`", *columns], lines)
 
     lines = []
-    for kind, cells in groupby(rows, lambda row: row["suite"].upper() if row["suite"] in TASKS else "held out"):
+    for kind, cells in groupby(rows, kind_of):
         cells = list(cells)
         for name, methods in (("ours", OURS), ("a true retraining", ("retraining",))):
             missed = [row["misses"].split() for row in cells if row["method"] in methods]
@@ -64,7 +71,7 @@ def main() -> None:
             lines.append([kind, name, len(missed), *counts[:4], counts[4] if name == "ours" else "", missed.count([])])
     table(["Task", "Method", "Cells", *map(str.capitalize, TARGETS), "All"], lines)
 
-    figure = Figure((9, 2.9), layout="constrained")
+    figure = Figure((9, 3.2), layout="constrained")
     for axis, (suite, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), TASKS.items(), strict=True):
         axis.axvspan(-0.15, 0.15, color="0.92")
         for place, method in enumerate(NAMES):

@@ -73,7 +73,8 @@ class Recorder:
         self.snapshot_due: float = schedule.after(0)
         self._seats: list[_Seat] = []
         self._names: dict[int, str] = {}
-        self._guard, self._shield, self._drift = Guard(), InterruptShield(), Drift()
+        self._guard, self._shield = Guard(), InterruptShield()
+        self._drift = Drift(draft.manifest.training.get("moved", {}))
         self._updating = False
         self._deferred: _Seat | None = None
         self._unclipped: tuple[Tensor, Tensor] | None = None
@@ -279,6 +280,5 @@ class Recorder:
                 known = rates.setdefault(str(seat.follower.number), {})
                 for name, _, group in seat.follower.members:
                     known[name] = max(known.get(name, 0.0), seat.peaks.get(id(group), 0.0))
-            moved = self.draft.manifest.training.setdefault("moved", {})  # a resumed fit sees only its own part
-            moved |= {name: max(moved.get(name, 0), now) for name, now in self._drift.moved(self.parameters).items()}
+            self.draft.manifest.training["moved"] = self._drift.moved(self.parameters)
         self.draft.seal(segments)

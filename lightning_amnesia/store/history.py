@@ -102,6 +102,12 @@ class Index:
         found = (chunk.rows[np.isin(chunk.rows["serial"], serials)] for chunk in self)
         return np.concatenate([np.empty(0, ROW), *found])
 
+    def scalings(self, line: np.ndarray) -> np.ndarray:
+        """Every factor by which a repair on `line` has multiplied a parameter."""
+        tables = [self.chunk(number).scalings for number in range(len(self.manifest.indexes))]
+        found = np.concatenate([np.empty(0, SCALING), *tables])
+        return found[np.isin(found["serial"], line)]
+
     def reaches(self, line: np.ndarray, serials: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each of `serials`, newest first: (serial, reach, intake), both by slot.
 

@@ -103,6 +103,7 @@ class Manifest:
     checkpoint: File | None = None  # the newest unlearned weights
     erased: list[int] = field(default_factory=list)
     erasing: list[int] | None = None  # set while the last request's erasure is unfinished
+    format: int = VERSION  # as it was read; we always write the newest
 
     def live_files(self) -> list[File]:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
@@ -116,7 +117,8 @@ class Manifest:
         return next((mark for mark in reversed(self.marks) if mark.weights == weights), None)
 
     def to_bytes(self) -> bytes:
-        body = json.dumps(self, default=vars, separators=(",", ":")).encode()
+        fields = {name: value for name, value in vars(self).items() if name != "format"}
+        body = json.dumps(fields, default=vars, separators=(",", ":")).encode()
         return b'{"format":%d,"checksum":"%016x","store":%s}' % (VERSION, disk.checksum(body), body)
 
 
@@ -144,7 +146,7 @@ def load(folder: Path, name: str = NAME) -> Manifest:
         envelope = _ENVELOPE.fullmatch(data)
         if content["format"] < 1 or not envelope or int(envelope[1], 16) != disk.checksum(envelope[2]):
             raise disk.damaged(path, "it fails its checksum")
-        return _parse(content["store"])
+        return _parse(content["store"] | {"format": content["format"]})
     except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
         raise disk.damaged(path, f"it is not a manifest ({error})") from error
 

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import RequestError, StoreError
 from lightning_amnesia.store import disk, history, manifest, receipt
-from lightning_amnesia.store.format import REPAIR, VERSION
+from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.manifest import Segment
 from lightning_amnesia.store.roster import Id, Roster, as_ids
 
@@ -106,7 +106,7 @@ class DeltaStore:
         content = self.manifest
         return {
             "path": str(self.path),
-            "format": VERSION,
+            "format": content.format,
             "attribution": content.attribution,
             "keep": content.keep,
             "codec": content.codec,

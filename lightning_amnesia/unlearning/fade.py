@@ -13,11 +13,22 @@ from torch import Tensor
 
 from lightning_amnesia.unlearning.job import Job
 
+FULL = 0.6  # the deepest default
+# The default's depth runs from nothing to full between each of these pairs.
 _MOVED = (0.2, 0.7)  # of a layer's norm, by training. Below that it is mostly pretrained, and no repair could renew it
+_STEPS = (30, 60)  # of the repair
+_PASSES = (0.3, 0.9)  # of the repair over the data: it can teach again only what it sees
+_FITTED = (0.7, 0.88)  # shares of the first loss that training has removed
+_TOUCHY = (0.05, 0.01)  # shares of that gain which are lost if the layers grow by a quarter
 _FADING, _GROWING = (0.0, 0.15), (0.7, 0.95)  # in shares of the repair's steps
 _TURNS = 16  # at most, in each of the two
 _UNTURNED = (0.995, 1.0)  # cosines with the layer as it was, between which it comes to get all of its norm back
-_HARM = (0.1, 0.3)  # shares of what training has gained in loss, between which growth that costs them is given up
+_HARM = (0.3, 0.1)  # shares of what training has gained in loss, between which growth that costs them is given up
+
+
+def _ramp(value: float, ends: tuple[float, float]) -> float:
+    """0 at the first end and for NaN, 1 at the second."""
+    return float(np.nan_to_num(np.clip((value - ends[0]) / (ends[1] - ends[0]), 0, 1)))
 
 
 def _turns(steps: int, span: tuple[float, float]) -> list[int]:
@@ -29,17 +40,38 @@ def _turns(steps: int, span: tuple[float, float]) -> list[int]:
 class Fade:
     """Scales whole matrices and kernels. Every factor goes into the draft, as later requests must know them."""
 
-    def __init__(self, job: Job, parameters: Mapping[str, Tensor], depth: float, power: float) -> None:
+    def __init__(self, job: Job, parameters: Mapping[str, Tensor], power: float) -> None:
         self.job, self.parameters, self.power = job, parameters, power
         training = job.draft.manifest.training
-        moved = training.get("moved", {}) if job.steps and "first_loss" in training else {}
+        self._first_loss = training.get("first_loss", math.nan)
+        moved = training.get("moved", {}) if math.isfinite(self._first_loss) else {}
         layers = [name for name in job.original if name in moved and name in parameters and parameters[name].ndim > 1]
-        shares = {name: float(np.interp(moved[name], _MOVED, (0, 1))) for name in layers}
-        self.depths = {name: depth * share for name, share in shares.items() if share}
-        self.depth = max(self.depths.values(), default=0.0)
-        self.scale = dict.fromkeys(self.depths, 1.0)  # so far
+        self._learnt = {name: share for name in layers if (share := _ramp(moved[name], _MOVED))}
         self._fading, self._growing = _turns(job.steps, _FADING), _turns(job.steps, _GROWING)
         self._growth: dict[str, float] = {}
+        self.set_depth(0.0)
+
+    def set_depth(self, depth: float) -> None:
+        self.depths = {name: depth * share for name, share in self._learnt.items() if depth}
+        self.depth = max(self.depths.values(), default=0.0)
+        self.scale = dict.fromkeys(self.depths, 1.0)  # so far
+
+    def room(self, loss: Callable[[], float]) -> tuple[float, str]:
+        """The share of a full fade that the repair can make good, and what limits it."""
+        if not self._learnt:
+            return 0.0, "no layer is known to be learnt from scratch under automatic optimisation"
+        job = self.job
+        time = min(_ramp(job.steps, _STEPS), _ramp(job.passes, _PASSES), job.steps / job.default_steps)
+        limits = [(time, "the repair is short")]
+        if time:
+            plain = loss()
+            gained = self._first_loss - plain
+            fitted = _ramp(gained / self._first_loss, _FITTED) if self._first_loss > 0 and gained > 0 else 0.0
+            limits.append((fitted, "the model has not fitted its data closely"))
+            if fitted:
+                harm = self._loss_if({name: 1 + share / 4 for name, share in self._learnt.items()}, loss) - plain
+                limits.append((_ramp(harm / gained, _TOUCHY), "the loss depends on the layers' scale"))
+        return min(limits)
 
     @torch.no_grad()
     def before_step(self, step: int, loss: Callable[[], float]) -> None:
@@ -65,15 +97,20 @@ class Fade:
 
     def _harmless_share(self, growth: dict[str, float], loss: Callable[[], float]) -> float:
         """A classifier's loss hardly pulls the scale back up, and does not mind growth. A regression's does both."""
-        plain, saved = loss(), {name: self.parameters[name].clone() for name in growth}
-        for name, factor in growth.items():
-            self.parameters[name].mul_(factor)
-        harm, gained = loss() - plain, self.job.draft.manifest.training["first_loss"] - plain
-        for name, values in saved.items():
-            self.parameters[name].copy_(values)
+        plain = loss()
+        harm, gained = self._loss_if(growth, loss) - plain, self._first_loss - plain
         if harm <= 0:
             return 1.0
-        return float(np.interp(harm / gained, _HARM, (1, 0))) if gained > 0 and math.isfinite(harm) else 0.0
+        return _ramp(harm / gained, _HARM) if gained > 0 else 0.0
+
+    def _loss_if(self, factors: dict[str, float], loss: Callable[[], float]) -> float:
+        saved = {name: self.parameters[name].clone() for name in factors}
+        for name, factor in factors.items():
+            self.parameters[name].mul_(factor)
+        found = loss()
+        for name, values in saved.items():
+            self.parameters[name].copy_(values)
+        return found
 
     def _apply(self, factors: dict[str, float]) -> None:
         factors = {name: factor for name, factor in factors.items() if factor != 1}

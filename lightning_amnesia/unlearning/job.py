@@ -26,6 +26,7 @@ class Job:
     weights: str  # the hash of the model as it was given
     original: dict[str, Tensor]  # its trained parameters and its buffers, by plain name
     steps: int  # of repair
+    passes: float  # over the data, in those steps
     default_steps: int
     strength: float | None
     fade: float | None

@@ -5,6 +5,7 @@ import math
 import pickle
 import statistics
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +147,10 @@ class Repair(Callback):
         if job.method != "retrain":
             self._rates.factor = rate_factor(self._step, job.steps)
         if self._subtraction:
-            self._subtraction.before_step(self._step, lambda: self._loss_on(batch))
+            loss = partial(self._loss_on, batch)
+            if not self._step:
+                self._subtraction.begin(loss, isinstance(trainer.optimizers[0], (torch.optim.Adam, torch.optim.AdamW)))
+            self._subtraction.before_step(self._step, loss)
             self._rates.factor *= self._subtraction.pace
 
     def _loss_on(self, batch: Any) -> float:

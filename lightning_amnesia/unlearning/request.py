@@ -149,16 +149,19 @@ def _make_job(request: Request, store: DeltaStore, plan: Plan, mark: Mark, weigh
         for name, tensor in _tensors(request.model).items()
         if name in changing or tensor.requires_grad or name not in content.parameters or request.method == "retrain"
     }
+    untrained = store.index.unvisited(store.roster.size) if trainer and request.method != "retrain" else np.arange(0)
+    step_size = int(store.index.steps()["samples"][plan.line].sum()) / max(len(plan.line), 1)
     return Job(
         method=request.method,
         plan=plan,
         draft=draft,
         naming=_naming(request, store) if trainer else request.naming,
         excluded=content.forgotten() | set(plan.numbers.tolist()),
-        untrained=store.index.unvisited(store.roster.size) if trainer and request.method != "retrain" else np.arange(0),
+        untrained=untrained,
         weights=weights,
         original=original,
         steps=steps,
+        passes=steps * step_size / max(store.roster.size - len(untrained), 1),
         default_steps=max(default, 1),
         strength=request.strength,
         fade=request.fade,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.unlearning import fade as fading
 from lightning_amnesia.unlearning.plan import Plan
 
 
@@ -31,8 +32,6 @@ _LARGE = (0.15, 0.85)  # shares of the steps, between which a request comes to c
 _UNOPPOSED = (0.6, 0.85)  # shares of the subtraction left standing, between which the strength rises to 1
 _REPAIR = (0.08, 0.105)  # share of the training steps, for small and for large requests
 _SHORTEST_REPAIR = 30  # steps; momentum alone takes ten to build up
-FADE = 0.6
-_FADE_STEPS = (30, 60)  # repair steps, between which there comes to be time to learn again
 _GROWTH = (0.7, 1.25)  # for small and for large requests
 # Of the strength, for stored snapshots. No repair heals them, so at full strength they mark the samples as deleted.
 SNAPSHOT_PART = 0.3
@@ -53,16 +52,20 @@ def recipe_for(keep: str, share_of_steps: float, fade: float, adam: bool) -> Rec
     ends = zip(_UNFADED[keep], (_FADED_ADAM if adam else _FADED)[keep], _MOST_STEPS, strict=True)
     return Recipe(
         *(
-            float(np.interp(share_of_steps, _LARGE, (np.interp(fade, (0, FADE), small), large)))
+            float(np.interp(share_of_steps, _LARGE, (np.interp(fade, (0, fading.FULL), small), large)))
             for *small, large in ends
         )
     )
 
 
-def default_fade(share_of_steps: float, steps: int, default_steps: int) -> float:
-    """Taking out most of the steps is fading enough, and a short repair can teach little again."""
-    time = min(float(np.interp(steps, _FADE_STEPS, (0, 1))), steps / default_steps)
-    return float(np.interp(share_of_steps, _LARGE, (FADE, 0))) * time
+def deepest_fade(share_of_steps: float) -> float:
+    """Taking out most of the steps is fading enough."""
+    return float(np.interp(share_of_steps, _LARGE, (fading.FULL, 0)))
+
+
+def is_exposed(share_of_steps: float, fade: float) -> bool:
+    """Whether neither a fade nor the request's own size wears down what a wrong strength leaves."""
+    return fade < fading.FULL / 4 and share_of_steps < float(np.mean(_LARGE))
 
 
 def growth_power(share_of_steps: float) -> float:

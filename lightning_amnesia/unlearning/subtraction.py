@@ -15,7 +15,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.rows import sum_rows
 from lightning_amnesia.unlearning import strength as rules
-from lightning_amnesia.unlearning.fade import Fade
+from lightning_amnesia.unlearning.fade import FULL, Fade
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.replay import Replay
 from lightning_amnesia.unlearning.retained import Source
@@ -34,30 +34,24 @@ class Subtraction:
         self.warnings: list[str] = []
         manifest = job.draft.manifest
         self.ours = job.strength is None and (manifest.keep, manifest.attribution) != ("steps", "step")
-        share = rules.hit_share(job.plan, manifest)
-        fade = rules.default_fade(share, job.steps, job.default_steps) if job.fade is None else job.fade
-        wanted = self.ours if job.fade is None else job.fade > 0
-        faded = self.parameters if wanted and getattr(model, "automatic_optimization", False) else {}
-        self._fade = Fade(job, faded, fade, rules.growth_power(share))
-        if job.fade and not self._fade.depth:
-            self.warnings.append(
-                "No layer was faded. That needs automatic optimisation, layers that this run has mostly learnt, and "
-                "a run recorded in store format 2 or later."
-            )
-        adam = bool(self._fade.depth) and isinstance(model.trainer.optimizers[0], (torch.optim.Adam, torch.optim.AdamW))
-        self._recipe = rules.recipe_for(manifest.keep, share, self._fade.depth, adam)
+        self._share = rules.hit_share(job.plan, manifest)
+        automatic = getattr(model, "automatic_optimization", False)
+        self._fade = Fade(job, self.parameters if automatic else {}, rules.growth_power(self._share))
+        self._recipe = rules.recipe_for(manifest.keep, self._share, 0, False)  # until a repair begins
         if self.ours:
             self.strength = self._recipe.strength
-            self.reason = f"the default for {share:.0%} of the steps" if share else "the default for snapshots"
-            self.reason += ", with a fade" * bool(self._fade.depth) + ", under Adam" * adam
+            self.reason = f"the default for {f'{self._share:.0%} of the steps' if self._share else 'snapshots'}"
         else:
             self.strength = 1.0 if job.strength is None else float(job.strength)
             self.reason = "the paper's formula" if job.strength is None else "as asked"
         self._left: dict[str, Tensor] = {}
-        self._turns = 0
+        self._turns = self._spread = 0
         self._along = self._size = 0.0
         self._first = self.strength
-        self.pace = self._recipe.pace if self.ours else 1.0
+
+    @property
+    def pace(self) -> float:
+        return self._recipe.pace if self.ours else 1.0
 
     def amount(self, name: str, strength: float) -> Tensor:
         if self.ours and not self._limits.get(name):
@@ -74,18 +68,31 @@ class Subtraction:
         self.done = True
 
     @torch.no_grad()
+    def begin(self, loss: Callable[[], float], adam: bool) -> None:
+        """Settle the fade, and the strength that goes with it. `loss()` is that of the repair's first batch."""
+        job, fade, limit = self.job, self._fade, ""
+        if job.fade is not None:
+            fade.set_depth(job.fade)
+        elif self.ours:
+            room, limit = fade.room(loss)
+            fade.set_depth(room * rules.deepest_fade(self._share))
+            limit = f", as {limit}" * (room < 0.95)
+        self._recipe = rules.recipe_for(job.draft.manifest.keep, self._share, fade.depth, adam)
+        if self.ours:
+            self.strength = self._first = self._recipe.strength
+            self.reason += f"{' under Adam' * adam} with a fade of {fade.depth:.2f}" if fade.depth else " with no fade"
+            self.reason += limit
+        self._limits = {}
+        self.total = {name: total.to(self.parameters[name].device, torch.float32) for name, total in self.total.items()}
+        self._left = {name: self.amount(name, self.strength) for name in self.total}
+        self._turns = self._spread = max(1, round(self._recipe.spread * job.steps))
+        self._along, self._size = self._dot(self.parameters), self._dot(self._left)
+
+    @torch.no_grad()
     def before_step(self, step: int, loss: Callable[[], float]) -> None:
         """A sudden subtraction wrecks the model; a gradual one lets the repair keep up."""
         steps = self.job.steps
-        spread = max(1, round(self._recipe.spread * steps))
-        review = max(spread, round(_REVIEW * steps))
-        if step == 0:
-            self.total = {
-                name: total.to(self.parameters[name].device, torch.float32) for name, total in self.total.items()
-            }
-            self._left, self._turns = {name: self.amount(name, self.strength) for name in self.total}, spread
-            self._along, self._size = self._dot(self.parameters), self._dot(self._left)
-        elif step == review and self._may_top_up():
+        if step == max(self._spread, round(_REVIEW * steps)) and self._may_top_up():
             standing = (self._along - self._dot(self.parameters)) / self._size
             first, self.strength = self.strength, rules.final_strength(self.strength, standing)
             raised = f"so it was raised from {first:.2f}" if self.strength > first + 0.005 else "so it stayed"
@@ -120,7 +127,7 @@ class Subtraction:
 
     def _may_top_up(self) -> bool:
         """A fade wears down the rest anyway. Where the cap holds back much, the loss is too flat to push back."""
-        return self.ours and self._size > 0 and not self._fade.depth and self._held_back() <= _HEAVILY_CAPPED
+        return self.ours and self._size > 0 and self._fade.depth < FULL / 4 and self._held_back() <= _HEAVILY_CAPPED
 
     def _held_back(self) -> float:
         """By the cap."""
@@ -134,20 +141,38 @@ class Subtraction:
         held_back = self._held_back()
         if held_back > 0.01:
             outcome.reason += f"; the cap on single directions held back {held_back:.0%}"
-        if held_back > _HEAVILY_CAPPED:
-            outcome.warnings.append(
-                "These samples pulled hard against the rest, as mislabelled ones do. On such samples we measured the "
-                "average to come near a retrained model's, but single samples to stay two to three times as far from "
-                "it as a second retraining."
-            )
-        manifest = self.job.draft.manifest
-        if (manifest.keep, manifest.attribution) == ("steps", "step"):
-            outcome.warnings.append("Under momentum or Adam, plain diffs hold only a small part of each sample.")
-        if not self.job.steps:
-            outcome.warnings.append(
+        outcome.warnings += [message for applies, message in self._doubts(held_back) if applies]
+
+    def _doubts(self, held_back: float) -> list[tuple[Any, str]]:
+        """Where we measured the method to be unreliable."""
+        job, manifest = self.job, self.job.draft.manifest
+        return [
+            (
+                held_back > _HEAVILY_CAPPED,
+                "These samples pulled hard against the rest, as mislabelled ones do. We measured such samples to end "
+                "up to twice as far from a retrained model as a second retraining, and further training to bring "
+                "back up to a quarter of their memory.",
+            ),
+            (
+                job.fade and not self._fade.depth,
+                "No layer was faded. That needs automatic optimisation, layers that this run has mostly learnt, and "
+                "a run recorded in store format 2 or later.",
+            ),
+            (
+                self.ours and job.steps and rules.is_exposed(self._share, self._fade.depth),
+                "There was little or no fade, so the result rests on the default strength. We measured that to "
+                "overshoot or fall short by up to a third, and to cost up to four points of accuracy. Run an audit.",
+            ),
+            (
+                (manifest.keep, manifest.attribution) == ("steps", "step"),
+                "Under momentum or Adam, plain diffs hold only a small part of each sample.",
+            ),
+            (
+                not job.steps,
                 "There was no repair: the model may be damaged, which can look like forgetting, and buffers such as "
-                "BatchNorm statistics still come from all the samples."
-            )
+                "BatchNorm statistics still come from all the samples.",
+            ),
+        ]
 
 
 def prepare(job: Job, model: Any, source: Source | None = None, rank: int = 0) -> Subtraction:
@@ -171,11 +196,17 @@ def _recompute(subtraction: Subtraction, replay: Replay, progress: bool, scrub: 
     """Also gives the draft new snapshots without the samples' share, and drops those of abandoned branches."""
     job, kept = subtraction.job, []
     subtraction.total, part = replay.total, rules.SNAPSHOT_PART if subtraction.ours else 1
+    slots, scalings = job.draft.manifest.slots, Index(job.draft.folder, job.draft.manifest).scalings(job.plan.line)
 
     def without_share(snapshot: Any, state: snapshots.State) -> None:
         if scrub and replay.total:
+            since = np.ones(len(slots))  # later fades have shrunk the share in the model, but not in this snapshot
+            later = scalings[scalings["serial"] > snapshot.serial]
+            np.multiply.at(since, later["slot"], later["factor"])
+            shrunk = {name: float(factor) for (_, name), factor in zip(slots, since, strict=True)}
             for name in replay.total.keys() & state.weights.keys():
-                state.weights[name].sub_(subtraction.amount(name, subtraction.strength).view(-1).cpu(), alpha=part)
+                amount = subtraction.amount(name, subtraction.strength / shrunk[name])
+                state.weights[name].sub_(amount.view(-1).cpu(), alpha=part)
             snapshot = replace(job.draft.write_snapshot(snapshot.serial, state), gradient=snapshot.gradient)
         kept.append(snapshot)
 

@@ -59,7 +59,9 @@ def main(strategy):
     for store in ("snapshots", "exact"):
         model.load_state_dict(state)
         kwargs = given | {"callbacks": [RankWitness(f"repair-{store}")]}
-        receipt = Unlearner(store).unlearn(model, [5, 6], data=loader(batch_size=4), repair=1, trainer_kwargs=kwargs)
+        request = {"data": loader(batch_size=4), "repair": 1, "fade": 0.5, "trainer_kwargs": kwargs}
+        receipt = Unlearner(store).unlearn(model, [5, 6], **request)
+        assert receipt.fade > 0
     if strategy == "ddp":  # no Trainer runs here, and still only one rank may commit
         twin = Net(width=13)
         twin.load_state_dict(state)

@@ -68,8 +68,8 @@ def test_a_newer_format(path):
     model = Net()
     fit(model, loader(), exact(path))
     file = path / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
-    assert_refused(path, model, "manifest.json has store format 2", StoreError)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    assert_refused(path, model, "manifest.json has store format 99", StoreError)
 
 
 @pytest.mark.parametrize(

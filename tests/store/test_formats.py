@@ -19,6 +19,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     shutil.copytree(FIXTURES / f"format-{version}" / name, path)
     DeltaStore(path).verify()
+    assert DeltaStore(path).summary()["format"] == version
     found, expected = describe(path), torch.load(FIXTURES / f"format-{version}" / f"{name}.pt")
     for key in ("deltas", "unlearned"):
         torch.testing.assert_close(found.pop(key), expected.pop(key))
@@ -26,3 +27,12 @@ def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     model, ids = Net.load_from_checkpoint(DeltaStore(path).checkpoint), IDS if name == "int8" else range(16)
     assert Unlearner(path).unlearn(model, ids[9], data=data(), sample_ids=ids).number == 2
     DeltaStore(path).verify()
+    assert DeltaStore(path).summary()["format"] == VERSION
+
+
+def test_a_run_in_format_1_is_not_faded(path):
+    """It does not say which layers were pretrained."""
+    shutil.copytree(FIXTURES / "format-1" / "snapshots", path)
+    receipt = Unlearner(path).unlearn(Net.load_from_checkpoint(DeltaStore(path).checkpoint), 9, data=data(), fade=0.5)
+    assert receipt.fade == 0
+    assert "store format 2" in str(receipt)

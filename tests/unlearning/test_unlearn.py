@@ -298,7 +298,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     model = Net()
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
-    monkeypatch.setattr("lightning_amnesia.unlearning.repair.PACE", 3000)
+    monkeypatch.setattr("lightning_amnesia.unlearning.repair.rate_factor", lambda *_: 3000)
     with pytest.raises(RequestError, match="before any training, so the request was undone"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)
