@@ -150,8 +150,8 @@ class Subtraction:
             (
                 held_back > _HEAVILY_CAPPED,
                 "These samples pulled hard against the rest, as mislabelled ones do. We measured such samples to end "
-                "up to twice as far from a retrained model as a second retraining, and further training to bring "
-                "back up to a quarter of their memory.",
+                "about twice as far from a retrained model as a second retraining, often by overshooting, and further "
+                "training to bring back up to 40% of their memory. Run an audit.",
             ),
             (
                 job.fade and not self._fade.depth,
