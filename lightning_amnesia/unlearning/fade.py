@@ -51,8 +51,9 @@ class Fade:
         self._growth: dict[str, float] = {}
         self.set_depth(0.0)
 
-    def set_depth(self, depth: float) -> None:
-        self.depths = {name: depth * share for name, share in self._learnt.items() if depth}
+    def set_depth(self, depth: float, regrow: bool = False) -> None:
+        """`regrow` grows the layers back even at depth 0, since a large subtraction shrinks them too."""
+        self.depths = {name: depth * share for name, share in self._learnt.items() if depth or regrow}
         self.depth = max(self.depths.values(), default=0.0)
         self.scale = dict.fromkeys(self.depths, 1.0)  # so far
 

@@ -75,7 +75,7 @@ class Subtraction:
             fade.set_depth(job.fade)
         elif self.ours:
             room, limit = fade.room(loss)
-            fade.set_depth(room * rules.deepest_fade(self._share))
+            fade.set_depth(room * rules.deepest_fade(self._share), regrow=room > 0)
             limit = f", as {limit}" * (room < 0.95)
         self._recipe = rules.recipe_for(job.draft.manifest.keep, self._share, fade.depth, adam)
         if self.ours:

@@ -155,6 +155,18 @@ def test_the_default_fades_if_it_chooses_the_strength_and_has_time(path, options
     assert ("little or no fade" in str(receipt)) == warns
 
 
+@pytest.mark.parametrize(("options", "grows"), [({}, True), ({"fade": 0}, False)])
+def test_layers_grow_back_after_a_request_that_takes_most_steps(path, options, grows):
+    model = Net(options={"lr": 0.02})
+    fit(model, loader(batch_size=12), AmnesiacCallback(path), max_epochs=150)
+    scales = Scales(model)
+    receipt = Unlearner(path).unlearn(model, range(9), trainer_kwargs={"callbacks": [scales]}, **options)
+    assert len(receipt.steps) > 0.85 * receipt.total_steps
+    assert receipt.fade == 0
+    growth = math.prod(step[name] for step in scales.factors[receipt.repair_steps // 2 :] for name in LAYERS)
+    assert growth > 1.1 if grows else growth == pytest.approx(1)
+
+
 def test_manual_optimisation_is_not_faded_and_the_receipt_says_so(path):
     model = trained(path, Manual(options={"lr": 0.05}))
     receipt = Unlearner(path).unlearn(model, 5, fade=0.5)
