@@ -57,6 +57,12 @@ class Fade:
         self.depth = max(self.depths.values(), default=0.0)
         self.scale = dict.fromkeys(self.depths, 1.0)  # so far
 
+    @property
+    def from_scratch(self) -> bool:
+        """Whether the model has several layers and is mostly this run's work, not pretrained."""
+        learnt = sum(share * self.parameters[name].numel() for name, share in self._learnt.items())
+        return len(self._learnt) > 1 and 2 * learnt > sum(values.numel() for values in self.parameters.values())
+
     def room(self, loss: Callable[[], float]) -> tuple[float, str]:
         """The share of a full fade that the repair can make good, and what limits it."""
         if not self._learnt:

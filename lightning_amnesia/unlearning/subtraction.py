@@ -126,8 +126,11 @@ class Subtraction:
         )
 
     def _may_top_up(self) -> bool:
-        """A fade wears down the rest anyway. Where the cap holds back much, the loss is too flat to push back."""
-        return self.ours and self._size > 0 and self._fade.depth < FULL / 4 and self._held_back() <= _HEAVILY_CAPPED
+        """A fade wears down the rest anyway. What stands is no evidence in a network learnt from scratch, which heals
+        in other directions, or where the cap holds back much, as the loss is then too flat to push back."""
+        if not self.ours or self._fade.depth >= FULL / 4 or self._fade.from_scratch:
+            return False
+        return self._size > 0 and self._held_back() <= _HEAVILY_CAPPED
 
     def _held_back(self) -> float:
         """By the cap."""
@@ -161,7 +164,8 @@ class Subtraction:
             (
                 self.ours and job.steps and rules.is_exposed(self._share, self._fade.depth),
                 "There was little or no fade, so the result rests on the default strength. We measured that to "
-                "overshoot or fall short by up to a third, and to cost up to four points of accuracy. Run an audit.",
+                "overshoot by as much as the samples' whole memory, and to cost several points of accuracy. "
+                "Run an audit.",
             ),
             (
                 (manifest.keep, manifest.attribution) == ("steps", "step"),
