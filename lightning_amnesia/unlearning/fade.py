@@ -59,8 +59,8 @@ class Fade:
 
     @property
     def from_scratch(self) -> bool:
-        """Whether the model has several layers and is mostly this run's work, not pretrained."""
-        learnt = sum(share * self.parameters[name].numel() for name, share in self._learnt.items())
+        """Whether the model has several layers, and this run moved most of them further than a fine-tune does."""
+        learnt = sum(self.parameters[name].numel() for name in self._learnt)
         return len(self._learnt) > 1 and 2 * learnt > sum(values.numel() for values in self.parameters.values())
 
     def room(self, loss: Callable[[], float]) -> tuple[float, str]:
