@@ -20,7 +20,9 @@ NAMES = {
 }
 TASKS = {"cnn": "natural samples, CIFAR-100 CNN", "mlp": "mislabelled samples, MNIST MLP"}
 OURS = ("steps", "snapshots")
-TARGETS = ("residual", "distance", "accuracy", "comeback", "cost")
+QUALITY = ("residual", "distance", "accuracy", "comeback")
+TARGETS = {name.capitalize(): {name} for name in QUALITY}
+TARGETS |= {"These four": {*QUALITY}, "Cost": {"cost"}, "All": {*QUALITY, "cost"}}
 
 
 def table(header: list[str], lines: list[list]) -> None:
@@ -66,10 +68,12 @@ def main() -> None:
     for kind, cells in groupby(rows, kind_of):
         cells = list(cells)
         for name, methods in (("ours", OURS), ("a true retraining", ("retraining",))):
-            missed = [row["misses"].split() for row in cells if row["method"] in methods]
-            counts = [sum(target not in misses for misses in missed) for target in TARGETS]
-            lines.append([kind, name, len(missed), *counts[:4], counts[4] if name == "ours" else "", missed.count([])])
-    table(["Task", "Method", "Cells", *map(str.capitalize, TARGETS), "All"], lines)
+            picked = [row for row in cells if row["method"] in methods]
+            missed = [set(row["misses"].split()) for row in picked]
+            counts = [sum(not misses & group for misses in missed) for group in TARGETS.values()]
+            timed = all(row["cost"] for row in picked)  # a cost that was not measured is not a target met
+            lines.append([kind, name, len(missed), *counts[:-2], *(counts[-2:] if timed else ["", ""])])
+    table(["Task", "Method", "Cells", *TARGETS], lines)
 
     figure = Figure((9, 3.2), layout="constrained")
     for axis, (suite, title) in zip(figure.subplots(1, 2, sharex=True, sharey=True), TASKS.items(), strict=True):
@@ -81,7 +85,7 @@ def main() -> None:
                 axis.scatter(values, [place + shift] * len(values), 22, colour, marker=marker, label=label)
         axis.set(title=title, xlabel="memory left (0: retrained, 1: untouched)", ylim=(len(NAMES) - 0.5, -0.5))
         axis.set_yticks(range(len(NAMES)), NAMES.values())
-    axis.legend(loc="upper left", frameon=False)
+    axis.legend(loc="upper left", edgecolor="0.4")
     figure.savefig(results.with_suffix(".png"), dpi=100)
 
 
