@@ -70,9 +70,12 @@ def main() -> None:
         for name, methods in (("ours", OURS), ("a true retraining", ("retraining",))):
             picked = [row for row in cells if row["method"] in methods]
             missed = [set(row["misses"].split()) for row in picked]
-            counts = [sum(not misses & group for misses in missed) for group in TARGETS.values()]
             timed = all(row["cost"] for row in picked)  # a cost that was not measured is not a target met
-            lines.append([kind, name, len(missed), *counts[:-2], *(counts[-2:] if timed else ["", ""])])
+            counts = [
+                sum(not misses & group for misses in missed) if timed or "cost" not in group else ""
+                for group in TARGETS.values()
+            ]
+            lines.append([kind, name, len(missed), *counts])
     table(["Task", "Method", "Cells", *TARGETS], lines)
 
     figure = Figure((9, 3.2), layout="constrained")

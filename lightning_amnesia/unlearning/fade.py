@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_amnesia.unlearning.job import Job
 
 FULL = 0.6  # the deepest default
+SLIGHT = FULL / 4  # a fade below this wears down little of what a wrong strength leaves
 # The default's depth runs from nothing to full between each of these pairs.
 _MOVED = (0.2, 0.7)  # of a layer's norm, by training. Below that it is mostly pretrained, and no repair could renew it
 _STEPS = (30, 60)  # of the repair

@@ -65,7 +65,7 @@ def deepest_fade(share_of_steps: float) -> float:
 
 def is_exposed(share_of_steps: float, fade: float) -> bool:
     """Whether neither a fade nor the request's own size wears down what a wrong strength leaves."""
-    return fade < fading.FULL / 4 and share_of_steps < float(np.mean(_LARGE))
+    return fade < fading.SLIGHT and share_of_steps < float(np.mean(_LARGE))
 
 
 def growth_power(share_of_steps: float) -> float:

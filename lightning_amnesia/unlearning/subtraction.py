@@ -15,7 +15,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.rows import sum_rows
 from lightning_amnesia.unlearning import strength as rules
-from lightning_amnesia.unlearning.fade import FULL, Fade
+from lightning_amnesia.unlearning.fade import SLIGHT, Fade
 from lightning_amnesia.unlearning.job import Job, Outcome
 from lightning_amnesia.unlearning.replay import Replay
 from lightning_amnesia.unlearning.retained import Source
@@ -128,7 +128,7 @@ class Subtraction:
     def _may_top_up(self) -> bool:
         """A fade wears down the rest anyway. What stands is no evidence in a network learnt from scratch, which heals
         in other directions, or where the cap holds back much, as the loss is then too flat to push back."""
-        if not self.ours or self._fade.depth >= FULL / 4 or self._fade.from_scratch:
+        if not self.ours or self._fade.depth >= SLIGHT or self._fade.from_scratch:
             return False
         return self._size > 0 and self._held_back() <= _HEAVILY_CAPPED
 
