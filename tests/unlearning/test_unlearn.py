@@ -148,7 +148,7 @@ def test_spread_over_a_repair_the_whole_amount_is_subtracted(path, run, monkeypa
     assert_close(model, expected)
 
 
-@pytest.mark.parametrize(("rate", "strength"), [(1e-3, 1), (0.05, 0.68)], ids=["fine-tuned", "from scratch"])
+@pytest.mark.parametrize(("rate", "strength"), [(1e-3, 1), (0.05, 0.687619)], ids=["fine-tuned", "from scratch"])
 def test_an_unopposed_subtraction_is_raised_to_full_strength_unless_from_scratch(path, monkeypatch, rate, strength):
     model = Net(options={"lr": rate})
     fit(model, loader(), AmnesiacCallback(path, codec="float32"))
@@ -156,10 +156,10 @@ def test_an_unopposed_subtraction_is_raised_to_full_strength_unless_from_scratch
     shares = [store.delta(step) for step in store.steps_of(5)]
     monkeypatch.setattr("lightning_amnesia.unlearning.repair.rate_factor", lambda *_: 0.0)
     receipt = Unlearner(path).unlearn(model, 5, repair=2, fade=0)
-    assert receipt.strength == pytest.approx(strength, abs=0.01)
+    assert receipt.strength == pytest.approx(strength)
     assert ("left 100% of the subtraction standing, so it was raised" in receipt.strength_reason) == (strength == 1)
     for share in shares:
-        expected = {name: value - receipt.strength * share[name] for name, value in expected.items()}
+        expected = {name: value - strength * share[name] for name, value in expected.items()}
     assert_close(model, expected)
 
 
