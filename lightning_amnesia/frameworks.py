@@ -30,7 +30,7 @@ def namespace_of(thing: Any) -> ModuleType:
 
 
 @contextmanager
-def own_randomness(seed: int | None = None) -> Iterator[None]:
+def isolate_rng(seed: int | None = None) -> Iterator[None]:
     """Put the global random generators back afterwards; with `seed`, start from that seed."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []

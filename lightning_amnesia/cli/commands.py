@@ -12,7 +12,7 @@ from lightning_amnesia.cli.id_files import read_ids, typed
 from lightning_amnesia.errors import AmnesiaError, StoreBusyError, StoreError
 from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.roster import Id
+from lightning_amnesia.store.registry import Id
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.plan import resolve
 from lightning_amnesia.unlearning.unlearner import Unlearner
@@ -58,9 +58,9 @@ def _inspect(args: Namespace) -> Answer:
 
 
 def _request(args: Namespace, store: DeltaStore) -> tuple[list[Id], list[Id]]:
-    ids = [typed(text, store.roster) for text in args.ids]
-    ids += [key for path in args.ids_file for key in read_ids(path, store.roster, args.column)]
-    return ids, [typed(text, store.roster.groups) for text in args.group]
+    ids = [typed(text, store.registry) for text in args.ids]
+    ids += [key for path in args.ids_file for key in read_ids(path, store.registry, args.column)]
+    return ids, [typed(text, store.registry.groups) for text in args.group]
 
 
 def _plan(args: Namespace) -> Answer:

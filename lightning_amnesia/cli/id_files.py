@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.store.roster import Id, listed
+from lightning_amnesia.store.registry import Id, listed
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation import doubts, references
+from lightning_amnesia.evaluation import references, validity
 from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.fitting import fine_tuned_copy
 from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
 from lightning_amnesia.evaluation.inversion import Inversion
-from lightning_amnesia.evaluation.likeness import class_weights, compare
 from lightning_amnesia.evaluation.membership import rate_attack
 from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, observe, undisturbed
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
+from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, decide
 
 Results = dict[str, Outputs]  # of one model, by the name of the set
@@ -87,9 +87,9 @@ def audit(
     margin = results["model"]["forget"].margin
     residual = distance = None
     others = [found for name, found in results.items() if name not in ("model", "after comeback")]
-    found_doubts = [
-        *doubts.about_samples(samples),
-        *doubts.about_model(results["model"], others, samples["retain"].labels),
+    caveats = [
+        *validity.about_samples(samples),
+        *validity.about_model(results["model"], others, samples["retain"].labels),
     ]
     if retrained:
         theirs = np.stack([found["forget"].margin for found in case.references])
@@ -98,15 +98,15 @@ def audit(
         if len(retrained) > 1:
             distance = references.distance(margin, theirs, alpha)
         if any(np.array_equal(margin, row) for row in theirs):
-            found_doubts.append("A reference gives the model's own outputs. Retrain it from a seed of its own.")
-        if case.likeness.unlike or case.likeness.removed_classes:
-            found_doubts += doubts.about_level(margin, theirs, tolerance, alpha)
-        found_doubts += doubts.about_residual(residual)
+            caveats.append("A reference gives the model's own outputs. Retrain it from a seed of its own.")
+        if case.shift.unlike or case.shift.removed_classes:
+            caveats += validity.about_level(margin, theirs, tolerance, alpha)
+        caveats += validity.about_residual(residual)
 
     verdict, reasons = decide(
         [evidence for evidence, _ in trials],
-        case.likeness,
-        doubts=found_doubts,
+        case.shift,
+        caveats=caveats,
         remembered=list(case.class_alarms()),
         tolerance=tolerance,
         alpha=alpha,
@@ -142,7 +142,7 @@ class _Case:
         if self.references:
             forget, unseen = (np.mean([r[name].margin for r in self.references], 0) for name in ("forget", "unseen"))
             self.centre = forget, unseen
-        self.likeness = compare(self.samples["forget"], self.samples["retain"], self.samples["unseen"], self.centre)
+        self.shift = compare(self.samples["forget"], self.samples["retain"], self.samples["unseen"], self.centre)
 
     def margin_trials(self) -> Iterator[tuple[Evidence, float]]:
         """The attacks that need nothing but margins."""
@@ -197,7 +197,7 @@ class _Case:
 
     def class_alarms(self) -> Iterator[str]:
         """A class can be remembered although no one sample of it stands out."""
-        labels, removed = self.samples["forget"].labels, self.likeness.removed_classes
+        labels, removed = self.samples["forget"].labels, self.shift.removed_classes
         if labels is None or not removed:
             return
         rows = np.isin(labels, removed)
@@ -222,14 +222,14 @@ class _Case:
             return found["forget"].margin - self.centre[0], found["unseen"].margin - self.centre[1]
 
     def _control(self, forget: np.ndarray, unseen: np.ndarray) -> Estimate:
-        return auc(forget, unseen, self.alpha, None, self.likeness.unseen_weights)
+        return auc(forget, unseen, self.alpha, None, self.shift.unseen_weights)
 
     def _retain_control(self, retain: np.ndarray, unseen: np.ndarray, rows: Any = slice(None)) -> Estimate | None:
         """Retained samples against unseen ones, both with the forget set's mix of classes."""
         forget_labels, retain_labels, unseen_labels = (self.samples[n].labels for n in ("forget", "retain", "unseen"))
         if forget_labels is None or retain_labels is None or unseen_labels is None:
             return auc(retain, unseen, self.alpha)
-        mix = retain_labels[rows] if self.likeness.unseen_weights is None else forget_labels
+        mix = retain_labels[rows] if self.shift.unseen_weights is None else forget_labels
         mix = mix[np.isin(mix, retain_labels[rows]) & np.isin(mix, unseen_labels)]
         if not len(mix):
             return None
@@ -296,9 +296,9 @@ def _notes(case: _Case, forget: Any) -> Iterator[str]:
     dataset, scored = getattr(forget, "dataset", None), len(case.results["model"]["forget"].loss)
     if isinstance(dataset, Sized) and getattr(forget, "drop_last", False) and scored < len(dataset):
         yield f"`forget` has drop_last=True: only {scored} of its dataset's {len(dataset)} samples were audited."
-    if case.likeness.unseen_weights is not None:
+    if case.shift.unseen_weights is not None:
         yield "The sets have different mixes of classes. The verdict weights `unseen` to match; the table does not."
     if not case.references:
         yield "Without `reference=`, the verdict assumes that forget and unseen samples come from one distribution."
-    elif case.likeness.unlike:
+    elif case.shift.unlike:
         yield "The forget set is unlike the unseen samples, so the verdict rests on the references."

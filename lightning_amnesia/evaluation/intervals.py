@@ -26,7 +26,7 @@ class Estimate:
 UNKNOWN = Estimate(nan, nan, nan)
 
 
-def shares(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+def normalised(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Weights that sum to 1; equal ones by default."""
     return np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
 
@@ -34,7 +34,7 @@ def shares(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
 def percentiles(values: np.ndarray, among: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """The share of `among` that lies below each value, with ties counted as half."""
     order = np.argsort(among)
-    below = np.concatenate([[0.0], np.cumsum(shares(among, weights)[order])])
+    below = np.concatenate([[0.0], np.cumsum(normalised(among, weights)[order])])
     left, right = np.searchsorted(among[order], values, "left"), np.searchsorted(among[order], values, "right")
     return (below[left] + below[right]) / 2
 
@@ -53,7 +53,7 @@ def auc(
     """
     if np.isnan(members).any() or np.isnan(others).any():
         return UNKNOWN
-    p, q = shares(members, member_weights), shares(others, other_weights)
+    p, q = normalised(members, member_weights), normalised(others, other_weights)
     above, below = percentiles(members, others, q), 1 - percentiles(others, members, p)
     value = round(float(np.clip(p @ above, 0, 1)), 10)
     m, n = 1 / (p @ p), 1 / (q @ q)
@@ -72,19 +72,19 @@ def auc(
 def spread_auc(members: np.ndarray, others: np.ndarray, alpha: float, weights: np.ndarray | None = None) -> Estimate:
     """The chance that a member lies further from the middle. It sees high and low scores that cancel in the AUC."""
     pooled = np.concatenate([members, others])
-    pooled_weights = np.concatenate([shares(members, None), shares(others, weights)])
+    pooled_weights = np.concatenate([normalised(members, None), normalised(others, weights)])
     extremity = np.abs(percentiles(pooled, pooled, pooled_weights) - 0.5).round(12)
     return auc(extremity[: len(members)], extremity[len(members) :], alpha, None, weights)
 
 
 def tail_excess(
-    members: np.ndarray, others: np.ndarray, share: float, weights: np.ndarray | None = None
+    members: np.ndarray, others: np.ndarray, fraction: float, weights: np.ndarray | None = None
 ) -> tuple[float, float, float]:
-    """The shares of members and of others among the top `share` of all scores, and Fisher's one-sided p-value."""
-    q = shares(others, weights)
+    """The fractions of members and of others among the top `fraction` of all scores, and Fisher's one-sided p-value."""
+    q = normalised(others, weights)
     m, n = len(members), round(1 / (q @ q))
     pooled = np.concatenate([members, others])
-    top = percentiles(pooled, pooled, np.concatenate([np.ones(m), q * n])) >= 1 - share
+    top = percentiles(pooled, pooled, np.concatenate([np.ones(m), q * n])) >= 1 - fraction
     hits, rate = int(top[:m].sum()), float(q @ top[m:])
     return hits / m, rate, float(stats.hypergeom.sf(hits - 1, m + n, m, hits + ceil(rate * n - 1e-6)))
 

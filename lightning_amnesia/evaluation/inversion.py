@@ -16,7 +16,7 @@ from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import default_predict, to_model
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.observation import check_model
-from lightning_amnesia.frameworks import evaluating, own_randomness
+from lightning_amnesia.frameworks import evaluating, isolate_rng
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ def invert(
         raise AmnesiaError(
             f"Cannot invert with {bounds=} and {shape=}. Pass (low, high), and one input's 1 to 3 sizes."
         )
-    with own_randomness(seed), evaluating(model), torch.enable_grad():
+    with isolate_rng(seed), evaluating(model), torch.enable_grad():
         level = sum(bounds) / 2 if start is None else start
         noise = (level + 0.01 * (bounds[1] - bounds[0]) * torch.randn(restarts, *shape)).clamp(*bounds)
         images = to_model(noise, model)

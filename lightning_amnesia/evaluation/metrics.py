@@ -8,7 +8,7 @@ from torchmetrics import MeanMetric
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, score_batches
-from lightning_amnesia.frameworks import Callback, evaluating, own_randomness
+from lightning_amnesia.frameworks import Callback, evaluating, isolate_rng
 
 
 class ForgettingMetrics(Callback):
@@ -43,7 +43,7 @@ class ForgettingMetrics(Callback):
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """`forget_loss` and `retain_loss`, and for tasks with classes `forget_accuracy` and `retain_accuracy`."""
         values: dict[str, float] = {}
-        with own_randomness(seed=0), evaluating(model):
+        with isolate_rng(seed=0), evaluating(model):
             for name, batches in self.sets.items():
                 values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches).items()}
         return values

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, default_predict, scores_from, to_model
-from lightning_amnesia.frameworks import evaluating, own_randomness
+from lightning_amnesia.frameworks import evaluating, isolate_rng
 
 SKETCH_SIZE = 256
 
@@ -58,7 +58,7 @@ def undisturbed(batches: Any, seed: int = 0) -> Iterator[None]:
     generators = (getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None), sampler))
     states = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
     try:
-        with own_randomness(seed):
+        with isolate_rng(seed):
             yield
     finally:
         for generator, state in states:

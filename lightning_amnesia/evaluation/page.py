@@ -35,11 +35,11 @@ def _histogram(attack: Attack) -> dict[str, Any]:
     low, high = ends.min(), ends.max()
     if high - low <= 1e-9 * max(1, abs(high)):
         low, high = low - max(1, abs(low)), high + max(1, abs(high))
-    shares = {name: np.histogram(s.clip(low, high), BINS, (low, high))[0] / len(s) for name, s in sets.items()}
-    top = max(values.max() for values in shares.values()) * 1.05
+    fractions = {name: np.histogram(s.clip(low, high), BINS, (low, high))[0] / len(s) for name, s in sets.items()}
+    top = max(values.max() for values in fractions.values()) * 1.05
     xs = np.repeat(np.linspace(0, 1, BINS + 1), 2)
     return {
-        "shapes": {name: _points(xs, np.pad(np.repeat(values / top, 2), 1)) for name, values in shares.items()},
+        "shapes": {name: _points(xs, np.pad(np.repeat(values / top, 2), 1)) for name, values in fractions.items()},
         "x": [(place, f"{low + place * (high - low):.3g}") for place in (0, 0.25, 0.5, 0.75, 1)],
         "y": [(place, f"{place * top:.0%}") for place in (0, 0.5, 1)],
     }

@@ -31,9 +31,9 @@ class ShadowCache:
             if not manifest.exists():
                 if any(path.glob("*.pt")):
                     raise AmnesiaError(f"{path} holds .pt files but no shadows.json. Pass an empty folder as `cache`.")
-                draft = path / f"shadows.{os.getpid()}.tmp"
-                draft.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
-                draft.replace(manifest)
+                transaction = path / f"shadows.{os.getpid()}.tmp"
+                transaction.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
+                transaction.replace(manifest)
             found = dict(json.loads(manifest.read_text(encoding="utf-8")))
         except (OSError, TypeError, ValueError) as error:
             raise AmnesiaError(f"Cannot use {path} as a shadow cache: {error}. Pass another folder.") from error
@@ -50,17 +50,17 @@ class ShadowCache:
         return (self.path / f"{name}.pt").exists()
 
     def save(self, name: str, tensors: Mapping[str, Any]) -> None:
-        draft = self.path / f"{name}.{os.getpid()}.tmp"
+        transaction = self.path / f"{name}.{os.getpid()}.tmp"
         try:
-            with draft.open("wb") as file:
+            with transaction.open("wb") as file:
                 torch.save(dict(tensors), file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path / f"{name}.pt")
+            transaction.replace(self.path / f"{name}.pt")
         except (OSError, RuntimeError) as error:
             raise AmnesiaError(f"Cannot write to {self.path}: {error}. Free some space and run again.") from error
         finally:
-            draft.unlink(missing_ok=True)
+            transaction.unlink(missing_ok=True)
 
     def load(self, name: str) -> dict[str, Any]:
         file = self.path / f"{name}.pt"

@@ -21,7 +21,7 @@ from lightning_amnesia.evaluation.membership import Attack, rate_attack
 from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, keys_of, observe
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
-from lightning_amnesia.frameworks import own_randomness
+from lightning_amnesia.frameworks import isolate_rng
 
 _NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")
 OFFLINE_THRESHOLD = 1.645  # one in twenty non-members, if margins are Gaussian
@@ -111,7 +111,7 @@ class ShadowModels:
             raise AmnesiaError(f"There is no shadow {index}. Pass 0 to {self.count - 1}.")
         if not self._cache.has(f"weights-{index}"):
             self.fit()
-        with own_randomness(self.seed):
+        with isolate_rng(self.seed):
             model = self.make_model()
         model.load_state_dict(self._cache.load(f"weights-{index}"))
         return model
@@ -199,7 +199,7 @@ class ShadowModels:
             rows = self._outputs["labels"][0] == label
             if not rows.any():
                 raise AmnesiaError(f"The shadows' pool has no sample of class {label}. Add some to `data`.")
-            with own_randomness(self.seed + label):
+            with isolate_rng(self.seed + label):
                 if self._cache.has(name):
                     network = attack_network(softmax.shape[2])
                     network.load_state_dict(self._cache.load(name))
@@ -214,7 +214,7 @@ class ShadowModels:
         half = Subset(self._training_pool, np.flatnonzero(self.membership[index]).tolist())
         drop_last = self._drop_last or (len(half) > 1 and len(half) % self._loading["batch_size"] == 1)  # BatchNorm
         # Far from the small seeds that people choose: a shadow that shared the audited model's would be its twin.
-        with own_randomness(int(np.random.default_rng([self.seed, index, 1]).integers(2**31))), torch.enable_grad():
+        with isolate_rng(int(np.random.default_rng([self.seed, index, 1]).integers(2**31))), torch.enable_grad():
             model = self.make_model()
             loader = DataLoader(half, shuffle=True, drop_last=drop_last, num_workers=self._workers, **self._loading)
             if self.train is None:
@@ -242,7 +242,7 @@ class ShadowModels:
 
     def _read_keys(self, data: Any, seed: int) -> np.ndarray:
         keys, step = [], self._loading["batch_size"]
-        with own_randomness(seed):
+        with isolate_rng(seed):
             batches = tqdm(
                 DataLoader(data, **self._loading), "Reading", disable=not self.progress, delay=2, leave=False
             )
@@ -255,7 +255,7 @@ class ShadowModels:
 
     @cached_property
     def _cache(self) -> ShadowCache:
-        with own_randomness(self.seed):
+        with isolate_rng(self.seed):
             model = self.make_model()
             check_model("make_model()", model)
             if self.make_model() is model:

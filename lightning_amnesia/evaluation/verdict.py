@@ -11,7 +11,7 @@ from enum import Enum
 import numpy as np
 
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
-from lightning_amnesia.evaluation.likeness import Likeness
+from lightning_amnesia.evaluation.shift import DistributionShift
 
 TAILS = (0.02, 0.1)
 
@@ -44,40 +44,40 @@ class Evidence:
 
 def decide(
     evidence: Sequence[Evidence],
-    likeness: Likeness,
+    shift: DistributionShift,
     *,
-    doubts: Sequence[str] = (),
+    caveats: Sequence[str] = (),
     remembered: Sequence[str] = (),
     tolerance: float = 0.1,
     alpha: float = 0.05,
 ) -> tuple[Verdict, list[str]]:
-    """The verdict and its reasons. `doubts` rule out "consistent"; `remembered` are alarms found elsewhere."""
+    """The verdict and its reasons. `caveats` rule out "consistent"; `remembered` are alarms found elsewhere."""
     if not all_finite(scores for item in evidence for scores in (item.forget, item.unseen)):
         broken = [item.name for item in evidence if not all_finite([item.forget, item.unseen])]
         return Verdict.CANNOT_TELL, [
             f"Some scores are NaN or infinite ({', '.join(broken)}). Check the models' weights and the inputs."
         ]
-    high, low = _alarms([item for item in evidence if item.monotone], likeness, alpha / len(evidence))
-    if not high and not low and not likeness.unlike:
-        high, low = _alarms([item for item in evidence if not item.monotone], likeness, alpha / len(evidence))
+    high, low = _alarms([item for item in evidence if item.monotone], shift, alpha / len(evidence))
+    if not high and not low and not shift.unlike:
+        high, low = _alarms([item for item in evidence if not item.monotone], shift, alpha / len(evidence))
     if remembered or high:
-        return Verdict.REMEMBERED, [*remembered, *high, *low, *doubts]
-    if low and not likeness.unseen_is_retained:
-        return Verdict.OVER_FORGOTTEN, [*low, "Scores this low mark the samples as deleted.", *doubts]
+        return Verdict.REMEMBERED, [*remembered, *high, *low, *caveats]
+    if low and not shift.unseen_is_retained:
+        return Verdict.OVER_FORGOTTEN, [*low, "Scores this low mark the samples as deleted.", *caveats]
 
-    fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not likeness.unlike)]
+    fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not shift.unlike)]
     calibrated = any(item.calibrated for item in fair)
-    weights = likeness.unseen_weights
-    doubts = [*doubts, *_unfair(likeness, calibrated)]
+    weights = shift.unseen_weights
+    caveats = [*caveats, *_unfair(shift, calibrated)]
     for item in fair:
         spread = spread_auc(item.forget, item.unseen, alpha / 5 / len(fair), weights)
         if spread.low > 0.5 or spread.high < 0.5:
-            doubts.append(
+            caveats.append(
                 f"{item.name}: the forget set's scores are spread {'more' if spread.value > 0.5 else 'less'} widely "
                 f"than the unseen ones (spread AUC {spread.value:.3f}). The AUC alone would hide this."
             )
-    if doubts:
-        return Verdict.CANNOT_TELL, doubts
+    if caveats:
+        return Verdict.CANNOT_TELL, caveats
 
     band = f"the band {0.5 - tolerance:.2f} to {0.5 + tolerance:.2f}"
     aucs = {item.name: auc(item.forget, item.unseen, alpha, None, weights) for item in fair}
@@ -96,7 +96,7 @@ def decide(
     for name, control in controls.items():
         if control.low > max(aucs[name].high, 0.5):
             return Verdict.CONSISTENT, [*reasons, f"{name}: remembered samples would show, with AUC {control}."]
-    if calibrated and (likeness.removed_classes or (likeness.harder and not controls)):
+    if calibrated and (shift.removed_classes or (shift.harder and not controls)):
         return Verdict.CONSISTENT, [*reasons, "The model treats these unusual samples as the references do."]
     for name, control in controls.items():
         if control.low > 0.5:
@@ -110,24 +110,24 @@ def decide(
     ]
 
 
-def _alarms(evidence: Sequence[Evidence], likeness: Likeness, alpha: float) -> tuple[list[str], list[str]]:
+def _alarms(evidence: Sequence[Evidence], shift: DistributionShift, alpha: float) -> tuple[list[str], list[str]]:
     """Findings of scores that are too high, and too low. Each attack spends `alpha`: 60% on its AUC, 40% on tails."""
     high: list[str] = []
     low: list[str] = []
-    weights = likeness.unseen_weights
+    weights = shift.unseen_weights
     for item in evidence:
         estimate = auc(item.forget, item.unseen, 0.6 * alpha, None, weights)
         # Samples that are easy anyway score high, and hard ones low, in a model that never saw them.
-        for sign, found, excused, word in ((1, high, likeness.easier, "high"), (-1, low, likeness.harder, "low")):
+        for sign, found, excused, word in ((1, high, shift.easier, "high"), (-1, low, shift.harder, "low")):
             if (excused and not item.calibrated) or (item.alarm_only and sign < 0):
                 continue
             if estimate.low > 0.5 if sign > 0 else estimate.high < 0.5:
                 found.append(
                     f"{item.name}: the forget set scores {word}er than unseen samples (AUC {estimate.value:.3f})."
                 )
-            elif not likeness.unlike:
+            elif not shift.unlike:
                 ours, theirs, chance = min(
-                    (tail_excess(sign * item.forget, sign * item.unseen, share, weights) for share in TAILS),
+                    (tail_excess(sign * item.forget, sign * item.unseen, fraction, weights) for fraction in TAILS),
                     key=lambda result: result[2],
                 )
                 if chance < 0.2 * alpha / len(TAILS):
@@ -138,17 +138,15 @@ def _alarms(evidence: Sequence[Evidence], likeness: Likeness, alpha: float) -> t
     return high, low
 
 
-def _unfair(likeness: Likeness, calibrated: bool) -> list[str]:
+def _unfair(shift: DistributionShift, calibrated: bool) -> list[str]:
     remedy = "Pass `reference=`, a model retrained without the forget set."
     if calibrated:
         return []
-    if likeness.removed_classes:
-        return [
-            f"Classes {list(likeness.removed_classes)} are removed whole, which unseen samples cannot judge. {remedy}"
-        ]
-    if likeness.unmatched_classes:
-        return [f"`unseen` has no sample of classes {list(likeness.unmatched_classes)}. Add some. Or: {remedy}"]
-    if likeness.unlike:
-        kind = "mislabelled or unusual" if likeness.harder else "unusually easy"
+    if shift.removed_classes:
+        return [f"Classes {list(shift.removed_classes)} are removed whole, which unseen samples cannot judge. {remedy}"]
+    if shift.unmatched_classes:
+        return [f"`unseen` has no sample of classes {list(shift.unmatched_classes)}. Add some. Or: {remedy}"]
+    if shift.unlike:
+        kind = "mislabelled or unusual" if shift.harder else "unusually easy"
         return [f"The forget set looks {kind} beside the unseen samples, so they are no fair comparison. {remedy}"]
     return []

@@ -13,15 +13,15 @@ from lightning_amnesia.recording import checks, internals, opening
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
-from lightning_amnesia.recording.samples import Naming, SampleTracker, check_unique
+from lightning_amnesia.recording.samples import SampleIds, SampleTracker, check_unique
 from lightning_amnesia.recording.weights import parameters_of, weights_hash
-from lightning_amnesia.store.draft import Draft
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.roster import as_ids, as_labels
+from lightning_amnesia.store.registry import as_ids, as_labels
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 
 _CHOICES = {"attribution": ("momentum", "step"), "keep": ("steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
-_COMMIT_SHARE = 0.005  # of the training time, at most, goes on commits that no checkpoint asked for
+_COMMIT_FRACTION = 0.005  # of the training time, at most, goes on commits that no checkpoint asked for
 
 
 class AmnesiacCallback(Callback):
@@ -59,25 +59,25 @@ class AmnesiacCallback(Callback):
         for name, value in self.options.items():
             if value not in _CHOICES[name]:
                 raise SetupError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, _CHOICES[name]))}.")
-        self.naming = Naming(
+        self.ids = SampleIds(
             None if sample_ids is None else as_ids(sample_ids, "sample_ids"),
             ids_from_batch,
             None if groups is None else as_labels(groups),
             None if watch is None else as_ids(watch, "watch"),
             check_data,
         )
-        check_unique(self.naming.sample_ids or [])
-        if self.naming.watch == []:
+        check_unique(self.ids.sample_ids or [])
+        if self.ids.watch == []:
             raise SetupError("watch is empty, so nothing could ever be forgotten. Pass some samples, or None for all.")
         self.check_disk = check_disk
-        self._tap: internals.Tap | None = None
+        self._loader_hook: internals.LoaderHook | None = None
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
         self._next_commit = 0.0
-        self._clock = 0  # steps before this fit's first, on the loggers' axis
+        self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tap": None, "_writer": None, "_recorder": None}
+        return vars(self) | {"_loader_hook": None, "_writer": None, "_recorder": None}
 
     @property
     def state_key(self) -> str:
@@ -86,39 +86,39 @@ class AmnesiacCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":  # the first iterator is made before any later hook
             self._close()
-            self._tap = internals.Tap.join(trainer, self, follow_loaders=self.naming.ids_from_batch is None)
+            self._loader_hook = internals.LoaderHook.join(trainer, self, follow_loaders=self.ids.ids_from_batch is None)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._tap is None:
+        if self._loader_hook is None:
             raise SetupError("AmnesiacCallback was added after the fit began. Pass it in Trainer(callbacks=[...]).")
         ranks = Ranks(trainer.world_size > 1)
         problems = list(checks.problems_of(trainer, pl_module, self.options["keep"]))
         weights = weights_hash(parameters_of(pl_module))
         try:
-            draft = ranks.from_first(lambda: self._open(trainer, weights))
+            transaction = ranks.from_first(lambda: self._open(trainer, weights))
         except SetupError as error:
             checks.refuse([*problems, str(error)])
-        tracker = SampleTracker(self.naming, draft, self._tap, ranks, draft.manifest.forgotten())
+        tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, transaction.manifest.forgotten())
         problems += tracker.start(internals.training_loaders(trainer), trusted=False)
-        watch = self.naming.watch
-        size = ranks.from_first(lambda: forecast(trainer, draft, None if watch is None else len(set(watch))))
+        watch = self.ids.watch
+        size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
         problems += [size.problem] if size.problem and self.check_disk else []
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
         trainer.print(size.message)
-        draft.manifest.training |= opening.describe_training(trainer)
-        draft.manifest.training.setdefault("epochs", 0)
-        how = self.naming.ids_from_batch
-        draft.manifest.training["ids_from_batch"] = {"function": True} if callable(how) else how
-        watched = None if watch is None else draft.roster.watched
-        self._recorder = Recorder(trainer, draft, tracker, ranks, watched=watched, schedule=schedule_of(trainer))
-        mark = draft.manifest.mark_of(weights)
-        self._clock = mark.clock - trainer.global_step if mark else 0
+        transaction.manifest.training |= opening.describe_training(trainer)
+        transaction.manifest.training.setdefault("epochs", 0)
+        how = self.ids.ids_from_batch
+        transaction.manifest.training["ids_from_batch"] = {"function": True} if callable(how) else how
+        watched = None if watch is None else transaction.registry.watched
+        self._recorder = Recorder(trainer, transaction, tracker, ranks, watched=watched, schedule=schedule_of(trainer))
+        mark = transaction.manifest.find_weights(weights)
+        self._logger_offset = mark.logger_step - trainer.global_step if mark else 0
         self._commit()
         self._next_commit = 0.0
 
-    def _open(self, trainer: Any, weights: str) -> Draft:
+    def _open(self, trainer: Any, weights: str) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
-        return opening.open_draft(self._writer, trainer, weights, self.options, self.naming.keyed)
+        return opening.open_transaction(self._writer, trainer, weights, self.options, self.ids.keyed)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._recorder:
@@ -131,7 +131,7 @@ class AmnesiacCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
         if self._recorder:
             self._recorder.end_batch()
-            training = self._recorder.draft.manifest.training
+            training = self._recorder.transaction.manifest.training
             if "first_loss" not in training and (loss := loss_of(outputs)) is not None and loss.isfinite():
                 training["first_loss"] = float(loss)
             if self._recorder.is_full:
@@ -140,16 +140,16 @@ class AmnesiacCallback(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._recorder:
             self._recorder.tracker.end_epoch()
-            self._recorder.draft.manifest.training["epochs"] += 1
-            self._recorder.mark(self._clock + trainer.global_step)
+            self._recorder.transaction.manifest.training["epochs"] += 1
+            self._recorder.mark(self._logger_offset + trainer.global_step)
             if self._recorder.ranks.from_first(lambda: time.monotonic() >= self._next_commit):
                 self._commit()
 
     def before_checkpoint(self, path: Any) -> None:
         """Called by the tap, which also sees weights-only checkpoints."""
         if self._recorder and self._recorder.steps:
-            self._recorder.mark(self._clock + self._recorder.trainer.global_step)
-            manifest = self._recorder.draft.manifest
+            self._recorder.mark(self._logger_offset + self._recorder.trainer.global_step)
+            manifest = self._recorder.transaction.manifest
             for old in list(manifest.checkpoints)[-8:]:  # ModelCheckpoint deletes the ones that it replaces
                 if "://" not in old and not os.path.exists(old):
                     del manifest.checkpoints[old]
@@ -158,22 +158,22 @@ class AmnesiacCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._recorder:
-            self._recorder.mark(self._clock + trainer.global_step)
+            self._recorder.mark(self._logger_offset + trainer.global_step)
             self._commit()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         recorder = self._recorder
         if recorder and not recorder.sharded:  # later callbacks may have changed the weights once more
-            marks = len(recorder.draft.manifest.marks)
-            recorder.mark(self._clock + trainer.global_step)
-            if len(recorder.draft.manifest.marks) != marks:
+            marks = len(recorder.transaction.manifest.known_weights)
+            recorder.mark(self._logger_offset + trainer.global_step)
+            if len(recorder.transaction.manifest.known_weights) != marks:
                 self._commit()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         try:
             # Shards can only be committed together, and the other ranks may be gone. A failed write is not retried.
             if self._recorder and not self._recorder.sharded:
-                self._recorder.mark(self._clock + trainer.global_step)
+                self._recorder.mark(self._logger_offset + trainer.global_step)
                 self._commit()
         except AmnesiaError as error:
             if error is not exception:
@@ -191,18 +191,18 @@ class AmnesiacCallback(Callback):
         try:
             recorder.seal()
             if self._writer:
-                self._writer.commit(recorder.draft.manifest)
+                self._writer.commit(recorder.transaction.manifest)
         except BaseException:
             self._close()  # the draft is half sealed: it must never be committed
             raise
-        self._next_commit = start + (time.monotonic() - start) / _COMMIT_SHARE
+        self._next_commit = start + (time.monotonic() - start) / _COMMIT_FRACTION
 
     def _close(self) -> None:
-        recorder, writer, tap = self._recorder, self._writer, self._tap
-        self._recorder = self._writer = self._tap = None
+        recorder, writer, loader_hook = self._recorder, self._writer, self._loader_hook
+        self._recorder = self._writer = self._loader_hook = None
         if recorder:
             recorder.close()
         if writer:
             writer.close()
-        if tap:
-            tap.leave(self)
+        if loader_hook:
+            loader_hook.leave(self)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_amnesia.recording.attribution import Level
 from lightning_amnesia.store import codecs
-from lightning_amnesia.store.format import BLOCK, blocks, row_bytes
+from lightning_amnesia.store.format import BLOCK, blocks, update_bytes
 
 CPU_CHUNK = 1 << 18  # values
 DEVICE_CHUNK = 1 << 24  # an accelerator pays per launch, not per cache miss
@@ -19,7 +19,7 @@ class _Part(NamedTuple):
     span: slice  # of the piece
     before: Tensor
     after: Tensor
-    row: Tensor
+    update: Tensor
 
 
 class _Chunk(NamedTuple):
@@ -30,7 +30,7 @@ class _Chunk(NamedTuple):
     scratch: Tensor
 
 
-class RowEncoder:
+class UpdateEncoder:
     """Holds one float32 copy of the levels before the step."""
 
     def __init__(self, counts: Sequence[int], codec: str, device: torch.device) -> None:
@@ -40,7 +40,7 @@ class RowEncoder:
         before = torch.zeros(total, dtype=torch.float32, device=device)
         self._values, scratch = torch.zeros(2, size, dtype=torch.float32, device=device)
         on_host = device.type == "cpu"
-        self._staging = None if on_host else torch.empty(row_bytes(counts, codec), dtype=torch.uint8, device=device)
+        self._staging = None if on_host else torch.empty(update_bytes(counts, codec), dtype=torch.uint8, device=device)
         parts: list[list[_Part]] = [[] for _ in range(0, total, size)]
         gaps: list[list[int]] = [[] for _ in parts]
         position = 0
@@ -68,9 +68,9 @@ class RowEncoder:
                     level = levels[part.piece]
                     level.write(part.span, part.before) if level else part.before.zero_()
 
-    def write_row(self, levels: Sequence[tuple[Level, float] | None], row: Tensor) -> Any:
+    def write_update(self, levels: Sequence[tuple[Level, float] | None], update: Tensor) -> Any:
         """Fill `row` from each piece's (level, beta); None for one that did not step. May return a CUDA event."""
-        target = row if self._staging is None else self._staging
+        target = update if self._staging is None else self._staging
         for chunk in self._chunks:
             for piece, span, before, after, out in chunk.parts:
                 stepped = levels[piece]
@@ -87,5 +87,5 @@ class RowEncoder:
         if self._staging is None:
             return None
         on_cuda = self.device.type == "cuda"
-        row.copy_(self._staging, non_blocking=on_cuda)
+        update.copy_(self._staging, non_blocking=on_cuda)
         return torch.cuda.current_stream(self.device).record_event() if on_cuda else None

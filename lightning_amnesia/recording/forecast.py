@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_amnesia.recording.internals import training_loaders
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.store.draft import Draft
-from lightning_amnesia.store.format import SAMPLE, STEP, TERM, readable, row_bytes
+from lightning_amnesia.store.format import SAMPLE, STEP, TERM, readable, update_bytes
+from lightning_amnesia.store.transaction import Transaction
 
 _LARGE = 10**9
 _SNAPSHOT_BYTES = 6  # per value: float32 weights and a bfloat16 denominator
@@ -29,27 +29,29 @@ class Forecast:
     problem: str | None
 
 
-def forecast(trainer: Any, draft: Draft, watched: int | None) -> Forecast:
-    manifest, schedule = draft.manifest, schedule_of(trainer)
+def forecast(trainer: Any, transaction: Transaction, watched: int | None) -> Forecast:
+    manifest, schedule = transaction.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
     counts = [p.numel() for p in parameters if p.requires_grad and not is_lazy(p)]
     batchers = (getattr(loader, "batch_sampler", loader) for loader in training_loaders(trainer))
     per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
-    kept = 1.0 if watched is None else 1 - (1 - watched / max(draft.roster.size, watched, 1)) ** per_step
+    kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
     index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize
-    row, snapshot = row_bytes(counts, manifest.codec), sum(counts) * _SNAPSHOT_BYTES
-    free = shutil.disk_usage(draft.folder).free
-    start = f"Amnesia: the store {draft.folder} will"
+    update, snapshot = update_bytes(counts, manifest.codec), sum(counts) * _SNAPSHOT_BYTES
+    free = shutil.disk_usage(transaction.folder).free
+    start = f"Amnesia: the store {transaction.folder} will"
     end = f"; {readable(free)} is free." + (" Lazy modules will add to it." if any(map(is_lazy, parameters)) else "")
     if math.isinf(schedule.total):
         rate = (
-            f"{readable(kept * row + index)} a step" if manifest.keep == "steps" else f"{readable(snapshot)} a snapshot"
+            f"{readable(kept * update + index)} a step"
+            if manifest.keep == "steps"
+            else f"{readable(snapshot)} a snapshot"
         )
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
     as_snapshots = schedule.count() * snapshot + schedule.total * index
-    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * row + index)
+    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index)
     message = f"{start} take about {readable(size)} for {schedule.total:,} steps{end}"
     hint = f"keep='snapshots' would take {readable(as_snapshots)}"
     if size > max(_LARGE, 2 * as_snapshots):

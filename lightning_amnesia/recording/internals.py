@@ -39,7 +39,7 @@ def _private(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-class Shadow:
+class MethodPatch:
     """An instance attribute that hides a method until `undo`. Later shadows must be undone first."""
 
     def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -94,14 +94,14 @@ class Fetch:
     noted: Any = None
 
 
-class Tap:
+class LoaderHook:
     """Watches a Trainer's loaders and checkpoints. The callbacks of one Trainer share it."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.listeners: list[Any] = []
         self.note: Callable[[int, Any, Any], Any] | None = None  # sees (number, draw, batch) before any hook does
-        self._shadows = [Shadow(trainer.strategy, "save_checkpoint", self._save_checkpoint)]
+        self._patches = [MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint)]
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # reloading must not keep old ones alive
         self._following = False
         self._fetches: dict[tuple[int, int], Fetch] = {}
@@ -114,26 +114,28 @@ class Tap:
         return _Bystander, ()
 
     @classmethod
-    def join(cls, trainer: Any, listener: Any, follow_loaders: bool) -> "Tap":
-        tap = vars(trainer).get("_amnesia_tap")
-        if not isinstance(tap, cls):
-            tap = vars(trainer)["_amnesia_tap"] = cls(trainer)
-        tap.listeners.append(listener)
+    def join(cls, trainer: Any, listener: Any, follow_loaders: bool) -> "LoaderHook":
+        loader_hook = vars(trainer).get("_amnesia_hook")
+        if not isinstance(loader_hook, cls):
+            loader_hook = vars(trainer)["_amnesia_hook"] = cls(trainer)
+        loader_hook.listeners.append(listener)
         vars(trainer)["_amnesia_data"] = given_training_data(trainer)
-        if follow_loaders and not tap._following:
-            tap._shadows.append(Shadow(trainer.strategy, "process_dataloader", tap._process_dataloader))
-            tap._following = True
-        return tap
+        if follow_loaders and not loader_hook._following:
+            loader_hook._patches.append(
+                MethodPatch(trainer.strategy, "process_dataloader", loader_hook._process_dataloader)
+            )
+            loader_hook._following = True
+        return loader_hook
 
     def leave(self, listener: Any) -> None:
         self.listeners.remove(listener)
         if not self.listeners:
-            for shadow in self._shadows:
-                shadow.undo()
+            for patch in self._patches:
+                patch.undo()
             for loader in self._loaders:
                 vars(loader).pop("_get_iterator", None)
             self._combined, self._fetches = None, {}
-            del vars(self.trainer)["_amnesia_tap"]
+            del vars(self.trainer)["_amnesia_hook"]
 
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for listener in self.listeners:  # first, so that no checkpoint is ever ahead of its store
@@ -145,7 +147,7 @@ class Tap:
         if why_opaque(loader) is None and loader not in self._loaders:
             self._loaders.add(loader)
             _private(DataLoader, "_get_iterator")
-            loader._get_iterator = partial(_tapped_iterator, self, loader)
+            loader._get_iterator = partial(_hooked_iterator, self, loader)
             persistent = _private(loader, "_iterator")
             if persistent is not None:  # its workers are running already; it draws anew at each iter()
                 sampler = _private(persistent, "_index_sampler")
@@ -201,7 +203,7 @@ class Tap:
         return self._current
 
 
-def _tapped_iterator(tap: Any, loader: Any) -> Any:
+def _hooked_iterator(loader_hook: Any, loader: Any) -> Any:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = vars(loader)[name]
     draws = vars(loader)[name] = _Draws(sampler)
@@ -211,12 +213,12 @@ def _tapped_iterator(tap: Any, loader: Any) -> Any:
         vars(loader)[name] = sampler
     if _private(iterator, "_index_sampler") is not draws:
         raise changed("the DataLoader's iterator does not draw from its sampler")
-    tap.attach(iterator)
+    loader_hook.attach(iterator)
     return iterator
 
 
 class _Bystander:
-    """What a Tap becomes in a pickled or deep-copied loader or Trainer: it lets everything through."""
+    """What a LoaderHook becomes in a pickled or deep-copied loader or Trainer: it lets everything through."""
 
     def attach(self, iterator: Any) -> None:
         iterator._index_sampler = iterator._index_sampler.sampler

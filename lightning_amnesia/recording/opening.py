@@ -6,15 +6,17 @@ from uuid import uuid4
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.recording.internals import plain_name
-from lightning_amnesia.store.draft import Draft
 from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 
 
-def open_draft(writer: StoreWriter, trainer: Any, weights: str, options: dict[str, str], keyed: bool) -> Draft:
+def open_transaction(
+    writer: StoreWriter, trainer: Any, weights: str, options: dict[str, str], keyed: bool
+) -> Transaction:
     """A draft whose head is the step that the model's `weights` stand at."""
     folder, current = writer.folder, writer.recover()
-    mark = current.mark_of(weights) if current else None
+    mark = current.find_weights(weights) if current else None
     if current is None or (mark is None and not current.requests and (current.trial or not current.steps)):
         if trainer.global_step > 0:
             raise SetupError(
@@ -23,7 +25,9 @@ def open_draft(writer: StoreWriter, trainer: Any, weights: str, options: dict[st
                 "train from the start."
             )
         numbering = "key" if keyed else "position"
-        return Draft(folder, Manifest(uuid4().hex, numbering=numbering, trial=bool(trainer.fast_dev_run), **options))  # type: ignore[arg-type]
+        return Transaction(
+            folder, Manifest(uuid4().hex, numbering=numbering, trial=bool(trainer.fast_dev_run), **options)
+        )  # type: ignore[arg-type]
     if mark is None:
         raise SetupError(
             f"The store {folder} belongs to another run: it does not know this model's weights. Give this run a "
@@ -42,9 +46,9 @@ def open_draft(writer: StoreWriter, trainer: Any, weights: str, options: dict[st
             )
     current.head = mark.serial
     current.trial &= bool(trainer.fast_dev_run)
-    draft = Draft(folder, current)
-    draft.altered = mark.altered
-    return draft
+    transaction = Transaction(folder, current)
+    transaction.altered = mark.altered
+    return transaction
 
 
 def describe_training(trainer: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_amnesia.frameworks import own_randomness
+from lightning_amnesia.frameworks import isolate_rng
 from lightning_amnesia.recording.datasets import fetch_batch
 from lightning_amnesia.recording.internals import fields_of
 from lightning_amnesia.store.disk import checksum
@@ -35,7 +35,7 @@ def fingerprint(batch: Any, drawn: Any) -> list[Field]:
     return fields
 
 
-def drop_rows(probes: list[dict[str, Any]], numbers: set[int]) -> None:
+def drop_samples(probes: list[dict[str, Any]], numbers: set[int]) -> None:
     """Even a short checksum says something about a forgotten sample."""
     for probe in probes:
         kept = [row for row, number in enumerate(probe["numbers"]) if number not in numbers]
@@ -55,13 +55,15 @@ def compare(
         index_of = dict(zip(known[places].tolist(), places.tolist(), strict=True))
         rows = [row for row, number in enumerate(probe["numbers"]) if number in index_of and number not in skip]
         if rows:
-            with own_randomness():
-                same = _same_rows(probe, rows, loaders[probe["loader"]], [index_of[probe["numbers"][r]] for r in rows])
+            with isolate_rng():
+                same = _same_samples(
+                    probe, rows, loaders[probe["loader"]], [index_of[probe["numbers"][r]] for r in rows]
+                )
             compared, differing = compared + len(same), differing + int((~same).sum())
     return compared, differing
 
 
-def _same_rows(probe: dict[str, Any], rows: list[int], loader: Any, indices: list[int]) -> np.ndarray:
+def _same_samples(probe: dict[str, Any], rows: list[int], loader: Any, indices: list[int]) -> np.ndarray:
     """Empty if no field can tell. One that varies from one attempt to the next is augmented, and cannot."""
     drawn = indices[0] if probe["single"] and loader.batch_sampler is None else indices
 

@@ -14,25 +14,25 @@ from lightning_amnesia.errors import AmnesiaWarning, SetupError
 from lightning_amnesia.recording import checks, internals
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.drift import Drift
-from lightning_amnesia.recording.follower import Follower
 from lightning_amnesia.recording.interrupts import InterruptShield
+from lightning_amnesia.recording.optimizer import OptimizerRecorder
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.weights import Guard, checksums, is_sharded, parameters_of, weights_hash, whole
 from lightning_amnesia.store import snapshots
-from lightning_amnesia.store.draft import Draft, Term
 from lightning_amnesia.store.format import TRAINING
-from lightning_amnesia.store.segments import RowWriter
+from lightning_amnesia.store.segments import UpdateWriter
+from lightning_amnesia.store.transaction import Term, Transaction
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 
 
 @dataclass
-class _Seat:
+class _OptimizerState:
     """An optimiser, and the batches whose gradients its next step will use."""
 
-    follower: Follower
+    recorder: OptimizerRecorder
     hooks: list[Any] = field(default_factory=list)
     batches: list[np.ndarray] = field(default_factory=list)
     stepped: bool = False
@@ -52,7 +52,7 @@ class Recorder:
     def __init__(
         self,
         trainer: Any,
-        draft: Draft,
+        transaction: Transaction,
         tracker: SampleTracker,
         ranks: Ranks,
         *,
@@ -62,21 +62,21 @@ class Recorder:
         withheld: Collection[int] = (),
     ) -> None:
         """Steps keep a row if they hold a `watched` sample (None is any) and no `withheld` one."""
-        self.trainer, self.module, self.draft = trainer, trainer.lightning_module, draft
+        self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
         self.tracker, self.ranks, self.kind, self.schedule = tracker, ranks, kind, schedule
         self.watched = None if watched is None else set(watched)
         self.withheld = set(withheld)
-        self.keeps_rows = draft.manifest.keep == "steps"
-        self.rows = RowWriter(draft.folder, draft.manifest.codec)
+        self.keeps_updates = transaction.manifest.keep == "steps"
+        self.writer = UpdateWriter(transaction.folder, transaction.manifest.codec)
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
         self.snapshot_due: float = schedule.after(0)
-        self._seats: list[_Seat] = []
+        self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
         self._guard, self._shield = Guard(), InterruptShield()
-        self._drift = Drift(draft.manifest.training.get("moved", {}))
+        self._drift = Drift(transaction.manifest.training.get("moved", {}))
         self._updating = False
-        self._deferred: _Seat | None = None
+        self._deferred: _OptimizerState | None = None
         self._unclipped: tuple[Tensor, Tensor] | None = None
         self._snapshot_slots = 0
         self._in_batch = False
@@ -87,22 +87,22 @@ class Recorder:
         self._follow_optimizers()
 
     def close(self) -> None:
-        for hook in (hook for seat in self._seats for hook in seat.hooks):
+        for hook in (hook for state in self._optimizers for hook in state.hooks):
             hook.remove()
-        self.rows.close()
+        self.writer.close()
         self._shield.remove()
 
     def start_batch(self, batch: Any, batch_idx: int) -> None:
-        self.rows.check()
+        self.writer.check()
         self._follow_optimizers()
         numbers = self.tracker.numbers(batch)
         # Lightning zeroes the gradients in a window's first batch. If that batch was None it does not, nor do we.
         zeroed = batch_idx % self.trainer.accumulate_grad_batches == 0
-        for seat in self._seats:
-            if zeroed if self.module.automatic_optimization else seat.stepped:
-                seat.batches = []
-            seat.batches.append(numbers)
-            seat.stepped, seat.depth = False, 0
+        for state in self._optimizers:
+            if zeroed if self.module.automatic_optimization else state.stepped:
+                state.batches = []
+            state.batches.append(numbers)
+            state.stepped, state.depth = False, 0
         self._in_batch = True
 
     def end_batch(self) -> None:
@@ -116,44 +116,44 @@ class Recorder:
     def before_clipping(self) -> None:
         """Lightning's `on_before_optimizer_step`: the gradients are ready and lazy modules have their weights."""
         if self._deferred:
-            seat, self._deferred = self._deferred, None
-            self._begin(seat)
-        if not self.keeps_rows and self.trainer.gradient_clip_val:
+            state, self._deferred = self._deferred, None
+            self._begin(state)
+        if not self.keeps_updates and self.trainer.gradient_clip_val:
             gradient = next((p.grad for p in reversed(self.parameters.values()) if p.grad is not None), None)
             self._unclipped = None if gradient is None else (gradient, internals.local_part(gradient).norm())
 
     def _follow_optimizers(self) -> None:
         for number, optimizer in enumerate(self.trainer.optimizers):
-            if number < len(self._seats) and self._seats[number].follower.optimizer is optimizer:
+            if number < len(self._optimizers) and self._optimizers[number].recorder.optimizer is optimizer:
                 continue
-            checks.refuse(list(checks.optimizer_problems(optimizer, self.module, self.draft.manifest.keep)))
-            plain = self.keeps_rows and self.draft.manifest.attribution == "step"
+            checks.refuse(list(checks.optimizer_problems(optimizer, self.module, self.transaction.manifest.keep)))
+            plain = self.keeps_updates and self.transaction.manifest.attribution == "step"
             if not plain and self.kind == TRAINING:
                 checks.warn_if_unreadable(optimizer)
-            seat = _Seat(Follower(number, optimizer, plain, self.rows, self.ranks.rank))
-            seat.hooks = [
-                optimizer.register_step_pre_hook(lambda _, args, kwargs, seat=seat: self._pre(seat, args, kwargs)),
-                optimizer.register_step_post_hook(lambda *_, seat=seat: self._post(seat)),
+            state = _OptimizerState(OptimizerRecorder(number, optimizer, plain, self.writer, self.ranks.rank))
+            state.hooks = [
+                optimizer.register_step_pre_hook(lambda _, args, kwargs, state=state: self._pre(state, args, kwargs)),
+                optimizer.register_step_post_hook(lambda *_, state=state: self._post(state)),
             ]
-            for hook in self._seats[number].hooks if number < len(self._seats) else ():
+            for hook in self._optimizers[number].hooks if number < len(self._optimizers) else ():
                 hook.remove()
-            self._seats[number : number + 1] = [seat]
+            self._optimizers[number : number + 1] = [state]
 
-    def _pre(self, seat: _Seat, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        seat.depth += 1
-        if seat.depth > 1:
+    def _pre(self, state: _OptimizerState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        state.depth += 1
+        if state.depth > 1:
             return
         has_closure = len(args) > 1 or kwargs.get("closure") is not None
-        if has_closure and any(is_lazy(p) for group in seat.follower.optimizer.param_groups for p in group["params"]):
-            self._deferred = seat
+        if has_closure and any(is_lazy(p) for group in state.recorder.optimizer.param_groups for p in group["params"]):
+            self._deferred = state
         else:
-            self._begin(seat)
+            self._begin(state)
 
-    def _begin(self, seat: _Seat) -> None:
+    def _begin(self, state: _OptimizerState) -> None:
         self._look_at_parameters()
         self._look_for_changes(wait=False)
         self._updating = self._shield.raised = True
-        seat.follower.begin(self._names, self.keeps_rows and self._is_wanted(seat.batches))
+        state.recorder.begin(self._names, self.keeps_updates and self._is_wanted(state.batches))
 
     def _is_wanted(self, batches: list[np.ndarray]) -> bool:
         if self.watched is None and not self.withheld:
@@ -161,36 +161,36 @@ class Recorder:
         held = [number for batch in batches for number in batch.tolist()]
         return self.withheld.isdisjoint(held) and (self.watched is None or not self.watched.isdisjoint(held))
 
-    def _post(self, seat: _Seat) -> None:
-        seat.depth -= 1
-        if seat.depth:
+    def _post(self, state: _OptimizerState) -> None:
+        state.depth -= 1
+        if state.depth:
             return
-        follower = seat.follower
-        if not internals.step_was_skipped(follower.optimizer):
-            terms = self._runs(follower, follower.finish(self.draft.next_serial))
-            samples = np.concatenate([np.arange(0), *seat.batches])
-            self.draft.add_step(samples, len(seat.batches), self.kind, terms, self.draft.altered)
-            self.draft.altered, seat.stepped = False, True
-            self.steps += follower.number == 0
-            for group in follower.optimizer.param_groups:
-                seat.peaks[id(group)] = max(seat.peaks.get(id(group), 0.0), float(group.get("lr") or 0))
+        recorder = state.recorder
+        if not internals.step_was_skipped(recorder.optimizer):
+            terms = self._runs(recorder, recorder.finish(self.transaction.next_serial))
+            samples = np.concatenate([np.arange(0), *state.batches])
+            self.transaction.add_step(samples, len(state.batches), self.kind, terms, self.transaction.altered)
+            self.transaction.altered, state.stepped = False, True
+            self.steps += recorder.number == 0
+            for group in recorder.optimizer.param_groups:
+                state.peaks[id(group)] = max(state.peaks.get(id(group), 0.0), float(group.get("lr") or 0))
             if self.kind == TRAINING:
                 self._guard.remember(self.parameters.values())
-            grown = 0 < self._snapshot_slots < len(self.draft.manifest.slots)
-            if not self.keeps_rows and (self.steps >= self.snapshot_due or grown):
+            grown = 0 < self._snapshot_slots < len(self.transaction.manifest.slots)
+            if not self.keeps_updates and (self.steps >= self.snapshot_due or grown):
                 self._take_snapshot()
         self._updating = False
         self._shield.lower()
 
-    def _runs(self, follower: Follower, terms: list[Terms | None]) -> list[Term]:
+    def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:
         """Neighbouring slots with equal terms share one entry."""
         clipped = 1.0
         if self._unclipped:
             (gradient, norm), self._unclipped = self._unclipped, None
             clipped = float((internals.local_part(gradient).norm() / norm).nan_to_num(1.0).clamp(max=1))
         runs: list[list[Any]] = []
-        for member, term in zip(follower.members, terms, strict=True):
-            slot = self.draft.slot(follower.number, member.name)
+        for member, term in zip(recorder.members, terms, strict=True):
+            slot = self.transaction.slot(recorder.number, member.name)
             if runs and runs[-1][2] == term and runs[-1][0] + runs[-1][1] == slot:
                 runs[-1][1] += 1
             else:
@@ -204,7 +204,7 @@ class Recorder:
         if list(map(id, now.values())) == list(self._names) and now.keys() == self.parameters.keys():
             return
         for name, parameter in now.items():
-            if self.draft.manifest.parameters.setdefault(name, list(parameter.shape)) != list(parameter.shape):
+            if self.transaction.manifest.parameters.setdefault(name, list(parameter.shape)) != list(parameter.shape):
                 raise SetupError(f"{name} changed its shape during training. Record the new model in a new store.")
         if self.parameters.keys() - now.keys():
             self._note_alteration()
@@ -216,43 +216,43 @@ class Recorder:
             self._note_alteration()
 
     def _note_alteration(self) -> None:
-        if not self.draft.altered and not self.draft.manifest.altered:
+        if not self.transaction.altered and not self.transaction.manifest.altered:
             warnings.warn(
                 "Something other than the Trainer's optimisers changed the weights (averaging, clamping, pruning?). "
                 "Subtraction will be refused for weights from here on. Remove it, or plan on method='retrain'.",
                 AmnesiaWarning,
                 stacklevel=2,
             )
-        self.draft.altered = True
+        self.transaction.altered = True
 
     def _take_snapshot(self) -> None:
-        draft, first = self.draft, self.ranks.rank == 0
-        trained = {name for _, name in draft.manifest.slots}
+        transaction, first = self.transaction, self.ranks.rank == 0
+        trained = {name for _, name in transaction.manifest.slots}
         buffers = {internals.plain_name(name): buffer for name, buffer in self.module.named_buffers()}
         state = snapshots.State(
             {name: whole(parameter) for name, parameter in self.parameters.items() if name in trained},
             {name: buffer for name, buffer in buffers.items() if not is_lazy(buffer) and buffer.is_floating_point()},
             {
-                draft.slot(seat.follower.number, name): whole(denominator).bfloat16()
-                for seat in self._seats
-                for name, denominator in seat.follower.denominators()
+                transaction.slot(state.recorder.number, name): whole(denominator).bfloat16()
+                for state in self._optimizers
+                for name, denominator in state.recorder.denominators()
             },
         )
         if first:
-            draft.manifest.snapshots.append(draft.write_snapshot(draft.manifest.head, state))
-        self._snapshot_slots = len(draft.manifest.slots)
+            transaction.manifest.snapshots.append(transaction.write_snapshot(transaction.manifest.head, state))
+        self._snapshot_slots = len(transaction.manifest.slots)
         self.snapshot_due = self.schedule.after(self.steps) if self.kind == TRAINING else math.inf
 
     def ensure_snapshot(self) -> None:
         """Steps that no snapshot stands near could not be recomputed."""
-        if self.steps and not self.keeps_rows and not self._snapshot_slots:
+        if self.steps and not self.keeps_updates and not self._snapshot_slots:
             self._take_snapshot()
 
     @property
     def is_full(self) -> bool:
-        return self.draft.pending_steps >= _PENDING_STEPS or self.draft.pending_pairs >= _PENDING_PAIRS
+        return self.transaction.pending_steps >= _PENDING_STEPS or self.transaction.pending_pairs >= _PENDING_PAIRS
 
-    def mark(self, clock: int) -> None:
+    def mark(self, logger_step: int) -> None:
         """Let the store recognise the present weights. With sharded parameters every rank must call this."""
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
@@ -264,21 +264,21 @@ class Recorder:
         quick = checksums(self.parameters.values())  # an epoch's end, its checkpoint and the fit's end need one hash
         if self.sharded or quick != self._hashed[0]:
             self._hashed = quick, weights_hash(self.parameters)
-        self.draft.add_mark(self._hashed[1], clock, changed or self.draft.altered)
+        self.transaction.add_known_weights(self._hashed[1], logger_step, changed or self.transaction.altered)
 
     def seal(self) -> None:
         """Make the steps so far durable and enter them in the draft. With sharded parameters, on every rank."""
-        segments = self.rows.flush()
+        segments = self.writer.flush()
         if self.sharded:
             segments = [segment for part in self.ranks.gather(segments) for segment in part]
         if self.ranks.rank:
-            self.draft.drop_pending()
+            self.transaction.drop_pending()
             return
         if self.kind == TRAINING:
-            rates = self.draft.manifest.training.setdefault("rates", {})
-            for seat in self._seats:
-                known = rates.setdefault(str(seat.follower.number), {})
-                for name, _, group in seat.follower.members:
-                    known[name] = max(known.get(name, 0.0), seat.peaks.get(id(group), 0.0))
-            self.draft.manifest.training["moved"] = self._drift.moved(self.parameters)
-        self.draft.seal(segments)
+            rates = self.transaction.manifest.training.setdefault("rates", {})
+            for state in self._optimizers:
+                known = rates.setdefault(str(state.recorder.number), {})
+                for name, _, group in state.recorder.members:
+                    known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
+            self.transaction.manifest.training["moved"] = self._drift.moved(self.parameters)
+        self.transaction.seal(segments)

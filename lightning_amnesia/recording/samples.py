@@ -9,8 +9,8 @@ import numpy as np
 from lightning_amnesia.errors import AmnesiaError, SetupError
 from lightning_amnesia.recording import datasets, internals, probes
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.store.draft import Draft
-from lightning_amnesia.store.roster import Id, as_ids, listed
+from lightning_amnesia.store.registry import Id, as_ids, listed
+from lightning_amnesia.store.transaction import Transaction
 
 IdsFromBatch = str | int | Callable[[Any], Any]
 NOT_CHECKED = (
@@ -19,7 +19,7 @@ NOT_CHECKED = (
 
 
 @dataclass
-class Naming:
+class SampleIds:
     """How the user names samples."""
 
     sample_ids: list[Id] | None = None
@@ -58,8 +58,15 @@ def ids_in(batch: Any, how: IdsFromBatch) -> list[Id]:
 class SampleTracker:
     """Numbers the samples of each batch, over all ranks, and keeps the forgotten ones out."""
 
-    def __init__(self, naming: Naming, draft: Draft, tap: internals.Tap, ranks: Ranks, forgotten: set[int]) -> None:
-        self.naming, self.draft, self.tap, self.ranks = naming, draft, tap, ranks
+    def __init__(
+        self,
+        ids: SampleIds,
+        transaction: Transaction,
+        loader_hook: internals.LoaderHook,
+        ranks: Ranks,
+        forgotten: set[int],
+    ) -> None:
+        self.ids, self.transaction, self.loader_hook, self.ranks = ids, transaction, loader_hook, ranks
         self.forgotten = forgotten
         self.local = np.arange(0)  # this rank's part of the current batch
         self._loaders: list[Any] = []
@@ -69,17 +76,19 @@ class SampleTracker:
 
     def start(self, loaders: list[Any], trusted: bool) -> list[str]:
         """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
-        roster, naming = self.draft.roster, self.naming
-        if roster.keyed and not naming.keyed:
+        registry, ids = self.transaction.registry, self.ids
+        if registry.keyed and not ids.keyed:
             return ["This store knows its samples by id. Pass sample_ids=... or ids_from_batch=... as before."]
         problems = []
         try:
-            if naming.sample_ids is not None:
-                self._numbers = roster.enrol(naming.sample_ids)
+            if ids.sample_ids is not None:
+                self._numbers = registry.enrol(ids.sample_ids)
             self._follow(loaders, trusted)
         except AmnesiaError as error:
             problems.append(str(error))
-        for step in (self._enrol_groups, self._enrol_watched) if not trusted and (roster.size or not problems) else ():
+        for step in (
+            (self._enrol_groups, self._enrol_watched) if not trusted and (registry.size or not problems) else ()
+        ):
             try:
                 step()
             except AmnesiaError as error:
@@ -88,7 +97,7 @@ class SampleTracker:
 
     def _follow(self, loaders: list[Any], trusted: bool) -> None:
         self._loaders = list(loaders)
-        if self.naming.ids_from_batch is not None:
+        if self.ids.ids_from_batch is not None:
             return
         if opaque := [reason for reason in map(internals.why_opaque, loaders) if reason]:
             raise SetupError(
@@ -96,7 +105,7 @@ class SampleTracker:
                 "ids_from_batch=... (a key, an index or a function of the batch)."
             )
         positions = self._positions = datasets.Positions(loaders)
-        recorded = self.draft.manifest.dataset
+        recorded = self.transaction.manifest.dataset
         if self._numbers is not None:
             if len(self._numbers) != positions.size:
                 raise SetupError(
@@ -109,13 +118,13 @@ class SampleTracker:
                 f"Pass sample_ids=... with {positions.size:,} ids: one per row of each whole dataset, end to end."
             )
         elif not recorded:
-            self.draft.roster.grow(positions.size)
+            self.transaction.registry.grow(positions.size)
             recorded["size"] = positions.size
         if trusted:
             return
         by_id = self._numbers is not None
         reason = None if by_id else probes.why_resized(recorded, positions.size)
-        if not reason and self.naming.check_data:
+        if not reason and self.ids.check_data:
             numbers = [known if self._numbers is None else self._numbers[known] for known in positions.maps]
             found = probes.compare(recorded.get("probes", []), loaders, numbers, self.forgotten)
             reason = probes.why_changed(*found, by_id)
@@ -126,35 +135,37 @@ class SampleTracker:
                 f"epochs. {NOT_CHECKED}"
             )
         if "probes" not in recorded:
-            recorded["probes"], self._probing, self.tap.note = [], True, self._note
+            recorded["probes"], self._probing, self.loader_hook.note = [], True, self._note
 
     def _enrol_groups(self) -> None:
-        roster, groups = self.draft.roster, self.naming.groups
-        streamed = self.naming.ids_from_batch is not None and self._numbers is None
+        registry, groups = self.transaction.registry, self.ids.groups
+        streamed = self.ids.ids_from_batch is not None and self._numbers is None
         if isinstance(groups, dict):
-            numbers = roster.enrol(list(groups)) if streamed else roster.numbers(list(groups))
-            roster.label(zip(numbers.tolist(), groups.values(), strict=True))
+            numbers = registry.enrol(list(groups)) if streamed else registry.numbers(list(groups))
+            registry.label(zip(numbers.tolist(), groups.values(), strict=True))
         elif groups is not None:
             if streamed:
                 raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
-            size = self._positions.size if self._positions else len(self.naming.sample_ids or ())
+            size = self._positions.size if self._positions else len(self.ids.sample_ids or ())
             if len(groups) != size:
                 raise SetupError(
                     f"groups has {len(groups):,} labels, but the dataset beneath any Subset has {size:,} rows. "
                     "Give one label per row."
                 )
-            roster.label(zip(range(size) if self._numbers is None else self._numbers.tolist(), groups, strict=True))
+            registry.label(zip(range(size) if self._numbers is None else self._numbers.tolist(), groups, strict=True))
 
     def _enrol_watched(self) -> None:
-        roster, watch = self.draft.roster, self.naming.watch
-        number = roster.enrol if self.naming.ids_from_batch is not None and self._numbers is None else roster.numbers
+        registry, watch = self.transaction.registry, self.ids.watch
+        number = registry.enrol if self.ids.ids_from_batch is not None and self._numbers is None else registry.numbers
         try:
-            roster.watch(None if watch is None else number(watch).tolist())
+            registry.watch(None if watch is None else number(watch).tolist())
         except AmnesiaError as error:
             raise SetupError(f"watch: {error}") from error
 
     def _note(self, number: int, drawn: Any, batch: Any) -> list[probes.Field] | None:
-        wanted = self._probing and (self._probed < probes.ROWS or number == self.tap.trainer.num_training_batches - 1)
+        wanted = self._probing and (
+            self._probed < probes.ROWS or number == self.loader_hook.trainer.num_training_batches - 1
+        )
         return probes.fingerprint(batch, drawn) if wanted else None
 
     def end_epoch(self) -> None:
@@ -162,36 +173,39 @@ class SampleTracker:
 
     def pass_over(self) -> None:
         """A loader gave None instead of a batch."""
-        if self.naming.ids_from_batch is None:
-            self.tap.fetches()
+        if self.ids.ids_from_batch is None:
+            self.loader_hook.fetches()
 
     def numbers(self, batch: Any) -> np.ndarray:
         """The samples of the batch that is starting."""
-        if self.naming.ids_from_batch is not None:
+        if self.ids.ids_from_batch is not None:
             parts = [
-                self.draft.roster.enrol(ids) for ids in self.ranks.gather(ids_in(batch, self.naming.ids_from_batch))
+                self.transaction.registry.enrol(ids)
+                for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
             ]
         else:
             parts = self.ranks.gather(self._drawn())
         self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
         if self.forgotten and (met := self.forgotten.intersection(numbers.tolist())):
             raise SetupError(
-                f"Training met forgotten samples, {listed(self.draft.roster.ids(sorted(met)))}, and stopped before "
+                f"Training met forgotten samples, {listed(self.transaction.registry.ids(sorted(met)))}, and stopped before "
                 "learning from them. Leave DeltaStore(path).forgotten out of the data, for instance with a Subset."
             )
         return numbers
 
     def _drawn(self) -> np.ndarray:
-        loaders = internals.training_loaders(self.tap.trainer)
+        loaders = internals.training_loaders(self.loader_hook.trainer)
         if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
             self._follow(loaders, trusted=False)
         assert self._positions is not None
         parts = []
-        for fetch in self.tap.fetches():
+        for fetch in self.loader_hook.fetches():
             positions = self._positions.of(fetch.leaf, fetch.index)
             parts.append(positions if self._numbers is None else self._numbers[positions])
             if self._probing and fetch.noted:
                 self._probed += len(positions)
                 probe = {"loader": fetch.leaf, "single": np.ndim(fetch.index) == 0, "fields": fetch.noted}
-                self.draft.manifest.dataset["probes"].append(probe | {"numbers": parts[-1][: probes.ROWS].tolist()})
+                self.transaction.manifest.dataset["probes"].append(
+                    probe | {"numbers": parts[-1][: probes.ROWS].tolist()}
+                )
         return np.concatenate(parts)

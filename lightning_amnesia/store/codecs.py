@@ -9,18 +9,18 @@ _LEVELS = {"int8": 127, "int4": 7}
 _TINY = 1e-30  # keeps the reciprocal of an all-zero block's scale finite
 
 
-def _sections(row: Tensor, codec: str) -> tuple[Tensor, Tensor]:
-    count = len(row) // BLOCK_BYTES[codec]
-    return row[: 4 * count].view(torch.float32), row[4 * count :].view(torch.int8).view(count, -1)
+def _sections(update: Tensor, codec: str) -> tuple[Tensor, Tensor]:
+    count = len(update) // BLOCK_BYTES[codec]
+    return update[: 4 * count].view(torch.float32), update[4 * count :].view(torch.int8).view(count, -1)
 
 
-def encode(values: Tensor, scratch: Tensor, row: Tensor, first: int, codec: str) -> None:
+def encode(values: Tensor, scratch: Tensor, update: Tensor, first: int, codec: str) -> None:
     """Write (blocks, BLOCK) `values` into the uint8 `row`, from block `first`. Overwrites `values` and `scratch`."""
     span = slice(first, first + len(values))
     if codec == "float32":
-        row.view(torch.float32).view(-1, BLOCK)[span].copy_(values)
+        update.view(torch.float32).view(-1, BLOCK)[span].copy_(values)
         return
-    scales, codes = _sections(row, codec)
+    scales, codes = _sections(update, codec)
     scale = torch.amax(torch.abs(values, out=scratch), 1, out=scales[span]).div_(_LEVELS[codec])
     values.mul_(scale.clamp(min=_TINY).reciprocal_()[:, None]).round_()
     if codec == "int4":  # a block's first half goes in the high nibbles, its second half, plus 8, in the low ones
@@ -29,13 +29,13 @@ def encode(values: Tensor, scratch: Tensor, row: Tensor, first: int, codec: str)
     codes[span].copy_(values)
 
 
-def decode(row: Tensor, first: int, values: Tensor, codec: str) -> None:
+def decode(update: Tensor, first: int, values: Tensor, codec: str) -> None:
     """Fill (blocks, BLOCK) `values` from the uint8 `row`, from block `first`."""
     span = slice(first, first + len(values))
     if codec == "float32":
-        values.copy_(row.view(torch.float32).view(-1, BLOCK)[span])
+        values.copy_(update.view(torch.float32).view(-1, BLOCK)[span])
         return
-    scales, codes = _sections(row, codec)
+    scales, codes = _sections(update, codec)
     codes = codes[span]
     if codec == "int4":
         codes = torch.cat([codes >> 4, (codes & 15) - 8], 1)

@@ -11,7 +11,7 @@ BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
 TRAINING, REPAIR = 0, 1
 STEP = np.dtype([("samples", "<u4"), ("batches", "<u4"), ("kind", "<u4")])
 SAMPLE = np.dtype("<u4")
-ROW = np.dtype([("serial", "<i8"), ("segment", "<u4"), ("row", "<u4"), ("checksum", "<u8")])
+UPDATE = np.dtype([("serial", "<i8"), ("segment", "<u4"), ("row", "<u4"), ("checksum", "<u8")])
 TERM = np.dtype(
     [
         ("serial", "<i8"),
@@ -30,7 +30,7 @@ def blocks(count: int) -> int:
     return -(-count // BLOCK)
 
 
-def row_bytes(counts: Iterable[int], codec: str) -> int:
+def update_bytes(counts: Iterable[int], codec: str) -> int:
     """The size of a row that holds tensors with these numbers of values."""
     return sum(blocks(count) for count in counts) * BLOCK_BYTES[codec]
 

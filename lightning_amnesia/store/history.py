@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import ROW, SAMPLE, SCALING, STEP, TERM
+from lightning_amnesia.store.format import SAMPLE, SCALING, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, Manifest
 
 
-def lineage(manifest: Manifest, last: int) -> np.ndarray:
+def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
     """The serials of the steps that led to serial `last`, ascending."""
     runs = []
     for start, parent in [*reversed(manifest.branches), [0, -1]]:
@@ -32,7 +32,7 @@ class Chunk:
     first: int
     steps: np.ndarray
     samples: np.ndarray
-    rows: np.ndarray
+    updates: np.ndarray
     terms: np.ndarray
     scalings: np.ndarray
 
@@ -58,8 +58,8 @@ class Index:
         file = self.manifest.indexes[number]
         if self._last is None or self._last[0] is not file:
             data = file.read(self.folder)
-            kinds = {"steps": STEP, "samples": SAMPLE, "rows": ROW, "terms": TERM, "scalings": SCALING}
-            places = {"scalings": [0, 0]} | file.datasets  # format 1 has none
+            kinds = {"steps": STEP, "samples": SAMPLE, "updates": UPDATE, "terms": TERM, "scalings": SCALING}
+            places = {"scalings": [0, 0], "updates": file.datasets.get("rows", [])} | file.datasets  # format 1 has none
             try:
                 tables = {name: hdf5.unpack(data, places[name], dtype) for name, dtype in kinds.items()}
             except (ValueError, KeyError, OverflowError) as error:
@@ -97,18 +97,18 @@ class Index:
     def steps(self) -> np.ndarray:
         return np.concatenate([np.empty(0, STEP), *(chunk.steps.copy() for chunk in self)])
 
-    def rows(self, serials: np.ndarray) -> np.ndarray:
+    def updates(self, serials: np.ndarray) -> np.ndarray:
         """The rows of these steps, erased ones included."""
-        found = (chunk.rows[np.isin(chunk.rows["serial"], serials)] for chunk in self)
-        return np.concatenate([np.empty(0, ROW), *found])
+        found = (chunk.updates[np.isin(chunk.updates["serial"], serials)] for chunk in self)
+        return np.concatenate([np.empty(0, UPDATE), *found])
 
-    def scalings(self, line: np.ndarray) -> np.ndarray:
+    def scalings(self, lineage: np.ndarray) -> np.ndarray:
         """Every factor by which a repair on `line` has multiplied a parameter."""
         tables = [self.chunk(number).scalings for number in range(len(self.manifest.indexes))]
         found = np.concatenate([np.empty(0, SCALING), *tables])
-        return found[np.isin(found["serial"], line)]
+        return found[np.isin(found["serial"], lineage)]
 
-    def reaches(self, line: np.ndarray, serials: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    def reaches(self, lineage: np.ndarray, serials: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each of `serials`, newest first: (serial, reach, intake), both by slot.
 
         A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
@@ -126,8 +126,8 @@ class Index:
             if self.firsts[number + 1] <= earliest:
                 return
             terms, scalings = self.chunk(number).terms, self.chunk(number).scalings
-            scalings = scalings[np.isin(scalings["serial"], line)].tolist()
-            terms = terms[np.isin(terms["serial"], line) & (terms["serial"] >= earliest)][::-1].tolist()
+            scalings = scalings[np.isin(scalings["serial"], lineage)].tolist()
+            terms = terms[np.isin(terms["serial"], lineage) & (terms["serial"] >= earliest)][::-1].tolist()
             reach, intakes = np.zeros(slots), np.zeros(slots)
             for place, (serial, first, count, beta, lead, carry, intake) in enumerate(terms):
                 while scalings and scalings[-1][0] > serial:

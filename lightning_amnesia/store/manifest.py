@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_amnesia.errors import StoreError
 from lightning_amnesia.store import disk
-from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, row_bytes
+from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 
 NAME = "manifest.json"
@@ -40,11 +40,11 @@ class Segment(File):
     erased: int = 0  # how many of its rows; the file goes when all are
 
     @property
-    def row_bytes(self) -> int:
+    def update_bytes(self) -> int:
         return (self.size - self.header) // self.rows
 
     def offset(self, row: int) -> int:
-        return self.header + row * self.row_bytes
+        return self.header + row * self.update_bytes
 
 
 @dataclass
@@ -57,13 +57,13 @@ class Snapshot(File):
 
 
 @dataclass
-class Mark:
+class KnownWeights:
     """Weights that we recognise, and where in the history they stand."""
 
-    weights: str
+    weights_hash: str
     serial: int
     request: int  # how many requests had been served
-    clock: int  # the step under which loggers know them
+    logger_step: int  # the step under which loggers know them
     altered: bool = False  # something other than an optimiser changed them after that step
 
 
@@ -93,7 +93,7 @@ class Manifest:
     head: int = -1
     branches: list[list[int]] = field(default_factory=list)  # [serial, parent], where parent is not serial - 1
     altered: list[int] = field(default_factory=list)  # serials before which something else changed the weights
-    marks: list[Mark] = field(default_factory=list)
+    known_weights: list[KnownWeights] = field(default_factory=list)
     checkpoints: dict[str, int] = field(default_factory=dict)  # path: serial
     rosters: list[File] = field(default_factory=list)
     indexes: list[File] = field(default_factory=list)
@@ -113,17 +113,29 @@ class Manifest:
     def forgotten(self) -> set[int]:
         return {number for request in self.requests for number in request.samples}
 
-    def mark_of(self, weights: str) -> Mark | None:
-        return next((mark for mark in reversed(self.marks) if mark.weights == weights), None)
+    def find_weights(self, weights_hash: str) -> KnownWeights | None:
+        return next((known for known in reversed(self.known_weights) if known.weights_hash == weights_hash), None)
 
     def to_bytes(self) -> bytes:
-        fields = {name: value for name, value in vars(self).items() if name != "format"}
-        body = json.dumps(fields, default=vars, separators=(",", ":")).encode()
+        fields = {name: value for name, value in _stored(self).items() if name != "format"}
+        body = json.dumps(fields, default=_stored, separators=(",", ":")).encode()
         return b'{"format":%d,"checksum":"%016x","store":%s}' % (VERSION, disk.checksum(body), body)
 
 
+_STORED_KEYS = {"known_weights": "marks", "weights_hash": "weights", "logger_step": "clock"}
+
+
+def _stored(entry: Any) -> dict[str, Any]:
+    return {_STORED_KEYS.get(name, name): value for name, value in vars(entry).items()}
+
+
+def _build(kind: Any, stored: dict[str, Any]) -> Any:
+    names = {_STORED_KEYS.get(name, name): name for name in kind.__dataclass_fields__}
+    return kind(**{names[key]: value for key, value in stored.items()})
+
+
 _ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*)\}', re.DOTALL)
-_LISTS = {"marks": Mark, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
+_LISTS = {"marks": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
 
 
 def load(folder: Path, name: str = NAME) -> Manifest:
@@ -153,10 +165,10 @@ def load(folder: Path, name: str = NAME) -> Manifest:
 
 def _parse(fields: dict[str, Any]) -> Manifest:
     for key, kind in {**_LISTS, "requests": Request}.items():
-        fields[key] = [kind(**entry) for entry in fields[key]]
+        fields[key] = [_build(kind, entry) for entry in fields[key]]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
-    manifest = Manifest(**fields)
+    manifest = _build(Manifest, fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]
     for name in names + [request.receipt for request in manifest.requests]:
         if not OWN_FILE.fullmatch(name):
@@ -170,7 +182,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     for slot, start, count in (piece for layout in manifest.layouts for piece in layout):
         if start + count > math.prod(manifest.parameters[manifest.slots[slot][1]]):
             raise ValueError("a layout is larger than its parameter")
-    widths = [row_bytes((count for _, _, count in layout), manifest.codec) for layout in manifest.layouts]
+    widths = [update_bytes((count for _, _, count in layout), manifest.codec) for layout in manifest.layouts]
     for segment in manifest.segments:
         if segment.header > MAX_HEADER_BYTES or segment.size != segment.header + segment.rows * widths[segment.layout]:
             raise ValueError(f"the declared size of {segment.name} does not fit its rows")

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
-from lightning_amnesia.store.roster import Id, listed
+from lightning_amnesia.store.registry import Id, listed
 
 
 @dataclass

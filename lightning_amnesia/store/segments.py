@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import row_bytes
+from lightning_amnesia.store.format import update_bytes
 
 SEGMENT_BYTES = 64 << 20
 BUFFER_BYTES = 1 << 20  # small rows travel together
@@ -53,7 +53,7 @@ class Lane:
 
     def __init__(self, layout: Layout, codec: str, pinned: bool) -> None:
         self.layout, self.pinned = layout, pinned
-        self.width = row_bytes((piece[3] for piece in layout), codec)
+        self.width = update_bytes((piece[3] for piece in layout), codec)
         self.free: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
         self.made = 0
         self.filling: _Buffer | None = None
@@ -66,7 +66,7 @@ class Lane:
         return self.free.get()  # the bound: training waits for a slow disk
 
 
-class RowWriter:
+class UpdateWriter:
     """Errors of the background thread are raised by the next call."""
 
     def __init__(self, folder: Path, codec: str) -> None:
@@ -87,7 +87,7 @@ class RowWriter:
         self._seal_soon(lane)
         self._lanes.remove(lane)
 
-    def next_row(self, lane: Lane) -> Tensor:
+    def next_update(self, lane: Lane) -> Tensor:
         """Room for a row. It counts once `add` is called."""
         self.check()
         if lane.filling is None:

@@ -55,7 +55,7 @@ class StoreWriter:
         if not os.path.lexists(self.folder / NAME):
             return None
         current = manifest.load(self.folder)
-        self._erase_rows(current)
+        self._erase_updates(current)
         self._sweep(current)
         if current.erasing is not None:
             current.erasing = None
@@ -71,15 +71,15 @@ class StoreWriter:
             os.replace(staged, self.folder / NAME)
         disk.sync_folder(self.folder)
 
-    def _erase_rows(self, current: Manifest) -> None:
+    def _erase_updates(self, current: Manifest) -> None:
         if not current.erasing:
             return
         disk.sync_folder(self.folder)  # erase nothing until the commit that asks for it is durable
         spans = defaultdict(list)
-        for _, number, row, _ in Index(self.folder, current).rows(np.array(current.erasing)).tolist():
+        for _, number, row, _ in Index(self.folder, current).updates(np.array(current.erasing)).tolist():
             segment = current.segments[number]
             if segment.erased < segment.rows or (self.folder / segment.name).exists():
-                spans[segment.name].append((segment.offset(row), segment.row_bytes))
+                spans[segment.name].append((segment.offset(row), segment.update_bytes))
         for name, places in spans.items():
             disk.zero(self.folder / name, places)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_amnesia.unlearning.job import Job
+from lightning_amnesia.unlearning.context import Context
 
 FULL = 0.6  # the deepest default
 SLIGHT = FULL / 4  # a fade below this wears down little of what a wrong strength leaves
@@ -41,14 +41,16 @@ def _turns(steps: int, span: tuple[float, float]) -> list[int]:
 class Fade:
     """Scales whole matrices and kernels. Every factor goes into the draft, as later requests must know them."""
 
-    def __init__(self, job: Job, parameters: Mapping[str, Tensor], power: float) -> None:
-        self.job, self.parameters, self.power = job, parameters, power
-        training = job.draft.manifest.training
+    def __init__(self, context: Context, parameters: Mapping[str, Tensor], power: float) -> None:
+        self.context, self.parameters, self.power = context, parameters, power
+        training = context.transaction.manifest.training
         self._first_loss = training.get("first_loss", math.nan)
         moved = training.get("moved", {}) if math.isfinite(self._first_loss) else {}
-        layers = [name for name in job.original if name in moved and name in parameters and parameters[name].ndim > 1]
+        layers = [
+            name for name in context.original if name in moved and name in parameters and parameters[name].ndim > 1
+        ]
         self._learnt = {name: share for name in layers if (share := _ramp(moved[name], _MOVED))}
-        self._fading, self._growing = _turns(job.steps, _FADING), _turns(job.steps, _GROWING)
+        self._fading, self._growing = _turns(context.steps, _FADING), _turns(context.steps, _GROWING)
         self._growth: dict[str, float] = {}
         self.set_depth(0.0)
 
@@ -68,8 +70,8 @@ class Fade:
         """The share of a full fade that the repair can make good, and what limits it."""
         if not self._learnt:
             return 0.0, "no layer is known to be learnt from scratch under automatic optimisation"
-        job = self.job
-        time = min(_ramp(job.steps, _STEPS), _ramp(job.passes, _PASSES), job.steps / job.default_steps)
+        context = self.context
+        time = min(_ramp(context.steps, _STEPS), _ramp(context.passes, _PASSES), context.steps / context.default_steps)
         limits = [(time, "the repair is short")]
         if time:
             plain = loss()
@@ -97,7 +99,7 @@ class Fade:
     def _best_fit(self, name: str) -> float:
         """From the factor that brings a layer nearest to its weights before the request."""
         now = self.parameters[name].float().reshape(-1)
-        before = self.job.original[name].to(now).reshape(-1)
+        before = self.context.original[name].to(now).reshape(-1)
         along, size = float(torch.dot(now, before)), float(now.norm())
         if not along > size**2:
             return 1.0
@@ -125,4 +127,4 @@ class Fade:
         for name, factor in factors.items():
             self.parameters[name].mul_(factor)
             self.scale[name] *= factor
-        self.job.draft.add_scaling(factors)
+        self.context.transaction.add_scaling(factors)

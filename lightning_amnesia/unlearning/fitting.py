@@ -25,7 +25,7 @@ from lightning_amnesia.recording.ranks import in_process_group
 from lightning_amnesia.recording.weights import is_sharded
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.unlearning.job import Job, Outcome
+from lightning_amnesia.unlearning.context import Context, Outcome
 from lightning_amnesia.unlearning.repair import Repair
 
 _INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
@@ -104,7 +104,7 @@ def make_trainer(model: Any, store: DeltaStore, method: str, given: dict[str, An
         options |= {"max_epochs": 1, "limit_val_batches": 0}
     elif not {"max_epochs", "max_steps"} & given.keys():
         options["max_epochs"] = max(1, training["epochs"])
-        options["max_steps"] = int((store.index.steps()["kind"][store.line] == TRAINING).sum())
+        options["max_steps"] = int((store.index.steps()["kind"][store.lineage] == TRAINING).sum())
     callbacks = options.get("callbacks") or []
     callbacks = callbacks if isinstance(callbacks, (list, tuple)) else [callbacks]
     options |= {
@@ -142,10 +142,10 @@ def repair_steps(share: float, training_steps: int, optimizers: int) -> int:
     return math.ceil(share * training_steps / max(optimizers, 1) - 1e-9)
 
 
-def fit(trainer: Any, model: Any, data: Any, job: Job, validation: Any = None) -> Outcome:
+def fit(trainer: Any, model: Any, data: Any, context: Context, validation: Any = None) -> Outcome:
     with ExitStack() as stack:
         handover = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "outcome" if _spawns(trainer) else None
-        repair = Repair(job, handover)
+        repair = Repair(context, handover)
         stack.callback(repair.close)
         stack.enter_context(_quiet())
         last = internals.attached_trainer(model)
@@ -154,11 +154,13 @@ def fit(trainer: Any, model: Any, data: Any, job: Job, validation: Any = None) -
             and last.datamodule is data
             and not is_overridden("teardown", data, namespace_of(model).LightningDataModule)
         ):
-            stack.callback(internals.Shadow(data, "setup", _nothing).undo)  # a second setup() may split the data anew
+            stack.callback(
+                internals.MethodPatch(data, "setup", _nothing).undo
+            )  # a second setup() may split the data anew
         stack.enter_context(_as_found(model))
         trainer.callbacks.insert(0, repair)
-        internals.continue_curves_from(trainer, job.clock)
-        _train_mode(model, job.draft.manifest.training)
+        internals.continue_curves_from(trainer, context.logger_step)
+        _train_mode(model, context.transaction.manifest.training)
         try:
             is_datamodule = isinstance(data, namespace_of(model).LightningDataModule)
             trainer.fit(model, None if data is model else data, None if is_datamodule else validation)
@@ -192,7 +194,7 @@ def _as_found(model: Any) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     needs = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     handler = signal.getsignal(signal.SIGINT)
-    no_callbacks = internals.Shadow(model, "configure_callbacks", _nothing)  # they may save checkpoints
+    no_callbacks = internals.MethodPatch(model, "configure_callbacks", _nothing)  # they may save checkpoints
     try:
         yield
     finally:

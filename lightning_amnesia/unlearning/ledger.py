@@ -12,22 +12,22 @@ import torch
 from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
 from lightning_amnesia.frameworks import namespace_of
 from lightning_amnesia.recording import internals
-from lightning_amnesia.recording.probes import drop_rows
+from lightning_amnesia.recording.probes import drop_samples
 from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store import disk, manifest
-from lightning_amnesia.store.draft import Draft
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.manifest import File, Mark, Request
+from lightning_amnesia.store.manifest import File, KnownWeights, Request
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, digest
-from lightning_amnesia.store.roster import listed
+from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.plan import Plan
 
 
-def recognise(store: DeltaStore, model: Any, weights: str) -> Mark:
+def recognise(store: DeltaStore, model: Any, weights: str) -> KnownWeights:
     """Where the model stands in the store's history. Refuses foreign and stale weights."""
-    mark, requests = store.manifest.mark_of(weights), len(store.manifest.requests)
+    mark, requests = store.manifest.find_weights(weights), len(store.manifest.requests)
     if mark and mark.request == requests:
         return mark
     if mark:
@@ -57,40 +57,44 @@ def holders(store: DeltaStore, plan: Plan) -> list[str]:
     return [path for path, serial in saved if serial >= plan.first_serial and ("://" in path or os.path.exists(path))]
 
 
-def rows_to_erase(store: DeltaStore, plan: Plan, method: str) -> np.ndarray:
+def updates_to_erase(store: DeltaStore, plan: Plan, method: str) -> np.ndarray:
     if method == "finetune":  # kept, so that subtraction can follow
         return np.arange(0)
     if method == "retrain":  # no old row has anything to do with the new weights
-        return np.setdiff1d(store.index.rows(np.arange(store.manifest.steps))["serial"], store.manifest.erased)
+        return np.setdiff1d(store.index.updates(np.arange(store.manifest.steps))["serial"], store.manifest.erased)
     return plan.held
 
 
-def commit(writer: StoreWriter, draft: Draft, model: Any, receipt: Receipt, erase: np.ndarray, clock: int) -> None:
+def commit(
+    writer: StoreWriter, transaction: Transaction, model: Any, receipt: Receipt, erase: np.ndarray, logger_step: int
+) -> None:
     """Write the checkpoint and receipt, commit, and only then erase. Completes `receipt`."""
-    content = draft.manifest
+    content = transaction.manifest
     receipt.number = len(content.requests) + 1
     receipt.previous = content.requests[-1].receipt_hash if content.requests else None
-    draft.seal([])
-    rows = Index(draft.folder, content).rows(erase)
+    transaction.seal([])
+    rows = Index(transaction.folder, content).updates(erase)
     for number in rows["segment"].tolist():
         content.segments[number].erased += 1
     content.erasing = erase.tolist()
     content.erased += content.erasing
     receipt.erased_rows = len(erase)
-    receipt.checkpoint = draft.folder / f"unlearned-{receipt.number:04d}.ckpt"
-    content.checkpoint = _write_checkpoint(receipt.checkpoint, model, clock)
+    receipt.checkpoint = transaction.folder / f"unlearned-{receipt.number:04d}.ckpt"
+    content.checkpoint = _write_checkpoint(receipt.checkpoint, model, logger_step)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
-    disk.write_file(draft.folder / name, [data])
-    numbers = draft.roster.numbers(receipt.samples).tolist()
+    disk.write_file(transaction.folder / name, [data])
+    numbers = transaction.registry.numbers(receipt.samples).tolist()
     content.requests.append(Request(receipt.number, receipt.method, numbers, name, digest(data)))
     content.trial = False
-    drop_rows(content.dataset.get("probes", []), set(numbers))
-    draft.add_mark(receipt.weights_after, clock, altered=receipt.method != "retrain" and draft.altered)
+    drop_samples(content.dataset.get("probes", []), set(numbers))
+    transaction.add_known_weights(
+        receipt.weights_after, logger_step, altered=receipt.method != "retrain" and transaction.altered
+    )
     try:
         writer.commit(content)
         writer.recover()
     except StoreError as error:
-        if not is_committed(draft.folder, receipt):
+        if not is_committed(transaction.folder, receipt):
             raise
         message = f"Request {receipt.number} is applied, but its erasure is unfinished. Repeat the request. {error}"
         receipt.warnings.append(message)
@@ -122,9 +126,9 @@ class _Sink:
         """Nothing is buffered."""
 
 
-def _write_checkpoint(path: Path, model: Any, clock: int) -> File:
+def _write_checkpoint(path: Path, model: Any, logger_step: int) -> File:
     """What `load_from_checkpoint` needs, and no optimiser state."""
-    checkpoint = {"epoch": 0, "global_step": clock, "pytorch-lightning_version": lightning.__version__}
+    checkpoint = {"epoch": 0, "global_step": logger_step, "pytorch-lightning_version": lightning.__version__}
     checkpoint["state_dict"] = model.state_dict()
     space = namespace_of(model)
     if isinstance(model, space.LightningModule):

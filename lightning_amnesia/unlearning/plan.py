@@ -10,7 +10,7 @@ from lightning_amnesia.store import history
 from lightning_amnesia.store.format import TRAINING, readable
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
-from lightning_amnesia.store.roster import Id, as_ids, listed
+from lightning_amnesia.store.registry import Id, as_ids, listed
 
 METHODS = ("amnesiac", "relabel", "finetune", "retrain")
 LOW_COVERAGE = 0.8
@@ -37,7 +37,7 @@ class Plan:
     warnings: list[str]
     # For unlearn(): in the store's own numbers.
     numbers: np.ndarray = field(repr=False, compare=False)
-    line: np.ndarray = field(repr=False, compare=False)
+    lineage: np.ndarray = field(repr=False, compare=False)
     visits: tuple[np.ndarray, np.ndarray] = field(repr=False, compare=False)  # usable (serials, samples)
     held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose rows hold the samples
     first_serial: int = field(repr=False, compare=False)
@@ -77,8 +77,8 @@ def resolve(store: DeltaStore, samples: Any, groups: Any) -> tuple[np.ndarray, l
     labels = list(dict.fromkeys(as_ids(() if groups is None else groups, "groups")))
     if not ids and not labels:
         raise RequestError("The request is empty. Name at least one sample or group.")
-    members = [number for label in labels for number in store.roster.members(label)]
-    return np.union1d(store.roster.numbers(ids), np.array(members, dtype=np.int64)), labels
+    members = [number for label in labels for number in store.registry.members(label)]
+    return np.union1d(store.registry.numbers(ids), np.array(members, dtype=np.int64)), labels
 
 
 def already_served(store: DeltaStore, method: str) -> set[int]:
@@ -89,30 +89,32 @@ def already_served(store: DeltaStore, method: str) -> set[int]:
 
 def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: int) -> Plan:
     """The plan for the weights that stand at serial `last`."""
-    manifest, roster, index = store.manifest, store.roster, store.index
-    line = history.lineage(manifest, last)
+    manifest, registry, index = store.manifest, store.registry, store.index
+    lineage = history.lineage_of(manifest, last)
     served = np.isin(numbers, list(already_served(store, "amnesiac")))
     serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)
-    rows = index.rows(serials)
+    rows = index.updates(serials)
     rows = rows[~np.isin(rows["serial"], manifest.erased)]
-    on_line = np.isin(serials, line) & ~np.isin(samples, numbers[served])
-    usable = on_line & (np.isin(serials, rows["serial"]) if manifest.keep == "steps" else True)
+    on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
+    usable = on_lineage & (np.isin(serials, rows["serial"]) if manifest.keep == "steps" else True)
     relabelled = [number for request in manifest.requests if request.method == "relabel" for number in request.samples]
     usable &= ~np.isin(samples, relabelled)
-    lost = on_line & np.isin(serials, manifest.erased)
-    seen, kept = (np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_line, usable))
+    lost = on_lineage & np.isin(serials, manifest.erased)
+    seen, kept = (
+        np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_lineage, usable)
+    )
     coverage = np.where(served, 1.0, kept / seen.clip(min=1))
     hit = np.unique(serials[usable])
 
     def named(which: np.ndarray) -> str:
-        return listed(roster.ids(numbers[which].tolist()))
+        return listed(registry.ids(numbers[which].tolist()))
 
-    unwatched = ~np.isin(numbers, list(roster.watched)) & (manifest.keep == "steps" and not roster.watch_all)
+    unwatched = ~np.isin(numbers, list(registry.watched)) & (manifest.keep == "steps" and not registry.watch_all)
     never_seen, no_rows = (seen == 0) & ~served, (seen > 0) & (kept == 0)
-    grouped = np.isin(numbers, [number for label in groups for number in roster.groups[label]])
+    grouped = np.isin(numbers, [number for label in groups for number in registry.groups[label]])
     obstacle = None
     if unwatched.any():
-        partly = [label for label in groups if not roster.groups[label] <= roster.watched]
+        partly = [label for label in groups if not registry.groups[label] <= registry.watched]
         obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
         obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
     elif no_rows.any():
@@ -121,10 +123,10 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
         )
     elif (never_seen & ~grouped).any() or (never_seen.any() and not len(hit)):
         obstacle = (
-            f"Samples {named(never_seen)} were in none of the {len(line):,} steps that led to these weights, so there "
+            f"Samples {named(never_seen)} were in none of the {len(lineage):,} steps that led to these weights, so there "
             "is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
         )
-    elif len(hit) and np.isin(manifest.altered, line[line > hit[0]]).any():
+    elif len(hit) and np.isin(manifest.altered, lineage[lineage > hit[0]]).any():
         obstacle = "Something other than the optimiser changed the weights during training, so the steps do not add up."
 
     warnings = []
@@ -144,41 +146,41 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
 
     if manifest.keep == "steps":
         rows_hit = rows[np.isin(rows["serial"], hit)]
-        to_read = sum(manifest.segments[number].row_bytes for number in rows_hit["segment"].tolist())
+        to_read = sum(manifest.segments[number].update_bytes for number in rows_hit["segment"].tolist())
         mates = _batch_mates(store, hit, numbers)
     else:
         to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
-    share = len(hit) / max(len(line), 1)
+    share = len(hit) / max(len(lineage), 1)
     recommended, advice = _advise(
-        obstacle, share * (manifest.keep == "steps"), len(numbers) / roster.size, bool(low.any())
+        obstacle, share * (manifest.keep == "steps"), len(numbers) / registry.size, bool(low.any())
     )
-    ids = roster.ids(numbers.tolist())
+    ids = registry.ids(numbers.tolist())
     return Plan(
         samples=ids,
         groups=groups,
-        numbering="the ids given at training" if roster.keyed else "positions in the dataset beneath any Subset",
-        steps=np.searchsorted(line, hit).tolist(),
-        total_steps=len(line),
+        numbering="the ids given at training" if registry.keyed else "positions in the dataset beneath any Subset",
+        steps=np.searchsorted(lineage, hit).tolist(),
+        total_steps=len(lineage),
         share=share,
         batch_mates=mates,
         bytes_to_read=to_read,
         coverage=dict(zip(ids, coverage.tolist(), strict=True)),
-        already_applied=roster.ids(numbers[served].tolist()),
+        already_applied=registry.ids(numbers[served].tolist()),
         recommended=recommended,
         advice=advice,
         warnings=warnings,
         numbers=numbers,
-        line=line,
+        lineage=lineage,
         visits=(serials[usable], samples[usable]),
         held=np.unique(rows["serial"]),
         first_serial=int(serials[0]) if len(serials) else manifest.steps,
-        training_steps=int((index.steps()["kind"][line] == TRAINING).sum()),
+        training_steps=int((index.steps()["kind"][lineage] == TRAINING).sum()),
         obstacle=obstacle,
     )
 
 
 def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
-    shared = np.zeros(store.roster.size, dtype=bool)
+    shared = np.zeros(store.registry.size, dtype=bool)
     for chunk in store.index:
         is_hit = np.isin(chunk.first + np.arange(len(chunk.steps)), hit)
         shared[chunk.samples[np.repeat(is_hit, chunk.steps["samples"])]] = True

@@ -13,15 +13,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.frameworks import evaluating, own_randomness
+from lightning_amnesia.frameworks import evaluating, isolate_rng
 from lightning_amnesia.recording import internals
 from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import Snapshot
-from lightning_amnesia.store.roster import listed
-from lightning_amnesia.unlearning.aside import mute, training_loss
-from lightning_amnesia.unlearning.job import Job
+from lightning_amnesia.store.registry import listed
+from lightning_amnesia.unlearning.context import Context
+from lightning_amnesia.unlearning.loss import mute, training_loss
 from lightning_amnesia.unlearning.retained import Source
 
 _FLOOR = 0.01  # of the gradient's own square, added to Adam's second moment: keeps a share finite where that is tiny
@@ -32,23 +32,23 @@ _WORN = 0.5
 class Replay:
     """Runs inside a Trainer, so that `training_step` finds everything that it expects."""
 
-    def __init__(self, module: Any, job: Job, source: Source) -> None:
-        draft, plan = job.draft, job.plan
+    def __init__(self, module: Any, context: Context, source: Source) -> None:
+        transaction, plan = context.transaction, context.plan
         self.trainer, self.module, self.source = module.trainer, module, source
-        self.draft, self.plan, self.original = draft, plan, job.original
-        self.job, self._damping = job, 1.0
+        self.transaction, self.plan, self.original = transaction, plan, context.original
+        self.context, self._damping = context, 1.0
         self._retained: Any = None
         self.worn = False
         self.total: dict[str, Tensor] = {}
         self.parameters = parameters_of(self.module)
         self.buffers = {internals.plain_name(name): buffer for name, buffer in self.module.named_buffers()}
-        on_line = set(plan.line.tolist())
-        self.snapshots = [snapshot for snapshot in draft.manifest.snapshots if snapshot.serial in on_line]
+        on_lineage = set(plan.lineage.tolist())
+        self.snapshots = [snapshot for snapshot in transaction.manifest.snapshots if snapshot.serial in on_lineage]
         self._gradients: dict[int, dict[str, Tensor]] = {}  # by optimiser
         missing = source.gather(np.unique(plan.visits[1]))
         if len(missing):
             raise RequestError(
-                f"Samples {listed(draft.roster.ids(missing.tolist()))} are gone from the data, and a snapshot store "
+                f"Samples {listed(transaction.registry.ids(missing.tolist()))} are gone from the data, and a snapshot store "
                 "needs them once more: unlearn first and delete afterwards. Put them back, or use method='retrain'."
             )
 
@@ -58,20 +58,20 @@ class Replay:
         summed = None
         with self._borrowed():
             for snapshot, (before, after) in tqdm(work, "Recomputing", unit="snapshot", delay=1, disable=not progress):
-                state = snapshots.read(self.draft.folder, self.draft.manifest, snapshot)
+                state = snapshots.read(self.transaction.folder, self.transaction.manifest, snapshot)
                 self._load(state)
                 self._damping = 1.0
                 if snapshot.gradient and before + after:
                     self._damping = min(1.0, snapshot.gradient / (self._settle() or snapshot.gradient)) ** _DAMPING
                     self.worn |= self._damping < _WORN
-                elif snapshot.gradient is None and self.job.commit and (self.total or before):
+                elif snapshot.gradient is None and self.context.commit and (self.total or before):
                     snapshot.gradient = self._settle()
                     self._load(snapshots.State({}, state.buffers, {}))
                 if summed is None and before + after:
                     summed = self._loss_is_a_sum((before + after)[0][0])
-                self._add_shares(before, state, bool(summed))
+                self._add_updates(before, state, bool(summed))
                 on_snapshot(snapshot, state)
-                self._add_shares(after, state, bool(summed))
+                self._add_updates(after, state, bool(summed))
                 del state
 
     def _settle(self) -> float:
@@ -80,15 +80,15 @@ class Replay:
         A snapshot that earlier requests have changed fits every sample worse, and so gives gradients that are too
         large. Left alone, each request would feed on the damage of the one before.
         """
-        frozen = set(self.draft.manifest.training.get("eval_mode", ()))
+        frozen = set(self.transaction.manifest.training.get("eval_mode", ()))
         norms = {
             part: part.momentum
             for name, part in self.module.named_modules()
             if internals.is_batch_norm(part) and internals.plain_name(name) not in frozen
         }
-        with own_randomness(self.job.seed):
+        with isolate_rng(self.context.seed):
             if self._retained is None:
-                self._retained = next(iter(self.source.loader(1, 0, 1, self.job.seed)))
+                self._retained = next(iter(self.source.loader(1, 0, 1, self.context.seed)))
             try:
                 for part in norms:
                     part.training, part.momentum = True, 1.0
@@ -100,21 +100,21 @@ class Replay:
 
     def _visits(self) -> list[tuple[list[Any], list[Any]]]:
         """For each snapshot, the visits nearest to it, before and after: (sample, step, weight by slot)."""
-        index = Index(self.draft.folder, self.draft.manifest)
+        index = Index(self.transaction.folder, self.transaction.manifest)
         steps, (serials, samples) = index.steps(), index.visits(np.unique(self.plan.visits[1]))
         by_serial = defaultdict(list)
         for serial, sample in zip(serials.tolist(), samples.tolist(), strict=True):
             by_serial[serial].append(sample)
         taken = np.array([snapshot.serial for snapshot in self.snapshots])
         visits: list[tuple[list[Any], list[Any]]] = [([], []) for _ in taken]
-        for serial, reach, intake in index.reaches(self.plan.line, np.unique(self.plan.visits[0])):
+        for serial, reach, intake in index.reaches(self.plan.lineage, np.unique(self.plan.visits[0])):
             place = int(np.abs(taken - serial).argmin())
             visits[place][int(serial > taken[place])].extend(
                 (sample, steps[serial], reach * intake) for sample in by_serial[serial]
             )
         return visits
 
-    def _add_shares(self, visits: list[Any], state: snapshots.State, summed: bool) -> None:
+    def _add_updates(self, visits: list[Any], state: snapshots.State, summed: bool) -> None:
         """Samples with the same number of visits have about the same weight, so they can share a backward pass."""
         weights: dict[int, list[np.ndarray]] = defaultdict(list)
         for sample, step, weight in visits:
@@ -129,7 +129,7 @@ class Replay:
                 weight = np.mean([np.sum(weights[sample], 0) for sample in samples[start : start + size]], 0)
                 start, count = start + size, 1 if summed else size
                 self._backward(batch)
-                for slot, (optimizer, name) in enumerate(self.draft.manifest.slots[: len(weight)]):
+                for slot, (optimizer, name) in enumerate(self.transaction.manifest.slots[: len(weight)]):
                     gradient = self._gradients.get(optimizer, {}).get(name)
                     if gradient is None or not weight[slot]:
                         continue
@@ -194,15 +194,17 @@ class Replay:
                 part.training = isinstance(part, torch.nn.RNNBase)  # cuDNN's have no backward pass in eval mode
             stack.callback(self._load, own)
             mute(module, stack)
-            shadows = []
+            patches = []
             if not module.automatic_optimization:
-                shadows.append(internals.Shadow(module, "manual_backward", self._manual_backward))
+                patches.append(internals.MethodPatch(module, "manual_backward", self._manual_backward))
                 wrapped = module.optimizers()
                 for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
                     step = lambda _, closure=None, number=number, **__: self._manual_step(number, closure)  # noqa: E731
-                    shadows += [internals.Shadow(owner, "step", step) for owner in (optimizer, optimizer.optimizer)]
+                    patches += [
+                        internals.MethodPatch(owner, "step", step) for owner in (optimizer, optimizer.optimizer)
+                    ]
                 schedulers = (config.scheduler for config in self.trainer.lr_scheduler_configs)
-                shadows += [internals.Shadow(scheduler, "step", lambda *_, **__: None) for scheduler in schedulers]
-            for shadow in shadows:
-                stack.callback(shadow.undo)
+                patches += [internals.MethodPatch(scheduler, "step", lambda *_, **__: None) for scheduler in schedulers]
+            for patch in patches:
+                stack.callback(patch.undo)
             yield

@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.recording import datasets, internals, probes
-from lightning_amnesia.recording.samples import NOT_CHECKED, Naming, check_unique, ids_in
-from lightning_amnesia.store.draft import Draft
+from lightning_amnesia.recording.samples import NOT_CHECKED, SampleIds, check_unique, ids_in
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.unlearning.relabel import copies_for
 
 _UNCHECKED = "No row of the data could be compared with training, so we trusted that positions have not shifted."
@@ -22,46 +22,51 @@ _NOTHING_LEFT = "No training sample is left once the forgotten ones are out. Pas
 
 
 def open_sources(
-    loaders: list[Any], naming: Naming, draft: Draft, excluded: set[int], untrained: np.ndarray
+    loaders: list[Any], ids: SampleIds, transaction: Transaction, excluded: set[int], untrained: np.ndarray
 ) -> list["Source"]:
     """One source per loader. Refuses data whose samples we cannot name with certainty."""
-    if naming.ids_from_batch is not None:
+    if ids.ids_from_batch is not None:
         if len(loaders) > 1:
             raise RequestError("With ids_from_batch, repair needs a single loader. Pass one that gives whole batches.")
-        return [Stream(loaders[0], naming, draft, excluded)]
+        return [Stream(loaders[0], ids, transaction, excluded)]
     if opaque := [reason for reason in map(internals.why_opaque, loaders) if reason]:
         raise RequestError(f"Cannot see into `data`: {opaque[0]}. Pass the training DataLoader, or ids_from_batch=...")
     positions = datasets.Positions(loaders)
-    if naming.sample_ids is not None:
-        check_unique(naming.sample_ids)
-        if len(naming.sample_ids) != positions.size:
+    if ids.sample_ids is not None:
+        check_unique(ids.sample_ids)
+        if len(ids.sample_ids) != positions.size:
             raise RequestError(
-                f"sample_ids has {len(naming.sample_ids):,} ids, but the dataset beneath any Subset has "
+                f"sample_ids has {len(ids.sample_ids):,} ids, but the dataset beneath any Subset has "
                 f"{positions.size:,} rows. Give one id per row of the data as it is today."
             )
-        if not any(key in draft.roster for key in naming.sample_ids):
+        if not any(key in transaction.registry for key in ids.sample_ids):
             raise RequestError("The store knows none of sample_ids. Give ids of the type and form used at training.")
-        numbers = draft.roster.enrol(naming.sample_ids)
-    elif draft.roster.keyed:
+        numbers = transaction.registry.enrol(ids.sample_ids)
+    elif transaction.registry.keyed:
         raise RequestError("This store knows its samples by id. Pass sample_ids=..., the ids of `data` as it is today.")
     elif positions.ambiguous:
         raise RequestError("`data` draws from several base datasets. Pass sample_ids=..., one per row, end to end.")
     else:
         numbers = np.arange(positions.size)
     by_loader = [numbers[known] for known in positions.maps]
-    checked = _check_rows(loaders, by_loader, positions.size, naming, draft, excluded)
+    checked = _check_samples(loaders, by_loader, positions.size, ids, transaction, excluded)
     sources: list[Source] = [Indexed(*pair, excluded, untrained) for pair in zip(loaders, by_loader, strict=True)]
     sources[0].doubt = None if checked else _UNCHECKED
     return sources
 
 
-def _check_rows(
-    loaders: list[Any], numbers: list[np.ndarray], size: int, naming: Naming, draft: Draft, excluded: set[int]
+def _check_samples(
+    loaders: list[Any],
+    numbers: list[np.ndarray],
+    size: int,
+    ids: SampleIds,
+    transaction: Transaction,
+    excluded: set[int],
 ) -> bool:
     """Raises if the rows are not what their ids or positions say. Returns whether anything vouches for them."""
-    recorded, by_id, compared = draft.manifest.dataset, naming.sample_ids is not None, 0
+    recorded, by_id, compared = transaction.manifest.dataset, ids.sample_ids is not None, 0
     reason = None if by_id else probes.why_resized(recorded, size)
-    if not reason and naming.check_data:
+    if not reason and ids.check_data:
         compared, differing = probes.compare(recorded.get("probes", []), loaders, numbers, excluded)
         reason = probes.why_changed(compared, differing, by_id)
     if reason:
@@ -97,7 +102,7 @@ class Source:
     def once_and_twice(self, number: int) -> tuple[Any, Any]:
         """A batch of this sample, and one with the very same values twice if such a batch can be made."""
         batch = next(self.batches_of([number]))[1]
-        doubled = select_rows(batch, [0, 0], 1)
+        doubled = select_samples(batch, [0, 0], 1)
         return batch, next(self.batches_of([number, number]))[1] if doubled is None else doubled
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
@@ -213,12 +218,12 @@ def _undistributed(sampler: Any) -> Any:
 class Stream(Source):
     """A loader that we cannot see into: its batches are cut after they are made."""
 
-    def __init__(self, loader: Any, naming: Naming, draft: Draft, excluded: set[int]) -> None:
-        assert naming.ids_from_batch is not None
-        self.original, self.how, self.roster = loader, naming.ids_from_batch, draft.roster
-        self.excluded = set(self.roster.ids(excluded))
+    def __init__(self, loader: Any, ids: SampleIds, transaction: Transaction, excluded: set[int]) -> None:
+        assert ids.ids_from_batch is not None
+        self.original, self.how, self.registry = loader, ids.ids_from_batch, transaction.registry
+        self.excluded = set(self.registry.ids(excluded))
         self._samples: dict[int, Any] = {}
-        self._enrolled = self.roster.size
+        self._enrolled = self.registry.size
         self._recognised: bool | None = None
 
     def confirm(self) -> None:
@@ -228,18 +233,18 @@ class Stream(Source):
             )
 
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
-        self.excluded -= set(self.roster.ids(numbers.tolist()))
+        self.excluded -= set(self.registry.ids(numbers.tolist()))
 
     def __iter__(self) -> Iterator[Any]:
         empty = True
         for batch in (batch for batch in self.original if batch is not None):
             ids = ids_in(batch, self.how)
             self._recognised = self._recognised or any(
-                key in self.roster and self.roster.numbers([key])[0] < self._enrolled for key in ids
+                key in self.registry and self.registry.numbers([key])[0] < self._enrolled for key in ids
             )
             kept = [row for row, key in enumerate(ids) if key not in self.excluded]
             if len(kept) < len(ids):  # a batch that cannot be cut is left out whole
-                batch = select_rows(batch, kept, len(ids)) if len(kept) > 1 else None
+                batch = select_samples(batch, kept, len(ids)) if len(kept) > 1 else None
             if batch is not None:
                 empty = False
                 yield batch
@@ -252,12 +257,12 @@ class Stream(Source):
         return _Epochs(lambda _: islice(chain.from_iterable(repeat(self)), batches), batches)
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        wanted = dict(zip(self.roster.ids(numbers.tolist()), numbers.tolist(), strict=True))
+        wanted = dict(zip(self.registry.ids(numbers.tolist()), numbers.tolist(), strict=True))
         for batch in (batch for batch in self.original if batch is not None):
             ids = ids_in(batch, self.how)
             for row, key in enumerate(ids):
                 if key in wanted:
-                    sample = batch if len(ids) == 1 else select_rows(batch, [row], len(ids))
+                    sample = batch if len(ids) == 1 else select_samples(batch, [row], len(ids))
                     if sample is None:
                         raise RequestError("Cannot cut one sample out of a batch. Pass data with a batch size of 1.")
                     self._samples[wanted.pop(key)] = sample
@@ -283,7 +288,7 @@ class _Epochs:
         yield from self.make(self.epoch)
 
 
-def select_rows(batch: Any, rows: list[int], size: int) -> Any:
+def select_samples(batch: Any, rows: list[int], size: int) -> Any:
     """These rows of every field, or None unless every field plainly has one row per sample."""
     if isinstance(batch, (Tensor, np.ndarray)):
         return batch[torch.tensor(rows) if isinstance(batch, Tensor) else rows] if batch.shape[:1] == (size,) else None
@@ -291,7 +296,7 @@ def select_rows(batch: Any, rows: list[int], size: int) -> Any:
         return type(batch)(batch[row] for row in rows) if len(batch) == size else None
     if not isinstance(batch, (Mapping, list, tuple)):
         return None
-    parts = [select_rows(part, rows, size) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
+    parts = [select_samples(part, rows, size) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
     if any(part is None for part in parts):
         return None
     if isinstance(batch, Mapping):

@@ -37,7 +37,7 @@ _GROWTH = (0.7, 1.25)  # for small and for large requests
 SNAPSHOT_PART = 0.3
 
 
-def hit_share(plan: Plan, manifest: Manifest) -> float:
+def hit_fraction(plan: Plan, manifest: Manifest) -> float:
     """The share of the training's work that a request takes out. Rows take whole steps; snapshots take no mates."""
     return plan.share if manifest.keep == "steps" else 0.0
 

@@ -12,7 +12,7 @@ from lightning_amnesia.errors import AmnesiaWarning, RequestError
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.roster import as_ids
+from lightning_amnesia.store.registry import as_ids
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.plan import METHODS, Plan, make_plan, resolve
 
@@ -94,7 +94,7 @@ class Unlearner:
         """
         from lightning_amnesia.recording import internals
         from lightning_amnesia.recording.ranks import Ranks
-        from lightning_amnesia.recording.samples import Naming
+        from lightning_amnesia.recording.samples import SampleIds
         from lightning_amnesia.unlearning import fitting
         from lightning_amnesia.unlearning.request import Request, serve
 
@@ -102,7 +102,7 @@ class Unlearner:
         _check_fade(fade, method, repair)
         model = internals.uncompiled(model)
         fitting.check_model(model)
-        naming = Naming(
+        ids = SampleIds(
             None if sample_ids is None else as_ids(sample_ids, "sample_ids"), ids_from_batch, check_data=check_data
         )
         request = Request(
@@ -114,7 +114,7 @@ class Unlearner:
             repair=repair,
             strength=strength,
             fade=fade,
-            naming=naming,
+            ids=ids,
             metrics=metrics,
             trainer_kwargs=dict(trainer_kwargs or {}),
             commit=commit,

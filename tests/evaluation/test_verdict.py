@@ -9,7 +9,7 @@ import torch
 
 from lightning_amnesia import Verdict, audit
 from lightning_amnesia.evaluation.intervals import auc
-from lightning_amnesia.evaluation.likeness import Likeness
+from lightning_amnesia.evaluation.shift import DistributionShift
 from lightning_amnesia.evaluation.verdict import Evidence, decide
 
 from .task import CLASSES, FORGET, RETAIN, UNSEEN, ascend, draw, join, pick, retrained, sets, train, untouched
@@ -21,7 +21,7 @@ def simulate(forget, *, members=1.0, runs=200, unseen=1000):
     for _ in range(runs):
         others = rng.normal(size=unseen)
         control = auc(rng.normal(members, size=1000), others)
-        verdicts[decide([Evidence("loss", forget(rng), others, control)], Likeness())[0]] += 1 / runs
+        verdicts[decide([Evidence("loss", forget(rng), others, control)], DistributionShift())[0]] += 1 / runs
     return verdicts
 
 

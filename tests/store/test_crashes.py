@@ -55,7 +55,7 @@ def small():
 
 @pytest.mark.parametrize(("keep", "lasting"), [("steps", True), ("steps", False), ("snapshots", True)])
 def test_recording_keeps_every_step_up_to_the_last_checkpoint(tmp_path, keep, lasting, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.recording.callback._COMMIT_SHARE", 1e-9)  # the same operations every time
+    monkeypatch.setattr("lightning_amnesia.recording.callback._COMMIT_FRACTION", 1e-9)  # the same operations every time
     monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
     for at in count(1):
         folder, witness = tmp_path / str(at), Witness()

@@ -7,20 +7,20 @@ from uuid import uuid4
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, snapshots
-from lightning_amnesia.store.format import ROW, SAMPLE, SCALING, STEP, TERM
-from lightning_amnesia.store.manifest import File, Manifest, Mark, Segment, Snapshot
-from lightning_amnesia.store.roster import Roster
+from lightning_amnesia.store.format import SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, Segment, Snapshot
+from lightning_amnesia.store.registry import SampleRegistry
 from lightning_amnesia.store.segments import Written
 
 Term = tuple[int, int, float, float, float, float]  # (first slot, count, beta, lead, carry, intake)
 
 
-class Draft:
+class Transaction:
     """Plain data, so that it can travel to the processes of a distributed run and back."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
-        self.roster = Roster.load(folder, manifest)
+        self.registry = SampleRegistry.load(folder, manifest)
         self.pending_pairs = 0
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
         self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
@@ -66,11 +66,11 @@ class Draft:
         self.pending_pairs += len(samples)
         manifest.head = serial
 
-    def add_mark(self, weights: str, clock: int, altered: bool = False) -> None:
+    def add_known_weights(self, weights_hash: str, logger_step: int, altered: bool = False) -> None:
         manifest = self.manifest
-        mark = Mark(weights, manifest.head, len(manifest.requests), clock, altered)
-        if not manifest.marks or manifest.marks[-1] != mark:
-            manifest.marks.append(mark)
+        known = KnownWeights(weights_hash, manifest.head, len(manifest.requests), logger_step, altered)
+        if known not in manifest.known_weights[-1:]:
+            manifest.known_weights.append(known)
 
     def write_snapshot(self, serial: int, state: snapshots.State) -> Snapshot:
         return snapshots.write(self.new_path("snapshot", serial, "h5"), serial, state)
@@ -78,7 +78,7 @@ class Draft:
     def seal(self, segments: Iterable[Written]) -> None:
         """Write the pending steps and roster changes, and enter them and `segments` in the manifest."""
         manifest = self.manifest
-        if changes := self.roster.take_changes():
+        if changes := self.registry.take_changes():
             path = self.new_path("roster", len(manifest.rosters), "json")
             manifest.rosters.append(File(path.name, *disk.write_file(path, [changes])))
         if not self._steps:
@@ -98,7 +98,7 @@ class Draft:
             {
                 "steps": [np.array(self._steps, STEP)],
                 "samples": [np.concatenate(self._samples).astype(SAMPLE)],
-                "rows": [np.array(sorted(rows), ROW)],
+                "rows": [np.array(sorted(rows), UPDATE)],
                 "terms": [np.array(self._terms, TERM)],
                 "scalings": [np.array(self._scalings, SCALING)],
             }

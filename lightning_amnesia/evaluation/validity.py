@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc
-from lightning_amnesia.evaluation.likeness import OVERLAP
 from lightning_amnesia.evaluation.observation import Outputs, Samples
+from lightning_amnesia.evaluation.shift import OVERLAP
 
 RESIDUAL_BAND = 0.25
 
@@ -15,8 +15,8 @@ def about_samples(samples: Mapping[str, Samples]) -> Iterator[str]:
     """Sets that overlap look alike whatever the model knows, and repeats make intervals too narrow."""
     keys = {name: found.keys for name, found in samples.items() if found.keys is not None}
     for first, second in (("forget", "unseen"), ("unseen", "forget"), ("unseen", "retain"), ("forget", "retain")):
-        if first in keys and second in keys and (share := np.isin(keys[first], keys[second]).mean()) > OVERLAP:
-            yield f"{share:.0%} of `{first}` is also in `{second}`. Pass sets that do not overlap."
+        if first in keys and second in keys and (fraction := np.isin(keys[first], keys[second]).mean()) > OVERLAP:
+            yield f"{fraction:.0%} of `{first}` is also in `{second}`. Pass sets that do not overlap."
     for name in ("forget", "unseen"):
         if name in keys and (distinct := len(np.unique(keys[name]))) < 0.8 * len(keys[name]):
             yield f"`{name}` has only {distinct} distinct samples in {len(keys[name])}. Pass each sample once."

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_amnesia.frameworks import own_randomness
+from lightning_amnesia.frameworks import isolate_rng
 from lightning_amnesia.recording import internals
 
 
 def mute(module: Any, stack: ExitStack) -> None:
     """Until `stack` closes, the module logs nothing."""
     for name in ("log", "log_dict"):
-        stack.callback(internals.Shadow(module, name, lambda *_, **__: None).undo)
+        stack.callback(internals.MethodPatch(module, name, lambda *_, **__: None).undo)
 
 
 def training_loss(module: Any, batch: Any) -> Tensor | None:
@@ -23,10 +23,10 @@ def training_loss(module: Any, batch: Any) -> Tensor | None:
     return output.get("loss") if isinstance(output, dict) else output
 
 
-def glance(module: Any, batch: Any) -> float:
+def probe_loss(module: Any, batch: Any) -> float:
     """A batch's loss, or NaN, leaving the batch, the buffers and the generators as they are. Automatic optimisation."""
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with ExitStack() as stack, own_randomness():
+    with ExitStack() as stack, isolate_rng():
         mute(module, stack)
         loss = training_loss(module, copy.deepcopy(batch))
     for buffer, values in buffers:

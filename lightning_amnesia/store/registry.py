@@ -49,7 +49,7 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
 
 
-class Roster:
+class SampleRegistry:
     """Numbers every sample of a store. Under position numbering, a sample's number is its id."""
 
     def __init__(self, numbering: str) -> None:
@@ -63,17 +63,17 @@ class Roster:
         self._unsaved: dict[str, Any] = {}
 
     @classmethod
-    def load(cls, folder: Path, manifest: Manifest) -> "Roster":
-        roster = cls(manifest.numbering)
+    def load(cls, folder: Path, manifest: Manifest) -> "SampleRegistry":
+        registry = cls(manifest.numbering)
         for file in manifest.rosters:
             change = json.loads(file.read(folder))
-            roster.enrol(change.get("keys", []))
-            roster.size = change.get("size", roster.size)
-            roster.label(change.get("groups", []))
-            roster.watched.update(change.get("watched", []))
-            roster.watch_all |= change.get("watch_all", False)
-        roster._unsaved = {}
-        return roster
+            registry.enrol(change.get("keys", []))
+            registry.size = change.get("size", registry.size)
+            registry.label(change.get("groups", []))
+            registry.watched.update(change.get("watched", []))
+            registry.watch_all |= change.get("watch_all", False)
+        registry._unsaved = {}
+        return registry
 
     def take_changes(self) -> bytes | None:
         """What is new since the last call, as the next roster file."""

@@ -40,12 +40,12 @@ def _chunks(manifest: Manifest, layout: int, total: dict[str, Tensor]) -> list[_
     return chunks
 
 
-def sum_rows(
-    folder: Path, manifest: Manifest, rows: np.ndarray, factors: Iterable[tuple[int, np.ndarray]]
+def sum_updates(
+    folder: Path, manifest: Manifest, updates: np.ndarray, factors: Iterable[tuple[int, np.ndarray]]
 ) -> dict[str, Tensor]:
     """The sum over (serial, factor by slot) of factor times that step's row, by parameter name, in float64."""
     parts = defaultdict(list)
-    for serial, *part in rows.tolist():
+    for serial, *part in updates.tolist():
         parts[serial].append(part)
     total: dict[str, Tensor] = {}
     chunks = cache(lambda layout: _chunks(manifest, layout, total))
@@ -54,11 +54,11 @@ def sum_rows(
         for number, place, checksum in parts[serial]:
             segment = manifest.segments[number]
             data = disk.read_span(
-                folder / segment.name, segment.size, segment.offset(place), segment.row_bytes, checksum
+                folder / segment.name, segment.size, segment.offset(place), segment.update_bytes, checksum
             )
-            row = torch.frombuffer(data, dtype=torch.uint8)
+            update = torch.frombuffer(data, dtype=torch.uint8)
             for first, values, pieces in chunks(segment.layout):
-                codecs.decode(row, first, values, manifest.codec)
+                codecs.decode(update, first, values, manifest.codec)
                 for slot, source, target in pieces:
                     target.add_(source, alpha=by_slot[slot])
     for name, flat in total.items():

@@ -8,19 +8,19 @@ from torch import Tensor
 
 from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
-from lightning_amnesia.recording.samples import Naming
-from lightning_amnesia.store.draft import Draft
+from lightning_amnesia.recording.samples import SampleIds
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.unlearning.plan import Plan
 
 
 @dataclass
-class Job:
+class Context:
     """Picklable, for strategies that spawn processes."""
 
     method: str
     plan: Plan
-    draft: Draft
-    naming: Naming
+    transaction: Transaction
+    ids: SampleIds
     excluded: set[int]  # this request's samples and those of all earlier ones
     untrained: np.ndarray  # samples that no step has held, and so a repair leaves out
     weights: str  # the hash of the model as it was given
@@ -30,7 +30,7 @@ class Job:
     default_steps: int
     strength: float | None
     fade: float | None
-    clock: int
+    logger_step: int
     seed: int
     commit: bool
     progress: bool
@@ -42,7 +42,7 @@ class Job:
 
 @dataclass
 class Outcome:
-    draft: Draft
+    transaction: Transaction
     steps: int = 0
     strength: float | None = None
     reason: str = ""

@@ -16,7 +16,7 @@ EXPECTED = 5  # a class counts as removed only if `retain` is large enough to ha
 
 
 @dataclass(frozen=True)
-class Likeness:
+class DistributionShift:
     """How the forget set differs from the unseen samples."""
 
     harder: bool = False  # a model that never saw them would score them lower: mislabelled samples, outliers
@@ -33,7 +33,7 @@ class Likeness:
 
 def compare(
     forget: Samples, retain: Samples, unseen: Samples, reference_margins: tuple[np.ndarray, np.ndarray] | None
-) -> Likeness:
+) -> DistributionShift:
     """Judge by the references' margins on forget and unseen samples, or else by the nearest retained samples."""
     removed: tuple[int, ...] = ()
     unmatched: tuple[int, ...] = ()
@@ -59,7 +59,7 @@ def compare(
     trained_on = (
         unseen.keys is not None and retain.keys is not None and np.isin(unseen.keys, retain.keys).mean() > OVERLAP
     )
-    return Likeness(harder, easier, removed, unmatched, bool(trained_on), weights)
+    return DistributionShift(harder, easier, removed, unmatched, bool(trained_on), weights)
 
 
 def class_weights(labels: np.ndarray, like: np.ndarray) -> np.ndarray:

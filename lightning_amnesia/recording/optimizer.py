@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_amnesia.recording.attribution import Level, Terms, rule_for
-from lightning_amnesia.recording.encoder import RowEncoder
+from lightning_amnesia.recording.encoder import UpdateEncoder
 from lightning_amnesia.recording.internals import local_part
 from lightning_amnesia.recording.weights import is_first_copy, shard_start
-from lightning_amnesia.store.segments import Lane, RowWriter
+from lightning_amnesia.store.segments import Lane, UpdateWriter
 
 
 class Member(NamedTuple):
@@ -18,16 +18,16 @@ class Member(NamedTuple):
     group: dict[str, Any]
 
 
-class Follower:
+class OptimizerRecorder:
     """Makes a step's terms, and its row if it is wanted. Frozen parameters are in neither."""
 
-    def __init__(self, number: int, optimizer: Any, plain: bool, rows: RowWriter, rank: int) -> None:
-        self.number, self.optimizer, self.rows, self.rank = number, optimizer, rows, rank
+    def __init__(self, number: int, optimizer: Any, plain: bool, writer: UpdateWriter, rank: int) -> None:
+        self.number, self.optimizer, self.writer, self.rank = number, optimizer, writer, rank
         self.rule = rule_for(optimizer, plain)
         self.members: list[Member] = []
         self._momenta: list[Tensor | None] = []  # of each member, before this step
         self._mine: list[int] = []  # the members of which this rank writes a piece
-        self._output: tuple[Lane, RowEncoder] | None = None
+        self._output: tuple[Lane, UpdateEncoder] | None = None
         self._current: list[Tensor | None] | None = None  # the momenta whose levels the encoder holds
         self._wanted = False
 
@@ -41,7 +41,7 @@ class Follower:
         ]
         if [id(member.parameter) for member in members] != [id(member.parameter) for member in self.members]:
             if self._output:
-                self.rows.retire(self._output[0])
+                self.writer.retire(self._output[0])
             self._output = self._current = None
             self._mine = [
                 place
@@ -70,7 +70,7 @@ class Follower:
         if self._wanted and self._output:
             lane, encoder = self._output
             levels = [self._level_after(self.members[place], terms[place]) for place in self._mine]
-            self.rows.add(lane, serial, encoder.write_row(levels, self.rows.next_row(lane)))
+            self.writer.add(lane, serial, encoder.write_update(levels, self.writer.next_update(lane)))
             self._current = [self.rule.momentum(member.parameter) for member in self.members]
         return terms
 
@@ -85,9 +85,9 @@ class Follower:
             return None
         return level, 1.0 if self.rule.follows_weights(member.group) else terms.beta
 
-    def _make_output(self) -> tuple[Lane, RowEncoder]:
+    def _make_output(self) -> tuple[Lane, UpdateEncoder]:
         mine = [self.members[place] for place in self._mine]
         layout = tuple((self.number, name, shard_start(p), local_part(p).numel()) for name, p, _ in mine)
         device = mine[0].parameter.device
-        encoder = RowEncoder([piece[3] for piece in layout], self.rows.codec, device)
-        return self.rows.lane(layout, pinned=device.type == "cuda"), encoder
+        encoder = UpdateEncoder([piece[3] for piece in layout], self.writer.codec, device)
+        return self.writer.lane(layout, pinned=device.type == "cuda"), encoder
