@@ -1,5 +1,8 @@
 """Everything that the package raises or warns."""
 
+from contextlib import suppress
+from typing import Any, NamedTuple
+
 
 class AmnesiaError(Exception):
     """Base of all our errors. The message names the cause and the remedy."""
@@ -26,4 +29,32 @@ class StoreBusyError(StoreError):
 
 
 class AmnesiaWarning(UserWarning):
-    """Base of all our warnings."""
+    """Base of all our warnings. `code` names the kind, and stays the same when the wording changes."""
+
+    def __init__(self, message: str = "", code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Notice(NamedTuple):
+    """A warning on a plan or a receipt."""
+
+    code: str
+    text: str
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """A failure of the user's code or of a library. It stays an instance of its own class, for those who catch that."""
+    message = (
+        f"The request failed, and nothing has changed: {type(error).__name__}: {error}\nThe traceback shows where. "
+        "A request runs the module's hooks and steps as training did, so check that the model, `data` and "
+        "trainer_kwargs are those of the recorded run."
+    )
+
+    def reduce(_: Exception) -> tuple[Any, ...]:
+        return RequestError, (message,)
+
+    with suppress(TypeError):  # some classes cannot be subclassed
+        members = {"__str__": Exception.__str__, "__reduce__": reduce, "__init__": Exception.__init__}
+        return type("RequestError", (RequestError, type(error)), members | {"__module__": __name__})(message)
+    return RequestError(message)

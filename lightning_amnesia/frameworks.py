@@ -1,10 +1,12 @@
 """What lets one callback serve both `lightning.pytorch` and `pytorch_lightning` without disturbing a run."""
 
+import logging
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 import numpy as np
@@ -19,19 +21,33 @@ rank_zero.log = _log  # importing a namespace moves Lightning's messages to its 
 NAMESPACES = (lightning.pytorch, pytorch_lightning)
 
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """A callback that the Trainers of both namespaces accept."""
+if TYPE_CHECKING:  # the two namespaces are copies of each other, so one stands for both in annotations
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that the Trainers of both namespaces accept."""
 
 
-def namespace_of(thing: Any) -> ModuleType:
+def callback_types(*names: str) -> tuple[type, ...]:
+    """Lightning's callbacks of these names, from both namespaces, as far as this version has them."""
+    return tuple(
+        getattr(space.callbacks, name) for space in NAMESPACES for name in names if hasattr(space.callbacks, name)
+    )
+
+
+def namespace_of(thing: object) -> ModuleType:
     """The namespace that a LightningModule or Trainer belongs to."""
     classic = isinstance(thing, (pytorch_lightning.LightningModule, pytorch_lightning.Trainer))
     return pytorch_lightning if classic else lightning.pytorch
 
 
 @contextmanager
-def isolate_rng(seed: int | None = None) -> Iterator[None]:
-    """Put the global random generators back afterwards; with `seed`, start from that seed."""
+def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
+    """Put the global random generators back afterwards, and a `loader`'s own. With `seed`, start from that seed."""
+    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    generators = (getattr(owner, "generator", None) for owner in (loader, *samplers))
+    states = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     try:
@@ -46,6 +62,24 @@ def isolate_rng(seed: int | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """For our own Trainers: the user has seen Lightning's banners and tips once already."""
+    packages = "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
+    levels = {log: log.level for log in (logging.getLogger(f"{name}.utilities.rank_zero") for name in packages)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning\.")
+        try:
+            for log in levels:
+                log.setLevel(logging.WARNING)
+            yield
+        finally:
+            for log, level in levels.items():
+                log.setLevel(level)
 
 
 @contextmanager

@@ -179,3 +179,10 @@ def throw(error):
         raise error
 
     return action
+
+
+def reloaded(model):
+    """As a new process would have it: the weights, and no Trainer."""
+    new = type(model)(**model.hparams)
+    new.load_state_dict(model.state_dict())
+    return new

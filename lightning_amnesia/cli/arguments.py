@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
+from lightning_amnesia.unlearning.methods import METHODS
+
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store
   1  refused: nothing changed   5  not confirmed: nothing changed
@@ -52,7 +54,7 @@ def build_parser() -> ArgumentParser:
     forget.add_argument("--sample-ids", metavar=_IMPORT, help="the ids of the data's rows as they are today")
     forget.add_argument("--ids-from-batch", metavar=_IMPORT, help="the function that training read its ids with")
     forget.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
-    forget.add_argument("--method", choices=("amnesiac", "relabel", "finetune", "retrain"), default="amnesiac")
+    forget.add_argument("--method", choices=list(METHODS), default="amnesiac")
     forget.add_argument("--repair", type=float, help="the share of the training steps to train on for")
     forget.add_argument("--strength", type=float, help="the share of the recorded sum to subtract")
     forget.add_argument("--fade", type=float, help="how far the repair shrinks the layers for a while; 0: not at all")

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_amnesia.cli.arguments import build_parser
@@ -14,6 +15,7 @@ from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.registry import Id
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.unlearning.methods import METHODS
 from lightning_amnesia.unlearning.plan import resolve
 from lightning_amnesia.unlearning.unlearner import Unlearner
 
@@ -77,10 +79,10 @@ def _forget(args: Namespace) -> Answer:
     _require_model(args, checkpoint)
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
-    recipe = Recipe(args.model, args.config)
+    recipe, method = Recipe(args.model, args.config), METHODS[args.method]
     model, data = recipe.trained(checkpoint), recipe.data(args.data)
     if not args.yes:
-        if args.method == "amnesiac":
+        if method.subtracts:
             print(unlearner.plan(ids, groups=groups, model=model))
         _confirm(f"Apply method={args.method!r} to {count:,} samples and erase their rows? This cannot be undone.")
     receipt = unlearner.unlearn(
@@ -97,7 +99,7 @@ def _forget(args: Namespace) -> Answer:
         sample_ids=args.sample_ids and made(args.sample_ids),
         ids_from_batch=args.ids_from_batch and imported(args.ids_from_batch),
         predict=args.predict and imported(args.predict),
-        model_factory=lambda: recipe.untrained(checkpoint),
+        model_factory=partial(recipe.untrained, checkpoint) if "model_factory" in method.options else None,
         trainer_kwargs={"accelerator": args.accelerator} if args.accelerator else None,
     )
     return Answer(str(receipt), receipt.to_dict())

@@ -15,11 +15,12 @@ from lightning_amnesia.evaluation.fitting import fine_tuned_copy
 from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
 from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import rate_attack
-from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, observe, undisturbed
+from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, observe
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, decide
+from lightning_amnesia.frameworks import isolate_rng
 
 Results = dict[str, Outputs]  # of one model, by the name of the set
 CLASS_SLACK = 0.05  # the accuracy on a removed class, above the references', that is put down to chance
@@ -74,7 +75,7 @@ def audit(
     sets: dict[str, Any] = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
     samples, results = _score(sets, models, predict, shadows is not None, progress)
     if comeback:
-        with undisturbed(retain, seed), torch.enable_grad():
+        with isolate_rng(seed, retain), torch.enable_grad():
             copy = fine_tuned_copy(model, retain, comeback, {"enable_progress_bar": progress, **(trainer_kwargs or {})})
         results |= _score(sets, {"after comeback": copy}, predict, False, progress)[1]
     case = _Case(samples, results, alpha)

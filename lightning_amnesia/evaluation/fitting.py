@@ -1,16 +1,18 @@
 """Training a throwaway model in a Trainer that leaves nothing behind."""
 
-import logging
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of
+from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning
+from lightning_amnesia.internals.patch import MethodPatch, do_nothing
+from lightning_amnesia.internals.trainers import set_root_folder
 
 _QUIET = {
     "devices": 1,
@@ -39,7 +41,7 @@ class _Batches:
 class _WithoutValidation(Callback):
     """Lets a scheduler that watches a validation metric go without it."""
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for config in trainer.lr_scheduler_configs:
             config.strict = False
 
@@ -53,20 +55,10 @@ def fit_quietly(model: Any, batches: Iterable[Any], trainer_kwargs: Mapping[str,
     options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _WithoutValidation()]
     if not model.training:
         model.train()
-    model.configure_callbacks = list
-    names = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
-    levels = {log: log.level for log in (logging.getLogger(f"{name}.utilities.rank_zero") for name in names)}
-    try:
-        for log in levels:
-            log.setLevel(logging.WARNING)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(does not have many workers|no `val_dataloader`|LeafSpec).*")
-            trainer = namespace_of(model).Trainer(**options)
-            trainer.fit(model, _Batches(batches) if isinstance(batches, Sequence) else batches)
-    finally:
-        del model.configure_callbacks
-        for log, level in levels.items():
-            log.setLevel(level)
+    with quiet_lightning(), MethodPatch(model, "configure_callbacks", do_nothing), TemporaryDirectory() as scratch:
+        trainer = namespace_of(model).Trainer(**options)
+        set_root_folder(trainer, scratch)
+        trainer.fit(model, _Batches(batches) if isinstance(batches, Sequence) else batches)
     if trainer.global_step == 0:
         raise AmnesiaError("The Trainer took no optimiser step. Check the data and `trainer_kwargs`.")
 

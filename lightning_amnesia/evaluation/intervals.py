@@ -32,7 +32,7 @@ def normalised(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
 
 
 def percentiles(values: np.ndarray, among: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """The share of `among` that lies below each value, with ties counted as half."""
+    """The fraction of `among` that lies below each value, with ties counted as half."""
     order = np.argsort(among)
     below = np.concatenate([[0.0], np.cumsum(normalised(among, weights)[order])])
     left, right = np.searchsorted(among[order], values, "left"), np.searchsorted(among[order], values, "right")
@@ -90,14 +90,13 @@ def tail_excess(
 
 
 def proportion(hits: int, total: int, alpha: float = 0.05) -> Estimate:
-    """A share with its exact (Clopper-Pearson) interval."""
-    low = stats.beta.ppf(alpha / 2, hits, total - hits + 1) if hits else 0.0
-    high = stats.beta.isf(alpha / 2, hits + 1, total - hits) if hits < total else 1.0
+    """A fraction with its exact (Clopper-Pearson) interval."""
+    low, high = stats.binomtest(hits, total).proportion_ci(1 - alpha)
     return Estimate(hits / total, float(low), float(high))
 
 
 def tpr_at(members: np.ndarray, others: np.ndarray, fpr: float, alpha: float = 0.05) -> Estimate:
-    """The share of members found while accusing at most `fpr` of the others.
+    """The fraction of members found while accusing at most `fpr` of the others.
 
     Half of `alpha` goes to not knowing the threshold, and half to counting the members above it.
     """

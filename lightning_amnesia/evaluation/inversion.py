@@ -1,13 +1,13 @@
 """The paper's model inversion: rebuild a class's look from the model alone, and let another classifier score it."""
 
+import io
 import os
-import struct
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from tqdm.auto import trange
@@ -43,16 +43,9 @@ class Inversion:
 
     def png(self, columns: int = 12) -> bytes:
         """The grid as a PNG file's content."""
-        pixels = self.grid(columns).permute(1, 2, 0).numpy()
-        chunks = {
-            b"IHDR": struct.pack(">2I5B", pixels.shape[1], pixels.shape[0], 8, 2, 0, 0, 0),
-            b"IDAT": zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)),
-            b"IEND": b"",
-        }
-        return b"\x89PNG\r\n\x1a\n" + b"".join(
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-            for kind, data in chunks.items()
-        )
+        content = io.BytesIO()
+        Image.fromarray(self.grid(columns).permute(1, 2, 0).numpy()).save(content, "PNG")
+        return content.getvalue()
 
     def save(self, path: str | os.PathLike[str], columns: int = 12) -> Path:
         """Write the grid to a .png file."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torchmetrics import MeanMetric
 
@@ -43,26 +44,20 @@ class ForgettingMetrics(Callback):
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """`forget_loss` and `retain_loss`, and for tasks with classes `forget_accuracy` and `retain_accuracy`."""
         values: dict[str, float] = {}
-        with isolate_rng(seed=0), evaluating(model):
+        with evaluating(model):
             for name, batches in self.sets.items():
                 values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches).items()}
         return values
 
     def _measure(self, model: nn.Module, name: str, batches: Iterable[Any]) -> dict[str, float]:
-        # A loader may share its generator with the training loader, or be the training loader.
-        generators = (getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None)))
-        states = [(generator, generator.get_state()) for generator in generators if generator is not None]
         means: dict[str, MeanMetric] = {}
-        try:
+        with isolate_rng(0, batches):  # it may share its generator with the training loader, or be that loader
             for scores in score_batches(model, batches, self.predict):
                 for key, values in (("accuracy", scores.correct), ("loss", scores.loss)):
                     if values is not None:
                         if key not in means:
                             means[key] = MeanMetric(sync_on_compute=False)
                         means[key].update(values.nan_to_num(nan=float("inf"), posinf=float("inf")).cpu())
-        finally:
-            for generator, state in states:
-                generator.set_state(state)
         if not means:
             raise AmnesiaError(f"The `{name}` loader gave no batch. Give it at least one sample.")
         return {key: float(mean.compute()) for key, mean in means.items()}
@@ -74,18 +69,18 @@ class ForgettingMetrics(Callback):
             logger.log_metrics({f"amnesia/{key}": value for key, value in values.items()}, step=step)
         return values
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loggers, self._logged_step = list(trainer.loggers), trainer.global_step
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.every_n_steps and trainer.global_step - self._logged_step >= self.every_n_steps:
             self._log_training(trainer, pl_module)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._logged_step:
             self._log_training(trainer, pl_module)
 
-    def _log_training(self, trainer: Any, pl_module: Any) -> None:
+    def _log_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged_step = trainer.global_step
         if trainer.loggers:
             with trainer.precision_plugin.forward_context():

@@ -1,14 +1,13 @@
 """Reading a set of samples once, and what each of several models makes of them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset
@@ -17,6 +16,7 @@ from tqdm.auto import tqdm
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, default_predict, scores_from, to_model
 from lightning_amnesia.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.tensors import copy_tensors
 
 SKETCH_SIZE = 256
 
@@ -51,25 +51,11 @@ def check_model(name: str, model: Any) -> None:
         raise AmnesiaError(f"`{name}` is a {type(model).__name__}. Pass a loaded torch module that has parameters.")
 
 
-@contextmanager
-def undisturbed(batches: Any, seed: int = 0) -> Iterator[None]:
-    """Read a loader without advancing the global random generators or its own."""
-    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
-    generators = (getattr(owner, "generator", None) for owner in (batches, getattr(batches, "sampler", None), sampler))
-    states = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
-    try:
-        with isolate_rng(seed):
-            yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
-
-
 def hold(name: str, batches: Iterable[Any]) -> list[Any]:
     """The batches in memory, so that later passes meet the same samples in the same order."""
     check_batches(name, batches)
-    with undisturbed(batches):
-        return [_copied(batch) for batch in batches]
+    with isolate_rng(0, batches):
+        return [copy_tensors(batch) for batch in batches]
 
 
 def observe(
@@ -86,13 +72,13 @@ def observe(
     facts: list[tuple[Any, ...]] = []
     results: list[list[tuple[Any, ...]]] = [[] for _ in models]
     with ExitStack() as stack:
-        stack.enter_context(undisturbed(batches))
+        stack.enter_context(isolate_rng(0, batches))
         stack.enter_context(torch.no_grad())
         for model in models:
             stack.enter_context(evaluating(model))
         for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
             for model, rows in zip(models, results, strict=True):
-                predicted = (predict or default_predict)(model, to_model(_copied(batch), model))
+                predicted = (predict or default_predict)(model, to_model(copy_tensors(batch), model))
                 scores = scores_from(predicted)
                 targets = None if isinstance(predicted, Tensor) else predicted[1]
                 classes = scores.correct is not None and targets is not None and targets.ndim == 1
@@ -121,10 +107,6 @@ def keys_of(batch: Any, size: int) -> Tensor | None:
         for index, digest in enumerate(digests):
             digest.update((rows[index] if real is None else rows[index][real[index]]).tobytes())
     return torch.tensor([digest.intdigest() >> 1 for digest in digests])
-
-
-def _copied(batch: Any) -> Any:
-    return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone())
 
 
 def _tensors(batch: Any) -> Iterator[Tensor]:

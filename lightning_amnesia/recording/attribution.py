@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from lightning_amnesia.recording.internals import local_part
+from lightning_amnesia.internals.tensors import local_part
 
 
 class Terms(NamedTuple):
@@ -62,7 +62,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return local_part(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1)
 
 
-def is_readable(optimizer: Any) -> bool:
+def is_readable(optimizer: Optimizer) -> bool:
     """Whether its update is that of torch's SGD, Adam or AdamW. A subclass with its own `step` may do anything."""
     step = unwrap(type(optimizer).step)  # torch wraps it on every subclass, for profiling
     return any(isinstance(optimizer, kind) and step is unwrap(kind.step) for kind in (SGD, Adam, AdamW))
@@ -71,7 +71,7 @@ def is_readable(optimizer: Any) -> bool:
 class PlainRule:
     """The paper's: a step's row is its diff."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
     def follows_weights(self, group: dict[str, Any]) -> bool:
@@ -119,7 +119,7 @@ class SGDRule(PlainRule):
 
 
 class AdamRule(PlainRule):
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._last: dict[Tensor, tuple[Tensor, int, float, float, float]] = {}  # momentum, step, rate, beta1, beta2
 
@@ -173,7 +173,7 @@ class AdamRule(PlainRule):
         return (self._second_moment(parameter, group).float() / (1 - beta2 ** max(step, 1))).sqrt_().add_(group["eps"])
 
 
-def rule_for(optimizer: Any, plain: bool) -> PlainRule:
+def rule_for(optimizer: Optimizer, plain: bool) -> PlainRule:
     if plain or not is_readable(optimizer):
         return PlainRule(optimizer)
     return SGDRule(optimizer) if isinstance(optimizer, SGD) else AdamRule(optimizer)

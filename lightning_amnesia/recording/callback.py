@@ -7,9 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
 from lightning_amnesia.frameworks import Callback
-from lightning_amnesia.recording import checks, internals, opening
+from lightning_amnesia.internals.loader_hook import LoaderHook
+from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.recording import checks, description, opening
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
@@ -70,7 +75,7 @@ class AmnesiacCallback(Callback):
         if self.ids.watch == []:
             raise SetupError("watch is empty, so nothing could ever be forgotten. Pass some samples, or None for all.")
         self.check_disk = check_disk
-        self._loader_hook: internals.LoaderHook | None = None
+        self._loader_hook: LoaderHook | None = None
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
         self._next_commit = 0.0
@@ -83,12 +88,12 @@ class AmnesiacCallback(Callback):
     def state_key(self) -> str:
         return f"AmnesiacCallback({self.path})"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # the first iterator is made before any later hook
             self._close()
-            self._loader_hook = internals.LoaderHook.join(trainer, self, follow_loaders=self.ids.ids_from_batch is None)
+            self._loader_hook = LoaderHook.join(trainer, self, follow_loaders=self.ids.ids_from_batch is None)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._loader_hook is None:
             raise SetupError("AmnesiacCallback was added after the fit began. Pass it in Trainer(callbacks=[...]).")
         ranks = Ranks(trainer.world_size > 1)
@@ -99,16 +104,15 @@ class AmnesiacCallback(Callback):
         except SetupError as error:
             checks.refuse([*problems, str(error)])
         tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, transaction.manifest.forgotten())
-        problems += tracker.start(internals.training_loaders(trainer), trusted=False)
+        problems += tracker.start(training_loaders(trainer), trusted=False)
         watch = self.ids.watch
         size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
         problems += [size.problem] if size.problem and self.check_disk else []
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
         trainer.print(size.message)
-        transaction.manifest.training |= opening.describe_training(trainer)
-        transaction.manifest.training.setdefault("epochs", 0)
+        run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
         how = self.ids.ids_from_batch
-        transaction.manifest.training["ids_from_batch"] = {"function": True} if callable(how) else how
+        run.ids_from_batch = {"function": True} if callable(how) else how
         watched = None if watch is None else transaction.registry.watched
         self._recorder = Recorder(trainer, transaction, tracker, ranks, watched=watched, schedule=schedule_of(trainer))
         mark = transaction.manifest.find_weights(weights)
@@ -116,84 +120,97 @@ class AmnesiacCallback(Callback):
         self._commit()
         self._next_commit = 0.0
 
-    def _open(self, trainer: Any, weights: str) -> Transaction:
+    def _open(self, trainer: Trainer, weights: str) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
         return opening.open_transaction(self._writer, trainer, weights, self.options, self.ids.keyed)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._recorder:
             self._recorder.start_batch(batch, batch_idx)
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
             self._recorder.before_clipping()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if self._recorder:
             self._recorder.end_batch()
-            training = self._recorder.transaction.manifest.training
-            if "first_loss" not in training and (loss := loss_of(outputs)) is not None and loss.isfinite():
-                training["first_loss"] = float(loss)
+            run = self._recorder.transaction.manifest.training
+            if run.first_loss is None and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
+                run.first_loss = float(loss)
             if self._recorder.is_full:
                 self._commit()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
             self._recorder.tracker.end_epoch()
-            self._recorder.transaction.manifest.training["epochs"] += 1
-            self._recorder.mark(self._logger_offset + trainer.global_step)
+            self._recorder.transaction.manifest.training.epochs += 1
+            self._note_weights(with_average=False)
             if self._recorder.ranks.from_first(lambda: time.monotonic() >= self._next_commit):
                 self._commit()
 
     def before_checkpoint(self, path: Any) -> None:
-        """Called by the tap, which also sees weights-only checkpoints."""
+        """Called by the loader hook, which also sees weights-only checkpoints."""
         if self._recorder and self._recorder.steps:
-            self._recorder.mark(self._logger_offset + self._recorder.trainer.global_step)
+            self._note_weights()
             manifest = self._recorder.transaction.manifest
             for old in list(manifest.checkpoints)[-8:]:  # ModelCheckpoint deletes the ones that it replaces
                 if "://" not in old and not os.path.exists(old):
                     del manifest.checkpoints[old]
-            manifest.checkpoints[opening.absolute(path)] = manifest.head
+            manifest.checkpoints[description.absolute(path)] = manifest.head
             self._commit()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
-            self._recorder.mark(self._logger_offset + trainer.global_step)
+            self._note_weights()
             self._commit()
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         recorder = self._recorder
         if recorder and not recorder.sharded:  # later callbacks may have changed the weights once more
-            marks = len(recorder.transaction.manifest.known_weights)
-            recorder.mark(self._logger_offset + trainer.global_step)
-            if len(recorder.transaction.manifest.known_weights) != marks:
+            known = len(recorder.transaction.manifest.known_weights)
+            self._note_weights()
+            if len(recorder.transaction.manifest.known_weights) != known:
                 self._commit()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             # Shards can only be committed together, and the other ranks may be gone. A failed write is not retried.
             if self._recorder and not self._recorder.sharded:
-                self._recorder.mark(self._logger_offset + trainer.global_step)
+                self._note_weights()
                 self._commit()
         except AmnesiaError as error:
             if error is not exception:
-                warnings.warn(f"The steps since the last commit are lost: {error}", AmnesiaWarning, stacklevel=2)
+                warnings.warn(
+                    AmnesiaWarning(f"The steps since the last commit are lost: {error}", "steps-lost"), stacklevel=2
+                )
         finally:
             self._close()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._close()
 
+    def _note_weights(self, with_average: bool = True) -> None:
+        assert self._recorder
+        with self._recorder.shield:
+            self._recorder.note_weights(self._recorder.progress(self._logger_offset), with_average)
+
     def _commit(self) -> None:
-        recorder, start = self._recorder, time.monotonic()
-        assert recorder
+        assert self._recorder
+        with self._recorder.shield:
+            self._seal_and_commit(self._recorder)
+
+    def _seal_and_commit(self, recorder: Recorder) -> None:
+        start = time.monotonic()
         try:
+            if recorder.steps:
+                description.note_progress(recorder.trainer, recorder.transaction.manifest.training)
             recorder.seal()
             if self._writer:
                 self._writer.commit(recorder.transaction.manifest)
         except BaseException:
-            self._close()  # the draft is half sealed: it must never be committed
+            self._close()  # the transaction is half sealed: it must never be committed
             raise
         self._next_commit = start + (time.monotonic() - start) / _COMMIT_FRACTION
 

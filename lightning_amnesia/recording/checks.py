@@ -6,14 +6,18 @@ from inspect import signature
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
 
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
-from lightning_amnesia.frameworks import namespace_of
-from lightning_amnesia.recording import internals
+from lightning_amnesia.frameworks import callback_types, namespace_of
+from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.tensors import has_step_hooks
+from lightning_amnesia.internals.trainers import callbacks_of, training_loaders
 from lightning_amnesia.recording.attribution import is_readable
 from lightning_amnesia.recording.weights import is_sharded, parameters_of
 
-_REWRITERS = ("StochasticWeightAveraging", "WeightAveraging", "ModelPruning")
+_REWRITERS = ("StochasticWeightAveraging", "ModelPruning")
 
 
 def refuse(problems: list[str]) -> None:
@@ -22,26 +26,27 @@ def refuse(problems: list[str]) -> None:
         raise SetupError(f"This run cannot be recorded, so it was stopped before its first step:{lines}")
 
 
-def problems_of(trainer: Any, module: Any, keep: str) -> Iterator[str]:
+def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterator[str]:
     lightning = namespace_of(trainer)
     if not isinstance(trainer.strategy, _strategies(lightning)) or "DeepSpeed" in type(trainer.strategy).__name__:
         yield (
             f"{type(trainer.strategy).__name__} keeps the weights where we cannot read them. Use one device, "
             "'ddp', 'ddp_spawn', or ModelParallelStrategy with fully_shard."
         )
-    rewriters = tuple(getattr(lightning.callbacks, name) for name in _REWRITERS if hasattr(lightning.callbacks, name))
-    for callback in trainer.callbacks:
-        if isinstance(callback, rewriters):
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, callback_types(*_REWRITERS)):
             yield (
                 f"{type(callback).__name__} changes the weights outside the optimiser, so the recorded steps would "
-                "not add up to the model. Remove it, and average or prune a copy after each request instead."
+                "not add up to the model. Average with WeightAveraging instead, and prune a copy after each request."
             )
+    if len(averaging_callbacks(trainer)) > 1:
+        yield "Several WeightAveraging callbacks overwrite one another's weights. Keep one."
     if "dataloader_iter" in signature(module.training_step).parameters:
         yield "training_step(dataloader_iter) draws its own batches, out of our sight. Take `batch` instead."
     yield from _parameter_problems(module)
     for optimizer in trainer.optimizers:
         yield from optimizer_problems(optimizer, module, keep)
-    if keep == "snapshots" and len(internals.training_loaders(trainer)) > 1:
+    if keep == "snapshots" and len(training_loaders(trainer)) > 1:
         yield "keep='snapshots' cannot replay one sample of a batch that combines several loaders. Use keep='steps'."
 
 
@@ -50,7 +55,7 @@ def _strategies(lightning: Any) -> tuple[type, ...]:
     return tuple(getattr(lightning.strategies, name) for name in names if hasattr(lightning.strategies, name))
 
 
-def _parameter_problems(module: Any) -> Iterator[str]:
+def _parameter_problems(module: LightningModule) -> Iterator[str]:
     parameters: dict[str, Any] = parameters_of(module)
     if found := [name for name, p in parameters.items() if p.is_complex() or p.layout != torch.strided]:
         yield f"{found[0]} is complex or sparse. Keep parameters as dense real tensors (see torch.view_as_real)."
@@ -61,9 +66,9 @@ def _parameter_problems(module: Any) -> Iterator[str]:
             break
 
 
-def optimizer_problems(optimizer: Any, module: Any, keep: str) -> Iterator[str]:
+def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str) -> Iterator[str]:
     kind = type(optimizer).__name__
-    if not internals.has_step_hooks(optimizer):
+    if not has_step_hooks(optimizer):
         yield f"{kind} does not run torch's step hooks. Make it a torch.optim.Optimizer that calls super().__init__."
         return
     own = {id(parameter) for parameter in module.parameters()}
@@ -76,12 +81,15 @@ def optimizer_problems(optimizer: Any, module: Any, keep: str) -> Iterator[str]:
         yield f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, or keep='steps'."
 
 
-def warn_if_unreadable(optimizer: Any) -> None:
+def warn_if_unreadable(optimizer: Optimizer) -> None:
     if not is_readable(optimizer):
         warnings.warn(
-            f"Momentum attribution cannot read {type(optimizer).__name__}, so its steps are recorded as plain diffs. "
-            "If it has momentum, subtraction will miss part of each sample: check with audit(). "
-            "attribution='step' silences this.",
-            AmnesiaWarning,
+            AmnesiaWarning(
+                f"Momentum attribution cannot read {type(optimizer).__name__}, so its steps are recorded as "
+                "plain diffs. "
+                "If it has momentum, subtraction will miss part of each sample: check with audit(). "
+                "attribution='step' silences this.",
+                "plain-diffs",
+            ),
             stacklevel=2,
         )

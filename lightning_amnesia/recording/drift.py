@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lightning_amnesia.recording.internals import local_part
+from lightning_amnesia.internals.tensors import local_part
 
 _PROBES = 1024
 

@@ -3,11 +3,11 @@
 import math
 import shutil
 from dataclasses import dataclass
-from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
 
-from lightning_amnesia.recording.internals import training_loaders
+from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store.format import SAMPLE, STEP, TERM, readable, update_bytes
 from lightning_amnesia.store.transaction import Transaction
@@ -16,7 +16,7 @@ _LARGE = 10**9
 _SNAPSHOT_BYTES = 6  # per value: float32 weights and a bfloat16 denominator
 
 
-def schedule_of(trainer: Any) -> SnapshotSchedule:
+def schedule_of(trainer: Trainer) -> SnapshotSchedule:
     """The steps that this fit has left, and the length of an epoch."""
     total = trainer.estimated_stepping_batches
     left = math.inf if total < 0 else max(0, total - trainer.global_step // max(1, len(trainer.optimizers)))
@@ -29,7 +29,7 @@ class Forecast:
     problem: str | None
 
 
-def forecast(trainer: Any, transaction: Transaction, watched: int | None) -> Forecast:
+def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) -> Forecast:
     manifest, schedule = transaction.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
     counts = [p.numel() for p in parameters if p.requires_grad and not is_lazy(p)]

@@ -1,32 +1,51 @@
-"""Holding Ctrl-C back for the moment in which the weights have moved but the step is not recorded yet."""
+"""Holding signals back while the store's state is half updated."""
 
 import signal
 import threading
+from types import FrameType
 from typing import Any
 
+from lightning.pytorch import Trainer
 
-class InterruptShield:
-    """A second Ctrl-C goes through at once. Lightning itself holds SIGTERM back until a batch ends."""
 
-    def __init__(self) -> None:
-        self.raised = False
-        self._held: tuple[int, Any] | None = None
-        self._previous: Any = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is threading.main_thread() and callable(self._previous):
-            signal.signal(signal.SIGINT, self._handle)
+class SignalShield:
+    """Their handlers raise, or save a checkpoint as SLURM's requeue does. A second Ctrl-C goes through at once."""
 
-    def _handle(self, number: int, frame: Any) -> None:
-        if self.raised and not self._held:
-            self._held = number, frame
+    def __init__(self, trainer: Trainer) -> None:
+        self._depth = 0
+        self._held: dict[int, FrameType | None] = {}
+        self._handlers: dict[int, Any] = {}
+        if threading.current_thread() is not threading.main_thread():
+            return
+        numbers = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")}
+        numbers.add(getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None))
+        for number in filter(None, numbers):
+            if callable(signal.getsignal(number)):
+                self._handlers[number] = signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._depth and not (number == signal.SIGINT and number in self._held):
+            self._held[number] = frame
         else:
-            self._held = None
-            self._previous(number, frame)
+            self._held.pop(number, None)
+            self._handlers[number](number, frame)
 
-    def lower(self) -> None:
-        held, self._held, self.raised = self._held, None, False
-        if held:
-            self._previous(*held)
+    def hold(self) -> None:
+        self._depth += 1
+
+    def release(self) -> None:
+        self._depth -= 1
+        while self._held and not self._depth:
+            number, frame = self._held.popitem()
+            self._handlers[number](number, frame)
+
+    def __enter__(self) -> None:
+        self.hold()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     def remove(self) -> None:
-        if signal.getsignal(signal.SIGINT) == self._handle:
-            signal.signal(signal.SIGINT, self._previous)
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)

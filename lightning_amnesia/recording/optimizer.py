@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_amnesia.internals.tensors import local_part
 from lightning_amnesia.recording.attribution import Level, Terms, rule_for
 from lightning_amnesia.recording.encoder import UpdateEncoder
-from lightning_amnesia.recording.internals import local_part
 from lightning_amnesia.recording.weights import is_first_copy, shard_start
 from lightning_amnesia.store.segments import Lane, UpdateWriter
 
@@ -21,7 +22,7 @@ class Member(NamedTuple):
 class OptimizerRecorder:
     """Makes a step's terms, and its row if it is wanted. Frozen parameters are in neither."""
 
-    def __init__(self, number: int, optimizer: Any, plain: bool, writer: UpdateWriter, rank: int) -> None:
+    def __init__(self, number: int, optimizer: Optimizer, plain: bool, writer: UpdateWriter, rank: int) -> None:
         self.number, self.optimizer, self.writer, self.rank = number, optimizer, writer, rank
         self.rule = rule_for(optimizer, plain)
         self.members: list[Member] = []

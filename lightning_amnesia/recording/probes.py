@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.internals.tensors import fields_of
 from lightning_amnesia.recording.datasets import fetch_batch
-from lightning_amnesia.recording.internals import fields_of
 from lightning_amnesia.store.disk import checksum
 
 ROWS = 128  # probed at the start of the first epoch, besides its last batch

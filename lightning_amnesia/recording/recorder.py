@@ -1,29 +1,36 @@
 """One fit's optimiser steps, on their way into a draft of the store."""
 
 import math
-import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from lightning_amnesia.errors import AmnesiaWarning, SetupError
-from lightning_amnesia.recording import checks, internals
+from lightning_amnesia.errors import SetupError
+from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.tensors import local_part, step_was_skipped
+from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
+from lightning_amnesia.recording.averaging import AveragingObserver
+from lightning_amnesia.recording.description import describe_optimizer
 from lightning_amnesia.recording.drift import Drift
-from lightning_amnesia.recording.interrupts import InterruptShield
+from lightning_amnesia.recording.edits import EditTracker
+from lightning_amnesia.recording.interrupts import SignalShield
 from lightning_amnesia.recording.optimizer import OptimizerRecorder
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import Guard, checksums, is_sharded, parameters_of, weights_hash, whole
+from lightning_amnesia.recording.weights import buffers_of, checksums, is_sharded, parameters_of, weights_hash, whole
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.segments import UpdateWriter
-from lightning_amnesia.store.transaction import Term, Transaction
+from lightning_amnesia.store.transaction import Progress, Term, Transaction
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 
@@ -40,10 +47,10 @@ class _OptimizerState:
     peaks: dict[int, float] = field(default_factory=dict)  # the highest rate of each group, by the group's id
 
 
-def loss_of(outputs: Any) -> Tensor | None:
-    """The loss in what Lightning passes to `on_train_batch_end`, if there is one."""
+def loss_of(trainer: Trainer, outputs: Any) -> Tensor | None:
+    """The loss that `training_step` returned. Lightning passes it on divided by the number of accumulated batches."""
     loss = outputs.get("loss") if isinstance(outputs, dict) else None
-    return loss.detach() if isinstance(loss, Tensor) and loss.numel() == 1 else None
+    return loss.detach() * trainer.accumulate_grad_batches if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
 class Recorder:
@@ -51,7 +58,7 @@ class Recorder:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         transaction: Transaction,
         tracker: SampleTracker,
         ranks: Ranks,
@@ -61,7 +68,7 @@ class Recorder:
         kind: int = TRAINING,
         withheld: Collection[int] = (),
     ) -> None:
-        """Steps keep a row if they hold a `watched` sample (None is any) and no `withheld` one."""
+        """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one."""
         self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
         self.tracker, self.ranks, self.kind, self.schedule = tracker, ranks, kind, schedule
         self.watched = None if watched is None else set(watched)
@@ -73,29 +80,41 @@ class Recorder:
         self.snapshot_due: float = schedule.after(0)
         self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
-        self._guard, self._shield = Guard(), InterruptShield()
-        self._drift = Drift(transaction.manifest.training.get("moved", {}))
+        self.shield = SignalShield(trainer)
+        self.edits = EditTracker(transaction)
+        self._drift = Drift(transaction.manifest.training.moved)
         self._updating = False
         self._deferred: _OptimizerState | None = None
         self._unclipped: tuple[Tensor, Tensor] | None = None
         self._snapshot_slots = 0
-        self._in_batch = False
+        self._in_batch = self._closure_ran = self._stepped = False
+        self._epoch = trainer.current_epoch  # of the last batch
         self._hashed: tuple[list[int], str] = [], ""
         self._look_at_parameters()
-        self._guard.remember(self.parameters.values())
+        self.edits.guard.remember(self.parameters)
         self.sharded = any(map(is_sharded, self.parameters.values()))
         self._follow_optimizers()
+        observers = (
+            AveragingObserver(callback, transaction, self._overwrite) for callback in averaging_callbacks(trainer)
+        )
+        self._averaging = next(observers, None)
 
     def close(self) -> None:
         for hook in (hook for state in self._optimizers for hook in state.hooks):
             hook.remove()
         self.writer.close()
-        self._shield.remove()
+        self.shield.remove()
+        if self._averaging:
+            self._averaging.close()
 
     def start_batch(self, batch: Any, batch_idx: int) -> None:
         self.writer.check()
+        self._end_update()  # the user's code may have caught an error of the last step
         self._follow_optimizers()
-        numbers = self.tracker.numbers(batch)
+        with self.shield:
+            numbers = self.tracker.numbers(batch)
+        if getattr(self.trainer.precision_plugin, "scaler", None):  # it runs training_step before the step's hooks
+            self._look_for_edits()
         # Lightning zeroes the gradients in a window's first batch. If that batch was None it does not, nor do we.
         zeroed = batch_idx % self.trainer.accumulate_grad_batches == 0
         for state in self._optimizers:
@@ -103,24 +122,34 @@ class Recorder:
                 state.batches = []
             state.batches.append(numbers)
             state.stepped, state.depth = False, 0
-        self._in_batch = True
+        self._in_batch, self._closure_ran, self._epoch = True, False, self.trainer.current_epoch
 
     def end_batch(self) -> None:
         if not self._in_batch:
             self.tracker.pass_over()
         self._in_batch = False
         trainer = self.trainer
-        if self.kind == TRAINING and (trainer.is_last_batch or trainer.global_step == trainer.max_steps):
-            self._guard.pin(self.parameters.values())
+        last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if self.kind == TRAINING and not self._stepped:
+            held = {
+                id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]
+            }
+            names = [name for name, p in self.parameters.items() if id(p) in held and p.requires_grad]
+            self.edits.expect_a_step(self.parameters, names, trainer.accumulate_grad_batches, last)
+        elif self.kind == TRAINING and last:
+            self.edits.guard.pin(self.parameters)
 
     def before_clipping(self) -> None:
         """Lightning's `on_before_optimizer_step`: the gradients are ready and lazy modules have their weights."""
+        if self.module.automatic_optimization and not self._closure_ran:  # LBFGS moves the weights between closures
+            self._closure_ran = True
+            self._look_for_edits(inside_step=True)
         if self._deferred:
             state, self._deferred = self._deferred, None
             self._begin(state)
         if not self.keeps_updates and self.trainer.gradient_clip_val:
             gradient = next((p.grad for p in reversed(self.parameters.values()) if p.grad is not None), None)
-            self._unclipped = None if gradient is None else (gradient, internals.local_part(gradient).norm())
+            self._unclipped = None if gradient is None else (gradient, local_part(gradient).norm())
 
     def _follow_optimizers(self) -> None:
         for number, optimizer in enumerate(self.trainer.optimizers):
@@ -132,14 +161,14 @@ class Recorder:
                 checks.warn_if_unreadable(optimizer)
             state = _OptimizerState(OptimizerRecorder(number, optimizer, plain, self.writer, self.ranks.rank))
             state.hooks = [
-                optimizer.register_step_pre_hook(lambda _, args, kwargs, state=state: self._pre(state, args, kwargs)),
-                optimizer.register_step_post_hook(lambda *_, state=state: self._post(state)),
+                optimizer.register_step_pre_hook(partial(self._pre, state)),
+                optimizer.register_step_post_hook(partial(self._post, state)),
             ]
             for hook in self._optimizers[number].hooks if number < len(self._optimizers) else ():
                 hook.remove()
             self._optimizers[number : number + 1] = [state]
 
-    def _pre(self, state: _OptimizerState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _pre(self, state: _OptimizerState, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state.depth += 1
         if state.depth > 1:
             return
@@ -151,8 +180,10 @@ class Recorder:
 
     def _begin(self, state: _OptimizerState) -> None:
         self._look_at_parameters()
-        self._look_for_changes(wait=False)
-        self._updating = self._shield.raised = True
+        self._look_for_edits()
+        if not self._updating:
+            self._updating = True
+            self.shield.hold()
         state.recorder.begin(self._names, self.keeps_updates and self._is_wanted(state.batches))
 
     def _is_wanted(self, batches: list[np.ndarray]) -> bool:
@@ -161,36 +192,48 @@ class Recorder:
         held = [number for batch in batches for number in batch.tolist()]
         return self.withheld.isdisjoint(held) and (self.watched is None or not self.watched.isdisjoint(held))
 
-    def _post(self, state: _OptimizerState) -> None:
+    def _post(self, state: _OptimizerState, *_: object) -> None:
         state.depth -= 1
         if state.depth:
             return
         recorder = state.recorder
-        if not internals.step_was_skipped(recorder.optimizer):
+        if not step_was_skipped(recorder.optimizer):
             terms = self._runs(recorder, recorder.finish(self.transaction.next_serial))
             samples = np.concatenate([np.arange(0), *state.batches])
-            self.transaction.add_step(samples, len(state.batches), self.kind, terms, self.transaction.altered)
-            self.transaction.altered, state.stepped = False, True
+            self.transaction.add_step(samples, len(state.batches), self.kind, terms)
+            state.stepped = self._stepped = True
             self.steps += recorder.number == 0
             for group in recorder.optimizer.param_groups:
                 state.peaks[id(group)] = max(state.peaks.get(id(group), 0.0), float(group.get("lr") or 0))
             if self.kind == TRAINING:
-                self._guard.remember(self.parameters.values())
+                self.edits.guard.remember(self.parameters)
             grown = 0 < self._snapshot_slots < len(self.transaction.manifest.slots)
             if not self.keeps_updates and (self.steps >= self.snapshot_due or grown):
                 self._take_snapshot()
-        self._updating = False
-        self._shield.lower()
+        self._end_update()
+
+    def _end_update(self) -> None:
+        if self._updating:
+            self._updating = False
+            self.shield.release()
+
+    def _overwrite(self, action: Callable[[], None]) -> None:
+        with self.shield:
+            self._look_for_edits(wait=True)
+            action()
+            self.edits.guard.remember(self.parameters)
 
     def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:
         """Neighbouring slots with equal terms share one entry."""
         clipped = 1.0
         if self._unclipped:
             (gradient, norm), self._unclipped = self._unclipped, None
-            clipped = float((internals.local_part(gradient).norm() / norm).nan_to_num(1.0).clamp(max=1))
+            clipped = float((local_part(gradient).norm() / norm).nan_to_num(1.0).clamp(max=1))
         runs: list[list[Any]] = []
         for member, term in zip(recorder.members, terms, strict=True):
             slot = self.transaction.slot(recorder.number, member.name)
+            if term:
+                self.edits.trained.add(member.name)
             if runs and runs[-1][2] == term and runs[-1][0] + runs[-1][1] == slot:
                 runs[-1][1] += 1
             else:
@@ -207,31 +250,20 @@ class Recorder:
             if self.transaction.manifest.parameters.setdefault(name, list(parameter.shape)) != list(parameter.shape):
                 raise SetupError(f"{name} changed its shape during training. Record the new model in a new store.")
         if self.parameters.keys() - now.keys():
-            self._note_alteration()
+            self.edits.note_alteration()
         self.parameters, self._names = now, {id(parameter): name for name, parameter in now.items()}
         self._drift.meet(now)
 
-    def _look_for_changes(self, wait: bool) -> None:
-        if self.kind == TRAINING and self._guard.changed(self.parameters.values(), wait=wait):
-            self._note_alteration()
-
-    def _note_alteration(self) -> None:
-        if not self.transaction.altered and not self.transaction.manifest.altered:
-            warnings.warn(
-                "Something other than the Trainer's optimisers changed the weights (averaging, clamping, pruning?). "
-                "Subtraction will be refused for weights from here on. Remove it, or plan on method='retrain'.",
-                AmnesiaWarning,
-                stacklevel=2,
-            )
-        self.transaction.altered = True
+    def _look_for_edits(self, inside_step: bool = False, wait: bool = False) -> None:
+        if self.kind == TRAINING:
+            self.edits.look(self.parameters, inside_step=inside_step, wait=wait)
 
     def _take_snapshot(self) -> None:
         transaction, first = self.transaction, self.ranks.rank == 0
         trained = {name for _, name in transaction.manifest.slots}
-        buffers = {internals.plain_name(name): buffer for name, buffer in self.module.named_buffers()}
         state = snapshots.State(
             {name: whole(parameter) for name, parameter in self.parameters.items() if name in trained},
-            {name: buffer for name, buffer in buffers.items() if not is_lazy(buffer) and buffer.is_floating_point()},
+            {name: buffer for name, buffer in buffers_of(self.module).items() if buffer.is_floating_point()},
             {
                 transaction.slot(state.recorder.number, name): whole(denominator).bfloat16()
                 for state in self._optimizers
@@ -252,22 +284,26 @@ class Recorder:
     def is_full(self) -> bool:
         return self.transaction.pending_steps >= _PENDING_STEPS or self.transaction.pending_pairs >= _PENDING_PAIRS
 
-    def mark(self, logger_step: int) -> None:
+    def progress(self, logger_offset: int) -> Progress:
+        return Progress(logger_offset + self.trainer.global_step, self.trainer.global_step, self._epoch)
+
+    def note_weights(self, progress: Progress, with_average: bool = False) -> None:
         """Let the store recognise the present weights. With sharded parameters every rank must call this."""
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
         self.ensure_snapshot()
         self._look_at_parameters()
-        changed = self._guard.changed(self.parameters.values())
-        if changed and not self._updating:
-            self._note_alteration()
+        self.edits.look(self.parameters, warn=not self._updating)  # an error may have cut an update short
         quick = checksums(self.parameters.values())  # an epoch's end, its checkpoint and the fit's end need one hash
         if self.sharded or quick != self._hashed[0]:
             self._hashed = quick, weights_hash(self.parameters)
-        self.transaction.add_known_weights(self._hashed[1], logger_step, changed or self.transaction.altered)
+        swapped = bool(self._averaging and self._averaging.swapped)
+        if self._averaging and with_average:
+            self.transaction.add_known_weights(weights_hash(self._averaging.other_weights()), progress, not swapped)
+        self.transaction.add_known_weights(self._hashed[1], progress, swapped)
 
     def seal(self) -> None:
-        """Make the steps so far durable and enter them in the draft. With sharded parameters, on every rank."""
+        """Make the steps so far durable and enter them in the transaction. With sharded parameters, on every rank."""
         segments = self.writer.flush()
         if self.sharded:
             segments = [segment for part in self.ranks.gather(segments) for segment in part]
@@ -275,10 +311,15 @@ class Recorder:
             self.transaction.drop_pending()
             return
         if self.kind == TRAINING:
-            rates = self.transaction.manifest.training.setdefault("rates", {})
+            run = self.transaction.manifest.training
             for state in self._optimizers:
-                known = rates.setdefault(str(state.recorder.number), {})
+                known = run.rates.setdefault(str(state.recorder.number), {})
                 for name, _, group in state.recorder.members:
                     known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
-            self.transaction.manifest.training["moved"] = self._drift.moved(self.parameters)
+            run.moved = self._drift.moved(self.parameters)
+            if self._stepped:
+                run.optimizers = [
+                    describe_optimizer(state.recorder.optimizer, self._names) for state in self._optimizers
+                ]
+                run.frozen = [name for name, parameter in self.parameters.items() if not parameter.requires_grad]
         self.transaction.seal(segments)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from lightning_amnesia.errors import AmnesiaError, SetupError
-from lightning_amnesia.recording import datasets, internals, probes
+from lightning_amnesia.internals.loader_hook import LoaderHook, why_opaque
+from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.recording import datasets, probes
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.registry import Id, as_ids, listed
 from lightning_amnesia.store.transaction import Transaction
@@ -62,7 +64,7 @@ class SampleTracker:
         self,
         ids: SampleIds,
         transaction: Transaction,
-        loader_hook: internals.LoaderHook,
+        loader_hook: LoaderHook,
         ranks: Ranks,
         forgotten: set[int],
     ) -> None:
@@ -99,7 +101,7 @@ class SampleTracker:
         self._loaders = list(loaders)
         if self.ids.ids_from_batch is not None:
             return
-        if opaque := [reason for reason in map(internals.why_opaque, loaders) if reason]:
+        if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
             raise SetupError(
                 f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
                 "ids_from_batch=... (a key, an index or a function of the batch)."
@@ -188,13 +190,14 @@ class SampleTracker:
         self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
         if self.forgotten and (met := self.forgotten.intersection(numbers.tolist())):
             raise SetupError(
-                f"Training met forgotten samples, {listed(self.transaction.registry.ids(sorted(met)))}, and stopped before "
+                f"Training met forgotten samples, {listed(self.transaction.registry.ids(sorted(met)))}, and "
+                "stopped before "
                 "learning from them. Leave DeltaStore(path).forgotten out of the data, for instance with a Subset."
             )
         return numbers
 
     def _drawn(self) -> np.ndarray:
-        loaders = internals.training_loaders(self.loader_hook.trainer)
+        loaders = training_loaders(self.loader_hook.trainer)
         if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
             self._follow(loaders, trusted=False)
         assert self._positions is not None

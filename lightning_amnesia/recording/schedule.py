@@ -16,9 +16,12 @@ class SnapshotSchedule:
 
     total: float  # steps; infinite if unknown
     per_epoch: float
+    only: int | None = None  # a repair takes a single snapshot, at this step
 
-    def after(self, step: int) -> int:
+    def after(self, step: float) -> float:
         """The step count at which the next snapshot is due, if the last was at `step`."""
+        if self.only:
+            return self.only if step < self.only else math.inf
         regular = min(self.per_epoch, self.total / _PER_RUN)
         gap = max(regular, step / 10) if math.isfinite(regular) else max(_FIRST, step / 4)
         return step + max(1, round(min(gap, 2 * step or _FIRST)))

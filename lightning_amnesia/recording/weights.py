@@ -1,18 +1,16 @@
-"""Recognising a model's weights, and noticing when something other than an optimiser changes them."""
+"""Naming and recognising a model's weights."""
 
 import hashlib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_amnesia.recording.internals import local_part, plain_name
+from lightning_amnesia.internals.tensors import local_part, plain_name
 from lightning_amnesia.store.disk import checksum
-
-_PROBES = 64  # values per tensor that the guard compares around every step
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
@@ -58,69 +56,21 @@ def weights_hash(parameters: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-class Guard:
-    """Compares a spread of values from every tensor, which is cheap enough for every step.
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
 
-    On an accelerator the answer is read one call late, so that it does not stall the step.
-    """
 
-    def __init__(self) -> None:
-        self._key: list[tuple[int, int]] = []
-        self._views: list[Tensor] = []
-        self._scattered = False  # over several devices
-        self._seen: Tensor | None = None
-        self._late: tuple[Tensor, Any] | None = None
-        self._pinned: list[int] | None = None
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return parameters_of(model) | buffers_of(model)
 
-    def remember(self, parameters: Iterable[Tensor]) -> None:
-        self._follow(parameters)
-        self._seen, self._pinned = self._probe(), None
 
-    def pin(self, parameters: Iterable[Tensor]) -> None:
-        """Until the next `remember`, compare every value. For the ends of epochs, where one-off edits happen."""
-        self._pinned = checksums(parameters)
-
-    def changed(self, parameters: Collection[Tensor], *, wait: bool = True) -> bool:
-        """Whether the values differ from the remembered ones. New or removed parameters are not its concern."""
-        self._follow(parameters)
-        now = self._probe()
-        if self._seen is None or now is None or now.shape != self._seen.shape:
-            return False
-        if self._pinned and self._pinned != checksums(parameters):
-            return True
-        now = now.to(self._seen.device)
-        if not now.is_cuda:
-            return not torch.equal(now, self._seen)
-        differs = (now != self._seen).any()
-        late, self._late = self._late, None
-        earlier = False
-        if late:
-            late[1].synchronize()
-            earlier = bool(late[0])
-        if wait:
-            return earlier or bool(differs)
-        self._late = differs.to("cpu", non_blocking=True), torch.cuda.current_stream(now.device).record_event()
-        return earlier
-
-    def _follow(self, parameters: Iterable[Tensor]) -> None:
-        tensors = [p if type(p) is nn.Parameter else local_part(p) for p in parameters]
-        key = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
-        if key != self._key:
-            self._key, self._views = key, [_spread(tensor.detach()) for tensor in tensors]
-            self._scattered = len({tensor.device for tensor in tensors}) > 1
-
-    def _probe(self) -> Tensor | None:
-        if not self._views:
-            return None
-        views = [view.to(self._views[0].device) for view in self._views] if self._scattered else self._views
-        return torch.cat(views).float().view(torch.int32)  # NaN equals NaN
+@torch.no_grad()
+def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Copy `values`, flat or shaped, into the parameters and buffers of the same names and sizes."""
+    for name, tensor in tensors_of(model).items():
+        if name in values and values[name].numel() == tensor.numel():
+            tensor.copy_(values[name].reshape(tensor.shape))
 
 
 def checksums(parameters: Iterable[Tensor]) -> list[int]:
     return [checksum(local_part(p).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters]
-
-
-def _spread(tensor: Tensor) -> Tensor:
-    """A view of about _PROBES of a tensor's values."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat[:: tensor.numel() // _PROBES | 1]

@@ -1,10 +1,10 @@
-"""The tables and sizes of store format 2. docs/format.md is the specification."""
+"""The tables and sizes of store format 3. docs/format.md is the specification."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-VERSION = 2
+VERSION = 3
 BLOCK = 256  # values that share a scale; every tensor starts on a block
 BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
 
@@ -24,6 +24,7 @@ TERM = np.dtype(
     ]
 )
 SCALING = np.dtype([("serial", "<i8"), ("slot", "<u4"), ("factor", "<f8")])
+AVERAGING = np.dtype([("serial", "<i8"), ("fraction", "<f8")])
 
 
 def blocks(count: int) -> int:
@@ -31,7 +32,7 @@ def blocks(count: int) -> int:
 
 
 def update_bytes(counts: Iterable[int], codec: str) -> int:
-    """The size of a row that holds tensors with these numbers of values."""
+    """The size of a stored update that holds tensors with these numbers of values."""
     return sum(blocks(count) for count in counts) * BLOCK_BYTES[codec]
 
 

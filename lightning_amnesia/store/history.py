@@ -4,15 +4,22 @@ Every recorded step has a serial number. Resuming from an older checkpoint makes
 one path through it, and its steps count from 0.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import AVERAGING, SAMPLE, SCALING, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, Manifest
+
+# The datasets of an index file, in the order of Chunk's fields. Older formats lack the later ones.
+_TABLES = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM}
+_LATER_TABLES = {"scalings": SCALING, "averaging": AVERAGING}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -35,6 +42,7 @@ class Chunk:
     updates: np.ndarray
     terms: np.ndarray
     scalings: np.ndarray
+    averaging: np.ndarray
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:
         """The step that each of these places in `samples` belongs to."""
@@ -58,15 +66,15 @@ class Index:
         file = self.manifest.indexes[number]
         if self._last is None or self._last[0] is not file:
             data = file.read(self.folder)
-            kinds = {"steps": STEP, "samples": SAMPLE, "updates": UPDATE, "terms": TERM, "scalings": SCALING}
-            places = {"scalings": [0, 0], "updates": file.datasets.get("rows", [])} | file.datasets  # format 1 has none
+            places = dict.fromkeys(_LATER_TABLES, (0, 0)) | file.datasets
             try:
-                tables = {name: hdf5.unpack(data, places[name], dtype) for name, dtype in kinds.items()}
+                tables = [hdf5.unpack(data, places[name], dtype) for name, dtype in (_TABLES | _LATER_TABLES).items()]
             except (ValueError, KeyError, OverflowError) as error:
                 raise disk.damaged(self.folder / file.name, "it is smaller than its declared tables") from error
-            if (tables["scalings"]["slot"] >= len(self.manifest.slots)).any():
+            chunk = Chunk(int(self.firsts[number]), *tables)
+            if (chunk.scalings["slot"] >= len(self.manifest.slots)).any():
                 raise disk.damaged(self.folder / file.name, "it scales a parameter that the store does not have")
-            self._last = file, Chunk(int(self.firsts[number]), **tables)
+            self._last = file, chunk
         return self._last[1]
 
     def chunk_of(self, serial: int) -> Chunk:
@@ -98,47 +106,61 @@ class Index:
         return np.concatenate([np.empty(0, STEP), *(chunk.steps.copy() for chunk in self)])
 
     def updates(self, serials: np.ndarray) -> np.ndarray:
-        """The rows of these steps, erased ones included."""
+        """Where the updates of these steps are stored, erased ones included."""
         found = (chunk.updates[np.isin(chunk.updates["serial"], serials)] for chunk in self)
         return np.concatenate([np.empty(0, UPDATE), *found])
 
-    def scalings(self, lineage: np.ndarray) -> np.ndarray:
-        """Every factor by which a repair on `line` has multiplied a parameter."""
-        tables = [self.chunk(number).scalings for number in range(len(self.manifest.indexes))]
-        found = np.concatenate([np.empty(0, SCALING), *tables])
+    def events(self, table: str, lineage: np.ndarray) -> np.ndarray:
+        """The entries of `scalings` or `averaging` that belong to steps of `lineage`."""
+        numbers = (n for n, file in enumerate(self.manifest.indexes) if file.datasets.get(table, (0, 0))[1])
+        tables = (getattr(self.chunk(number), table).copy() for number in numbers)
+        found = np.concatenate([np.empty(0, _LATER_TABLES[table]), *tables])
         return found[np.isin(found["serial"], lineage)]
 
-    def reaches(self, lineage: np.ndarray, serials: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    def reaches(
+        self, lineage: np.ndarray, serials: np.ndarray, averaged: bool = False
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each of `serials`, newest first: (serial, reach, intake), both by slot.
 
         A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
-        row and u the momentum before it. Its reach is how far one unit of w has moved them by the end of `line`,
-        times the factors by which later repairs scaled them.
+        stored update and u the momentum before it. Its reach is how far one unit of w has moved them by the end of
+        `lineage`, or if `averaged`, how far it has moved their average.
         """
         wanted = set(serials.tolist())
         if not wanted:
             return
         slots = len(self.manifest.slots)
-        future = np.zeros(slots)  # movement still to come, per unit of momentum
-        scale = np.ones(slots)
-        earliest = min(wanted)
+        # Walking backwards: how much of a change in the weights, their average or the momentum is left at the end.
+        weights, average, momentum = (
+            np.full(slots, float(not averaged)),
+            np.full(slots, float(averaged)),
+            np.zeros(slots),
+        )
+        scalings, averaging = (self.events(table, lineage).tolist() for table in ("scalings", "averaging"))
+        adoptions = np.intersect1d(self.manifest.averaged, lineage).tolist()
+        for serial, terms in self._terms_backwards(lineage, min(wanted)):
+            while scalings and scalings[-1][0] > serial:
+                _, slot, factor = scalings.pop()
+                weights[slot] *= factor
+            while adoptions and adoptions[-1] > serial:
+                adoptions.pop()
+                weights, average = np.zeros(slots), average + weights
+            while averaging and averaging[-1][0] >= serial:
+                fraction = averaging.pop()[1]
+                weights, average = weights + fraction * average, (1 - fraction) * average
+            reach, intakes = np.zeros(slots), np.zeros(slots)
+            for _, first, count, beta, lead, carry, intake in terms:
+                span = slice(first, first + count)
+                if serial in wanted:
+                    reach[span], intakes[span] = lead * weights[span] + momentum[span], intake
+                momentum[span] = carry * weights[span] + beta * momentum[span]
+            if serial in wanted:
+                yield serial, reach, intakes
+
+    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[tuple[Any, ...]]]]:
         for number in reversed(range(len(self.manifest.indexes))):
             if self.firsts[number + 1] <= earliest:
                 return
-            terms, scalings = self.chunk(number).terms, self.chunk(number).scalings
-            scalings = scalings[np.isin(scalings["serial"], lineage)].tolist()
-            terms = terms[np.isin(terms["serial"], lineage) & (terms["serial"] >= earliest)][::-1].tolist()
-            reach, intakes = np.zeros(slots), np.zeros(slots)
-            for place, (serial, first, count, beta, lead, carry, intake) in enumerate(terms):
-                while scalings and scalings[-1][0] > serial:
-                    _, slot, factor = scalings.pop()
-                    scale[slot] *= factor
-                span = slice(first, first + count)
-                if serial in wanted:
-                    reach[span], intakes[span] = lead * scale[span] + future[span], intake
-                    if place + 1 == len(terms) or terms[place + 1][0] != serial:
-                        yield serial, reach, intakes
-                        reach, intakes = np.zeros(slots), np.zeros(slots)
-                future[span] = carry * scale[span] + beta * future[span]
-            for _, slot, factor in scalings:
-                scale[slot] *= factor
+            terms = self.chunk(number).terms
+            terms = terms[np.isin(terms["serial"], lineage) & (terms["serial"] >= earliest)]
+            yield from groupby(terms[::-1].tolist(), itemgetter(0))

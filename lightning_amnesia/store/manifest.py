@@ -12,6 +12,7 @@ from lightning_amnesia.errors import StoreError
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
+from lightning_amnesia.store.run import TrainingRun
 
 NAME = "manifest.json"
 MAX_BYTES = 1 << 28
@@ -65,6 +66,9 @@ class KnownWeights:
     request: int  # how many requests had been served
     logger_step: int  # the step under which loggers know them
     altered: bool = False  # something other than an optimiser changed them after that step
+    averaged: bool = False  # they are the moving average of the weights up to that step
+    global_step: int | None = None  # the Trainer's; None before format 3
+    epoch: int | None = None  # that of the step
 
 
 @dataclass
@@ -84,7 +88,7 @@ class Manifest:
     codec: str
     numbering: str  # "position" or "key"
     trial: bool = False  # made by fast_dev_run: a real run may replace it
-    training: dict[str, Any] = field(default_factory=dict)  # what a repair needs to know of the Trainer
+    training: TrainingRun = field(default_factory=TrainingRun)
     dataset: dict[str, Any] = field(default_factory=dict)  # to notice shifted positions
     parameters: dict[str, list[int]] = field(default_factory=dict)
     slots: list[tuple[int, str]] = field(default_factory=list)  # (optimiser, parameter)
@@ -93,6 +97,7 @@ class Manifest:
     head: int = -1
     branches: list[list[int]] = field(default_factory=list)  # [serial, parent], where parent is not serial - 1
     altered: list[int] = field(default_factory=list)  # serials before which something else changed the weights
+    averaged: list[int] = field(default_factory=list)  # serials before which the average replaced the weights
     known_weights: list[KnownWeights] = field(default_factory=list)
     checkpoints: dict[str, int] = field(default_factory=dict)  # path: serial
     rosters: list[File] = field(default_factory=list)
@@ -167,6 +172,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     for key, kind in {**_LISTS, "requests": Request}.items():
         fields[key] = [_build(kind, entry) for entry in fields[key]]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
+    fields["training"] = TrainingRun.from_stored(fields["training"], fields["format"])
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
     manifest = _build(Manifest, fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
 from lightning_amnesia.store.registry import Id, listed
@@ -40,6 +41,11 @@ class Receipt:
     previous: str | None = None
     repeated: bool = False
     fade: float = 0.0
+    warning_codes: list[str] = field(default_factory=list)  # beside `warnings`; empty before format 3
+
+    def warn(self, *notices: Notice) -> None:
+        self.warnings += [notice.text for notice in notices]
+        self.warning_codes += [notice.code for notice in notices]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types. `coverage` becomes a list beside `samples`, as JSON keys would lose their type."""

@@ -2,17 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, snapshots
-from lightning_amnesia.store.format import SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import AVERAGING, SAMPLE, SCALING, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, Segment, Snapshot
 from lightning_amnesia.store.registry import SampleRegistry
 from lightning_amnesia.store.segments import Written
 
 Term = tuple[int, int, float, float, float, float]  # (first slot, count, beta, lead, carry, intake)
+
+
+class Progress(NamedTuple):
+    """How far a run has come, as its loggers and its Trainer count."""
+
+    logger_step: int
+    global_step: int
+    epoch: int
 
 
 class Transaction:
@@ -23,11 +32,13 @@ class Transaction:
         self.registry = SampleRegistry.load(folder, manifest)
         self.pending_pairs = 0
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
+        self.averaged = False  # since the head step, the weights were replaced by their moving average
         self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
         self._terms: list[tuple[float, ...]] = []
         self._scalings: list[tuple[int, int, float]] = []
+        self._averaging: list[tuple[int, float]] = []
         self._scaled: list[tuple[int, float]] = []  # (slot, factor) since the head step
 
     @property
@@ -48,16 +59,23 @@ class Transaction:
         return self._slots[optimizer, parameter]
 
     def add_scaling(self, factors: Mapping[str, float]) -> None:
-        """These parameters were multiplied before the next step, and with them the shares of all earlier steps."""
+        """These parameters were multiplied before the next step, and with them the updates of all earlier steps."""
         self._scaled += [(slot, factors[name]) for (_, name), slot in self._slots.items() if name in factors]
 
-    def add_step(self, samples: np.ndarray, batches: int, kind: int, terms: Iterable[Term], altered: bool) -> None:
+    def add_averaging(self, fraction: float) -> None:
+        """After the head step, the moving average went this fraction of the way to the weights."""
+        self._averaging.append((self.manifest.head, fraction))
+
+    def add_step(self, samples: np.ndarray, batches: int, kind: int, terms: Iterable[Term]) -> None:
         """Append a step to the lineage that ends at the manifest's head."""
         manifest, serial = self.manifest, self.next_serial
         if manifest.head != serial - 1:
             manifest.branches.append([serial, manifest.head])
-        if altered:
+        if self.altered:
             manifest.altered.append(serial)
+        if self.averaged:
+            manifest.averaged.append(serial)
+        self.altered = self.averaged = False
         self._samples.append(samples)
         self._terms += [(serial, *term) for term in terms]
         self._scalings += [(serial, *scaling) for scaling in self._scaled]
@@ -66,22 +84,26 @@ class Transaction:
         self.pending_pairs += len(samples)
         manifest.head = serial
 
-    def add_known_weights(self, weights_hash: str, logger_step: int, altered: bool = False) -> None:
+    def continue_from(self, known: KnownWeights) -> None:
+        self.manifest.head, self.altered, self.averaged = known.serial, known.altered, known.averaged
+
+    def add_known_weights(self, weights_hash: str, progress: Progress, averaged: bool = False) -> None:
         manifest = self.manifest
-        known = KnownWeights(weights_hash, manifest.head, len(manifest.requests), logger_step, altered)
-        if known not in manifest.known_weights[-1:]:
+        where = manifest.head, len(manifest.requests), progress.logger_step
+        known = KnownWeights(weights_hash, *where, self.altered, averaged or self.averaged, *progress[1:])
+        if known not in manifest.known_weights[-2:]:  # raw and averaged weights come in pairs
             manifest.known_weights.append(known)
 
     def write_snapshot(self, serial: int, state: snapshots.State) -> Snapshot:
         return snapshots.write(self.new_path("snapshot", serial, "h5"), serial, state)
 
     def seal(self, segments: Iterable[Written]) -> None:
-        """Write the pending steps and roster changes, and enter them and `segments` in the manifest."""
+        """Write the pending steps and registry changes, and enter them and `segments` in the manifest."""
         manifest = self.manifest
         if changes := self.registry.take_changes():
             path = self.new_path("roster", len(manifest.rosters), "json")
             manifest.rosters.append(File(path.name, *disk.write_file(path, [changes])))
-        if not self._steps:
+        if not self._steps and not self._averaging:
             return
         rows = []
         for written in segments:
@@ -97,10 +119,11 @@ class Transaction:
         parts, datasets = hdf5.pack(
             {
                 "steps": [np.array(self._steps, STEP)],
-                "samples": [np.concatenate(self._samples).astype(SAMPLE)],
+                "samples": [np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE)],
                 "rows": [np.array(sorted(rows), UPDATE)],
                 "terms": [np.array(self._terms, TERM)],
                 "scalings": [np.array(self._scalings, SCALING)],
+                "averaging": [np.array(self._averaging, AVERAGING)],
             }
         )
         path = self.new_path("index", manifest.steps, "h5")
@@ -110,4 +133,5 @@ class Transaction:
     def drop_pending(self) -> None:
         """All that `seal` means to a rank that writes no index."""
         self.manifest.steps += len(self._steps)
-        self._steps, self._samples, self._terms, self._scalings, self.pending_pairs = [], [], [], [], 0
+        self._steps, self._samples, self._terms, self._scalings, self._averaging = [], [], [], [], []
+        self.pending_pairs = 0

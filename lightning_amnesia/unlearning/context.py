@@ -1,50 +1,62 @@
-"""What a request asks of the Trainer that it runs, and what comes back."""
+"""What a method works with, and what it hands back."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.metrics import ForgettingMetrics
-from lightning_amnesia.recording.samples import SampleIds
-from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.store.manifest import KnownWeights
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.unlearning.plan import Plan
+from lightning_amnesia.unlearning.request import Request
 
 
 @dataclass
 class Context:
     """Picklable, for strategies that spawn processes."""
 
-    method: str
+    request: Request
     plan: Plan
     transaction: Transaction
-    ids: SampleIds
+    start: KnownWeights  # of the model as it was given
+    original: dict[str, Tensor]  # copies of all its tensors that the request may change, by plain name
     excluded: set[int]  # this request's samples and those of all earlier ones
     untrained: np.ndarray  # samples that no step has held, and so a repair leaves out
-    weights: str  # the hash of the model as it was given
-    original: dict[str, Tensor]  # its trained parameters and its buffers, by plain name
-    steps: int  # of repair
-    passes: float  # over the data, in those steps
-    default_steps: int
-    strength: float | None
-    fade: float | None
-    logger_step: int
+    step_sizes: np.ndarray  # the `samples` and `batches` of each step that led to the weights
     seed: int
-    commit: bool
-    progress: bool
-    metrics: ForgettingMetrics | None = None
-    copies: int | None = None
-    predict: Predict | None = None
-    loggers: list[Any] = field(default_factory=list)
+    loggers: list[Logger]
+    scratch: str  # a folder that is deleted after the request
+    within_run: bool = False  # `global_step` must stay below the run's last
+
+    @property
+    def run(self) -> TrainingRun:
+        return self.transaction.manifest.training
+
+    @property
+    def progress(self) -> Progress:
+        """Where the run stood at these weights. Formats 1 and 2 only know it roughly."""
+        start = self.start
+        if start.global_step is None or start.epoch is None:
+            return Progress(start.logger_step, start.logger_step, max(self.run.epochs - 1, 0))
+        return Progress(start.logger_step, start.global_step, start.epoch)
+
+    @property
+    def fixed_batches(self) -> bool:
+        """Whether the module has only ever seen one size of batch, and so may not work with another."""
+        sizes = self.step_sizes[self.step_sizes["batches"] > 0]
+        return len(np.unique(sizes["samples"] / sizes["batches"])) == 1
 
 
 @dataclass
 class Outcome:
+    """`transaction` is the context's own, or the one that came back from a spawned process."""
+
     transaction: Transaction
+    progress: Progress
     steps: int = 0
-    strength: float | None = None
-    reason: str = ""
-    fade: float = 0.0
-    warnings: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)  # the receipt's fields that only this method knows

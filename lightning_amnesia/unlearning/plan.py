@@ -1,20 +1,22 @@
 """What a request would take, worked out from the index alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.store import history
 from lightning_amnesia.store.format import TRAINING, readable
+from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.store.registry import Id, as_ids, listed
+from lightning_amnesia.unlearning.methods import METHODS, Amnesiac, Method
 
-METHODS = ("amnesiac", "relabel", "finetune", "retrain")
 LOW_COVERAGE = 0.8
-_MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
+_MOST_STEPS = 0.9  # beyond this fraction of the steps, subtraction is little more than starting again
 _MOST_SAMPLES = 0.05  # of the dataset: the largest request in the benchmark
 
 
@@ -35,11 +37,13 @@ class Plan:
     recommended: str
     advice: str
     warnings: list[str]
+    warning_codes: list[str]
     # For unlearn(): in the store's own numbers.
+    subtraction_notices: list[Notice] = field(repr=False, compare=False)
     numbers: np.ndarray = field(repr=False, compare=False)
     lineage: np.ndarray = field(repr=False, compare=False)
     visits: tuple[np.ndarray, np.ndarray] = field(repr=False, compare=False)  # usable (serials, samples)
-    held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose rows hold the samples
+    held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose stored updates hold the samples
     first_serial: int = field(repr=False, compare=False)
     training_steps: int = field(repr=False, compare=False)
     obstacle: str | None = field(repr=False, compare=False)  # to subtraction
@@ -81,24 +85,43 @@ def resolve(store: DeltaStore, samples: Any, groups: Any) -> tuple[np.ndarray, l
     return np.union1d(store.registry.numbers(ids), np.array(members, dtype=np.int64)), labels
 
 
-def already_served(store: DeltaStore, method: str) -> set[int]:
+def _served_by(store: DeltaStore, condition: Callable[[Method], bool]) -> set[int]:
+    return {number for entry in store.manifest.requests if condition(METHODS[entry.method]) for number in entry.samples}
+
+
+def already_served(store: DeltaStore, method: Method) -> set[int]:
     """Samples to which `method` would add nothing: they have had it, or a stronger one."""
-    enough = METHODS if method == "finetune" else (method, "retrain")
-    return {number for request in store.manifest.requests if request.method in enough for number in request.samples}
+    return _served_by(store, lambda earlier: not method.adds_to(earlier))
 
 
-def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: int) -> Plan:
-    """The plan for the weights that stand at serial `last`."""
+def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
+    """For parameters that the module changes by itself, each with the parameter that it is a moving average of."""
+    notices = []
+    if followers := [name for name, leader in leaders.items() if leader]:
+        text = (
+            f"{listed(followers)} are moving averages that the module keeps. A request sets them to what they follow."
+        )
+        notices.append(Notice("averages-reset", text))
+    if others := [name for name, leader in leaders.items() if not leader]:
+        text = (
+            f"The module changes {listed(others)} outside the optimiser. That part is not subtracted, so they may "
+            "still hold the samples. Only method='retrain' renews them."
+        )
+        notices.append(Notice("self-updated", text))
+    return notices
+
+
+def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: KnownWeights | None) -> Plan:
+    """The plan for these weights, or for the newest."""
     manifest, registry, index = store.manifest, store.registry, store.index
-    lineage = history.lineage_of(manifest, last)
-    served = np.isin(numbers, list(already_served(store, "amnesiac")))
+    lineage = history.lineage_of(manifest, start.serial if start else manifest.head)
+    served = np.isin(numbers, list(already_served(store, Amnesiac())))
     serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)
-    rows = index.updates(serials)
-    rows = rows[~np.isin(rows["serial"], manifest.erased)]
+    stored = index.updates(serials)
+    stored = stored[~np.isin(stored["serial"], manifest.erased)]
     on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
-    usable = on_lineage & (np.isin(serials, rows["serial"]) if manifest.keep == "steps" else True)
-    relabelled = [number for request in manifest.requests if request.method == "relabel" for number in request.samples]
-    usable &= ~np.isin(samples, relabelled)
+    usable = on_lineage & (np.isin(serials, stored["serial"]) if manifest.keep == "steps" else True)
+    usable &= ~np.isin(samples, list(_served_by(store, lambda earlier: earlier.blocks_subtraction)))
     lost = on_lineage & np.isin(serials, manifest.erased)
     seen, kept = (
         np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_lineage, usable)
@@ -110,49 +133,56 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
         return listed(registry.ids(numbers[which].tolist()))
 
     unwatched = ~np.isin(numbers, list(registry.watched)) & (manifest.keep == "steps" and not registry.watch_all)
-    never_seen, no_rows = (seen == 0) & ~served, (seen > 0) & (kept == 0)
+    never_seen, nothing_left = (seen == 0) & ~served, (seen > 0) & (kept == 0)
     grouped = np.isin(numbers, [number for label in groups for number in registry.groups[label]])
     obstacle = None
-    if unwatched.any():
+    if start and start.altered:
+        obstacle = "Something other than the optimiser changed these weights after their last step."
+    elif unwatched.any():
         partly = [label for label in groups if not registry.groups[label] <= registry.watched]
         obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
         obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
-    elif no_rows.any():
+    elif nothing_left.any():
         obstacle = (
-            f"No step of samples {named(no_rows)} is left to subtract: they were relabelled, or their rows were erased."
+            f"No step of samples {named(nothing_left)} is left to subtract: they were relabelled, or their rows "
+            "were erased."
         )
     elif (never_seen & ~grouped).any() or (never_seen.any() and not len(hit)):
         obstacle = (
-            f"Samples {named(never_seen)} were in none of the {len(lineage):,} steps that led to these weights, so there "
-            "is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
+            f"Samples {named(never_seen)} were in none of the {len(lineage):,} steps that led to these weights, so "
+            "there is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
         )
     elif len(hit) and np.isin(manifest.altered, lineage[lineage > hit[0]]).any():
         obstacle = "Something other than the optimiser changed the weights during training, so the steps do not add up."
 
-    warnings = []
+    notices = []
     if never_seen.any() and not obstacle:
-        warnings.append(f"Samples {named(never_seen)} were never trained on; they are only kept out from now on.")
+        text = f"Samples {named(never_seen)} were never trained on; they are only kept out from now on."
+        notices.append(Notice("never-trained", text))
     if lost.any():
-        warnings.append(
+        text = (
             f"Samples {named(np.isin(numbers, samples[lost]))} were batch-mates of an earlier request, which erased "
             f"{len(np.unique(serials[lost])):,} of their steps."
         )
+        notices.append(Notice("batch-mates", text))
     low = (coverage < LOW_COVERAGE) & (kept > 0)
     if low.any():
-        warnings.append(
+        text = (
             f"Low coverage: as little as {coverage[low].min():.0%} of the steps of samples {named(low)} can still be "
             "subtracted. Check with audit(), and use method='retrain' if they are still remembered."
         )
+        notices.append(Notice("low-coverage", text))
+    shown = notices + self_update_notices(manifest.training.self_updated)
 
     if manifest.keep == "steps":
-        rows_hit = rows[np.isin(rows["serial"], hit)]
-        to_read = sum(manifest.segments[number].update_bytes for number in rows_hit["segment"].tolist())
+        stored_hit = stored[np.isin(stored["serial"], hit)]
+        to_read = sum(manifest.segments[number].update_bytes for number in stored_hit["segment"].tolist())
         mates = _batch_mates(store, hit, numbers)
     else:
         to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
-    share = len(hit) / max(len(lineage), 1)
+    fraction = len(hit) / max(len(lineage), 1)
     recommended, advice = _advise(
-        obstacle, share * (manifest.keep == "steps"), len(numbers) / registry.size, bool(low.any())
+        obstacle, fraction * (manifest.keep == "steps"), len(numbers) / registry.size, bool(low.any())
     )
     ids = registry.ids(numbers.tolist())
     return Plan(
@@ -161,18 +191,20 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], last: in
         numbering="the ids given at training" if registry.keyed else "positions in the dataset beneath any Subset",
         steps=np.searchsorted(lineage, hit).tolist(),
         total_steps=len(lineage),
-        share=share,
+        share=fraction,
         batch_mates=mates,
         bytes_to_read=to_read,
         coverage=dict(zip(ids, coverage.tolist(), strict=True)),
         already_applied=registry.ids(numbers[served].tolist()),
         recommended=recommended,
         advice=advice,
-        warnings=warnings,
+        warnings=[notice.text for notice in shown],
+        warning_codes=[notice.code for notice in shown],
+        subtraction_notices=notices,
         numbers=numbers,
         lineage=lineage,
         visits=(serials[usable], samples[usable]),
-        held=np.unique(rows["serial"]),
+        held=np.unique(stored["serial"]),
         first_serial=int(serials[0]) if len(serials) else manifest.steps,
         training_steps=int((index.steps()["kind"][lineage] == TRAINING).sum()),
         obstacle=obstacle,
@@ -188,14 +220,14 @@ def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int
     return int(shared.sum())
 
 
-def _advise(obstacle: str | None, share_of_steps: float, share_of_samples: float, low: bool) -> tuple[str, str]:
+def _advise(obstacle: str | None, fraction_of_steps: float, fraction_of_samples: float, low: bool) -> tuple[str, str]:
     if obstacle:
         return "retrain", obstacle
-    if share_of_steps > _MOST_STEPS or share_of_samples > _MOST_SAMPLES:
+    if fraction_of_steps > _MOST_STEPS or fraction_of_samples > _MOST_SAMPLES:
         size = (
-            f"{share_of_steps:.0%} of the steps"
-            if share_of_steps > _MOST_STEPS
-            else f"{share_of_samples:.0%} of the data"
+            f"{fraction_of_steps:.0%} of the steps"
+            if fraction_of_steps > _MOST_STEPS
+            else f"{fraction_of_samples:.0%} of the data"
         )
         return "retrain", (
             f"At {size}, this request is too large for subtraction with a short repair. "

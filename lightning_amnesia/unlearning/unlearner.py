@@ -1,23 +1,27 @@
 """Unlearner: the front door for deletion requests."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable
-from numbers import Real
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from lightning_amnesia.errors import AmnesiaWarning, RequestError
+from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, RequestError, as_request_error
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.registry import as_ids
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.unlearning.plan import METHODS, Plan, make_plan, resolve
+from lightning_amnesia.unlearning.methods import METHODS, Method
+from lightning_amnesia.unlearning.plan import Plan, make_plan, resolve
+from lightning_amnesia.unlearning.request import Request
 
 if TYPE_CHECKING:
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+
+_LOUD = ("low-coverage",)  # the receipt's warnings that are also raised as Python warnings
 
 
 class Unlearner:
@@ -33,13 +37,13 @@ class Unlearner:
         If subtraction cannot serve the samples this raises, as `unlearn` would, and names the methods that can.
         """
         store = DeltaStore(self.path)
-        last = store.manifest.head
+        start = None
         if model is not None:
             from lightning_amnesia.recording.weights import parameters_of, weights_hash
             from lightning_amnesia.unlearning.ledger import recognise
 
-            last = recognise(store, model, weights_hash(parameters_of(model))).serial
-        plan = make_plan(store, *resolve(store, samples, groups), last)
+            start = recognise(store, model, weights_hash(parameters_of(model)))
+        plan = make_plan(store, *resolve(store, samples, groups), start)
         plan.require_subtraction()
         return plan
 
@@ -75,8 +79,8 @@ class Unlearner:
             groups: group labels to forget.
             data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.
             method: "amnesiac", "relabel", "finetune" or "retrain".
-            repair: the share of the training steps to train on for; 0 only subtracts; None is ours to choose.
-            strength: the share of the recorded sum to subtract; None is ours to choose.
+            repair: the fraction of the training steps to train on for; 0 only subtracts; None is ours to choose.
+            strength: the fraction of the recorded sum to subtract; None is ours to choose.
             sample_ids: the ids of `data`'s rows as they are today.
             metrics: a ForgettingMetrics, run before, during and after.
             trainer_kwargs: options for the request's Trainer: devices, logger, ...
@@ -92,83 +96,83 @@ class Unlearner:
             fade: how far the repair shrinks the layers before it grows them back; 0 is not at all; None is ours to
                 choose, and 0 if `strength` is given.
         """
-        from lightning_amnesia.recording import internals
-        from lightning_amnesia.recording.ranks import Ranks
         from lightning_amnesia.recording.samples import SampleIds
-        from lightning_amnesia.unlearning import fitting
-        from lightning_amnesia.unlearning.request import Request, serve
 
-        _check_options(method, repair, strength, model_factory, copies)
-        _check_fade(fade, method, repair)
-        model = internals.uncompiled(model)
-        fitting.check_model(model)
-        ids = SampleIds(
-            None if sample_ids is None else as_ids(sample_ids, "sample_ids"), ids_from_batch, check_data=check_data
-        )
+        if not isinstance(method, str) or method not in METHODS:
+            raise RequestError(f"method={method!r} is unknown. Choose from {', '.join(map(repr, METHODS))}.")
+        given_ids = None if sample_ids is None else as_ids(sample_ids, "sample_ids")
         request = Request(
-            model=model,
-            samples=samples,
-            groups=groups,
+            model=_checked(model),
+            samples=as_ids(() if samples is None else samples),
+            groups=as_ids(() if groups is None else groups, "groups"),
             data=data,
-            method=method,
+            ids=SampleIds(given_ids, ids_from_batch, check_data=check_data),
             repair=repair,
             strength=strength,
             fade=fade,
-            ids=ids,
-            metrics=metrics,
-            trainer_kwargs=dict(trainer_kwargs or {}),
-            commit=commit,
             model_factory=model_factory,
             copies=copies,
             predict=predict,
+            metrics=metrics,
+            trainer_kwargs=dict(trainer_kwargs or {}),
+            commit=commit,
             seed=seed,
             progress=progress,
             loaded_from=None if loaded_from is None else os.path.abspath(loaded_from),
         )
-        store, given = DeltaStore(self.path), request.trainer_kwargs
-        trainer = fitting.make_trainer(model, store, method, given) if request.trains(store.manifest.keep) else None
-        together = fitting.runs_on_every_rank(trainer, given)
-        first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
-        writer = StoreWriter(self.path) if commit and first else None
+        METHODS[method].check(request)
         try:
-            if writer:
-                writer.recover()
-            receipt = serve(request, DeltaStore(self.path), writer, trainer, together)
-        finally:
-            if writer:
-                writer.close()
-        for message in receipt.warnings:
-            if message.startswith("Low coverage") and not receipt.repeated:
-                warnings.warn(message, AmnesiaWarning, stacklevel=2)
+            receipt = self._serve(request, METHODS[method])
+        except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
+            raise
+        except Exception as error:
+            raise as_request_error(error) from error
+        for code, text in zip(receipt.warning_codes, receipt.warnings, strict=False):
+            if code in _LOUD and not receipt.repeated:
+                warnings.warn(AmnesiaWarning(text, code), stacklevel=2)
         return receipt
 
+    def _serve(self, request: Request, method: Method) -> Receipt:
+        try:
+            return self._attempt(request, method, within_run=False)
+        except IndexError as error:  # a module may keep a table with an entry for each of the run's steps
+            if method.from_scratch:
+                raise
+            with suppress(Exception):
+                return self._attempt(request, method, within_run=True)
+            raise error
 
-def _check_options(method: str, repair: Any, strength: Any, model_factory: Any, copies: int | None) -> None:
-    if method not in METHODS:
-        raise RequestError(f"method={method!r} is unknown. Choose from {', '.join(map(repr, METHODS))}.")
-    for name, value in (("repair", repair), ("strength", strength)):
-        if value is not None and (
-            isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf
-        ):
-            raise RequestError(f"{name}={value!r} is not a share. Pass a number such as 0.1, or None for our choice.")
-    if repair is not None and repair > 10:
+    def _attempt(self, request: Request, method: Method, within_run: bool) -> Receipt:
+        from lightning_amnesia.recording.ranks import Ranks
+        from lightning_amnesia.unlearning.training.trainer import make_trainer, runs_on_every_rank
+        from lightning_amnesia.unlearning.transaction import Attempt
+
+        content = manifest.load(self.path)
+        with ExitStack() as stack:
+            scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-", ignore_cleanup_errors=True))
+            trainer = writer = None
+            if method.trains(request, content):
+                trainer = make_trainer(request, content.training, method.from_scratch, scratch)
+            together = runs_on_every_rank(trainer, request.trainer_kwargs)
+            first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
+            if request.commit and first:
+                writer = stack.enter_context(closing(StoreWriter(self.path)))
+                writer.recover()
+            return Attempt(
+                request, method, DeltaStore(self.path), writer, trainer, together, scratch, within_run
+            ).serve()
+
+
+def _checked(model: Any) -> Any:
+    from torch import nn
+
+    from lightning_amnesia.internals.tensors import uncompiled
+    from lightning_amnesia.recording.weights import is_sharded
+
+    if not isinstance(model, nn.Module):
+        raise RequestError(f"`model` is a {type(model).__name__}. Pass the LightningModule; load a checkpoint first.")
+    if any(map(is_sharded, model.parameters())):
         raise RequestError(
-            f"repair={repair} is a share of the training steps, not a count; 0.1 is a tenth. The limit is 10."
+            "The model is sharded. Load its checkpoint into a whole model in one process, and pass that."
         )
-    if strength == 0:
-        raise RequestError("strength=0 would erase the samples' rows and subtract nothing. Use method='finetune'.")
-    if strength is not None and method != "amnesiac":
-        raise RequestError(f"method={method!r} subtracts nothing, so it has no strength. Leave strength out.")
-    if repair == 0 and method in ("relabel", "finetune"):
-        raise RequestError(f"method={method!r} works by training, so repair=0 would do nothing. Leave repair out.")
-    if method == "retrain" and not callable(model_factory):
-        raise RequestError("method='retrain' needs model_factory=..., a function that makes the untrained model.")
-    if copies is not None and copies < 1:
-        raise RequestError(f"copies={copies} would relabel nothing. Pass 1 or more.")
-
-
-def _check_fade(fade: Any, method: str, repair: float | None) -> None:
-    if fade is not None and (isinstance(fade, bool) or not isinstance(fade, Real) or not 0 <= float(fade) < 1):
-        raise RequestError(f"fade={fade!r} is not a share below 1. Pass a number such as 0.3, or None for our choice.")
-    if fade and (method != "amnesiac" or repair == 0):
-        raise RequestError("Only the repair after a subtraction fades the layers. Leave fade out.")
+    return uncompiled(model)

@@ -1,8 +1,7 @@
-import struct
-import zlib
-
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from lightning_amnesia import AmnesiaError, invert
@@ -39,10 +38,9 @@ def test_a_known_class_comes_back_and_an_unknown_one_does_not():
 
 def test_the_png_holds_the_grid(tmp_path):
     inversion = invert(classifier(0), 0, shape=(1, 9, 9), steps=2, restarts=5)
-    data = inversion.save(tmp_path / "grid.png", columns=3).read_bytes()
-    assert struct.unpack(">2I", data[16:24]) == (33, 22)
-    rows = torch.tensor(list(zlib.decompress(data[41:-16]))).reshape(22, -1)
-    assert torch.equal(rows[:, 1:].reshape(22, 33, 3).permute(2, 0, 1), inversion.grid(3).long())
+    image = Image.open(inversion.save(tmp_path / "grid.png", columns=3))
+    assert (image.format, image.size) == ("PNG", (33, 22))
+    assert torch.equal(torch.tensor(np.array(image)).permute(2, 0, 1), inversion.grid(3))
     assert inversion.score is None
 
 

@@ -17,6 +17,14 @@ class Sharded(Net):
         fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
 
+class Unused(Net):
+    """It can only train if the strategy looks for unused parameters."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.spare = torch.nn.Linear(2, 2)
+
+
 def whole(module):
     return {
         n: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone() for n, p in module.named_parameters()
@@ -66,6 +74,10 @@ def main(strategy):
         twin = Net(width=13)
         twin.load_state_dict(state)
         assert Unlearner("plain").unlearn(twin, 5, repair=0).number == 1
+    if strategy == "ddp":
+        finding = options() | {"strategy": "ddp_find_unused_parameters_true"}
+        L.Trainer(callbacks=[exact("unused")], max_epochs=2, **finding).fit(unused := Unused(), loader(batch_size=4))
+        assert "not-carried-over" not in Unlearner("unused").unlearn(unused, 5).warning_codes
     torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
 
 

@@ -9,6 +9,7 @@ import torch
 
 from lightning_amnesia import DeltaStore, Unlearner
 from tests.kit import Net, assert_close, assert_same, loader, weights
+from tests.recording.ranks_script import Unused
 
 HERE = Path(__file__).parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -58,6 +59,11 @@ def test_two_processes(strategy):
         assert {key for held, _ in repair for key in held} == set(range(48)) - {5, 6}
         assert [DeltaStore(name).samples_of(12 + step) for step in range(12)] == [held for held, _ in repair]
         assert_same(Net.load_from_checkpoint(DeltaStore(name).checkpoint), repaired)
+    if strategy == "ddp":
+        alone = Unlearner("unused").unlearn(
+            Unused.load_from_checkpoint(DeltaStore("unused").checkpoint), 6, data=loader()
+        )
+        assert "processes 2 (now 1); DDP options {'find_unused_parameters': True} (now {})" in str(alone)
     for end in map(torch.load, Path().glob("end-*.pt")):
         assert_same(end["weights"], repaired)
         assert end["after"] == store.receipts()[0].weights_after

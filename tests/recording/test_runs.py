@@ -195,12 +195,6 @@ def test_all_problems_come_in_one_message_before_the_first_step(path):
     assert model.trainer.global_step == 0
 
 
-@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
-def test_ema_is_refused(path):
-    with pytest.raises(SetupError, match="WeightAveraging changes the weights"):
-        fit(Net(), loader(), exact(path), callbacks.WeightAveraging())
-
-
 def test_dataloader_iter_is_refused(path):
     class Drawing(Net):
         def training_step(self, dataloader_iter):

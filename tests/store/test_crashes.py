@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
 from lightning_amnesia.cli import main
 from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.unlearning import ledger
+from lightning_amnesia.unlearning import checkpoint as saving
 from tests.kit import Net, Witness, assert_close, assert_same, contents, exact, fit, loader, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
@@ -44,7 +44,7 @@ class FailingOS:
 def failing(at, lasting):
     fake = FailingOS(at, lasting)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (disk, segments, writer, ledger):
+        for module in (disk, segments, writer, saving):
             patch.setattr(module, "os", fake)
         yield fake
 
@@ -142,7 +142,7 @@ from itertools import count
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_amnesia import Unlearner
 from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.unlearning import ledger, request
+from lightning_amnesia.unlearning import checkpoint, transaction
 from tests.kit import Net, exact, fit, loader
 
 class Killing:
@@ -167,7 +167,7 @@ fit(Net(), loader())  # loads what is loaded lazily, once for all the children
 for work in (record, forget):
     for at in count(1, 3):
         if not os.fork():
-            disk.os = segments.os = writer.os = ledger.os = Killing(at)
+            disk.os = segments.os = writer.os = checkpoint.os = Killing(at)
             work(at)
             os._exit(0)
         status = os.wait()[1]

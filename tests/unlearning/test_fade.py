@@ -112,7 +112,7 @@ def test_an_earlier_fade_does_not_shrink_what_old_snapshots_lose(tmp_path):
 def test_the_store_knows_how_far_training_moved_each_layer(path):
     first, last = weights(Net()), weights(trained(path))
     expected = {name: float((last[name] - first[name]).norm() / last[name].norm()) for name in first}
-    assert load(path).training["moved"] == pytest.approx(expected, abs=0.006)
+    assert load(path).training.moved == pytest.approx(expected, abs=0.006)
 
 
 def test_a_pretrained_layer_is_left_alone(path):

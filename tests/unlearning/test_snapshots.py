@@ -7,7 +7,7 @@ from torch.utils.data import Subset
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import manifest
-from lightning_amnesia.unlearning.strength import capped
+from lightning_amnesia.unlearning.methods.amnesiac.strength import capped
 from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
 
 

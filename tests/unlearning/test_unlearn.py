@@ -143,7 +143,7 @@ def test_repair_trains_on_all_but_the_forgotten_and_leaves_the_rest_alone(path, 
 def test_spread_over_a_repair_the_whole_amount_is_subtracted(path, run, monkeypatch):
     model, witness = run
     expected = witness.without(model, [5])
-    monkeypatch.setattr("lightning_amnesia.unlearning.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
     Unlearner(path).unlearn(model, 5, repair=2)
     assert_close(model, expected)
 
@@ -154,7 +154,7 @@ def test_an_unopposed_subtraction_is_raised_to_full_strength_unless_from_scratch
     fit(model, loader(), AmnesiacCallback(path, codec="float32"))
     store, expected = DeltaStore(path), weights(model)
     shares = [store.delta(step) for step in store.steps_of(5)]
-    monkeypatch.setattr("lightning_amnesia.unlearning.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
     receipt = Unlearner(path).unlearn(model, 5, repair=2, fade=0)
     assert receipt.strength == pytest.approx(strength)
     assert ("left 100% of the subtraction standing, so it was raised" in receipt.strength_reason) == (strength == 1)
@@ -223,7 +223,7 @@ def test_a_failed_or_interrupted_repair_leaves_model_and_store_as_they_were(path
     fit(model, loader(), AmnesiacCallback(path))
     before, files, handler = {k: v.clone() for k, v in model.state_dict().items()}, contents(path), signal.getsignal(2)
     with pytest.raises(type(error)):
-        Unlearner(path).unlearn(model, 1, repair=1, trainer_kwargs={"callbacks": [At(5, throw(error))]})
+        Unlearner(path).unlearn(model, 1, repair=1, trainer_kwargs={"callbacks": [At(17, throw(error))]})
     assert_same(model.state_dict(), before)
     assert contents(path) == files
     assert signal.getsignal(2) == handler
@@ -231,7 +231,7 @@ def test_a_failed_or_interrupted_repair_leaves_model_and_store_as_they_were(path
 
 
 def test_a_repair_that_is_stopped_early_is_refused(path, run):
-    stop = At(1, lambda trainer, _: setattr(trainer, "should_stop", True))
+    stop = At(13, lambda trainer, _: setattr(trainer, "should_stop", True))
     with pytest.raises(RequestError, match="before all was subtracted"):
         Unlearner(path).unlearn(run[0], 1, repair=2, trainer_kwargs={"callbacks": [stop]})
 
@@ -300,7 +300,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     model = Net()
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
-    monkeypatch.setattr("lightning_amnesia.unlearning.repair.rate_factor", lambda *_: 3000)
+    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 3000)
     with pytest.raises(RequestError, match="before any training, so the request was undone"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)

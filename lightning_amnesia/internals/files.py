@@ -1,0 +1,103 @@
+"""Letting the user's hooks save things during a request, without touching the files that training left."""
+
+import builtins
+import io
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_amnesia.internals.patch import MethodPatch
+
+
+class FileGuard:
+    """Sends this thread's writes to an existing file to a scratch file instead, and skips its removal.
+
+    New files, appending, the store's own files and a CSVLogger's table are let through. It covers Python's file
+    functions, `torch.save`, TorchScript and safetensors, and cannot see other native code or subprocesses.
+    """
+
+    def __init__(self, scratch: str, store: Path) -> None:
+        self.scratch, self.store = scratch, os.path.realpath(store)
+        self.diverted: dict[str, str] = {}  # the user's file: its stand-in
+        self._started = os.stat(scratch).st_mtime_ns  # by the file system's clock, which lags behind Python's
+        self._thread: int | None = None
+
+    def _users_file(self, file: Any) -> str | None:
+        if threading.get_ident() != self._thread or not isinstance(file, (str, os.PathLike)):
+            return None
+        path = os.path.realpath(file)
+        ours = os.path.dirname(path) == self.store or os.path.basename(path) == "metrics.csv"
+        return path if not ours and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._started else None
+
+    def _for_writing(self, file: Any) -> Any:
+        if (path := self._users_file(file)) is None:
+            return file
+        if path not in self.diverted:
+            self.diverted[path] = os.path.join(tempfile.mkdtemp(dir=self.scratch), os.path.basename(path))
+            shutil.copyfile(path, self.diverted[path] + ".copy")
+            os.replace(self.diverted[path] + ".copy", self.diverted[path])
+        return self.diverted[path]
+
+    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "w" in mode or ("r" in mode and "+" in mode):
+            file = self._for_writing(file)
+        elif self.diverted and (path := self._users_file(file)) and os.path.exists(self.diverted.get(path, "")):
+            file = self.diverted[path]
+        return original(file, mode, *args, **kwargs)
+
+    def _move(self, original: Callable[..., Any], source: Any, target: Any, **kwargs: Any) -> None:
+        target = self._for_writing(target)
+        if self._users_file(source):
+            shutil.copyfile(source, target)
+        elif target in self.diverted.values():  # the scratch folder may be on another disk
+            shutil.copyfile(source, target)
+            os.unlink(source)
+        else:
+            original(source, target, **kwargs)
+
+    def _remove(self, original: Callable[..., Any], file: Any, **kwargs: Any) -> None:
+        if kwargs.get("dir_fd") is not None or not self._users_file(file):
+            original(file, **kwargs)
+
+    def _remove_tree(self, original: Callable[..., Any], folder: Any, *args: Any, **kwargs: Any) -> None:
+        if not any(self._users_file(file) for file in Path(folder).rglob("*")):
+            original(folder, *args, **kwargs)
+
+    def _save_first(self, original: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self._for_writing(file), *args, **kwargs)
+
+    def _save_second(self, original: Callable[..., Any], content: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(content, self._for_writing(file), *args, **kwargs)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        patches: list[tuple[Any, str, Callable[..., Any]]] = [
+            (builtins, "open", self._open),
+            (io, "open", self._open),
+            (os, "replace", self._move),
+            (os, "rename", self._move),
+            (os, "remove", self._remove),
+            (os, "unlink", self._remove),
+            (shutil, "rmtree", self._remove_tree),
+            (torch.serialization, "_open_zipfile_writer", self._save_first),
+            (torch.jit, "save", self._save_second),
+        ]
+        if "safetensors.torch" in sys.modules:
+            patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_second))
+        with ExitStack() as stack:
+            for owner, name, replacement in patches:
+                stack.enter_context(MethodPatch(owner, name, replacement))
+                vars(getattr(owner, name)).update(getattr(getattr(owner, name).args[0], "__dict__", {}))
+            self._thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._thread = None  # a module imported meanwhile may have kept a patched function

@@ -1,0 +1,79 @@
+"""The private parts of torch's modules, tensors and optimisers."""
+
+import time
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from lightning_utilities import apply_to_collection
+from torch import Tensor, distributed, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+_MEETINGS = count()
+
+
+def uncompiled(model: Any) -> Any:
+    return model._orig_mod if type(model).__name__ == "OptimizedModule" else model
+
+
+def fields_of(batch: Any) -> list[Any]:
+    """The leaves of a nested batch."""
+    return tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+
+
+def copy_tensors(batch: Any) -> Any:
+    """New containers and new tensors. Unlike torch's pytree, this sees into dataclasses and Hugging Face's dicts."""
+    return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone())
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(type(optimizer).step, "hooked", False)
+
+
+def step_was_skipped(optimizer: Optimizer) -> bool:
+    """A fused optimiser is called even when the gradient scaler found an overflow."""
+    found = getattr(optimizer, "found_inf", None)
+    return found is not None and bool(found)
+
+
+def report_rates(scheduler: Any) -> None:
+    """Make `get_last_lr()` give the rates that its optimiser has now."""
+    scheduler._last_lr = [group.get("lr") for group in scheduler.optimizer.param_groups]
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the marks of torch.compile and activation checkpointing."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """The dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds besides torch's own bookkeeping: counters, carried states, lists of outputs."""
+    return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+
+
+_TORCHS_OWN = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_hparams", "_hparams_initial"}
+
+
+def all_ranks_arrive(seconds: float) -> bool:
+    """A barrier that can time out on any backend, and leaves the process group usable if it does."""
+    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_MEETINGS)}"
+    deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
+    while arrived < distributed.get_world_size() and time.monotonic() < deadline:
+        time.sleep(0.05)
+        arrived = store.add(key, 0)
+    return arrived >= distributed.get_world_size()

@@ -1,0 +1,121 @@
+"""The private parts of Lightning's Trainer."""
+
+from inspect import signature
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from lightning_amnesia.internals.patch import private
+
+
+def attached_trainer(model: nn.Module) -> Trainer | None:
+    return getattr(model, "_trainer", None)
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """The loaders of the current epoch, flattened."""
+    combined = private(trainer.fit_loop, "_combined_loader")
+    return [] if combined is None else combined.flattened
+
+
+def training_source(trainer: Trainer) -> Any:
+    """The object whose `dataloader()` gives a fit its training loaders."""
+    return private(trainer.fit_loop, "_data_source")
+
+
+def validation_source(trainer: Trainer) -> Any:
+    return private(trainer.fit_loop.epoch_loop.val_loop, "_data_source")
+
+
+def remember_data(trainer: Trainer) -> None:
+    """A later `validate()` or `test()` makes the Trainer drop what its `fit` was given."""
+    validation = validation_source(trainer)
+    vars(trainer)["_amnesia_data"] = given_training_data(trainer)
+    vars(trainer)["_amnesia_validation"] = None if validation.is_module() else validation.instance
+
+
+def given_training_data(trainer: Trainer) -> Any:
+    """The loader or DataModule that a Trainer's last `fit` was given, or the module if it brings its own."""
+    source = training_source(trainer)
+    return source.instance if source.is_defined() else vars(trainer).get("_amnesia_data")
+
+
+def given_validation_loaders(trainer: Trainer) -> Any:
+    source = validation_source(trainer)
+    return vars(trainer).get("_amnesia_validation") if source.is_module() else source.instance
+
+
+def wrapped_sampler(wrapper: Any) -> Any:
+    """The user's sampler inside Lightning's DistributedSamplerWrapper."""
+    return wrapper.dataset._sampler
+
+
+def ddp_options(trainer: Trainer) -> dict[str, Any]:
+    """What the strategy passes to DistributedDataParallel, and its communication hook."""
+    options = dict(getattr(trainer.strategy, "_ddp_kwargs", {}))
+    hook = getattr(trainer.strategy, "_ddp_comm_hook", None)
+    return options | ({"ddp_comm_hook": hook} if hook else {})
+
+
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
+def set_root_folder(trainer: Trainer, folder: str) -> None:
+    """Under SLURM, `fit` resumes any `hpc_ckpt_*.ckpt` in the root folder. Loggers keep the folder that they have."""
+    vars(trainer)["_default_root_dir"] = folder
+
+
+def continue_curves_from(trainer: Trainer, step: int) -> None:
+    """Make a new Trainer log its first step under this number."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def keep_first_iterator(trainer: Trainer) -> None:
+    """Past epoch 0, Lightning would drop the iterator that it has just made, workers and prefetched batch included."""
+    trainer.fit_loop._resuming_from_checkpoint = True
+
+
+def finished_metrics(trainer: Trainer) -> dict[str, Any]:
+    """`callback_metrics` as they stand. Reading that property may compute epoch metrics, across ranks."""
+    return trainer._logger_connector._callback_metrics
+
+
+def hyperparameter_entries(owner: LightningModule) -> dict[str, Any]:
+    """What Lightning puts in a checkpoint so that `load_from_checkpoint` can rebuild a module."""
+    if not owner.hparams:
+        return {}
+    name = {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name} if hasattr(owner, "_hparams_name") else {}
+    return {**name, owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)}
+
+
+def training_state(trainer: Trainer) -> dict[str, Any]:
+    """The entries that a checkpoint has for resuming."""
+    return {
+        "loops": trainer._checkpoint_connector._get_loops_state_dict(),
+        "callbacks": {
+            callback.state_key: state for callback in callbacks_of(trainer) if (state := callback.state_dict())
+        },
+        "optimizer_states": [optimizer.state_dict() for optimizer in trainer.optimizers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+    }
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def datamodule_of(trainer: Trainer) -> Any:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def prepare_batch(trainer: Trainer, batch: Any) -> Any:
+    """What the training loop does to a batch before `training_step` sees it."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def takes_batch_idx(step: Any) -> bool:
+    return len(signature(step).parameters) > 1

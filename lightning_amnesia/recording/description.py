@@ -1,0 +1,111 @@
+"""Reading a Trainer's settings into the store's record of the run."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.tensors import plain_name
+from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
+
+# We set the rate, and the way in which a step is computed may differ between devices.
+_NOT_CARRIED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
+
+
+def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
+    """`run`, with the options that this Trainer was made with."""
+    algorithm = trainer.gradient_clip_algorithm
+    return replace(
+        run,
+        precision=str(trainer.precision),
+        precision_plugin=type(trainer.precision_plugin).__name__,
+        device=trainer.strategy.root_device.type,
+        device_index=trainer.strategy.root_device.index,
+        accumulate_grad_batches=trainer.accumulate_grad_batches,
+        gradient_clip_val=trainer.gradient_clip_val,
+        gradient_clip_algorithm=algorithm and getattr(algorithm, "value", algorithm),
+        nodes=trainer.num_nodes,
+        processes=trainer.world_size,
+        ddp_options={
+            name: value if isinstance(value, (bool, int, float)) else None  # an object cannot be stored
+            for name, value in trainers.ddp_options(trainer).items()
+            if value is not None
+        },
+        sync_batchnorm=trainers.syncs_batch_norm(trainer),
+    )
+
+
+def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
+    """`run`, with all that is known when a fit starts."""
+    boards = [logger for logger in trainer.loggers if type(logger).__name__ == "TensorBoardLogger"]
+    estimate = trainer.estimated_stepping_batches
+    return replace(
+        describe_setup(trainer, run),
+        eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
+        tensorboard=absolute(boards[0].log_dir) if boards else None,
+        max_epochs=trainer.max_epochs,
+        max_steps=trainer.max_steps,
+        estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
+        averaging=bool(averaging_callbacks(trainer)),
+        loggers=[type(logger).__name__ for logger in trainer.loggers],
+        validated=trainer.enable_validation,
+    )
+
+
+def note_progress(trainer: Trainer, run: TrainingRun) -> None:
+    """Bring up to date what hooks and callbacks change during a fit."""
+    run.accumulate_grad_batches = trainer.accumulate_grad_batches
+    run.schedulers = len(trainer.lr_scheduler_configs)
+    run.metrics |= {
+        name: rounded
+        for name, value in trainers.finished_metrics(trainer).items()
+        if (rounded := _rounded(value)) is not None
+    }
+    saver: Any = trainer.checkpoint_callback
+    run.checkpointing = saver and {
+        "monitor": getattr(saver, "monitor", None),
+        "mode": getattr(saver, "mode", "min"),
+        "best_model_score": _rounded(getattr(saver, "best_model_score", None)),
+    }
+
+
+def _rounded(value: Any) -> float | None:
+    """To three digits: a batch's exact loss could confirm a guess of one of its samples."""
+    number = isinstance(value, Tensor) and value.numel() == 1 and bool(value.isfinite())
+    return float(f"{float(value.detach()):.3g}") if number else None
+
+
+def describe_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> OptimizerSettings:
+    """`names` is by the id of the parameter."""
+    groups = [
+        ParameterGroup(
+            [names[id(parameter)] for parameter in group["params"] if id(parameter) in names],
+            {key: value for key, value in group.items() if key not in _NOT_CARRIED and _is_plain(value)},
+        )
+        for group in optimizer.param_groups
+    ]
+    return OptimizerSettings(kind_of(optimizer), groups)
+
+
+def kind_of(optimizer: Optimizer) -> str:
+    return f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def absolute(path: Any) -> str:
+    return str(path) if "://" in str(path) else os.path.abspath(path)

@@ -1,0 +1,110 @@
+"""Noticing when something other than an optimiser changes a parameter."""
+
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_amnesia.internals.tensors import local_part
+from lightning_amnesia.recording.weights import checksums
+
+_PROBES = 64  # values per tensor that are compared around every step
+_PARALLEL = 0.99  # the cosine above which a change points at another parameter, allowing for rounding
+
+
+class Change(NamedTuple):
+    """Some parameters differ between two looks. `before` and `after` hold every parameter's probed values."""
+
+    names: list[str]
+    inside_step: bool
+    before: dict[str, Tensor]
+    after: dict[str, Tensor]
+
+    def leader_of(self, name: str, candidates: list[str]) -> str | None:
+        """The parameter that `name` has moved straight towards, as a teacher moves towards its student."""
+        move = self.after[name] - self.before[name]
+        gaps = {other: self.after[other] - self.before[name] for other in candidates}
+        found = [
+            other
+            for other, gap in gaps.items()
+            if move @ gap > _PARALLEL * move.norm() * gap.norm() > 0 and move.norm() <= gap.norm() / _PARALLEL
+        ]
+        # Tensors of one value are all parallel, so the name decides: "teacher.0.bias" follows "student.0.bias".
+        return max(found, key=lambda other: SequenceMatcher(None, other, name).ratio(), default=None)
+
+
+class Guard:
+    """Compares a spread of values from every tensor, which is cheap enough for every step.
+
+    On an accelerator the values are read one call late, so that they do not stall the step.
+    """
+
+    def __init__(self) -> None:
+        self._key: list[tuple[int, int]] = []
+        self._views: dict[str, Tensor] = {}
+        self._scattered = False  # over several devices
+        self._seen: Tensor | None = None
+        self._late: list[tuple[Tensor, Tensor, bool, Any]] = []
+        self._pinned: list[int] | None = None
+
+    def remember(self, parameters: Mapping[str, Tensor]) -> None:
+        self._seen, self._pinned = self._probe(parameters), None
+
+    def pin(self, parameters: Mapping[str, Tensor]) -> None:
+        """Until the next `remember`, compare every value. For the ends of epochs, where one-off edits happen."""
+        self._pinned = checksums(parameters.values())
+
+    def changes(
+        self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True
+    ) -> list[Change]:
+        """What differs from the last look. New or removed parameters are not its concern."""
+        before, now = self._seen, self._probe(parameters)
+        self._seen = now
+        if before is None or now is None or now.shape != before.shape:
+            self._late = []
+            return []
+        looks, self._late = self._late, []
+        if now.is_cuda and not wait:
+            pair = (values.to("cpu", non_blocking=True) for values in (before, now))
+            self._late = [(next(pair), next(pair), inside_step, torch.cuda.current_stream(now.device).record_event())]
+        else:
+            looks.append((before.cpu(), now.cpu(), inside_step, None))
+        found = []
+        for first, second, inside, copied in looks:
+            if copied:
+                copied.synchronize()
+            if not torch.equal(first.view(torch.int32), second.view(torch.int32)):  # as bits, NaN equals NaN
+                found.append(self._describe(first, second, inside))
+        if self._pinned:
+            pinned, self._pinned = self._pinned, checksums(parameters.values())
+            if names := [name for name, old, new in zip(parameters, pinned, self._pinned, strict=False) if old != new]:
+                found.append(self._describe(before.cpu(), now.cpu(), inside_step)._replace(names=names))
+        return found
+
+    def _describe(self, first: Tensor, second: Tensor, inside_step: bool) -> Change:
+        sizes = [len(view) for view in self._views.values()]
+        before, after = (dict(zip(self._views, values.split(sizes), strict=True)) for values in (first, second))
+        names = [
+            name for name in before if not torch.equal(before[name].view(torch.int32), after[name].view(torch.int32))
+        ]
+        return Change(names, inside_step, before, after)
+
+    def _probe(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
+        tensors = [p if type(p) is nn.Parameter else local_part(p) for p in parameters.values()]
+        key = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
+        if key != self._key:
+            self._key = key
+            self._views = {name: _spread(tensor.detach()) for name, tensor in zip(parameters, tensors, strict=True)}
+            self._scattered = len({tensor.device for tensor in tensors}) > 1
+        views = list(self._views.values())
+        if not views:
+            return None
+        return torch.cat([view.to(views[0].device) for view in views] if self._scattered else views).float()
+
+
+def _spread(tensor: Tensor) -> Tensor:
+    """A view of about _PROBES of a tensor's values."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return flat[:: tensor.numel() // _PROBES | 1]

@@ -1,0 +1,68 @@
+"""What a store knows of the Trainer that it recorded, so that a request in another process can continue the run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class ParameterGroup:
+    parameters: list[str]
+    options: dict[str, Any]  # momentum, betas, weight decay and so on; not the rate
+
+
+@dataclass
+class OptimizerSettings:
+    kind: str  # module.Class
+    groups: list[ParameterGroup]
+
+
+@dataclass
+class TrainingRun:
+    """docs/format.md describes each field. The defaults stand in for what older formats lack."""
+
+    precision: str = "32-true"
+    device: str = "cpu"
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    nodes: int = 1
+    eval_mode: list[str] = field(default_factory=list)
+    tensorboard: str | None = None
+    epochs: int = 0
+    ids_from_batch: str | int | dict[str, bool] | None = None
+    rates: dict[str, dict[str, float]] = field(default_factory=dict)
+    moved: dict[str, float] = field(default_factory=dict)
+    first_loss: float | None = None
+    # Since format 3.
+    precision_plugin: str | None = None
+    device_index: int | None = None
+    processes: int | None = None
+    ddp_options: dict[str, Any] = field(default_factory=dict)
+    sync_batchnorm: bool = False
+    max_epochs: int | None = None
+    max_steps: int = -1
+    estimated_steps: int = 0
+    optimizers: list[OptimizerSettings] = field(default_factory=list)
+    schedulers: int = 0
+    frozen: list[str] = field(default_factory=list)
+    self_updated: dict[str, str | None] = field(default_factory=dict)
+    averaging: bool = False
+    loggers: list[str] = field(default_factory=list)
+    checkpointing: dict[str, Any] | None = field(default_factory=dict)
+    validated: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any], version: int) -> "TrainingRun":
+        run = cls(**stored)
+        run.optimizers = [
+            OptimizerSettings(entry["kind"], [ParameterGroup(**group) for group in entry["groups"]])
+            for entry in stored.get("optimizers", ())
+        ]
+        if version < 3 and run.first_loss is not None:  # it was kept as Lightning reports it: divided
+            run.first_loss *= run.accumulate_grad_batches
+        return run
+
+    def trained(self) -> set[str]:
+        """The parameters that an optimiser has held while they were unfrozen."""
+        return {name for rates in self.rates.values() for name in rates}

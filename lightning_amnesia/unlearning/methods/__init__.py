@@ -1,0 +1,9 @@
+"""The ways to serve a request. Importing them loads neither torch nor Lightning: `amnesia plan` needs this table."""
+
+from lightning_amnesia.unlearning.methods.amnesiac import Amnesiac
+from lightning_amnesia.unlearning.methods.base import Method
+from lightning_amnesia.unlearning.methods.finetune import Finetune
+from lightning_amnesia.unlearning.methods.relabel import Relabel
+from lightning_amnesia.unlearning.methods.retrain import Retrain
+
+METHODS: dict[str, Method] = {method.name: method for method in (Amnesiac(), Relabel(), Finetune(), Retrain())}

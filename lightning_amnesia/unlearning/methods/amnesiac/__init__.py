@@ -1,0 +1,42 @@
+"""Subtracting the samples' updates, and repairing the model meanwhile."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.unlearning.methods.base import Method
+
+if TYPE_CHECKING:
+    from lightning_amnesia.internals.request_trainer import RequestTrainer
+    from lightning_amnesia.store.manifest import Manifest
+    from lightning_amnesia.unlearning.context import Context, Outcome
+    from lightning_amnesia.unlearning.request import Request
+
+
+class Amnesiac(Method):
+    name = "amnesiac"
+    options = ("repair", "strength", "fade")
+    subtracts = True
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if request.strength == 0:
+            raise RequestError("strength=0 would erase the samples' rows and subtract nothing. Use method='finetune'.")
+
+    def trains(self, request: Request, manifest: Manifest) -> bool:
+        """Gradients are recomputed inside a Trainer even without a repair."""
+        return request.repair != 0 or manifest.keep == "snapshots"
+
+    def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
+        from lightning_amnesia.unlearning.methods.amnesiac.repair import subtract
+
+        plan = context.plan
+        plan.require_subtraction()
+        outcome = subtract(context, trainer)
+        notices = plan.subtraction_notices
+        if plan.recommended != self.name and all(notice.code != "low-coverage" for notice in notices):
+            notices = [*notices, Notice("retrain-advised", plan.advice)]
+        outcome.notices[:0] = notices
+        outcome.details |= {"steps": plan.steps, "batch_mates": plan.batch_mates}
+        return outcome

@@ -1,0 +1,40 @@
+"""Training on without the samples."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.unlearning.methods.base import Method
+
+if TYPE_CHECKING:
+    from lightning_amnesia.internals.request_trainer import RequestTrainer
+    from lightning_amnesia.store.reader import DeltaStore
+    from lightning_amnesia.unlearning.context import Context, Outcome
+    from lightning_amnesia.unlearning.plan import Plan
+
+_WEAK = Notice(
+    "weak-method", "Fine-tuning alone removes little of a sample. method='amnesiac' or 'retrain' can follow."
+)
+
+
+class Finetune(Method):
+    name = "finetune"
+    options = ("repair",)
+
+    def adds_to(self, earlier: Method) -> bool:
+        return False
+
+    def erases(self, store: DeltaStore, plan: Plan) -> np.ndarray:
+        """Nothing, so that subtraction can follow."""
+        return np.arange(0)
+
+    def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
+        from lightning_amnesia.unlearning.training.fit import fit
+        from lightning_amnesia.unlearning.training.repair import Repair
+
+        outcome = fit(trainer, context.request.model, Repair(context))
+        outcome.notices.append(_WEAK)
+        return outcome

@@ -1,0 +1,116 @@
+"""The recorded recipe once more, on a model from the user's factory."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.recording.description import kind_of
+from lightning_amnesia.recording.forecast import schedule_of
+from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.recording.weights import load_tensors, parameters_of, tensors_of, weights_hash
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.registry import listed
+from lightning_amnesia.unlearning.context import Context, Outcome
+from lightning_amnesia.unlearning.training import optimizers
+from lightning_amnesia.unlearning.training.fit import fit
+from lightning_amnesia.unlearning.training.hooks import Hooks
+from lightning_amnesia.unlearning.training.loop import RequestLoop
+from lightning_amnesia.unlearning.training.retained import Source
+
+
+def retrain(context: Context, trainer: RequestTrainer | None) -> Outcome:
+    model, transaction = context.request.model, context.transaction
+    assert context.request.model_factory
+    new = context.request.model_factory()
+    _check_new(context, new)
+    transaction.manifest.head, transaction.manifest.snapshots = -1, []
+    transaction.altered = transaction.averaged = False
+    context.run.moved = {}
+    outcome = fit(trainer, new, Restart(context))
+    _check_shapes(model, new, complete=True)
+    load_tensors(model, tensors_of(new))
+    return outcome
+
+
+def _check_new(context: Context, new: LightningModule) -> None:
+    model = context.request.model
+    if not isinstance(new, namespace_of(model).LightningModule):
+        raise RequestError(f"model_factory returned a {type(new).__name__}. It must make the recorded LightningModule.")
+    given = {tensor.data_ptr() for tensor in parameters_of(model).values() if tensor.requires_grad}
+    if given & {tensor.data_ptr() for tensor in parameters_of(new).values()}:
+        raise RequestError("model_factory returned the trained model or parts of it. It must make a new one.")
+    if context.transaction.manifest.find_weights(weights_hash(parameters_of(new))):
+        raise RequestError("model_factory returned trained weights. It must make the model as it was before training.")
+    _check_shapes(model, new, complete=False)
+
+
+def _check_shapes(model: LightningModule, new: LightningModule, complete: bool) -> None:
+    """Lazy modules, and layers that `setup` makes, are only complete after training."""
+    expected, found = ({name: t.shape for name, t in tensors_of(either).items()} for either in (model, new))
+    if differing := [
+        name for name in (expected | found if complete else found) if expected.get(name) != found.get(name)
+    ]:
+        raise RequestError(
+            f"model_factory made a model of another shape: {differing[0]} differs. It must make the one that "
+            "was recorded."
+        )
+
+
+class Restart(Hooks):
+    """The module's own optimisers and schedulers run as they did in training."""
+
+    kind = TRAINING
+    title = "Retraining"
+
+    def configure(self, trainer: RequestTrainer) -> None:
+        if not {"max_epochs", "max_steps"} & self.context.request.trainer_kwargs.keys():
+            trainer.fit_loop.max_epochs = max(1, self.context.run.epochs)
+            trainer.fit_loop.epoch_loop.max_steps = self.context.plan.training_steps
+
+    def before_optimizers(self, module: LightningModule) -> None:
+        optimizers.freeze_untrained(module, self.context.run)
+
+    def loaders(self, sources: list[Source], trainer: RequestTrainer) -> list[Any]:
+        place = trainer.global_rank, trainer.world_size
+        return [source.loader(None, *place, self.context.seed + number) for number, source in enumerate(sources)]
+
+    def snapshot_schedule(self, trainer: RequestTrainer) -> SnapshotSchedule:
+        return schedule_of(trainer)
+
+    def on_start(self, loop: RequestLoop) -> None:
+        trainer, run = loop.trainer, self.context.run
+        self.steps = schedule_of(trainer).total
+        waiting = [config for config in trainer.lr_scheduler_configs if isinstance(config.scheduler, ReduceLROnPlateau)]
+        if waiting and not trainer.enable_validation and (run.validated or not run.optimizers):
+            loop.patches += optimizers.hold_still(waiting)
+            text = (
+                "There was no validation data, so ReduceLROnPlateau never lowered the rate. Pass a DataModule "
+                "that has it."
+            )
+            self.notices.append(Notice("not-carried-over", text))
+        if run.averaging and not averaging_callbacks(trainer):
+            text = "Training averaged its weights, and this run did not. Pass the callback in trainer_kwargs to do so."
+            self.notices.append(Notice("not-carried-over", text))
+        self._recorded = [settings.kind for settings in run.optimizers], run.trained()
+
+    def on_end(self, loop: RequestLoop) -> None:
+        kinds, trained = self._recorded
+        found = [kind_of(optimizer) for optimizer in loop.trainer.optimizers]
+        if kinds and [kind.rpartition(".")[2] for kind in kinds] != [kind.rpartition(".")[2] for kind in found]:
+            text = f"Training ended with the optimisers {listed(kinds)}, and this run with {listed(found)}."
+            self.notices.append(Notice("not-carried-over", text))
+        held = {
+            id(p) for optimizer in loop.trainer.optimizers for group in optimizer.param_groups for p in group["params"]
+        }
+        parameters = parameters_of(loop.module).items()
+        if idle := [name for name, p in parameters if name in trained and not (id(p) in held and p.requires_grad)]:
+            text = (
+                f"Training changed {listed(idle)}, and this run did not. Pass the callback that unfroze them in "
+                "trainer_kwargs."
+            )
+            self.notices.append(Notice("not-carried-over", text))

@@ -1,0 +1,111 @@
+"""Running a request's Trainer, and leaving the module as it was found apart from its weights."""
+
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning_utilities import is_overridden
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.frameworks import callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.patch import MethodPatch, do_nothing
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.internals.tensors import plain_name
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.unlearning.context import Outcome
+from lightning_amnesia.unlearning.training import data as finding
+from lightning_amnesia.unlearning.training import optimizers
+from lightning_amnesia.unlearning.training.hooks import Hooks
+from lightning_amnesia.unlearning.training.loop import RequestLoop
+from lightning_amnesia.unlearning.training.trainer import differences, spawns, usable_callbacks
+
+
+def fit(trainer: RequestTrainer | None, model: LightningModule, hooks: Hooks) -> Outcome:
+    """Train `model`, which need not be the request's own, on the request's data."""
+    assert trainer
+    context, lightning = hooks.context, namespace_of(model)
+    data, validation = finding.training_data(context.request), finding.validation_loaders(context.request.model)
+    handover = Path(context.scratch, "outcome") if spawns(trainer) else None
+    loop = RequestLoop(trainer, hooks, handover)
+    hooks.notices += differences(trainer, context.run)
+    hooks.configure(trainer)
+    trainers.callbacks_of(trainer).insert(0, loop)
+    trainer.around_run = loop.running
+    trainers.continue_curves_from(trainer, context.start.logger_step)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_lightning())
+        last = trainers.attached_trainer(context.request.model)
+        if finding.is_datamodule(data):
+            validation = None
+            stack.callback(setattr, data, "trainer", data.trainer)
+            if (
+                last
+                and trainers.datamodule_of(last) is data
+                and not is_overridden("teardown", data, lightning.LightningDataModule)
+            ):
+                stack.enter_context(MethodPatch(data, "setup", do_nothing))  # a second one may split the data anew
+        stack.enter_context(as_found(model))
+        stack.enter_context(
+            MethodPatch(model, "configure_callbacks", partial(_own_callbacks, hooks.kind == TRAINING, loop.closing))
+        )
+        if not is_overridden("configure_optimizers", model, lightning.LightningModule):
+            vars(model)["configure_optimizers"] = partial(optimizers.from_the_record, model, context.run)
+            stack.callback(vars(model).pop, "configure_optimizers")
+        _train_mode(model, context.run)
+        try:
+            trainer.fit(model, data, validation)
+        except SystemExit:
+            if not isinstance(loop.exception, KeyboardInterrupt):
+                raise
+        if isinstance(loop.exception, KeyboardInterrupt):  # Lightning turns it into an exit
+            raise loop.exception
+    outcome = pickle.loads(handover.read_bytes()) if handover and handover.exists() else loop.outcome
+    if outcome is None:
+        raise RequestError("The request's Trainer ended without training. Check `data` and trainer_kwargs.")
+    return outcome
+
+
+def _own_callbacks(from_scratch: bool, closing: Any, configure_callbacks: Callable[[], Any]) -> list[Any]:
+    """They are part of the module's recipe, apart from those that a request never runs."""
+    kept = usable_callbacks(configure_callbacks(), from_scratch)
+    return [*(callback for callback in kept if not isinstance(callback, callback_types("ProgressBar"))), closing]
+
+
+def _train_mode(model: LightningModule, run: TrainingRun) -> None:
+    """Lightning leaves modes as it finds them, so put each submodule in the one that it was trained in."""
+    evaluated = set(run.eval_mode)
+    for name, module in model.named_modules():
+        module.training = plain_name(name) not in evaluated
+
+
+@contextmanager
+def as_found(model: LightningModule) -> Iterator[None]:
+    """Afterwards the module has its own Trainer, modes, device and types again, and Ctrl-C its own handler."""
+    trainer, weight = trainers.attached_trainer(model), next(model.parameters(), None)
+    device, dtype = (None, None) if weight is None else (weight.device, weight.dtype)
+    modes = [(module, module.training) for module in model.modules()]
+    needs = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        model.trainer = trainer  # type: ignore[assignment]
+        model.zero_grad()
+        if device is not None:
+            model.to(device)
+            if next(model.parameters()).dtype != dtype:
+                model.to(dtype)
+        for module, mode in modes:
+            module.training = mode
+        for parameter, needed in needs:
+            parameter.requires_grad = needed
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,66 @@
+"""How a method shapes the training that a request runs."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from lightning.pytorch import LightningModule
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.unlearning.context import Context
+from lightning_amnesia.unlearning.training.retained import Source
+
+if TYPE_CHECKING:
+    from lightning_amnesia.unlearning.training.loop import RequestLoop
+
+
+class Hooks(ABC):
+    """In the order in which they are called. All but `configure` may run in a spawned process, so it must pickle."""
+
+    kind: int  # of the recorded steps
+    title: str  # of the progress bar
+    changes_batches = False  # whether `on_batch` is needed
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.steps: float = math.inf  # that it plans to take
+        self.admitted: set[int] = set()  # forgotten samples that it trains on nevertheless; their steps keep no update
+        self.notices: list[Notice] = []  # for the receipt
+        self.details: dict[str, Any] = {}
+
+    @abstractmethod
+    def configure(self, trainer: RequestTrainer) -> None:
+        """Set the length of the fit."""
+
+    @abstractmethod
+    def before_optimizers(self, module: LightningModule) -> None:
+        """After the module's `setup`, and before it is wrapped for DDP and asked for its optimisers."""
+
+    @abstractmethod
+    def loaders(self, sources: list[Source], trainer: RequestTrainer) -> list[Any]:
+        """This rank's loader from each source."""
+
+    @abstractmethod
+    def on_start(self, loop: RequestLoop) -> None:
+        """The optimisers and the data are ready. With `steps` at 0, no batch follows."""
+
+    @abstractmethod
+    def snapshot_schedule(self, trainer: RequestTrainer) -> SnapshotSchedule:
+        """For a store that keeps snapshots."""
+
+    def before_step(self, loop: RequestLoop, step: int, probe_loss: Callable[[], float]) -> None:  # noqa: B027
+        """`probe_loss()` is the coming batch's loss under the present weights, over all ranks."""
+
+    def on_batch(self, module: LightningModule, batch: Any, numbers: np.ndarray) -> Any:
+        """The batch that `training_step` gets. `numbers` are its samples."""
+        return batch
+
+    @abstractmethod
+    def on_end(self, loop: RequestLoop) -> None:
+        """After the last step. Raises if the result must not be committed."""

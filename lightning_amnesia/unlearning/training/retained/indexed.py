@@ -1,0 +1,134 @@
+"""A DataLoader over a dataset that can be indexed: we choose what it draws."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.trainers import wrapped_sampler
+from lightning_amnesia.recording import datasets
+from lightning_amnesia.unlearning.training.retained.source import NOTHING_LEFT, Epochs, Source, filled
+
+_COPIES = 4
+_MOST_OF_A_BATCH = 0.25
+
+
+def copies_for(samples: int, drawn: int, dataset: int) -> int:
+    """How often each admitted sample is inserted: as often as any other is drawn, and a few times if there is room."""
+    return max(1, round(drawn / dataset), min(_COPIES, int(_MOST_OF_A_BATCH * drawn / samples)))
+
+
+class Indexed(Source):
+    def __init__(
+        self, loader: Any, numbers: np.ndarray, excluded: set[int], untrained: np.ndarray, fixed: bool
+    ) -> None:
+        super().__init__(loader, fixed)
+        self.numbers = numbers  # by the loader's own index
+        self.allowed = ~np.isin(numbers, list(excluded))
+        trained = self.allowed & ~np.isin(numbers, untrained)  # a split that is drawn anew holds validation samples
+        self.allowed = trained if trained.any() else self.allowed
+        self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        self._index_of: dict[int, int] = {}
+        self._guests: list[int] = []
+        self._copies: int | None = None
+
+    def draws(self, count: int, seed: int) -> list[Any]:
+        """The first `count` index batches of the user's own sampling, without the excluded samples."""
+        passes = chain.from_iterable(self._passes(np.random.default_rng(seed)))
+        if type(self.original.batch_sampler) is BatchSampler:  # refill the batches, so that none is tiny
+            size = self.batch_size or 1
+            size = size if self.fixed else min(size, max(1, int(self.allowed.sum())))
+            return [list(islice(passes, size)) for _ in range(count)]
+        return list(islice(passes, count))
+
+    def _passes(self, generator: np.random.Generator) -> Iterator[list[Any]]:
+        batcher = self.original.batch_sampler
+        sampler = self.original.sampler if batcher is None else batcher
+        sampler = sampler.sampler if type(batcher) is BatchSampler else sampler
+        sampler = _undistributed(sampler)
+        while True:
+            if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+                # A short repair in a fixed order would see only the start of the data.
+                kept: list[Any] = generator.permutation(np.flatnonzero(self.allowed)).tolist()
+            else:
+                kept = [draw for draw in map(self._filter, sampler) if draw is not None]
+            if not kept:
+                raise RequestError(NOTHING_LEFT)
+            yield kept
+
+    def _filter(self, drawn: Any) -> Any:
+        indices = datasets.as_indices(drawn)
+        kept = indices[self.allowed[indices]].tolist()
+        if np.ndim(drawn) == 0:
+            return kept[0] if kept else None
+        if self.fixed and kept:
+            return filled(kept, self.allowed[indices])
+        return kept if len(kept) >= min(2, len(indices)) and kept else None  # BatchNorm cannot train on one sample
+
+    def admit(self, numbers: np.ndarray, copies: int | None) -> None:
+        if missing := len(self.gather(numbers)):
+            raise RequestError(
+                f"method='relabel' trains on the samples, but `data` lacks {missing} of them. Put them back."
+            )
+        self._guests, self._copies = [self._index_of[number] for number in numbers.tolist()], copies
+
+    def _with_guests(self, draws: list[Any], seed: int) -> list[Any]:
+        drawn = sum(np.size(draw) for draw in draws)
+        copies = self._copies or copies_for(len(self._guests), drawn, len(self.numbers))
+        guests = np.random.default_rng(seed).permutation(self._guests * copies).tolist()
+        if np.ndim(draws[0]) == 0:  # no batches: a guest takes a retained sample's turn
+            for turn, guest in enumerate(guests):
+                draws[turn * len(draws) // len(guests)] = guest
+        else:
+            for turn, guest in enumerate(guests):
+                draw = draws[turn * len(draws) // len(guests)]
+                draw.append(guest)
+                if self.fixed:
+                    del draw[0]
+        return draws
+
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
+        count = batches or max(1, math.ceil(self._epoch_length() / world))
+
+        def epoch(number: int) -> list[Any]:
+            draws = self.draws(count * world, seed + 1000 * number)
+            return (self._with_guests(draws, seed) if self._guests else draws)[rank::world]
+
+        draws = Epochs(epoch, count)
+        original = self.original
+        shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+        options = {name: getattr(original, name) for name in shared}
+        options |= (
+            {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
+        )
+        loader = DataLoader(original.dataset, **options)
+        vars(loader)["batch_size"] = original.batch_size  # for hooks that read it; the iterator does not
+        return loader
+
+    def _epoch_length(self) -> float:
+        return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
+
+    def gather(self, numbers: np.ndarray) -> np.ndarray:
+        places = np.flatnonzero(np.isin(self.numbers, numbers))
+        self._index_of = dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
+        return np.setdiff1d(numbers, self.numbers[places])
+
+    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        loader, indices = self.original, [self._index_of[number] for number in numbers]
+        if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
+            yield from ((1, datasets.fetch_batch(loader, index)) for index in indices)
+            return
+        size = self.batch_size or getattr(loader.sampler, "batch_size", 1)
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            yield len(part), datasets.fetch_batch(loader, part)
+
+
+def _undistributed(sampler: Any) -> Any:
+    """Lightning wraps a custom sampler to split it among ranks; we split the draws ourselves."""
+    wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"
+    return wrapped_sampler(sampler) if wrapped else sampler

@@ -1,0 +1,195 @@
+"""One request, from the checked arguments to the receipt. If it fails before its commit, nothing has changed."""
+
+import time
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_amnesia.errors import AmnesiaWarning, Notice, RequestError, StoreError
+from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.internals.averaging import restart_averages
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.internals.trainers import attached_trainer
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.recording.weights import load_tensors, parameters_of, tensors_of, weights_hash
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.manifest import KnownWeights, Manifest
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.unlearning import ledger
+from lightning_amnesia.unlearning.checkpoint import checkpoint_of
+from lightning_amnesia.unlearning.context import Context, Outcome
+from lightning_amnesia.unlearning.methods.base import Method
+from lightning_amnesia.unlearning.plan import Plan, already_served, make_plan, resolve, self_update_notices
+from lightning_amnesia.unlearning.request import Request
+from lightning_amnesia.unlearning.training.data import sample_ids
+from lightning_amnesia.unlearning.training.trainer import loggers_for
+
+
+@dataclass
+class Attempt:
+    """`writer` is None for a trial, and on every rank but the first."""
+
+    request: Request
+    method: Method
+    store: DeltaStore
+    writer: StoreWriter | None
+    trainer: RequestTrainer | None
+    together: bool  # every rank runs this
+    scratch: str
+    within_run: bool = False
+
+    def serve(self) -> Receipt:
+        began, request, store = time.perf_counter(), self.request, self.store
+        store.check_files()
+        numbers, groups = resolve(store, request.samples, request.groups)
+        given = weights_hash(parameters_of(request.model))
+        start = self._locate(given)
+        fresh = np.setdiff1d(numbers, list(already_served(store, self.method)))
+        if not len(fresh):
+            return self._repeated(numbers, given)
+        if self.trainer:
+            self.request = request = replace(request, ids=sample_ids(request, store))
+        ignored = list(self.method.ignored(request, store.manifest))
+        for notice in ignored:
+            warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=4)
+        context = self._context(make_plan(store, fresh, groups, start), start)
+        receipt = None
+        try:
+            outcome, receipt = self._run(context)
+            receipt.warn(*ignored)
+            receipt.seconds = round(time.perf_counter() - began, 3)
+            ranks = Ranks(self.together)
+            ranks.gather(None)  # nothing is erased while another rank may still be reading
+            receipt = ranks.from_first(partial(self._commit, context, outcome, receipt))
+        except BaseException:
+            if not (self.writer and receipt and ledger.is_committed(store.path, receipt)):
+                load_tensors(request.model, context.original)
+                with suppress(StoreError):  # what is left is unnamed, and the next writer removes it
+                    self.writer and self.writer.recover()
+            raise
+        if last := attached_trainer(request.model):
+            restart_averages(last, request.model)
+        return receipt
+
+    def _locate(self, given: str) -> KnownWeights:
+        content = self.store.manifest
+        if self.method.from_scratch:  # the old weights are only overwritten, so any will do
+            logger_step = content.known_weights[-1].logger_step if content.known_weights else 0
+            return KnownWeights(given, content.head, len(content.requests), logger_step)
+        return ledger.recognise(self.store, self.request.model, given)
+
+    def _repeated(self, numbers: np.ndarray, given: str) -> Receipt:
+        store = self.store
+        ledger.recognise(store, self.request.model, given)
+        pairs = zip(store.manifest.requests, store.receipts(), strict=True)
+        last = [receipt for entry, receipt in pairs if np.isin(numbers, entry.samples).any()][-1]
+        return replace(last, repeated=True, checkpoint=store.checkpoint)
+
+    def _context(self, plan: Plan, start: KnownWeights) -> Context:
+        request, store = self.request, self.store
+        transaction = Transaction(store.path, manifest.load(store.path))
+        transaction.continue_from(start)
+        repairs = self.trainer and not self.method.from_scratch
+        return Context(
+            request=request,
+            plan=plan,
+            transaction=transaction,
+            start=start,
+            original=_backup(request.model, store.manifest, everything=self.method.from_scratch),
+            excluded=store.manifest.forgotten() | set(plan.numbers.tolist()),
+            untrained=store.index.unvisited(store.registry.size) if repairs else np.arange(0),
+            step_sizes=store.index.steps()[plan.lineage],
+            seed=int(start.weights_hash[:7], 16) if request.seed is None else request.seed,
+            loggers=loggers_for(request, self.trainer, store.manifest.training),
+            scratch=self.scratch,
+            within_run=self.within_run,
+        )
+
+    def _run(self, context: Context) -> tuple[Outcome, Receipt]:
+        model, metrics, first = self.request.model, self.request.metrics, context.start.logger_step
+        measured = {"before": metrics.log_to(context.loggers, model, first)} if metrics else {}
+        with isolate_rng(context.seed):
+            outcome = self.method.run(context, self.trainer)
+        if not all(parameter.isfinite().all() for parameter in parameters_of(model).values()):
+            raise RequestError("The weights are no longer finite. Try a lower strength, or method='retrain'.")
+        outcome.progress = outcome.progress._replace(logger_step=first + max(outcome.steps, 1))
+        if metrics:
+            measured["after"] = metrics.log_to(context.loggers, model, outcome.progress.logger_step)
+        for logger in context.loggers:
+            logger.finalize("success")
+        return outcome, replace(self._receipt(context, outcome), metrics=measured)
+
+    def _receipt(self, context: Context, outcome: Outcome) -> Receipt:
+        request, store, plan = self.request, self.store, context.plan
+        erased = self.method.erases(store, plan) if request.commit else ()
+        snapshots = (outcome.transaction.manifest if request.commit else store.manifest).snapshots
+        holders = ledger.holders(store, plan)
+        if request.loaded_from and request.loaded_from not in (*holders, str(store.checkpoint)):
+            holders.append(request.loaded_from)
+        receipt = Receipt(
+            number=None,
+            time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            method=self.method.name,
+            samples=plan.samples,
+            groups=plan.groups,
+            steps=[],
+            total_steps=plan.total_steps,
+            coverage=plan.coverage,
+            batch_mates=0,
+            strength=None,
+            strength_reason="",
+            repair_steps=outcome.steps,
+            seconds=0.0,
+            weights_before=context.start.weights_hash,
+            weights_after=weights_hash(parameters_of(request.model)),
+            remaining_rows=len(np.setdiff1d(plan.held, erased)),
+            remaining_snapshots=[snapshot.name for snapshot in snapshots],
+            remaining_checkpoints=holders,
+        )
+        receipt = replace(receipt, **outcome.details)
+        receipt.warn(*outcome.notices)
+        if not self.method.from_scratch:
+            receipt.warn(*self_update_notices(_self_updated(request.model, context)))
+            if left := len(np.setdiff1d(store.lineage, plan.lineage)):
+                text = f"These are not the newest weights: {left:,} later steps are not part of the result."
+                receipt.warn(Notice("older-weights", text))
+        return receipt
+
+    def _commit(self, context: Context, outcome: Outcome, receipt: Receipt) -> Receipt:
+        if self.writer:
+            checkpoint = checkpoint_of(context, self.trainer, outcome.progress, receipt)
+            ledger.commit(self.writer, outcome, checkpoint, receipt, self.method.erases(self.store, context.plan))
+        return receipt
+
+
+def _backup(model: nn.Module, content: Manifest, everything: bool) -> dict[str, Tensor]:
+    """Frozen parameters are spared the copy, where the store vouches that the module leaves them alone."""
+    run = content.training
+    changing = {name for _, name in content.slots} | run.self_updated.keys()
+    everything = everything or not run.optimizers
+    return {
+        name: tensor.detach().to("cpu", copy=True)
+        for name, tensor in tensors_of(model).items()
+        if everything or name in changing or tensor.requires_grad or name not in content.parameters
+    }
+
+
+def _self_updated(model: nn.Module, context: Context) -> dict[str, str | None]:
+    """Those that recording noticed, and any that only this request shows to move without an optimiser."""
+    trained = {name for _, name in context.transaction.manifest.slots}
+    moved = [
+        name
+        for name, parameter in parameters_of(model).items()
+        if name not in trained and name in context.original
+        if not torch.equal(parameter.detach().to(context.original[name]), context.original[name])
+    ]
+    return dict.fromkeys(moved) | context.run.self_updated
