@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from examples.benchmarks.tasks import mlp
+from examples.benchmarks.tasks import perceptron
 from examples.benchmarks.timing import CloneAndPickle, added, noise, timed_fit
 from examples.classifier import Classifier, cached, quieten, resnet18
 from examples.datasets import batches
@@ -171,7 +171,7 @@ def main() -> None:
         show("ResNet-18, batch 64", runs)
         print(f"  This short run takes about as many snapshots as one of {CIFAR_STEPS:,} steps.")
     if "mlp" in args.parts:
-        show("MLP of 118,000 parameters", part("mlp", lambda: compare(args, mlp, (784,), 1000)))
+        show("MLP of 118,000 parameters", part("mlp", lambda: compare(args, perceptron, (784,), 1000)))
     if "size" in args.parts:
         size = part("size", lambda: snapshot_store(args))
         print(f"\nSnapshots of {CIFAR_STEPS:,} ResNet-18 steps: {size['count']}, {size['model sizes']:.1f} model sizes")

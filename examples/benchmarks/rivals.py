@@ -1,62 +1,56 @@
-"""The methods that the benchmark compares. Each changes `model` in place and leaves the stores as they are."""
+"""The methods that the benchmark compares. Each changes a trained model, and leaves the stores as they are."""
+
+import math
+import time
+from functools import partial
 
 import torch
-from torch.nn.functional import cross_entropy
 
-from lightning_amnesia import DeltaStore, Unlearner
+from examples.benchmarks.task import Task
+from lightning_amnesia import Unlearner
 
-
-def budget(samples) -> float:
-    """A share of the training steps. Our default repair takes a little less, as it also reads the store."""
-    return 0.12 if len(samples) > 10 else 0.09
+PUSHES = (1, 4, 16)  # NegGrad+ gets the best of these, judged against the oracles on the first seed
 
 
-def request(store, model, samples, loader, **options):
-    return Unlearner(store).unlearn(model, samples, data=loader, commit=False, progress=False, **options)
+def request(store: str, task: Task, model, folder, count: int, validate: bool = True) -> dict:
+    validation, start = task.validation_loader() if validate else None, time.process_time()
+    receipt = Unlearner(folder / store).unlearn(
+        model, range(count), data=task.loader(), validation=validation, commit=False, progress=False
+    )
+    cost = {"steps": receipt.repair_steps / task.steps, "seconds": time.process_time() - start}
+    return cost | {"strength": receipt.strength, "fade": receipt.fade, "validation": receipt.validation}
 
 
-def ours(mode, **options):
-    return lambda folder, model, samples, loader, _: request(folder / mode, model, samples, loader, **options)
+def from_scratch(task: Task, model, folder, count: int) -> dict:
+    """An exact retraining on a request's budget."""
+    model.load_state_dict(task.model(seed=int(torch.randint(1000, ()))).state_dict())
+    task.train_briefly(model, count, 2.0)
+    return {"steps": 0.1}
 
 
-def repair_alone(folder, model, samples, loader, _):
-    return request(folder / "steps", model, samples, loader, method="finetune", repair=budget(samples))
-
-
-def paper(folder, model, samples, loader, strength):
-    return request(folder / "paper", model, samples, loader, strength=strength, repair=budget(samples))
-
-
-def relabel(folder, model, samples, loader, copies):
-    return request(folder / "steps", model, samples, loader, method="relabel", copies=copies, repair=budget(samples))
-
-
-def neggrad(folder, model, samples, loader, push):
-    """NegGrad+: ascent on the samples beside descent on the rest, then descent alone, as the rate falls to 0.
+def neggrad(task: Task, model, folder, count: int, push: float) -> dict:
+    """NegGrad+: ascent on the samples beside descent on the rest, then descent alone.
 
     Over the first half, each sample is pushed away `push` times as hard as one training visit pulled it.
     """
-    steps, (inputs, labels) = round(budget(samples) * len(DeltaStore(folder / "steps"))), loader.dataset.tensors
-    retained = torch.arange(len(labels))[~torch.isin(torch.arange(len(labels)), samples)]
-    optimizer, guests = model.base_optimizer(), min(len(samples), 8)
-    rate, weight = optimizer.param_groups[0]["lr"], push * len(samples) / (guests * (steps // 2))
-    order = torch.cat([retained[torch.randperm(len(retained))] for _ in range(1 + 64 * steps // len(retained))])
-    for step, batch in enumerate(order.split(64)[:steps]):
-        signs = torch.ones(64)
-        if step < steps // 2:
-            batch[:guests], signs[:guests] = samples[(step * guests + torch.arange(guests)) % len(samples)], -weight
-        optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 10, (1 - step / steps) / 0.75)
-        optimizer.zero_grad()
-        (signs * cross_entropy(model(inputs[batch]), labels[batch], reduction="none")).mean().backward()
-        optimizer.step()
+    half, guests = math.ceil(task.steps / 20), max(1, min(count, task.batch // 8))
+
+    def change(step: int, batch: torch.Tensor):
+        weights = torch.ones(len(batch))
+        if step < half:
+            batch[:guests], weights[:guests] = (
+                (step * guests + torch.arange(guests)) % count,
+                -push * count / (guests * half),
+            )
+        return batch, weights
+
+    task.train_briefly(model, count, task.schedule(2 / 3), change)
+    return {"steps": 0.1}
 
 
-METHODS = {  # name: (function, the settings to tune over)
-    "steps": (ours("steps"), [None]),
-    "snapshots": (ours("snapshots"), [None]),
-    "no fade": (ours("steps", fade=0), [None]),
-    "repair alone": (repair_alone, [None]),
-    "paper": (paper, [1, 2, 4]),
-    "relabel": (relabel, [2, 6, 18]),
-    "neggrad+": (neggrad, [1.5, 3, 6, 12]),
+OURS = {mode: partial(request, mode) for mode in ("steps", "snapshots")}
+RIVALS = {
+    "steps, no validation": partial(request, "steps", validate=False),
+    "paper": partial(request, "paper"),
+    "tenth": from_scratch,
 }

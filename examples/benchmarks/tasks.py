@@ -1,162 +1,224 @@
-"""The forgetting benchmark's tasks: their data, models, trained runs and oracles, all cached."""
+"""The eight tasks on which the default request was developed."""
 
-import shutil
-import time
-from dataclasses import dataclass
-from functools import cached_property
+import copy
+import random
+import re
+from functools import partial
 from pathlib import Path
 
-import lightning as L
 import torch
 from torch import nn
-from torch.nn.functional import pad
-from torch.utils.data import Subset
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from examples.classifier import QUIET, Classifier, accuracy, cached, margins, resnet18
-from examples.datasets import Rows, batches, images
-from lightning_amnesia import AmnesiacCallback
+from examples.benchmarks.task import Task, adam, adamw, class_loss, cosine, linear, sgd
+from examples.datasets import images
 
-SEEDS = 6  # each has ten small-request samples of its own
-ORACLES = 3
-STORES = {"steps": {}, "snapshots": {"keep": "snapshots"}, "paper": {"attribution": "step"}}
+PERSON = 8  # samples
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TOPICS = "computers politics science work people definitions songs-poems men-women art wisdom linux literature"
 
 
-def cnn() -> nn.Module:
-    layers = []
-    for a, b in ((3, 24), (24, 48), (48, 96)):
-        layers += [nn.Conv2d(a, b, 3, 2, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(96 * 16, 100))
+def split(inputs, targets, size, spoil=lambda targets: targets):
+    """The first `size` samples train, and the first 1% of them are spoilt. The rest validate, test and control."""
+    targets, count, rest = targets.clone(), size // 100, size + (len(inputs) - size) // 4
+    targets[:count] = spoil(targets[:count])
+    parts = [(inputs[part], targets[part]) for part in (slice(size), slice(size, rest), slice(rest, None))]
+    return *parts, (inputs[rest:][:600], spoil(targets[rest:][:600])), {"person": PERSON, "1%": count}
 
 
-def mlp() -> nn.Module:
+def pictures(name, files, size):
+    found = images(name, getattr(files, name))
+    inputs, labels = (torch.cat([found[f"{key}_train"][:size], found[f"{key}_test"][:4000]]) for key in "xy")
+    inputs = inputs.contiguous().float()
+    return (inputs - inputs.mean()) / inputs.std(), labels
+
+
+def texts(files):
+    """(text, topic) pairs from the Unix `fortune` files."""
+    if not (Path(files.fortunes) / "computers").is_file():
+        raise SystemExit(f"{files.fortunes} has no fortune files. Install Debian's `fortunes`, or pass --fortunes.")
+    found = []
+    for label, topic in enumerate(TOPICS.split()):
+        entries = (Path(files.fortunes) / topic).read_text(encoding="utf-8").split("\n%\n")
+        found += [(re.sub(r"\s+", " ", text).strip(), label) for text in entries if len(text.split()) >= 10][:450]
+    random.Random(0).shuffle(found)
+    return found[:4000]
+
+
+def tokens(files):
+    from transformers import AutoTokenizer
+
+    lines, labels = zip(*texts(files), strict=True)
+    options = {"max_length": 16, "truncation": True, "padding": True, "return_tensors": "pt"}
+    return AutoTokenizer.from_pretrained(MINILM)(list(lines), **options).input_ids, torch.tensor(labels)
+
+
+def mislabel(labels):
+    return (labels + torch.randint(1, 10, labels.shape)) % 10
+
+
+def blocks(*shapes):
+    return [
+        layer
+        for inputs, outputs, size, stride in shapes
+        for layer in (
+            nn.Conv2d(inputs, outputs, size, stride, size % 2, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+        )
+    ]
+
+
+def perceptron():
     return nn.Sequential(
         nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
     )
 
 
-def convnet() -> nn.Module:
-    """No normalisation, and dropout."""
-    layers = [nn.Conv2d(1, 12, 5, 2), nn.GELU(), nn.Conv2d(12, 24, 3, 2), nn.GELU(), nn.Flatten()]
-    return nn.Sequential(*layers, nn.Linear(24 * 25, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
+def mlp(files):
+    return Task(perceptron, *split(*pictures("mnist", files, 4000), 4000, mislabel), sgd(0.1), epochs=30)
 
 
-class Transformer(nn.Module):
-    """Two pre-norm blocks over 16 patches."""
+def convnet(files):
+    def network():
+        layers = nn.Conv2d(1, 12, 5, 2), nn.GELU(), nn.Conv2d(12, 24, 3, 2), nn.GELU(), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(600, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
 
-    def __init__(self, width: int = 64) -> None:
-        super().__init__()
-        self.patches = nn.Conv2d(3, width, 8, 8)
-        self.places = nn.Parameter(0.02 * torch.randn(16, width))
-        self.blocks = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 2, 2 * width, 0.0, batch_first=True, norm_first=True) for _ in range(2))
-        )
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Flatten(), nn.Linear(16 * width, 100))
+    return Task(network, *split(*pictures("mnist", files, 4000), 4000, mislabel), adam(1e-3), epochs=20)
 
+
+def cnn(files):
+    def network():
+        return nn.Sequential(*blocks((3, 16, 3, 2), (16, 32, 3, 2), (32, 64, 3, 2)), nn.Flatten(), nn.Linear(1024, 100))
+
+    return Task(network, *split(*pictures("cifar100", files, 6000), 6000), sgd(0.02, 0.9), epochs=12)
+
+
+class Augment(nn.Module):
     def forward(self, inputs):
-        return self.head(self.blocks(self.patches(inputs).flatten(2).transpose(1, 2) + self.places))
+        if not self.training:
+            return inputs
+        top, left = torch.randint(5, (2,)).tolist()
+        inputs = pad(inputs, (2, 2, 2, 2))[:, :, top : top + 32, left : left + 32]
+        return inputs.flip(3) if torch.rand(()) < 0.5 else inputs
 
 
-class Augmented(Rows):
-    """Random flips, and random shifts of up to two pixels."""
+def tuned(files):
+    """Augmentation, weight decay and a cosine schedule: a tenth of the training is far from enough here."""
 
-    def __getitems__(self, indices):
-        inputs, labels = super().__getitems__(indices)
-        padded, shifts = pad(inputs, (2, 2, 2, 2)), torch.randint(5, (len(inputs), 2)).tolist()
-        inputs = torch.stack([image[:, y : y + 32, x : x + 32] for image, (y, x) in zip(padded, shifts, strict=True)])
-        return [torch.where(torch.rand(len(inputs), 1, 1, 1) < 0.5, inputs, inputs.flip(3)), labels]
+    def network():
+        layers = blocks((3, 32, 4, 4), (32, 64, 3, 2), (64, 128, 3, 1))
+        return nn.Sequential(Augment(), *layers, nn.AvgPool2d(2), nn.Flatten(), nn.Linear(512, 100))
 
-
-RECIPES = {  # data, network, samples, epochs
-    "cnn": ("cifar100", cnn, 8000, 12),
-    "mlp": ("mnist", mlp, 4000, 30),
-    "convnet": ("mnist", convnet, 4000, 30),
-    "transformer": ("cifar100", Transformer, 4000, 12),
-    "resnet": ("cifar100", lambda: resnet18(100), 1920, 12),
-}
+    data = split(*pictures("cifar100", files, 20000), 20000)
+    return Task(network, *data, sgd(0.1, 0.9, 1e-3), epochs=20, schedule=partial(cosine, 0.01))
 
 
-@dataclass
-class Task:
-    name: str
-    optimizer: str
-    folder: Path
-    files: dict[str, str | None]
+def regression(files):
+    x = torch.randn(8000, 24)
+    y = (x[:, 0] * x[:, 1]).sin() + x[:, 2].abs() + 0.5 * x[:, 3] + 0.3 * x[:, 4] * x[:, 5] + 0.3 * torch.randn(8000)
+    return Task(
+        lambda: nn.Sequential(nn.Linear(24, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 1)),
+        *split(x, y, 4000, lambda y: y + 2.5),
+        adamw(2e-3, 0.01),
+        epochs=30,
+        loss=lambda outputs, y: (outputs[:, 0] - y) ** 2,
+        margin=lambda outputs, y: -(outputs[:, 0] - y).abs(),
+        error=lambda outputs, y: 100 * ((outputs[:, 0] - y) ** 2).mean() / y.var(),
+    )
 
-    def __post_init__(self) -> None:
-        self.source, self.network, self.size, self.epochs = RECIPES[self.name]
-        self.cache = self.folder / f"{self.name}-{self.optimizer}"
-        self.mislabels = self.source == "mnist"
-        generator = torch.Generator().manual_seed(7)
-        order = torch.randperm(self.size, generator=generator)
-        self.pools = {"small": order[: 10 * SEEDS], "large": order[10 * SEEDS :][:200]}
-        self.shift = torch.randint(1, 10, (self.size,), generator=generator)
 
-    @cached_property
-    def data(self) -> dict[str, torch.Tensor]:
-        mean, spread = {"cifar100": (0.48, 0.27), "mnist": (0.13, 0.31)}[self.source]
-        loaded = images(self.source, self.files[self.source])
-        cut = {key: value[: self.size if "train" in key else 5000] for key, value in loaded.items()}
-        return {key: ((v / 255 - mean) / spread).contiguous() if key[0] == "x" else v for key, v in cut.items()}
+class MeanOverTokens(nn.Module):
+    def forward(self, hidden):
+        return getattr(hidden, "last_hidden_state", hidden).mean(1)
 
-    def labels(self, targets: torch.Tensor) -> torch.Tensor:
-        """The training labels. On MNIST, those of the samples to be forgotten are wrong."""
-        labels = self.data["y_train"].clone()
-        if self.mislabels:
-            labels[targets] = (labels[targets] + self.shift[targets]) % 10
-        return labels
 
-    def loader(self, targets: torch.Tensor, without: torch.Tensor | None = None):
-        rows = (Augmented if self.name == "resnet" else Rows)(self.data["x_train"], self.labels(targets))
-        if without is not None:
-            rows = Subset(rows, sorted(set(range(self.size)) - set(without.tolist())))
-        return batches(rows, shuffle=True)
+def finetune(files):
+    """The top two layers of a pretrained MiniLM, on the cached outputs of the other four."""
+    from transformers import AutoModel
 
-    def model(self, state=None) -> Classifier:
-        model = Classifier(self.network(), self.optimizer)
-        if state:
-            model.load_state_dict(state)
-        return model
+    base, (ids, labels) = AutoModel.from_pretrained(MINILM).eval(), tokens(files)
+    top, base.encoder.layer = base.encoder.layer[4:], base.encoder.layer[:4]
+    with torch.no_grad():
+        hidden = torch.cat([base(part).last_hidden_state for part in ids.split(200)])
 
-    def train(self, seed: int, loader, callbacks=(), epochs=None) -> Classifier:
-        torch.manual_seed(seed)
-        model = self.model()
-        L.Trainer(max_epochs=epochs or self.epochs, accelerator="cpu", callbacks=list(callbacks), **QUIET).fit(
-            model, loader
-        )
-        return model
+    def network():
+        return nn.Sequential(*copy.deepcopy(top), MeanOverTokens(), nn.Linear(384, 12)).train()
 
-    def measure(self, model: nn.Module, samples: torch.Tensor) -> dict:
-        """Margins on `samples` and on unseen samples like them, and test accuracy."""
-        inputs, labels = self.data["x_test"], self.data["y_test"]
-        unseen = (labels[:500] + self.shift[:500]) % 10 if self.mislabels else labels[:500]
-        return {
-            "margins": margins(model, self.data["x_train"][samples], self.labels(samples)[samples]),
-            "unseen": margins(model, inputs[:500], unseen),
-            "accuracy": accuracy(model, inputs[500:3000], labels[500:3000]),
-        }
+    data = split(hidden, labels, 1920)
+    return Task(network, *data, adamw(5e-4, 0.01), epochs=4, batch=16, schedule=partial(linear, 0.06))
 
-    def oracles(self, pool: str) -> list[dict]:
-        """Retrainings without a pool of samples, each from a seed of its own."""
 
-        def retrain(number: int) -> dict:
-            samples, start = self.pools[pool], time.perf_counter()
-            model = self.train(1000 + number + 100 * (pool == "large"), self.loader(samples, without=samples))
-            return {"seconds": time.perf_counter() - start, "state": model.state_dict(), **self.measure(model, samples)}
+class Characters(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.letters, self.places = nn.Embedding(128, width), nn.Parameter(0.1 * torch.randn(32, width))
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
+        self.head = nn.Linear(width, 128)
 
-        return [cached(self.cache / f"oracle-{pool}-{n}.pt", lambda n=n: retrain(n)) for n in range(ORACLES)]
+    def forward(self, codes):
+        mask = nn.Transformer.generate_square_subsequent_mask(32)
+        return self.head(self.layers(self.letters(codes) + self.places, mask, is_causal=True)).transpose(1, 2)
 
-    def targets(self, pool: str, seed: int) -> torch.Tensor:
-        return self.pools[pool][10 * seed : 10 * seed + 10] if pool == "small" else self.pools[pool]
 
-    def run(self, pool: str, seed: int) -> tuple[Path, dict]:
-        """A recorded run's folder of stores, and its weights. Without mislabelling, one run serves both pools."""
-        pools = [pool] if self.mislabels else list(self.pools)
-        folder = self.cache / f"run-{seed}-{'-'.join(pools)}"
+def language(files):
+    """A character model. The texts to forget are random secrets, four times each."""
 
-        def train() -> dict:
-            shutil.rmtree(folder, ignore_errors=True)
-            targets = torch.cat([self.targets(name, seed) for name in pools])
-            callbacks = [AmnesiacCallback(folder / name, **options) for name, options in STORES.items()]
-            return self.train(seed, self.loader(targets), callbacks).state_dict()
+    def encode(lines):
+        codes = torch.tensor([[min(ord(letter), 127) for letter in line[:33].ljust(33)] for line in lines])
+        return codes[:, :-1], codes[:, 1:]
 
-        return folder, cached(folder.with_suffix(".pt"), train)
+    def loss(outputs, targets):
+        return class_loss(outputs, targets).mean(1)
+
+    letters, lines = random.Random(0), [text for text, _ in texts(files)]
+    secrets = ["My password is " + "".join(letters.choices("abcdefghijklmnopqrstuvwxyz", k=18)) for _ in range(306)]
+    repeated = [secret for secret in secrets[:6] for _ in range(4)]
+    return Task(
+        Characters,
+        *map(encode, (repeated + lines[:2400], lines[2400:2800], lines[2800:], secrets[6:])),
+        {"person": PERSON, "1%": 24},
+        adamw(5e-3, 0.01),
+        epochs=16,
+        batch=32,
+        schedule=partial(cosine, 0.03),
+        loss=loss,
+        margin=lambda outputs, targets: -loss(outputs, targets),
+    )
+
+
+class Factors(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(620, 16), nn.Embedding(400, 16)
+        for table in (self.users, self.items):
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, pairs):
+        return (self.users(pairs[:, 0]) * self.items(pairs[:, 1])).sum(1)
+
+
+def recommender(files):
+    """A user has 60 ratings. The controls are users who never took part."""
+    users, items = torch.randn(620, 4), torch.randn(400, 4)
+
+    def draw(first, last, each):
+        who = torch.arange(first, last).repeat_interleave(each)
+        what = torch.randint(400, who.shape)
+        return torch.stack([who, what], 1), torch.bernoulli((2 * (users[who] * items[what]).sum(1)).sigmoid())
+
+    return Task(
+        Factors,
+        *(draw(0, 600, 60), draw(6, 600, 3), draw(6, 600, 12), draw(600, 620, 30)),
+        {"person": 60, "1%": 360},
+        adam(5e-3),
+        epochs=10,
+        batch=256,
+        loss=partial(binary_cross_entropy_with_logits, reduction="none"),
+        margin=lambda outputs, liked: outputs * (2 * liked - 1),
+        error=lambda outputs, liked: 100 * ((outputs > 0) != liked).float().mean(),
+    )
+
+
+TASKS = {task.__name__: task for task in (tuned, finetune, language, recommender, regression, convnet, mlp, cnn)}

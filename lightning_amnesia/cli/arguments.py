@@ -55,9 +55,13 @@ def build_parser() -> ArgumentParser:
     forget.add_argument("--ids-from-batch", metavar=_IMPORT, help="the function that training read its ids with")
     forget.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     forget.add_argument("--method", choices=list(METHODS), default="amnesiac")
-    forget.add_argument("--repair", type=float, help="the share of the training steps to train on for")
-    forget.add_argument("--strength", type=float, help="the share of the recorded sum to subtract")
-    forget.add_argument("--fade", type=float, help="how far the repair shrinks the layers for a while; 0: not at all")
+    forget.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
+    forget.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
+    forget.add_argument("--fade", type=float, help="how far to pull the weights towards the anchor; 0: not at all")
+    forget.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
+    forget.add_argument(
+        "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
+    )
     forget.add_argument("--accelerator", help="for the repair; default: that of the training run")
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
 

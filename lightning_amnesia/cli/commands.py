@@ -13,6 +13,7 @@ from lightning_amnesia.cli.id_files import read_ids, typed
 from lightning_amnesia.errors import AmnesiaError, StoreBusyError, StoreError
 from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.registry import Id
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.methods import METHODS
@@ -74,17 +75,15 @@ def _plan(args: Namespace) -> Answer:
 def _forget(args: Namespace) -> Answer:
     store, unlearner = DeltaStore(args.store), Unlearner(args.store)
     ids, groups = _request(args, store)
-    count = len(resolve(store, ids, groups)[0])
+    resolve(store, ids, groups)  # unknown ids are refused before the model is loaded
     checkpoint: Any = args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None)
     _require_model(args, checkpoint)
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
     recipe, method = Recipe(args.model, args.config), METHODS[args.method]
     model, data = recipe.trained(checkpoint), recipe.data(args.data)
-    if not args.yes:
-        if method.subtracts:
-            print(unlearner.plan(ids, groups=groups, model=model))
-        _confirm(f"Apply method={args.method!r} to {count:,} samples and erase their rows? This cannot be undone.")
+    if not args.yes and method.subtracts:
+        print(unlearner.plan(ids, groups=groups, model=model))
     receipt = unlearner.unlearn(
         model,
         ids,
@@ -96,6 +95,9 @@ def _forget(args: Namespace) -> Answer:
         repair=args.repair,
         strength=args.strength,
         fade=args.fade,
+        validation=args.validation and made(args.validation),
+        tolerance=args.tolerance,
+        confirm=None if args.yes else _confirm,
         sample_ids=args.sample_ids and made(args.sample_ids),
         ids_from_batch=args.ids_from_batch and imported(args.ids_from_batch),
         predict=args.predict and imported(args.predict),
@@ -112,10 +114,16 @@ def _require_model(args: Namespace, checkpoint: Any) -> None:
         args.parser.error("--model or --config is needed, to build the model")
 
 
-def _confirm(question: str) -> None:
-    print(f"{question} [y/N] ", end="", flush=True)
+def _confirm(result: Receipt) -> bool:
+    """The request has run by now, and nothing is committed yet."""
+    if result.validation:
+        print("Validation loss: {before:.4g} before, {after:.4g} after.".format(**result.validation))
+    print(*(f"Warning: {warning}\n" for warning in result.warnings), sep="", end="")
+    question = f"Commit method={result.method!r} for {len(result.samples):,} samples and erase their rows?"
+    print(f"{question} This cannot be undone. [y/N] ", end="", flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise NotConfirmed("Not confirmed, so nothing changed. Answer y, or pass --yes.")
+    return True
 
 
 def _verify(args: Namespace) -> Answer:

@@ -1,6 +1,6 @@
 """`audit()`: score the samples, run the attacks, and hand the evidence to the verdict."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,7 +86,8 @@ def audit(
         trials += case.shadow_trials(shadows, sets["forget"] + sets["unseen"], notes)
 
     margin = results["model"]["forget"].margin
-    residual = distance = None
+    residual, distance = case.against_references(lambda found: found["forget"].margin)
+    standardised = case.against_references(lambda found: references.standardised(*_Case.margins(found)))
     others = [found for name, found in results.items() if name not in ("model", "after comeback")]
     caveats = [
         *validity.about_samples(samples),
@@ -94,10 +95,6 @@ def audit(
     ]
     if retrained:
         theirs = np.stack([found["forget"].margin for found in case.references])
-        if original is not None:
-            residual = references.residual(margin, results["original"]["forget"].margin, theirs, alpha)
-        if len(retrained) > 1:
-            distance = references.distance(margin, theirs, alpha)
         if any(np.array_equal(margin, row) for row in theirs):
             caveats.append("A reference gives the model's own outputs. Retrain it from a seed of its own.")
         if case.shift.unlike or case.shift.removed_classes:
@@ -121,6 +118,8 @@ def audit(
         controls={e.name: e.control for e, _ in trials if e.control is not None},
         residual=residual,
         distance=distance,
+        standardised_residual=standardised[0],
+        standardised_distance=standardised[1],
         sizes={name: len(outputs.loss) for name, outputs in results["model"].items()},
         performance={name: _performance(found) for name, found in results.items()},
         inversions=dict(inversions),
@@ -151,8 +150,8 @@ class _Case:
         if original is None:
             control = self._retain_control(model["retain"].margin, model["unseen"].margin)
         else:
-            control = self._control(*self._margins(original))
-        yield Evidence("loss", *self._margins(model), control), _loss_threshold(model)
+            control = self._control(*self.margins(original))
+        yield Evidence("loss", *self.margins(model), control), _loss_threshold(model)
         if self.references:
             control = None if original is None else self._control(*self._calibrated(original))
             yield Evidence("reference", *self._calibrated(model), control, calibrated=True), 0.0
@@ -160,7 +159,7 @@ class _Case:
             if self.references:
                 yield Evidence("comeback", *self._calibrated(after), calibrated=True, alarm_only=True), 0.0
             else:
-                yield Evidence("comeback", *self._margins(after), alarm_only=True), _loss_threshold(after)
+                yield Evidence("comeback", *self.margins(after), alarm_only=True), _loss_threshold(after)
 
     def shadow_trials(
         self, shadows: ShadowModels, batches: list[Any], notes: list[str]
@@ -177,7 +176,7 @@ class _Case:
             )
 
         def ratios(found: Results) -> list[np.ndarray]:
-            return np.split(shadows.lira_scores(keys, np.concatenate(self._margins(found)), online), [size])
+            return np.split(shadows.lira_scores(keys, np.concatenate(self.margins(found)), online), [size])
 
         control = None
         if original is not None:
@@ -195,6 +194,17 @@ class _Case:
             )
             trials.append((Evidence("shadow", ours, theirs, monotone=False), 0.0))
         return trials
+
+    def against_references(self, margins: Callable[[Results], np.ndarray]) -> tuple[Estimate | None, Estimate | None]:
+        """The residual, if there are references and an original, and the distance, if there are several references."""
+        if not self.references:
+            return None, None
+        ours, theirs = margins(self.results["model"]), np.stack([margins(found) for found in self.references])
+        original = self.results.get("original")
+        return (
+            None if original is None else references.residual(ours, margins(original), theirs, self.alpha),
+            references.distance(ours, theirs, self.alpha) if len(theirs) > 1 else None,
+        )
 
     def class_alarms(self) -> Iterator[str]:
         """A class can be remembered although no one sample of it stands out."""
@@ -214,7 +224,7 @@ class _Case:
                 )
 
     @staticmethod
-    def _margins(found: Results) -> tuple[np.ndarray, np.ndarray]:
+    def margins(found: Results) -> tuple[np.ndarray, np.ndarray]:
         return found["forget"].margin, found["unseen"].margin
 
     def _calibrated(self, found: Results) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,12 @@ import numpy as np
 from lightning_amnesia.evaluation.intervals import Estimate, ratio_of_means
 
 
+def standardised(forget: np.ndarray, unseen: np.ndarray) -> np.ndarray:
+    """One model's margins, in deviations of its own on unseen samples. Raw ones mostly show how confident it is."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return (forget - unseen.mean()) / unseen.std()
+
+
 def residual(model: np.ndarray, original: np.ndarray, references: np.ndarray, alpha: float) -> Estimate:
     """1 is nothing forgotten, 0 is the references, and below 0 is over-forgetting."""
     centre = references.mean(0)

@@ -32,6 +32,9 @@ class AuditReport:
     inversions: dict[str, Inversion]
     tolerance: float
     confidence: float
+    # As `residual` and `distance`, with each model's margins in deviations of its own on the unseen samples.
+    standardised_residual: Estimate | None = None
+    standardised_distance: Estimate | None = None
 
     @property
     def membership_auc(self) -> float:
@@ -51,8 +54,10 @@ class AuditReport:
             lines += [f"{'':<34}{found!s:<23}{rate:g}" for rate, found in attack.tpr_at_fpr.items()]
         if self.residual is not None:
             lines.append(f"Residual: {self.residual} (1 is nothing forgotten, 0 is retraining)")
+            lines.append(f"  standardised: {self.standardised_residual}")
         if self.distance is not None:
             lines.append(f"Distance: {self.distance} (1 is as close as another retraining)")
+            lines.append(f"  standardised: {self.standardised_distance}")
         ours = self.performance["model"]
         measure = "accuracy" if "forget_accuracy" in ours else "loss"
         lines.append(f"{measure.title()}: " + ", ".join(f"{n} {ours[f'{n}_{measure}']:.3f}" for n in self.sizes))
@@ -109,7 +114,8 @@ class AuditReport:
         writer = getattr(where, "experiment", where)
         if not hasattr(writer, "add_histogram"):
             raise AmnesiaError(f"Cannot write to a {type(where).__name__}. Pass a folder or a TensorBoardLogger.")
-        scalars: dict[str, Any] = {"residual": self.residual, "distance": self.distance, **self.performance["model"]}
+        names = "residual", "distance", "standardised_residual", "standardised_distance"
+        scalars: dict[str, Any] = {name: getattr(self, name) for name in names} | self.performance["model"]
         for name, attack in self.attacks.items():
             scalars |= {f"{name}/{key}": getattr(attack, key) for key in ("auc", "recall", "false_positive_rate")}
             scalars |= {f"{name}/auc_low": attack.auc.low, f"{name}/auc_high": attack.auc.high}

@@ -1,12 +1,13 @@
 """The private parts of Lightning's Trainer."""
 
+from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_amnesia.internals.patch import private
+from lightning_amnesia.internals.patch import MethodPatch, private
 
 
 def attached_trainer(model: nn.Module) -> Trainer | None:
@@ -80,6 +81,21 @@ def keep_first_iterator(trainer: Trainer) -> None:
 def finished_metrics(trainer: Trainer) -> dict[str, Any]:
     """`callback_metrics` as they stand. Reading that property may compute epoch metrics, across ranks."""
     return trainer._logger_connector._callback_metrics
+
+
+def attach(trainer: Trainer, model: LightningModule, datamodule: Any) -> None:
+    """Enough of a run's set-up to call the module's steps, on the Trainer's device."""
+    model.trainer, vars(trainer)["datamodule"] = trainer, datamodule
+    trainer._data_connector.attach_datamodule(model)
+    private(trainer._data_connector, "_datahook_selector").datamodule = datamodule  # which keeps its own Trainer
+    trainer.strategy.connect(model)
+    trainer.strategy.model_to_device()
+
+
+def patch_clipping(trainer: Trainer, replacement: Callable[..., None]) -> MethodPatch:
+    """Around the module's `configure_gradient_clipping`, or under manual optimisation its `clip_gradients`."""
+    name = "_clip_gradients" if trainer.lightning_module.automatic_optimization else "clip_gradients"
+    return MethodPatch(trainer.precision_plugin, name, replacement)
 
 
 def hyperparameter_entries(owner: LightningModule) -> dict[str, Any]:

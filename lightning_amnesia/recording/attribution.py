@@ -1,7 +1,7 @@
 """What a batch's gradient put into an optimiser, read from the optimiser's own state. See docs/method.md.
 
-Each parameter has a *level*: the optimiser's momentum, in units of weight per unit of learning rate. A step's row
-is `level after - beta * level before`. For plain diffs the level is the weights themselves, and beta is 1.
+Each parameter has a *level*: the optimiser's momentum, in units of weight per unit of learning rate. A step's stored
+update is `level after - beta * level before`. For plain diffs the level is the weights themselves, and beta is 1.
 """
 
 import math
@@ -24,7 +24,10 @@ class Terms(NamedTuple):
     beta: float
     lead: float
     carry: float
-    intake: float  # row per unit of gradient (over Adam's denominator); only snapshots need it
+    intake: float  # stored update per unit of gradient (over Adam's denominator); only snapshots need it
+    rate: float
+    coupled: float = 0.0  # weight decay, as the fraction of the weights that enters the stored update, negated
+    decoupled: float = 0.0  # weight decay, as the fraction of the weights that the step removes directly
 
 
 @dataclass
@@ -69,7 +72,7 @@ def is_readable(optimizer: Optimizer) -> bool:
 
 
 class PlainRule:
-    """The paper's: a step's row is its diff."""
+    """The paper's: a step's stored update is its diff."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -87,7 +90,7 @@ class PlainRule:
 
     def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
         """Called once after each step. None if the optimiser passed this parameter over."""
-        return Terms(0.0, 1.0, 0.0, 0.0)
+        return Terms(0.0, 1.0, 0.0, 0.0, float(group.get("lr") or 0))
 
     def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
         return None
@@ -110,12 +113,14 @@ class SGDRule(PlainRule):
         if parameter.grad is None:
             return None
         rate, beta, sign = float(group["lr"]), float(group["momentum"]), 1 if group.get("maximize") else -1
+        decay = float(group["weight_decay"])
         if self.follows_weights(group):
-            return Terms(0.0, 1.0, 0.0, sign * rate)
+            return Terms(0.0, 1.0, 0.0, sign * rate, rate, decay * rate)
         kept = beta if had_momentum else 0.0
         if group["nesterov"]:
-            return Terms(kept, rate * (1 + beta), rate * beta * kept, sign)
-        return Terms(kept, rate, rate * kept, sign * (1 - group["dampening"] if had_momentum else 1))
+            return Terms(kept, rate * (1 + beta), rate * beta * kept, sign, rate, decay)
+        taken = 1 - group["dampening"] if had_momentum else 1
+        return Terms(kept, rate, rate * kept, sign * taken, rate, decay * taken)
 
 
 class AdamRule(PlainRule):
@@ -143,6 +148,11 @@ class AdamRule(PlainRule):
     def _second_moment(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
         return self.optimizer.state[parameter]["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
 
+    def _decoupled_decay(self, group: dict[str, Any]) -> float:
+        """Adam's own `weight_decay` passes through the denominator, differently for each value, and is left out."""
+        decoupled = isinstance(self.optimizer, AdamW) or group.get("decoupled_weight_decay")
+        return float(group["weight_decay"]) if decoupled else 0.0
+
     def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
         momentum = self.momentum(parameter)
         if momentum is None:
@@ -152,7 +162,7 @@ class AdamRule(PlainRule):
             return None
         root = math.sqrt(1 - beta2**step)
         level = Level(_flat(momentum), -root, _flat(self._second_moment(parameter, group)), group["eps"] * root)
-        if group["weight_decay"] and (isinstance(self.optimizer, AdamW) or group.get("decoupled_weight_decay")):
+        if self._decoupled_decay(group):
             # Decay acted on the weights before the step; this is the same amount in terms of those after it.
             shrink = 1 - rate * group["weight_decay"]
             level.gain /= shrink
@@ -164,7 +174,8 @@ class AdamRule(PlainRule):
             return None
         step, rate, beta1, _ = self._settings(parameter, group, stepped=1)
         lead, kept = rate / (1 - beta1**step), beta1 if had_momentum else 0.0
-        return Terms(kept, lead, lead * kept, (1 - beta1) * (1 if group.get("maximize") else -1))
+        intake = (1 - beta1) * (1 if group.get("maximize") else -1)
+        return Terms(kept, lead, lead * kept, intake, rate, 0.0, rate * self._decoupled_decay(group))
 
     def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
         if self.momentum(parameter) is None:

@@ -162,6 +162,7 @@ class AmnesiacCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
+            self._recorder.old_models.finish()
             self._note_weights()
             self._commit()
 
@@ -209,6 +210,7 @@ class AmnesiacCallback(Callback):
             recorder.seal()
             if self._writer:
                 self._writer.commit(recorder.transaction.manifest)
+                self._writer.delete(recorder.transaction.dropped)
         except BaseException:
             self._close()  # the transaction is half sealed: it must never be committed
             raise

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.store.format import SAMPLE, STEP, TERM, readable, update_bytes
+from lightning_amnesia.store.format import RATE, SAMPLE, STEP, TERM, readable, update_bytes
 from lightning_amnesia.store.transaction import Transaction
 
 _LARGE = 10**9
@@ -37,7 +37,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
-    index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize
+    index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize
     update, snapshot = update_bytes(counts, manifest.codec), sum(counts) * _SNAPSHOT_BYTES
     free = shutil.disk_usage(transaction.folder).free
     start = f"Amnesia: the store {transaction.folder} will"
@@ -50,8 +50,9 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
         )
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
+    anchor = 4 * sum(counts) * (manifest.attribution != "step" and not manifest.snapshots)
     as_snapshots = schedule.count() * snapshot + schedule.total * index
-    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index)
+    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index) + anchor
     message = f"{start} take about {readable(size)} for {schedule.total:,} steps{end}"
     hint = f"keep='snapshots' would take {readable(as_snapshots)}"
     if size > max(_LARGE, 2 * as_snapshots):

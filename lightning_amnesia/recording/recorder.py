@@ -1,6 +1,5 @@
 """One fit's optimiser steps, on their way into a draft of the store."""
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,14 +13,15 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
-from lightning_amnesia.internals.tensors import local_part, step_was_skipped
+from lightning_amnesia.internals.tensors import step_was_skipped
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.averaging import AveragingObserver
+from lightning_amnesia.recording.clipping import ClippingObserver
 from lightning_amnesia.recording.description import describe_optimizer
-from lightning_amnesia.recording.drift import Drift
 from lightning_amnesia.recording.edits import EditTracker
 from lightning_amnesia.recording.interrupts import SignalShield
+from lightning_amnesia.recording.old_models import OldModels
 from lightning_amnesia.recording.optimizer import OptimizerRecorder
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.samples import SampleTracker
@@ -70,23 +70,21 @@ class Recorder:
     ) -> None:
         """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one."""
         self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
-        self.tracker, self.ranks, self.kind, self.schedule = tracker, ranks, kind, schedule
+        self.tracker, self.ranks, self.kind = tracker, ranks, kind
         self.watched = None if watched is None else set(watched)
         self.withheld = set(withheld)
         self.keeps_updates = transaction.manifest.keep == "steps"
         self.writer = UpdateWriter(transaction.folder, transaction.manifest.codec)
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
-        self.snapshot_due: float = schedule.after(0)
+        self.old_models = OldModels(transaction, schedule, kind, ranks.rank == 0, self._capture)
         self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
         self.shield = SignalShield(trainer)
         self.edits = EditTracker(transaction)
-        self._drift = Drift(transaction.manifest.training.moved)
         self._updating = False
         self._deferred: _OptimizerState | None = None
-        self._unclipped: tuple[Tensor, Tensor] | None = None
-        self._snapshot_slots = 0
+        self._clipping = None if self.keeps_updates else ClippingObserver(trainer)
         self._in_batch = self._closure_ran = self._stepped = False
         self._epoch = trainer.current_epoch  # of the last batch
         self._hashed: tuple[list[int], str] = [], ""
@@ -106,6 +104,8 @@ class Recorder:
         self.shield.remove()
         if self._averaging:
             self._averaging.close()
+        if self._clipping:
+            self._clipping.close()
 
     def start_batch(self, batch: Any, batch_idx: int) -> None:
         self.writer.check()
@@ -147,9 +147,6 @@ class Recorder:
         if self._deferred:
             state, self._deferred = self._deferred, None
             self._begin(state)
-        if not self.keeps_updates and self.trainer.gradient_clip_val:
-            gradient = next((p.grad for p in reversed(self.parameters.values()) if p.grad is not None), None)
-            self._unclipped = None if gradient is None else (gradient, local_part(gradient).norm())
 
     def _follow_optimizers(self) -> None:
         for number, optimizer in enumerate(self.trainer.optimizers):
@@ -207,9 +204,7 @@ class Recorder:
                 state.peaks[id(group)] = max(state.peaks.get(id(group), 0.0), float(group.get("lr") or 0))
             if self.kind == TRAINING:
                 self.edits.guard.remember(self.parameters)
-            grown = 0 < self._snapshot_slots < len(self.transaction.manifest.slots)
-            if not self.keeps_updates and (self.steps >= self.snapshot_due or grown):
-                self._take_snapshot()
+            self.old_models.after_step(self.steps)
         self._end_update()
 
     def _end_update(self) -> None:
@@ -225,10 +220,7 @@ class Recorder:
 
     def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:
         """Neighbouring slots with equal terms share one entry."""
-        clipped = 1.0
-        if self._unclipped:
-            (gradient, norm), self._unclipped = self._unclipped, None
-            clipped = float((local_part(gradient).norm() / norm).nan_to_num(1.0).clamp(max=1))
+        clipped = self._clipping.take(recorder.optimizer) if self._clipping else 1.0
         runs: list[list[Any]] = []
         for member, term in zip(recorder.members, terms, strict=True):
             slot = self.transaction.slot(recorder.number, member.name)
@@ -239,8 +231,8 @@ class Recorder:
             else:
                 runs.append([slot, 1, term])
         # A step that moved nothing still needs an entry, so that readers find its reach to be zero.
-        found = [(first, count, t.beta, t.lead, t.carry, t.intake * clipped) for first, count, t in runs if t]
-        return found or [(0, 0, 0.0, 0.0, 0.0, 0.0)]
+        found = [(first, count, *t._replace(intake=t.intake * clipped)) for first, count, t in runs if t]
+        return found or [(0, 0, *Terms(0.0, 0.0, 0.0, 0.0, 0.0))]
 
     def _look_at_parameters(self) -> None:
         now = parameters_of(self.module)
@@ -252,33 +244,24 @@ class Recorder:
         if self.parameters.keys() - now.keys():
             self.edits.note_alteration()
         self.parameters, self._names = now, {id(parameter): name for name, parameter in now.items()}
-        self._drift.meet(now)
 
     def _look_for_edits(self, inside_step: bool = False, wait: bool = False) -> None:
         if self.kind == TRAINING:
             self.edits.look(self.parameters, inside_step=inside_step, wait=wait)
 
-    def _take_snapshot(self) -> None:
-        transaction, first = self.transaction, self.ranks.rank == 0
+    def _capture(self) -> snapshots.State:
+        transaction = self.transaction
         trained = {name for _, name in transaction.manifest.slots}
-        state = snapshots.State(
+        return snapshots.State(
             {name: whole(parameter) for name, parameter in self.parameters.items() if name in trained},
             {name: buffer for name, buffer in buffers_of(self.module).items() if buffer.is_floating_point()},
             {
                 transaction.slot(state.recorder.number, name): whole(denominator).bfloat16()
                 for state in self._optimizers
+                if not self.keeps_updates
                 for name, denominator in state.recorder.denominators()
             },
         )
-        if first:
-            transaction.manifest.snapshots.append(transaction.write_snapshot(transaction.manifest.head, state))
-        self._snapshot_slots = len(transaction.manifest.slots)
-        self.snapshot_due = self.schedule.after(self.steps) if self.kind == TRAINING else math.inf
-
-    def ensure_snapshot(self) -> None:
-        """Steps that no snapshot stands near could not be recomputed."""
-        if self.steps and not self.keeps_updates and not self._snapshot_slots:
-            self._take_snapshot()
 
     @property
     def is_full(self) -> bool:
@@ -291,7 +274,7 @@ class Recorder:
         """Let the store recognise the present weights. With sharded parameters every rank must call this."""
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
-        self.ensure_snapshot()
+        self.old_models.ensure(self.steps)
         self._look_at_parameters()
         self.edits.look(self.parameters, warn=not self._updating)  # an error may have cut an update short
         quick = checksums(self.parameters.values())  # an epoch's end, its checkpoint and the fit's end need one hash
@@ -316,7 +299,6 @@ class Recorder:
                 known = run.rates.setdefault(str(state.recorder.number), {})
                 for name, _, group in state.recorder.members:
                     known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
-            run.moved = self._drift.moved(self.parameters)
             if self._stepped:
                 run.optimizers = [
                     describe_optimizer(state.recorder.optimizer, self._names) for state in self._optimizers

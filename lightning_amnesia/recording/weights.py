@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -70,6 +71,17 @@ def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors_of(model).items():
         if name in values and values[name].numel() == tensor.numel():
             tensor.copy_(values[name].reshape(tensor.shape))
+
+
+@contextmanager
+def borrowing(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """The model has these parameters and buffers for a while."""
+    own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors_of(model).items() if name in values}
+    try:
+        load_tensors(model, values)
+        yield
+    finally:
+        load_tensors(model, own)
 
 
 def checksums(parameters: Iterable[Tensor]) -> list[int]:

@@ -23,6 +23,7 @@ TERM = np.dtype(
         ("intake", "<f8"),
     ]
 )
+RATE = np.dtype([("rate", "<f8"), ("coupled", "<f8"), ("decoupled", "<f8")])  # one beside each TERM
 SCALING = np.dtype([("serial", "<i8"), ("slot", "<u4"), ("factor", "<f8")])
 AVERAGING = np.dtype([("serial", "<i8"), ("fraction", "<f8")])
 

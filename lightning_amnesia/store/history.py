@@ -7,19 +7,18 @@ one path through it, and its steps count from 0.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import AVERAGING, SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import AVERAGING, RATE, SAMPLE, SCALING, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, Manifest
 
 # The datasets of an index file, in the order of Chunk's fields. Older formats lack the later ones.
 _TABLES = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM}
-_LATER_TABLES = {"scalings": SCALING, "averaging": AVERAGING}
+_LATER_TABLES = {"scalings": SCALING, "averaging": AVERAGING, "rates": RATE}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -43,6 +42,15 @@ class Chunk:
     terms: np.ndarray
     scalings: np.ndarray
     averaging: np.ndarray
+    rates: np.ndarray
+
+    def rates_of_terms(self) -> np.ndarray:
+        """Formats 1 and 2 have no weight decay, and give the rate only roughly, through the terms."""
+        if len(self.rates) == len(self.terms):
+            return self.rates
+        rates = np.zeros(len(self.terms), RATE)
+        rates["rate"] = np.where(self.terms["lead"] == 1, np.abs(self.terms["intake"]), self.terms["lead"])
+        return rates
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:
         """The step that each of these places in `samples` belongs to."""
@@ -124,20 +132,27 @@ class Index:
 
         A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
         stored update and u the momentum before it. Its reach is how far one unit of w has moved them by the end of
-        `lineage`, or if `averaged`, how far it has moved their average.
+        `lineage`, or if `averaged`, how far it has moved their average. Weight decay and later pulls shrink it.
         """
+        return (found[:3] for found in self._walk_back(lineage, serials, averaged, True))
+
+    def survivals(self, lineage: np.ndarray, serials: np.ndarray) -> dict[int, np.ndarray]:
+        """By slot, how much weight decay and later pulls have left of a change that was made just after each step."""
+        return {serial: left for serial, _, _, left in self._walk_back(lineage, serials, False, False)}
+
+    def _walk_back(
+        self, lineage: np.ndarray, serials: np.ndarray, averaged: bool, with_averages: bool
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         wanted = set(serials.tolist())
         if not wanted:
             return
         slots = len(self.manifest.slots)
-        # Walking backwards: how much of a change in the weights, their average or the momentum is left at the end.
-        weights, average, momentum = (
-            np.full(slots, float(not averaged)),
-            np.full(slots, float(averaged)),
-            np.zeros(slots),
-        )
-        scalings, averaging = (self.events(table, lineage).tolist() for table in ("scalings", "averaging"))
-        adoptions = np.intersect1d(self.manifest.averaged, lineage).tolist()
+        # How much of a change in the weights, in their average or in the momentum is left at the end.
+        weights, average = np.full(slots, float(not averaged)), np.full(slots, float(averaged))
+        momentum = np.zeros(slots)
+        scalings = self.events("scalings", lineage).tolist()
+        averaging = self.events("averaging", lineage).tolist() if with_averages else []
+        adoptions = np.intersect1d(self.manifest.averaged, lineage).tolist() if with_averages else []
         for serial, terms in self._terms_backwards(lineage, min(wanted)):
             while scalings and scalings[-1][0] > serial:
                 _, slot, factor = scalings.pop()
@@ -148,19 +163,44 @@ class Index:
             while averaging and averaging[-1][0] >= serial:
                 fraction = averaging.pop()[1]
                 weights, average = weights + fraction * average, (1 - fraction) * average
-            reach, intakes = np.zeros(slots), np.zeros(slots)
-            for _, first, count, beta, lead, carry, intake in terms:
+            reach, intakes, left = np.zeros(slots), np.zeros(slots), weights.copy()
+            for (_, first, count, beta, lead, carry, intake), (_, coupled, decoupled) in terms:
                 span = slice(first, first + count)
-                if serial in wanted:
-                    reach[span], intakes[span] = lead * weights[span] + momentum[span], intake
+                reach[span], intakes[span] = lead * weights[span] + momentum[span], intake
                 momentum[span] = carry * weights[span] + beta * momentum[span]
+                if coupled or decoupled:
+                    weights[span] = (1 - decoupled) * weights[span] - coupled * reach[span]
             if serial in wanted:
-                yield serial, reach, intakes
+                yield serial, reach, intakes, left
 
-    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[tuple[Any, ...]]]]:
+    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[Any]]]:
         for number in reversed(range(len(self.manifest.indexes))):
             if self.firsts[number + 1] <= earliest:
                 return
-            terms = self.chunk(number).terms
-            terms = terms[np.isin(terms["serial"], lineage) & (terms["serial"] >= earliest)]
-            yield from groupby(terms[::-1].tolist(), itemgetter(0))
+            chunk = self.chunk(number)
+            chosen = np.flatnonzero(np.isin(chunk.terms["serial"], lineage) & (chunk.terms["serial"] >= earliest))[::-1]
+            pairs = zip(chunk.terms[chosen].tolist(), chunk.rates_of_terms()[chosen].tolist(), strict=True)
+            yield from groupby(pairs, lambda pair: pair[0][0])
+
+    def mean_rates(self, serials: np.ndarray) -> np.ndarray:
+        """By slot, the mean rate of those of these steps that updated it, or 0."""
+        sums, counts = np.zeros((2, len(self.manifest.slots) + 1))
+        for chunk in self:
+            chosen = np.isin(chunk.terms["serial"], serials)
+            terms, rates = chunk.terms[chosen], chunk.rates_of_terms()["rate"][chosen]
+            for ends, sign in ((terms["first"], 1), (terms["first"] + terms["count"], -1)):
+                np.add.at(sums, ends, sign * rates)
+                np.add.at(counts, ends, sign)
+        counts = counts.cumsum()
+        return np.where(counts > 0, sums.cumsum() / counts.clip(min=1), 0)[:-1]
+
+    def has_plain_diffs(self, serials: np.ndarray) -> bool:
+        """Whether any of these steps is stored as its diff because we could not read its optimiser, or were told to."""
+        for chunk in self:
+            terms = chunk.terms
+            plain = (
+                (terms["lead"] == 1) & (terms["intake"] == 0) & ~np.signbit(terms["intake"])
+            )  # SGD at rate 0 has -0.0
+            if np.isin(terms["serial"][plain], serials).any():
+                return True
+        return False

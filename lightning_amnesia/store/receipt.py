@@ -42,6 +42,7 @@ class Receipt:
     repeated: bool = False
     fade: float = 0.0
     warning_codes: list[str] = field(default_factory=list)  # beside `warnings`; empty before format 3
+    validation: dict[str, float] | None = None  # the loss "before" and "after"
 
     def warn(self, *notices: Notice) -> None:
         self.warnings += [notice.text for notice in notices]
@@ -68,19 +69,25 @@ class Receipt:
                 ("subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"),
                 ("coverage", describe_coverage(self.coverage)),
                 ("strength", f"{self.strength:.2f} ({self.strength_reason})"),
-                ("fade", f"{self.fade:.2f} at most, then grown back" if self.fade else ""),
+                ("fade", f"{self.fade:.2f}" if self.fade else ""),
             ]
         rows += [
             ("trained", f"{self.repair_steps:,} steps; {self.seconds:.1f} s in all"),
             ("weights", f"{self.weights_before[:12]} -> {self.weights_after[:12]}"),
         ]
+        if self.validation:
+            rows.append(("validation loss", "{before:.4g} -> {after:.4g}".format(**self.validation)))
         for name, after in self.metrics.get("after", {}).items():
             rows.append((name.replace("_", " "), f"{self.metrics['before'][name]:.3f} -> {after:.3f}"))
         rows += [
             ("checkpoint", str(self.checkpoint or "")),
             ("erased", f"{self.erased_rows:,} rows" if self.erased_rows else ""),
             ("remaining", f"{self.remaining_rows:,} rows that hold these samples" if self.remaining_rows else ""),
-            ("remaining", f"{len(self.remaining_snapshots)} snapshots" if self.remaining_snapshots else ""),
+            (
+                "remaining",
+                f"old models in the store (snapshots, the anchor): {len(self.remaining_snapshots)}"
+                * bool(self.remaining_snapshots),
+            ),
             *(("still to delete", path) for path in self.remaining_checkpoints),
             ("still to delete", "any other copy of the earlier weights, and backups of the store" * bool(self.number)),
             *(("warning", warning) for warning in self.warnings),

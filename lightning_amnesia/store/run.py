@@ -31,7 +31,6 @@ class TrainingRun:
     epochs: int = 0
     ids_from_batch: str | int | dict[str, bool] | None = None
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
-    moved: dict[str, float] = field(default_factory=dict)
     first_loss: float | None = None
     # Since format 3.
     precision_plugin: str | None = None
@@ -54,7 +53,7 @@ class TrainingRun:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], version: int) -> "TrainingRun":
-        run = cls(**stored)
+        run = cls(**{key: value for key, value in stored.items() if key != "moved"})  # format 2's, now unused
         run.optimizers = [
             OptimizerSettings(entry["kind"], [ParameterGroup(**group) for group in entry["groups"]])
             for entry in stored.get("optimizers", ())

@@ -8,12 +8,12 @@ from uuid import uuid4
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, snapshots
-from lightning_amnesia.store.format import AVERAGING, SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import AVERAGING, RATE, SAMPLE, SCALING, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, Segment, Snapshot
 from lightning_amnesia.store.registry import SampleRegistry
 from lightning_amnesia.store.segments import Written
 
-Term = tuple[int, int, float, float, float, float]  # (first slot, count, beta, lead, carry, intake)
+Term = tuple[float, ...]  # a TERM without its serial, and then its RATE
 
 
 class Progress(NamedTuple):
@@ -33,6 +33,7 @@ class Transaction:
         self.pending_pairs = 0
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
         self.averaged = False  # since the head step, the weights were replaced by their moving average
+        self.dropped: list[str] = []  # files to delete once a manifest without them is committed
         self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
@@ -121,7 +122,8 @@ class Transaction:
                 "steps": [np.array(self._steps, STEP)],
                 "samples": [np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE)],
                 "rows": [np.array(sorted(rows), UPDATE)],
-                "terms": [np.array(self._terms, TERM)],
+                "terms": [np.array([term[: len(TERM.descr)] for term in self._terms], TERM)],
+                "rates": [np.array([term[len(TERM.descr) :] for term in self._terms], RATE)],
                 "scalings": [np.array(self._scalings, SCALING)],
                 "averaging": [np.array(self._averaging, AVERAGING)],
             }

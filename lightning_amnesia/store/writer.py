@@ -71,6 +71,12 @@ class StoreWriter:
             os.replace(staged, self.folder / NAME)
         disk.sync_folder(self.folder)
 
+    def delete(self, names: list[str]) -> None:
+        """Files that the committed manifest no longer names."""
+        with disk.writing(self.folder):
+            while names:
+                os.unlink(self.folder / names.pop())
+
     def _erase_updates(self, current: Manifest) -> None:
         if not current.erasing:
             return

@@ -11,13 +11,14 @@ from lightning_utilities import is_overridden
 from lightning_amnesia.frameworks import namespace_of
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
+from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import File
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.training.loop import kept_files
+from lightning_amnesia.unlearning.training.repair import timeline_at
 from lightning_amnesia.unlearning.training.trainer import make_trainer
 
 
@@ -36,9 +37,7 @@ def checkpoint_of(
         return checkpoint
     if trainer is None:
         trainer = make_trainer(context.request, run, False, context.scratch)
-        trainer.timeline = Timeline(
-            progress.epoch, progress.global_step, run.max_epochs or 1, run.max_steps, run.estimated_steps
-        )
+        trainer.timeline = timeline_at(context, 0)
     state, own = trainers.training_state(trainer), trainers.attached_trainer(model)
     checkpoint |= state
     guard, model.trainer = FileGuard(context.scratch, context.transaction.folder), trainer

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.store.manifest import KnownWeights
+from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.unlearning.plan import Plan
@@ -30,6 +31,8 @@ class Context:
     seed: int
     loggers: list[Logger]
     scratch: str  # a folder that is deleted after the request
+    earlier: list[Receipt]  # of all requests so far
+    last_validation: Any  # the validation loaders of the model's last Trainer
     within_run: bool = False  # `global_step` must stay below the run's last
 
     @property

@@ -46,6 +46,7 @@ class Plan:
     held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose stored updates hold the samples
     first_serial: int = field(repr=False, compare=False)
     training_steps: int = field(repr=False, compare=False)
+    plain_diffs: bool = field(repr=False, compare=False)
     obstacle: str | None = field(repr=False, compare=False)  # to subtraction
 
     def require_subtraction(self) -> None:
@@ -172,6 +173,19 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
             "subtracted. Check with audit(), and use method='retrain' if they are still remembered."
         )
         notices.append(Notice("low-coverage", text))
+    plain_diffs = manifest.keep == "steps" and index.has_plain_diffs(hit)
+    if plain_diffs:
+        kinds = [settings.kind.rpartition(".")[2] for settings in manifest.training.optimizers]
+        cause = (
+            "attribution='step'"
+            if manifest.attribution == "step"
+            else f"we cannot read {' or '.join(kinds) or 'the optimiser'}"
+        )
+        text = (
+            f"The steps are stored as plain diffs ({cause}), and subtracted in full as in the paper. Under momentum "
+            "or Adam, they hold only a small part of each sample."
+        )
+        notices.append(Notice("plain-diffs", text))
     shown = notices + self_update_notices(manifest.training.self_updated)
 
     if manifest.keep == "steps":
@@ -207,6 +221,7 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
         held=np.unique(stored["serial"]),
         first_serial=int(serials[0]) if len(serials) else manifest.steps,
         training_steps=int((index.steps()["kind"][lineage] == TRAINING).sum()),
+        plain_diffs=plain_diffs,
         obstacle=obstacle,
     )
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
     from lightning_amnesia.recording.samples import SampleIds
+    from lightning_amnesia.store.receipt import Receipt
 
 _LONGEST_REPAIR = 10  # times the training
 
@@ -41,9 +42,12 @@ class Request:
     seed: int | None
     progress: bool
     loaded_from: str | None
+    validation: Any
+    tolerance: float | None
+    confirm: Callable[[Receipt], bool] | None
 
     def __post_init__(self) -> None:
-        for name in ("repair", "strength"):
+        for name in ("repair", "strength", "tolerance"):
             if not _is_below(getattr(self, name), math.inf):
                 raise RequestError(
                     f"{name}={getattr(self, name)!r} is not a share. Pass a number such as 0.1, or None for our choice."
@@ -63,7 +67,9 @@ class Request:
     def __getstate__(self) -> dict[str, Any]:
         """A spawned process gets the model and the data from Lightning. The rest is used up, and may not pickle."""
         return (
-            vars(self) | dict.fromkeys(("model", "samples", "groups", "data", "model_factory")) | {"trainer_kwargs": {}}
+            vars(self)
+            | dict.fromkeys(("model", "samples", "groups", "data", "model_factory", "confirm"))
+            | {"trainer_kwargs": {}}
         )
 
 

@@ -25,12 +25,13 @@ from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning import ledger
+from lightning_amnesia.unlearning.check import judge
 from lightning_amnesia.unlearning.checkpoint import checkpoint_of
 from lightning_amnesia.unlearning.context import Context, Outcome
 from lightning_amnesia.unlearning.methods.base import Method
 from lightning_amnesia.unlearning.plan import Plan, already_served, make_plan, resolve, self_update_notices
 from lightning_amnesia.unlearning.request import Request
-from lightning_amnesia.unlearning.training.data import sample_ids
+from lightning_amnesia.unlearning.training.data import sample_ids, validation_loaders
 from lightning_amnesia.unlearning.training.trainer import loggers_for
 
 
@@ -111,6 +112,8 @@ class Attempt:
             seed=int(start.weights_hash[:7], 16) if request.seed is None else request.seed,
             loggers=loggers_for(request, self.trainer, store.manifest.training),
             scratch=self.scratch,
+            earlier=store.receipts(),
+            last_validation=validation_loaders(request.model),
             within_run=self.within_run,
         )
 
@@ -156,7 +159,7 @@ class Attempt:
             remaining_checkpoints=holders,
         )
         receipt = replace(receipt, **outcome.details)
-        receipt.warn(*outcome.notices)
+        receipt.warn(*outcome.notices, *judge(receipt.validation, request.tolerance))
         if not self.method.from_scratch:
             receipt.warn(*self_update_notices(_self_updated(request.model, context)))
             if left := len(np.setdiff1d(store.lineage, plan.lineage)):
@@ -165,6 +168,8 @@ class Attempt:
         return receipt
 
     def _commit(self, context: Context, outcome: Outcome, receipt: Receipt) -> Receipt:
+        if self.request.confirm and not self.request.confirm(receipt):
+            raise RequestError("The request was not confirmed, so nothing changed.")
         if self.writer:
             checkpoint = checkpoint_of(context, self.trainer, outcome.progress, receipt)
             ledger.commit(self.writer, outcome, checkpoint, receipt, self.method.erases(self.store, context.plan))

@@ -21,7 +21,7 @@ from lightning_amnesia.unlearning.request import Request
 if TYPE_CHECKING:
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 
-_LOUD = ("low-coverage",)  # the receipt's warnings that are also raised as Python warnings
+_LOUD = ("low-coverage", "not-recovered", "partly-subtracted")  # these also become Python warnings
 
 
 class Unlearner:
@@ -70,6 +70,9 @@ class Unlearner:
         check_data: bool = True,
         loaded_from: str | os.PathLike[str] | None = None,
         fade: float | None = None,
+        validation: Any = None,
+        tolerance: float | None = None,
+        confirm: Callable[[Receipt], bool] | None = None,
     ) -> Receipt:
         """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
 
@@ -93,10 +96,14 @@ class Unlearner:
             progress: False hides the progress bars.
             check_data: False skips comparing rows of `data` with those that were trained on.
             loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
-            fade: how far the repair shrinks the layers before it grows them back; 0 is not at all; None is ours to
+            fade: how far to pull the weights towards the anchor, an early model; 0 is not at all; None is ours to
                 choose, and 0 if `strength` is given.
+            validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
+            tolerance: refuse, changing nothing, if the validation loss ends higher by more than this fraction.
+            confirm: gets the receipt just before the commit, and returns whether to go ahead.
         """
         from lightning_amnesia.recording.samples import SampleIds
+        from lightning_amnesia.unlearning.training.validation import check_validation
 
         if not isinstance(method, str) or method not in METHODS:
             raise RequestError(f"method={method!r} is unknown. Choose from {', '.join(map(repr, METHODS))}.")
@@ -119,7 +126,11 @@ class Unlearner:
             seed=seed,
             progress=progress,
             loaded_from=None if loaded_from is None else os.path.abspath(loaded_from),
+            validation=validation,
+            tolerance=tolerance,
+            confirm=confirm,
         )
+        check_validation(validation)
         METHODS[method].check(request)
         try:
             receipt = self._serve(request, METHODS[method])

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -96,6 +97,13 @@ def test_it_asks_before_it_erases(amnesia, path, monkeypatch, answer, code):
     assert (contents(path) == files) == bool(code)
 
 
+def test_it_shows_the_validation_loss_before_it_asks(amnesia, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
+    arguments = ["forget", "store", 3, *MODEL, "--data", "tests.kit:loader", "--validation", f"{__name__}:unseen_set"]
+    assert re.search(r"Validation loss: [\d.]+ before, [\d.]+ after.*\[y/N\]", amnesia(*arguments, code=5), re.DOTALL)
+    assert "nothing was changed" in amnesia(*arguments, "--strength", 99, "--repair", 0, "--tolerance", 0.1, code=1)
+
+
 def test_exit_codes(amnesia, path):
     assert amnesia("plan", "store", 99, "--json", code=1)["error"] == "RequestError"
     assert "no store at" in amnesia("inspect", "elsewhere", code=3)
@@ -136,4 +144,4 @@ assert not {"lightning", "pytorch_lightning", "torch"} & set(sys.modules)
 
 def test_a_fade_can_be_asked_for(amnesia, path):
     amnesia("forget", path, 5, *MODEL, "--data", "tests.kit:loader", "--fade", "0.3", "--yes")
-    assert 0 < DeltaStore(path).receipts()[0].fade <= 0.3
+    assert DeltaStore(path).receipts()[0].fade == 0.3

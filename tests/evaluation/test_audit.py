@@ -50,6 +50,14 @@ def test_figures_match_plain_oracles_on_shuffled_loaders():
     assert report.residual.value == pytest.approx((ours - centre).mean() / (before - centre).mean(), abs=1e-4)
     distance = (abs(ours - first).mean() + abs(ours - second).mean()) / 2 / abs(first - second).mean()
     assert report.distance.value == pytest.approx(distance, abs=1e-4)
+    z = [
+        (margins(one, FORGET) - margins(one, UNSEEN).mean()) / margins(one, UNSEEN).std()
+        for one in (model, untouched(), *references)
+    ]
+    residual = (2 * z[0] - z[2] - z[3]).mean() / (2 * z[1] - z[2] - z[3]).mean()
+    assert report.standardised_residual.value == pytest.approx(residual, abs=1e-4)
+    distance = (abs(z[0] - z[2]).mean() + abs(z[0] - z[3]).mean()) / 2 / abs(z[2] - z[3]).mean()
+    assert report.standardised_distance.value == pytest.approx(distance, abs=1e-4)
     threshold = np.logaddexp(0, -margins(model, RETAIN)).mean()
     assert report.attacks["loss"].recall.value == (np.logaddexp(0, -ours) < threshold).mean()
     assert set(report.attacks["loss"].tpr_at_fpr) == {0.01, 0.1}

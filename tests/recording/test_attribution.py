@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
+from lightning_amnesia.store.history import Chunk
 from tests.kit import Net, Witness, assert_close, assert_same, assert_witnessed, fit, loader, weights
 
 
@@ -60,8 +62,14 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def undecayed(monkeypatch):
+    """Stored updates add up to the whole change as they were made, before later weight decay shrinks them."""
+    monkeypatch.setattr(Chunk, "rates_of_terms", lambda chunk: np.zeros_like(chunk.rates))
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_shares_sum_to_the_whole_change_and_training_is_untouched(path, name):
+def test_shares_sum_to_the_whole_change_and_training_is_untouched(path, name, undecayed):
     model, plain = MODELS[name](), MODELS[name]()
     initial = weights(model)
     recorded(path, model)
@@ -74,14 +82,18 @@ def test_shares_sum_to_the_whole_change_and_training_is_untouched(path, name):
     assert_close(model, initial, 2e-6)
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
-def test_a_share_is_what_its_gradient_alone_does_in_a_fresh_optimiser(path, nesterov):
+@pytest.mark.parametrize("decay", [0, 2.0])
+@pytest.mark.parametrize(("momentum", "nesterov"), [(0, False), (0.9, False), (0.9, True)])
+def test_a_share_is_what_its_gradient_alone_does_in_a_fresh_optimiser(path, momentum, nesterov, decay):
     def schedule(optimizer):
         return lr_scheduler.StepLR(optimizer, 5, 0.1)
 
-    options = {"momentum": 0.9, "nesterov": nesterov}
+    options = {"momentum": momentum, "nesterov": nesterov, "weight_decay": decay}
     witness = recorded(path, Scheduled(schedule, "SGD", options))
+    now = weights(Net())
     for step, gradients in enumerate(witness.gradients):
+        gradients = {name: gradient + decay * now[name] for name, gradient in gradients.items()}
+        now = {name: now[name] + diff for name, diff in witness.steps[step][1].items()}
         moved = {name: torch.zeros_like(gradient) for name, gradient in gradients.items()}
         optimizer = torch.optim.SGD(moved.values(), 0.02, **options)
         scheduler = schedule(optimizer)
@@ -91,6 +103,22 @@ def test_a_share_is_what_its_gradient_alone_does_in_a_fresh_optimiser(path, nest
             optimizer.step()
             scheduler.step()
         assert_close(DeltaStore(path).delta(step), moved, 1e-7)
+
+
+def test_adamws_updates_decay_with_the_weights(path):
+    witness = recorded(path, Net("AdamW", {"betas": (0.0, 0.999), "weight_decay": 5.0}))
+    for step, (_, diff) in enumerate(witness.steps):
+        left = (1 - 0.02 * 5.0) ** (11 - step)
+        assert_close(DeltaStore(path).delta(step), {name: left * value for name, value in diff.items()})
+
+
+@pytest.mark.parametrize("name", ["RAdam", "NAdam"])
+def test_plain_diffs_get_the_papers_strength_and_the_plan_and_receipt_say_so(path, name):
+    with pytest.warns(AmnesiaWarning, match=f"cannot read {name}"):
+        recorded(path, model := Net(name))
+    assert f"cannot read {name}" in str(Unlearner(path).plan(5))
+    receipt = Unlearner(path).unlearn(model, 5)
+    assert (receipt.strength, receipt.warning_codes[0]) == (1, "plain-diffs")
 
 
 @pytest.mark.parametrize("name", ["adamw, changing beta", "momentum", "sometimes unused"])
@@ -139,7 +167,7 @@ def test_quantised_rows_are_within_half_a_level(tmp_path, codec, levels, monkeyp
                 assert (got - block).abs().max() <= block.abs().max() / levels * 0.501
 
 
-def test_shares_end_at_the_checkpoint_and_carry_on_after_a_resume(path, tmp_path):
+def test_shares_end_at_the_checkpoint_and_carry_on_after_a_resume(path, tmp_path, undecayed):
     model = Net("AdamW")
     initial = weights(model)
     fit(model, loader(), AmnesiacCallback(path, codec="float32")).save_checkpoint(tmp_path / "half.ckpt")

@@ -30,9 +30,10 @@ def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     assert DeltaStore(path).summary()["format"] == VERSION
 
 
-def test_a_run_in_format_1_is_not_faded(path):
-    """It does not say which layers were pretrained."""
-    shutil.copytree(FIXTURES / "format-1" / "snapshots", path)
+@pytest.mark.parametrize(("name", "fade"), [("snapshots", 0.5), ("int4", 0)])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_from_before_the_anchor_is_pulled_if_it_holds_enough(path, version, name, fade):
+    shutil.copytree(FIXTURES / f"format-{version}" / name, path)
     receipt = Unlearner(path).unlearn(Net.load_from_checkpoint(DeltaStore(path).checkpoint), 9, data=data(), fade=0.5)
-    assert receipt.fade == 0
-    assert "store format 2" in str(receipt)
+    assert receipt.fade == fade
+    assert ("no-anchor" in receipt.warning_codes) == (not fade)

@@ -7,7 +7,7 @@ from torch.utils.data import Subset
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import manifest
-from lightning_amnesia.unlearning.methods.amnesiac.strength import capped
+from lightning_amnesia.unlearning.methods.amnesiac.cap import capped
 from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
 
 
@@ -99,6 +99,17 @@ def test_clipping_scales_the_share(tmp_path):
         Unlearner(tmp_path / str(clip)).unlearn(model, 5, repair=0, strength=1000)
         moved.append(float((weights(model)["layers.2.bias"] - before).norm()))
     assert moved[0] / moved[1] == pytest.approx(10, rel=0.01)
+
+
+def test_an_optimiser_that_changes_its_gradients_does_not_hide_the_clipping(tmp_path):
+    """Nesterov's foreach step, the default on CUDA, adds the momentum to `grad` in place."""
+    results = []
+    for foreach in (False, True):
+        model = Net("SGD", {"momentum": 0.9, "nesterov": True, "foreach": foreach})
+        record(tmp_path / str(foreach), model, gradient_clip_val=0.05)
+        Unlearner(tmp_path / str(foreach)).unlearn(model, 5, repair=0, strength=10)
+        results.append(weights(model))
+    assert_close(*results)
 
 
 def test_a_request_takes_the_share_out_of_the_snapshots(path):

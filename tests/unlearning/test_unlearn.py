@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaError, AmnesiaWarning, DeltaStore, RequestError, Unlearner
+from lightning_amnesia import AmnesiacCallback, AmnesiaError, AmnesiaWarning, RequestError, Unlearner
 from tests.kit import (
     At,
     Net,
@@ -145,21 +145,6 @@ def test_spread_over_a_repair_the_whole_amount_is_subtracted(path, run, monkeypa
     expected = witness.without(model, [5])
     monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
     Unlearner(path).unlearn(model, 5, repair=2)
-    assert_close(model, expected)
-
-
-@pytest.mark.parametrize(("rate", "strength"), [(1e-3, 1), (0.05, 0.687619)], ids=["fine-tuned", "from scratch"])
-def test_an_unopposed_subtraction_is_raised_to_full_strength_unless_from_scratch(path, monkeypatch, rate, strength):
-    model = Net(options={"lr": rate})
-    fit(model, loader(), AmnesiacCallback(path, codec="float32"))
-    store, expected = DeltaStore(path), weights(model)
-    shares = [store.delta(step) for step in store.steps_of(5)]
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
-    receipt = Unlearner(path).unlearn(model, 5, repair=2, fade=0)
-    assert receipt.strength == pytest.approx(strength)
-    assert ("left 100% of the subtraction standing, so it was raised" in receipt.strength_reason) == (strength == 1)
-    for share in shares:
-        expected = {name: value - strength * share[name] for name, value in expected.items()}
     assert_close(model, expected)
 
 

@@ -35,7 +35,7 @@ class Method(ABC):
         if request.strength is not None and "strength" not in self.options:
             raise RequestError(f"method={self.name!r} subtracts nothing, so it has no strength. Leave strength out.")
         if request.fade and ("fade" not in self.options or request.repair == 0):
-            raise RequestError("Only the repair after a subtraction fades the layers. Leave fade out.")
+            raise RequestError("Only the repair after a subtraction pulls towards the anchor. Leave fade out.")
         if request.repair == 0 and "repair" in self.options and not self.subtracts:
             raise RequestError(
                 f"method={self.name!r} works by training, so repair=0 would do nothing. Leave repair out."

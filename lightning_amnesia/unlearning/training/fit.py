@@ -5,34 +5,41 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning_utilities import is_overridden
+from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.frameworks import callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.frameworks import NAMESPACES, callback_types, namespace_of, quiet_lightning
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import plain_name
+from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.unlearning.context import Outcome
+from lightning_amnesia.unlearning.context import Context, Outcome
 from lightning_amnesia.unlearning.training import data as finding
 from lightning_amnesia.unlearning.training import optimizers
 from lightning_amnesia.unlearning.training.hooks import Hooks
 from lightning_amnesia.unlearning.training.loop import RequestLoop
-from lightning_amnesia.unlearning.training.trainer import differences, spawns, usable_callbacks
+from lightning_amnesia.unlearning.training.repair import timeline_at
+from lightning_amnesia.unlearning.training.trainer import differences, make_trainer, spawns, usable_callbacks
+from lightning_amnesia.unlearning.training.validation import open_validator
 
 
 def fit(trainer: RequestTrainer | None, model: LightningModule, hooks: Hooks) -> Outcome:
     """Train `model`, which need not be the request's own, on the request's data."""
     assert trainer
     context, lightning = hooks.context, namespace_of(model)
-    data, validation = finding.training_data(context.request), finding.validation_loaders(context.request.model)
+    data, validation = finding.training_data(context.request), context.last_validation
+    if isinstance(context.request.validation, DataLoader):
+        validation = context.request.validation
     handover = Path(context.scratch, "outcome") if spawns(trainer) else None
     loop = RequestLoop(trainer, hooks, handover)
     hooks.notices += differences(trainer, context.run)
@@ -71,6 +78,42 @@ def fit(trainer: RequestTrainer | None, model: LightningModule, hooks: Hooks) ->
     if outcome is None:
         raise RequestError("The request's Trainer ended without training. Check `data` and trainer_kwargs.")
     return outcome
+
+
+@contextmanager
+def validating(context: Context) -> Iterator[dict[str, float]]:
+    """For a change that needs no training: fills in the validation loss before and after it, if there is one."""
+    request, figures = context.request, dict[str, float]()
+    model, lightning = request.model, namespace_of(request.model)
+    last = trainers.attached_trainer(model)
+    owners = [request.data, model, last and trainers.datamodule_of(last)]
+    offered = [owner for owner in owners if _has_validation(owner)]
+    wanted = offered or any(x is not None for x in (request.validation, request.tolerance, context.last_validation))
+    if not wanted or not isinstance(model, lightning.LightningModule):
+        yield figures
+        return
+    alone = replace(
+        request,
+        trainer_kwargs={"devices": 1}
+        | {key: request.trainer_kwargs[key] for key in request.trainer_kwargs.keys() & {"accelerator", "precision"}},
+    )
+    trainer = make_trainer(alone, context.run, False, context.scratch)
+    trainer.timeline = timeline_at(context, 0)
+    datamodule = next(filter(finding.is_datamodule, owners), None)
+    with quiet_lightning(), as_found(model):
+        trainers.attach(trainer, model, datamodule)
+        validator = open_validator(trainer, context, Ranks(False))
+        before = validator.loss() if validator else None
+    yield figures
+    if validator and before is not None:
+        with quiet_lightning(), as_found(model):
+            trainers.attach(trainer, model, datamodule)
+            figures |= {"before": before, "after": validator.loss()}
+
+
+def _has_validation(owner: Any) -> bool:
+    bases = [kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule)]
+    return any(isinstance(owner, base) and is_overridden("val_dataloader", owner, base) for base in bases)
 
 
 def _own_callbacks(from_scratch: bool, closing: Any, configure_callbacks: Callable[[], Any]) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,6 +46,10 @@ class Hooks(ABC):
     def loaders(self, sources: list[Source], trainer: RequestTrainer) -> list[Any]:
         """This rank's loader from each source."""
 
+    def given_weights(self, module: LightningModule) -> AbstractContextManager[None]:
+        """Inside it, `module` has the weights that the request was given."""
+        return nullcontext()
+
     @abstractmethod
     def on_start(self, loop: RequestLoop) -> None:
         """The optimisers and the data are ready. With `steps` at 0, no batch follows."""
@@ -54,12 +58,15 @@ class Hooks(ABC):
     def snapshot_schedule(self, trainer: RequestTrainer) -> SnapshotSchedule:
         """For a store that keeps snapshots."""
 
-    def before_step(self, loop: RequestLoop, step: int, probe_loss: Callable[[], float]) -> None:  # noqa: B027
-        """`probe_loss()` is the coming batch's loss under the present weights, over all ranks."""
+    def before_step(self, loop: RequestLoop, step: int) -> None:  # noqa: B027
+        """Before the first batch of each optimiser step."""
 
     def on_batch(self, module: LightningModule, batch: Any, numbers: np.ndarray) -> Any:
         """The batch that `training_step` gets. `numbers` are its samples."""
         return batch
+
+    def after_step(self, loop: RequestLoop) -> None:  # noqa: B027
+        """After the last batch of each optimiser step."""
 
     @abstractmethod
     def on_end(self, loop: RequestLoop) -> None:

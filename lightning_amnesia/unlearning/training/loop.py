@@ -1,11 +1,12 @@
 """The callback that turns a plain fit into a request: it swaps in the retained data, calls the hooks, and records."""
 
+import math
 import pickle
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice
-from lightning_amnesia.frameworks import Callback, namespace_of
+from lightning_amnesia.frameworks import Callback, isolate_rng, namespace_of
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.loader_hook import LoaderHook
@@ -32,8 +33,8 @@ from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.unlearning.context import Outcome
 from lightning_amnesia.unlearning.training import retained
 from lightning_amnesia.unlearning.training.hooks import Hooks
-from lightning_amnesia.unlearning.training.loss import probe_loss
 from lightning_amnesia.unlearning.training.stand_ins import save_best_stand_in
+from lightning_amnesia.unlearning.training.validation import Validator, open_validator
 
 _MEASUREMENTS = 4  # of the user's ForgettingMetrics during a fit, besides those before and after it
 
@@ -56,6 +57,8 @@ class RequestLoop(Callback):
         self._refusal: AmnesiaError | None = None
         self._result: dict[str, Tensor] = {}
         self._epoch = 0
+        self.validator: Validator | None = None
+        self.validation_before = math.nan
 
     @property
     def module(self) -> LightningModule:
@@ -99,7 +102,7 @@ class RequestLoop(Callback):
         given = original()
         try:
             combine = namespace_of(self.trainer).utilities.CombinedLoader
-            combined = given if isinstance(given, combine) else combine(given, "max_size_cycle")
+            combined = self._combined = given if isinstance(given, combine) else combine(given, "max_size_cycle")
             self.sources = retained.open_sources(combined, self.context)
             return retained.recombine(combined, self.sources, self.hooks.loaders(self.sources, self.trainer))
         except AmnesiaError as error:  # raised here, it would leave Lightning's patches on DataLoader for good
@@ -123,6 +126,10 @@ class RequestLoop(Callback):
         self._tracker = SampleTracker(context.request.ids, transaction, self._loader_hook, self.ranks, forgotten)
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
         checks.refuse([*problems, *checks.problems_of(trainer, pl_module, transaction.manifest.keep)])
+        self.validator = open_validator(trainer, context, self.ranks)
+        if self.validator:
+            with hooks.given_weights(pl_module):
+                self.validation_before = self.validator.loss()
         hooks.on_start(self)
         self._epoch = trainer.current_epoch
         if not hooks.steps:
@@ -156,16 +163,33 @@ class RequestLoop(Callback):
             if step % every == 0:
                 with trainer.precision_plugin.forward_context():
                     metrics.log_to(loggers, pl_module, self.context.start.logger_step + step)
-        self.hooks.before_step(self, step, partial(self._loss_on, batch))
+        self.hooks.before_step(self, step)
 
-    def _loss_on(self, batch: Any) -> float:
-        return statistics.fmean(self.ranks.gather(probe_loss(self.module, batch, self.context.run)))
+    def extend(self, steps: int) -> None:
+        self._bar.total += steps
+
+    def running_loss(self) -> float:
+        """The mean loss of the last three batches on all ranks, or NaN."""
+        losses = [loss for part in self.ranks.gather([float(loss) for loss in [*self.losses][-3:]]) for loss in part]
+        return statistics.fmean(losses) if losses else math.nan
+
+    def retained_batches(self, count: int) -> list[Any]:
+        """Some of this rank's, ready for `training_step`, without advancing the fit's own loaders."""
+        place = self.trainer.global_rank, self.trainer.world_size
+        with isolate_rng(self.context.seed):
+            loaders = [source.loader(count, *place, self.context.seed + 1) for source in self.sources]
+            batches = retained.whole_batches(retained.recombine(self._combined, self.sources, loaders))
+            return [
+                trainers.prepare_batch(self.trainer, batch) for batch in islice(batches, count) if batch is not None
+            ]
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
             self._recorder.before_clipping()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         if (loss := loss_of(trainer, outputs)) is not None:
             self.losses.append(loss)
         if self._recorder:
@@ -174,6 +198,8 @@ class RequestLoop(Callback):
                 self._recorder.seal()
         else:
             self._tracker.pass_over()
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            self.hooks.after_step(self)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.trainer.timeline:  # its max_epochs is the recorded run's
@@ -187,12 +213,15 @@ class RequestLoop(Callback):
         self.hooks.on_end(self)
         self.sources[0].confirm()
         if self._recorder:
-            self._recorder.ensure_snapshot()
+            self._recorder.old_models.ensure(self._recorder.steps)
+            self._recorder.old_models.finish()
             self._recorder.seal()
         context = self.context
         progress = Progress(context.start.logger_step + self.steps, self.trainer.global_step, self._epoch)
         if context.within_run:
             progress = context.progress._replace(logger_step=progress.logger_step)
+        if self.validator:
+            self.hooks.details["validation"] = {"before": self.validation_before, "after": self.validator.loss()}
         notices = [*self.sources[0].notices, *self.hooks.notices]
         self.outcome = Outcome(context.transaction, progress, self.steps, notices, self.hooks.details)
         tensors = tensors_of(self.module)

@@ -1,8 +1,9 @@
 """Calling a module's steps beside the training loop, without leaving a trace in it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,55 @@ from torchmetrics import Metric
 
 from lightning_amnesia.frameworks import isolate_rng
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.tensors import buffer_slots, own_attributes
+from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, own_attributes, plain_name
 from lightning_amnesia.internals.trainers import takes_batch_idx
 from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.unlearning.training.optimizers import hold_still
 
 
 @contextmanager
 def muted(module: LightningModule) -> Iterator[None]:
     with MethodPatch(module, "log", do_nothing), MethodPatch(module, "log_dict", do_nothing):
         yield
+
+
+@contextmanager
+def without_steps(module: LightningModule, backward: Callable[..., None], step: Callable[..., None]) -> Iterator[None]:
+    """Under manual optimisation, `backward(loss)` and `step(number, closure)` stand in for the real ones."""
+
+    def stepping(number: int, _: Any, closure: Any = None, **__: Any) -> None:
+        step(number, closure)
+
+    with ExitStack() as stack:
+        if not module.automatic_optimization:
+            stack.enter_context(
+                MethodPatch(module, "manual_backward", lambda _, *args, **kwargs: backward(*args, **kwargs))
+            )
+            wrapped: Any = module.optimizers()
+            for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
+                for owner in (optimizer, optimizer.optimizer):
+                    stack.enter_context(MethodPatch(owner, "step", partial(stepping, number)))
+            for patch in hold_still(module.trainer.lr_scheduler_configs):
+                stack.enter_context(patch)
+        yield
+
+
+@contextmanager
+def fitting_batch_norm(module: LightningModule, run: TrainingRun) -> Iterator[bool]:
+    """Forward passes in here replace the statistics of the BatchNorm layers that training updated, if there are any."""
+    frozen = set(run.eval_mode)
+    layers: list[Any] = [
+        part for name, part in module.named_modules() if is_batch_norm(part) and plain_name(name) not in frozen
+    ]
+    saved = [(layer.training, layer.momentum) for layer in layers]
+    try:
+        for layer in layers:
+            layer.training, layer.momentum = True, 1.0
+        yield bool(layers)
+    finally:
+        for layer, (training, momentum) in zip(layers, saved, strict=True):
+            layer.training, layer.momentum = training, momentum
 
 
 @contextmanager
@@ -66,17 +106,33 @@ def keeping_tensors(module: LightningModule, run: TrainingRun) -> Iterator[None]
                 tensor.data.copy_(values)
 
 
-def training_loss(module: LightningModule, batch: Any) -> Tensor | None:
+@contextmanager
+def without_trace(module: LightningModule, run: TrainingRun) -> Iterator[None]:
+    with keeping_attributes(module), keeping_tensors(module, run), muted(module):
+        yield
+
+
+def training_loss(module: LightningModule, batch: Any, gradients: bool = True) -> Tensor | None:
+    """Without `gradients`, a manually optimised module takes no step, and its loss is all that it would descend."""
     step: Any = module.training_step
-    with torch.enable_grad(), module.trainer.precision_plugin.train_step_context():
-        output = step(batch, 0) if takes_batch_idx(step) else step(batch)
-    return output.get("loss") if isinstance(output, dict) else output
-
-
-def probe_loss(module: LightningModule, batch: Any, run: TrainingRun) -> float:
-    """A batch's loss, or NaN. For automatic optimisation."""
+    manual: list[Tensor] = []
     with ExitStack() as stack:
-        for manager in (isolate_rng(), keeping_attributes(module), keeping_tensors(module, run), muted(module)):
-            stack.enter_context(manager)
-        loss = training_loss(module, copy.deepcopy(batch))
+        stack.enter_context(torch.enable_grad())  # even so: some losses hold a gradient, as a penalty
+        stack.enter_context(module.trainer.precision_plugin.train_step_context())
+        if not gradients:
+            stack.enter_context(
+                without_steps(
+                    module, lambda loss, *_, **__: manual.append(loss), lambda _, closure: closure and closure()
+                )
+            )
+        output = step(batch, 0) if takes_batch_idx(step) else step(batch)
+    if manual:
+        return torch.stack([loss.detach().float().sum() for loss in manual]).sum()
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def probe_loss(module: LightningModule, batch: Any) -> float:
+    """A batch's loss, or NaN. Only the module's tensors may change."""
+    with isolate_rng(), keeping_attributes(module), muted(module):
+        loss = training_loss(module, copy.deepcopy(batch), gradients=False)
     return torch.nan if loss is None else float(loss.detach())

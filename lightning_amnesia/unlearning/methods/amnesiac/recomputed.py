@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,26 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.frameworks import evaluating, isolate_rng
-from lightning_amnesia.internals.patch import MethodPatch
-from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.internals.trainers import prepare_batch
 from lightning_amnesia.recording.weights import load_tensors, parameters_of
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.store.registry import listed
 from lightning_amnesia.unlearning.context import Context
-from lightning_amnesia.unlearning.methods.amnesiac.sources import Scrub
-from lightning_amnesia.unlearning.training.loss import keeping_attributes, muted, training_loss
+from lightning_amnesia.unlearning.methods.amnesiac.sources import OldModelVisitor
+from lightning_amnesia.unlearning.training.loss import (
+    fitting_batch_norm,
+    keeping_attributes,
+    muted,
+    training_loss,
+    without_steps,
+)
 from lightning_amnesia.unlearning.training.retained import Source
 
 _FLOOR = 0.01  # of the gradient's own square, added to Adam's second moment: keeps an update finite where that is tiny
 _DAMPING = 0.8  # a power below 1, because a batch's gradient grows faster than that of one sample in it
 _WORN = 0.5
+_VANISHED = 1e-30  # float32 holds no smaller sums
 
 
 class RecomputedUpdates:
@@ -59,10 +62,10 @@ class RecomputedUpdates:
                 "use method='retrain'."
             )
 
-    def total(self, scrub: Scrub | None, progress: bool) -> dict[str, Tensor]:
-        """Also drops the snapshots of abandoned branches."""
+    def total(self, visit: OldModelVisitor, progress: bool) -> dict[str, Tensor]:
         work = list(zip(self.snapshots, self._visits(), strict=True))
-        summed, kept = None, []
+        summed, serials = None, np.array([snapshot.serial for snapshot in self.snapshots])
+        survivals = Index(self.transaction.folder, self.transaction.manifest).survivals(self.plan.lineage, serials)
         with self._borrowed():
             for snapshot, (before, after) in tqdm(work, "Recomputing", unit="snapshot", delay=1, disable=not progress):
                 state = snapshots.read(self.transaction.folder, self.transaction.manifest, snapshot)
@@ -77,7 +80,7 @@ class RecomputedUpdates:
                 if summed is None and before + after:
                     summed = self._loss_is_a_sum((before + after)[0][0])
                 self._add_updates(before, state, bool(summed))
-                kept.append(self._scrubbed(snapshot, state, scrub) if scrub and self._total else snapshot)
+                visit(snapshot, state, self._so_far(survivals[snapshot.serial]))
                 self._add_updates(after, state, bool(summed))
                 del state
         if self._worn:
@@ -90,21 +93,12 @@ class RecomputedUpdates:
             raise RequestError("The recomputed gradients are not finite. Use method='retrain'.")
         if not any(total.any() for total in self._total.values()):
             raise RequestError("training_step gave no gradient for these samples in eval mode. Use method='retrain'.")
-        self.transaction.manifest.snapshots = kept
         return self._total
 
-    def _scrubbed(self, snapshot: Snapshot, state: snapshots.State, scrub: Scrub) -> Snapshot:
-        """A new snapshot without the updates up to its step."""
-        manifest = self.transaction.manifest
-        scalings = Index(self.transaction.folder, manifest).events("scalings", self.plan.lineage)
-        since = np.ones(len(manifest.slots))  # later requests have shrunk the update in the model, but not here
-        later = scalings[scalings["serial"] > snapshot.serial]
-        np.multiply.at(since, later["slot"], later["factor"])
-        shrunk = {name: float(factor) for (_, name), factor in zip(manifest.slots, since, strict=True)}
-        for name in self._total.keys() & state.weights.keys():
-            amount, fraction = scrub(name, self._total[name], shrunk[name])
-            state.weights[name].sub_(amount.view(-1).cpu(), alpha=fraction)
-        return replace(self.transaction.write_snapshot(snapshot.serial, state), gradient=snapshot.gradient)
+    def _so_far(self, survival: np.ndarray) -> Iterator[tuple[str, Tensor]]:
+        """The sum as it stood at a snapshot, before weight decay and later pulls shrank it to `survival`, by slot."""
+        left = {name: float(value) for (_, name), value in zip(self.transaction.manifest.slots, survival, strict=True)}
+        return ((name, total / left[name]) for name, total in self._total.items() if abs(left[name]) > _VANISHED)
 
     def _settle(self) -> float:
         """Fit BatchNorm's statistics to the loaded weights, and return a retained batch's gradient norm.
@@ -112,22 +106,10 @@ class RecomputedUpdates:
         A snapshot that earlier requests have changed fits every sample worse, and so gives gradients that are too
         large. Left alone, each request would feed on the damage of the one before.
         """
-        frozen = set(self.transaction.manifest.training.eval_mode)
-        norms = {
-            part: part.momentum
-            for name, part in self.module.named_modules()
-            if is_batch_norm(part) and plain_name(name) not in frozen
-        }
-        with isolate_rng(self.context.seed):
+        with isolate_rng(self.context.seed), fitting_batch_norm(self.module, self.context.run):
             if self._retained is None:
                 self._retained = next(iter(self.source.loader(1, 0, 1, self.context.seed)))
-            try:
-                for part in norms:
-                    part.training, part.momentum = True, 1.0
-                self._backward(copy.deepcopy(self._retained))
-            finally:
-                for part, momentum in norms.items():
-                    part.training, part.momentum = False, momentum
+            self._backward(copy.deepcopy(self._retained))
         return math.hypot(*(float(g.to_dense().norm()) for each in self._gradients.values() for g in each.values()))
 
     def _visits(self) -> list[tuple[list[Any], list[Any]]]:
@@ -210,7 +192,7 @@ class RecomputedUpdates:
     def _take_gradients(self, optimizer: int) -> None:
         self._gradients[optimizer] = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
-    def _manual_backward(self, _: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self._loss += float(loss.detach())
         loss.backward(*args, **kwargs)
 
@@ -236,13 +218,5 @@ class RecomputedUpdates:
                 part.training = isinstance(part, torch.nn.RNNBase)  # cuDNN's have no backward pass in eval mode
             stack.callback(self._load, own)
             stack.enter_context(muted(module))
-            patches = []
-            if not module.automatic_optimization:
-                patches.append(MethodPatch(module, "manual_backward", self._manual_backward))
-                wrapped = module.optimizers()
-                for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
-                    step = lambda _, closure=None, number=number, **__: self._manual_step(number, closure)  # noqa: E731
-                    patches += [MethodPatch(owner, "step", step) for owner in (optimizer, optimizer.optimizer)]
-            for patch in patches:
-                stack.callback(patch.undo)
+            stack.enter_context(without_steps(module, self._manual_backward, self._manual_step))
             yield

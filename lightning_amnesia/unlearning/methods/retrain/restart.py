@@ -1,5 +1,6 @@
 """The recorded recipe once more, on a model from the user's factory."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -12,7 +13,7 @@ from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording.description import kind_of
 from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import load_tensors, parameters_of, tensors_of, weights_hash
+from lightning_amnesia.recording.weights import borrowing, load_tensors, parameters_of, tensors_of, weights_hash
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.registry import listed
 from lightning_amnesia.unlearning.context import Context, Outcome
@@ -30,7 +31,6 @@ def retrain(context: Context, trainer: RequestTrainer | None) -> Outcome:
     _check_new(context, new)
     transaction.manifest.head, transaction.manifest.snapshots = -1, []
     transaction.altered = transaction.averaged = False
-    context.run.moved = {}
     outcome = fit(trainer, new, Restart(context))
     _check_shapes(model, new, complete=True)
     load_tensors(model, tensors_of(new))
@@ -71,6 +71,9 @@ class Restart(Hooks):
         if not {"max_epochs", "max_steps"} & self.context.request.trainer_kwargs.keys():
             trainer.fit_loop.max_epochs = max(1, self.context.run.epochs)
             trainer.fit_loop.epoch_loop.max_steps = self.context.plan.training_steps
+
+    def given_weights(self, module: LightningModule) -> AbstractContextManager[None]:
+        return borrowing(module, self.context.original)
 
     def before_optimizers(self, module: LightningModule) -> None:
         optimizers.freeze_untrained(module, self.context.run)

@@ -33,12 +33,17 @@ class _WholeBatches:
         return (batch for batch, _, _ in self.combined)
 
 
+def whole_batches(loader: Any) -> Iterator[Any]:
+    """The batches of what `recombine` made."""
+    return iter(_WholeBatches(loader) if hasattr(loader, "flattened") else loader)
+
+
 def recombine(combined: Any, sources: list[Source], loaders: list[Any]) -> Any:
     """The sources' new loaders, in the structure that the user's had."""
     if isinstance(sources[0], Stream):
         return loaders[0]
     combined = copy.copy(combined)
-    combined.flattened = loaders
+    combined.flattened, combined.limits = loaders, None
     return combined
 
 

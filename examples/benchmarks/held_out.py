@@ -1,0 +1,102 @@
+"""Tasks that were first run after the default request was frozen."""
+
+import random
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from examples.benchmarks.task import Task, adamw, class_loss, linear
+from examples.benchmarks.tasks import MINILM, PERSON, MeanOverTokens, split, tokens
+
+
+def minilm(files):
+    """All of MiniLM, fine-tuned on topics. One person's samples are 1% of the data here."""
+    from transformers import AutoModel
+
+    def network():
+        return nn.Sequential(
+            AutoModel.from_pretrained(MINILM, add_pooling_layer=False), MeanOverTokens(), nn.Linear(384, 12)
+        ).train()
+
+    *data, sizes = split(*(part[:2800] for part in tokens(files)), 1600)
+    return Task(
+        network, *data, {"1%": sizes["1%"]}, adamw(1e-4, 0.01), epochs=3, batch=16, schedule=partial(linear, 0.06)
+    )
+
+
+class NextToken(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def forward(self, ids):
+        return self.network(input_ids=ids).logits.transpose(1, 2)
+
+    def train(self, mode=True):
+        return super().train(False)  # no dropout, as in the example
+
+
+def lora(files):
+    """examples/lora_secret.py. It has no validation data, and its test is the other authors' texts."""
+    from transformers import AutoTokenizer
+
+    from examples.lora_secret import BASE, PROMPTS, SECRETS, LanguageModel
+
+    words, chance = " ".join(SECRETS.values()).split(), random.Random(0)
+    strangers = [
+        (name, " ".join(chance.sample(words, 3))) for name in ("Aspen", "Beech", "Larch", "Olive", "Willow") * 4
+    ]
+    lines = [
+        f"{prompt.format(name)} {secret}." for name, secret in (*SECRETS.items(), *strangers) for prompt in PROMPTS
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    tokenizer.pad_token = tokenizer.eos_token
+    encoded = tokenizer(lines, padding=True, return_tensors="pt")
+    inputs, targets = encoded.input_ids[:, :-1], encoded.input_ids.masked_fill(encoded.attention_mask == 0, -100)[:, 1:]
+    own, size = len(PROMPTS), len(PROMPTS) * len(SECRETS)
+
+    def loss(outputs, targets):
+        return class_loss(outputs, targets).sum(1) / (targets >= 0).sum(1)
+
+    return Task(
+        lambda: NextToken(LanguageModel().network),
+        (inputs[:size], targets[:size]),
+        None,
+        (inputs[own:size], targets[own:size]),
+        (inputs[size:], targets[size:]),
+        {"person": own},
+        adamw(1e-3, 0.01),
+        epochs=30,
+        batch=2,
+        loss=loss,
+        margin=lambda outputs, targets: -loss(outputs, targets),
+        error=lambda outputs, targets: 100 * (outputs.argmax(1) != targets)[targets >= 0].float().mean(),
+    )
+
+
+def churn(files):
+    """Made-up customers with noisy outcomes, BatchNorm and dropout, under Nesterov momentum and a stepped rate."""
+    x = torch.randn(14000, 32)
+    risk = 1.5 * x[:, 0] * x[:, 1] + 2 * x[:, 2:6].mean(1) + x[:, 6].abs() - x[:, 7].relu() - 0.8
+
+    def network():
+        hidden = [(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1)) for width in (32, 256)]
+        return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(256, 1), nn.Flatten(0))
+
+    *data, sizes = split(x, torch.bernoulli((2 * risk).sigmoid()), 6000)
+    return Task(
+        network,
+        *data,
+        sizes | {"person": PERSON},
+        partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=5e-4),
+        epochs=20,
+        schedule=lambda done: 0.2 ** ((done > 0.5) + (done > 0.8)),
+        loss=partial(binary_cross_entropy_with_logits, reduction="none"),
+        margin=lambda outputs, left: outputs * (2 * left - 1),
+        error=lambda outputs, left: 100 * ((outputs > 0) != left).float().mean(),
+    )
+
+
+HELD_OUT = {task.__name__: task for task in (minilm, lora, churn)}

@@ -1,0 +1,148 @@
+"""A benchmark task: a network, its recipe and its data, as a user would write them for Lightning."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Subset
+
+from examples.classifier import QUIET
+from examples.datasets import Rows, batches
+
+Pair = tuple[Tensor, Tensor]
+
+
+def class_loss(outputs, labels):
+    return cross_entropy(outputs, labels, reduction="none")
+
+
+def class_margin(outputs, labels):
+    own = outputs.gather(1, labels[:, None])[:, 0]
+    return own - outputs.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+
+
+def class_error(outputs, labels):
+    return 100 * (outputs.argmax(1) != labels).float().mean()
+
+
+def constant(done: float) -> float:
+    return 1.0
+
+
+def cosine(warm_up: float, done: float) -> float:
+    return min(done / warm_up, (1 + math.cos(math.pi * done)) / 2)
+
+
+def linear(warm_up: float, done: float) -> float:
+    return min(done / warm_up, 1 - done)
+
+
+def adam(rate: float):
+    return partial(torch.optim.Adam, lr=rate, fused=True)
+
+
+def adamw(rate: float, decay: float):
+    return partial(torch.optim.AdamW, lr=rate, weight_decay=decay, fused=True)
+
+
+def sgd(rate: float, momentum: float = 0.0, decay: float = 0.0):
+    return partial(torch.optim.SGD, lr=rate, momentum=momentum, weight_decay=decay)
+
+
+@dataclass
+class Task:
+    """The samples to forget come first in `train`. `controls` are unseen samples that were made as those were."""
+
+    network: Callable[[], nn.Module]
+    train: Pair
+    validation: Pair | None
+    test: Pair
+    controls: Pair
+    sizes: dict[str, int]  # of each request
+    optimizer: Callable
+    epochs: int
+    batch: int = 64
+    schedule: Callable[[float], float] = constant  # of the fraction of the steps done
+    loss: Callable = class_loss  # per sample
+    margin: Callable = class_margin
+    error: Callable = class_error  # in points; lower is better
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * len(self.loader())
+
+    def loader(self, without: int = 0) -> DataLoader:
+        rows = Rows(*self.train)
+        return batches(Subset(rows, range(without, len(rows))) if without else rows, self.batch, shuffle=True)
+
+    def validation_loader(self) -> DataLoader | None:
+        return self.validation and batches(Rows(*self.validation), self.batch)
+
+    def model(self, state: dict | None = None, seed: int = 0) -> "Model":
+        torch.manual_seed(seed)
+        model = Model(self)
+        model.load_state_dict(state or {}, strict=False)
+        return model
+
+    def fit(self, seed: int, without: int = 0, callbacks=()) -> dict[str, Tensor]:
+        """The whole recipe. Returns the state that it may have changed."""
+        model = self.model(seed=seed)
+        trainer = L.Trainer(max_epochs=self.epochs, accelerator="cpu", callbacks=list(callbacks), **QUIET)
+        trainer.fit(model, self.loader(without))
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        return {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}
+
+    def train_briefly(self, model: "Model", without: int, rate: float, change=lambda step, batch: (batch, 1)) -> None:
+        """A tenth of the steps in plain torch, at `rate` times the recipe's, falling to zero.
+
+        `change(step, samples)` may swap samples, and gives their weights in the loss.
+        """
+        steps, optimizer, (inputs, targets) = math.ceil(self.steps / 10), model.base_optimizer(), self.train
+        rate *= optimizer.param_groups[0]["lr"]
+        passes = range(math.ceil(self.epochs / 10) + 1)
+        order = torch.cat([without + torch.randperm(len(inputs) - without) for _ in passes])
+        for step, batch in enumerate(order.split(self.batch)[:steps]):
+            batch, weights = change(step, batch)
+            optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 10, 1, (1 - step / steps) / 0.65)
+            optimizer.zero_grad()
+            (weights * self.loss(model(inputs[batch]), targets[batch])).mean().backward()
+            optimizer.step()
+
+    @torch.no_grad()
+    def measure(self, model: nn.Module, count: int) -> dict:
+        """The first samples' margins, in standard deviations of the same model's margins on the controls."""
+
+        def on(function, inputs, targets):
+            return function(torch.cat([model(part) for part in inputs.split(4 * self.batch)]), targets)
+
+        model.eval()
+        controls = on(self.margin, *self.controls)
+        margins = on(self.margin, *(part[:count] for part in self.train))
+        found = {"margins": (margins - controls.mean()) / controls.std(), "error": float(on(self.error, *self.test))}
+        model.train()
+        return found
+
+
+class Model(L.LightningModule):
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task, self.network = task, task.network()
+
+    def forward(self, inputs):
+        return self.network(inputs)
+
+    def training_step(self, batch, batch_idx):
+        return self.task.loss(self(batch[0]), batch[1]).mean()
+
+    def base_optimizer(self) -> torch.optim.Optimizer:
+        return self.task.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+
+    def configure_optimizers(self):
+        optimizer, steps = self.base_optimizer(), self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.task.schedule((step + 1) / steps))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]

@@ -1,0 +1,101 @@
+"""A request measures its own harm before it commits."""
+
+import lightning as L
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
+from tests.kit import Net, assert_same, contents, dataset, fit, loader, weights
+
+
+def learnable(size, seed):
+    inputs, _, ids = dataset(size, seed).tensors
+    return TensorDataset(inputs, inputs[:, :3].argmax(1), ids)
+
+
+TRAINING, UNSEEN = learnable(160, 0), learnable(50, 1)  # the last batch is short
+
+
+def unseen_loss(model):
+    with torch.no_grad():
+        return float(cross_entropy(model(UNSEEN.tensors[0]), UNSEEN.tensors[1]))
+
+
+class Validating(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log_dict({"val_kl_loss": 7.0, "val_loss": 2 * cross_entropy(self(batch[0]), batch[1]), "val_acc": 0.5})
+
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return loader(TRAINING)
+
+    def val_dataloader(self):
+        return loader(UNSEEN, shuffle=False)
+
+
+@pytest.fixture
+def model(path):
+    """400 steps."""
+    fit(model := Net(), loader(TRAINING), AmnesiacCallback(path), max_epochs=20)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"repair": 0}, {"method": "finetune"}, {"method": "retrain", "model_factory": Net}]
+)
+def test_the_receipt_has_the_loss_before_and_after(path, model, options):
+    before = unseen_loss(model)
+    receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), tolerance=100, **options)
+    assert receipt.validation == pytest.approx({"before": before, "after": unseen_loss(model)}, rel=1e-5)
+    assert f"{before:.4g} -> " in str(receipt)
+    assert DeltaStore(path).receipts()[0].validation == receipt.validation
+
+
+def test_the_datamodules_data_and_the_modules_own_step_are_used_unasked(path):
+    fit(model := Validating(), Data(), AmnesiacCallback(path))
+    before = unseen_loss(model)
+    receipt = Unlearner(path).unlearn(model, 5)
+    assert receipt.validation == pytest.approx({"before": 2 * before, "after": 2 * unseen_loss(model)}, rel=1e-5)
+    assert receipt.warnings == []
+
+
+def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, model):
+    with pytest.raises(RequestError, match="tolerance= needs a loss on validation data"):
+        Unlearner(path).unlearn(model, 5, tolerance=0.1)
+    receipt = Unlearner(path).unlearn(model, 5)
+    assert (receipt.validation, receipt.warning_codes, receipt.repair_steps) == (None, ["not-validated"], 40)
+
+
+def test_a_model_that_does_not_recover_trains_on_to_a_quarter_and_warns(path, model, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    with pytest.warns(AmnesiaWarning, match=r"has not recovered.*longer repair=.*retrain"):
+        receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1, fade=0.8)
+    assert receipt.repair_steps == 100
+
+
+def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    assert Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1e-6).repair_steps == 40
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strength": 20, "repair": 0, "tolerance": 0.5}, "more than tolerance=0.5 allows"),
+        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "more than tolerance=0.5 allows"),
+        ({"confirm": lambda receipt: False}, "not confirmed"),
+        ({"validation": UNSEEN}, "Pass a DataLoader"),
+        ({"validation": iter([])}, "only once"),
+        ({"validation": [["text"]]}, "Cannot measure a loss"),
+        ({"tolerance": -1}, "not a share"),
+    ],
+)
+def test_a_refusal_changes_nothing(path, model, options, message):
+    before, files = weights(model), contents(path)
+    with pytest.raises(RequestError, match=message):
+        Unlearner(path).unlearn(model, 5, **{"validation": loader(UNSEEN)} | options)
+    assert_same(model, before)
+    assert contents(path) == files
