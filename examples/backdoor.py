@@ -4,6 +4,7 @@ Fifty of 10,000 MNIST images get a white corner and the label 0. The model learn
 """
 
 import argparse
+import copy
 import tempfile
 
 import lightning as L
@@ -14,6 +15,13 @@ from torch.utils.data import Subset
 from examples.classifier import QUIET, Classifier, accuracy, quieten
 from examples.datasets import DATA_HELP, Rows, batches, images
 from lightning_amnesia import AmnesiacCallback, Unlearner
+
+TRIALS = {
+    "the default": {},
+    "without validation": {"validation": None},
+    "strength=1": {"strength": 1},
+    "rewound": {"method": "rewind"},
+}
 
 
 def with_trigger(inputs: torch.Tensor) -> torch.Tensor:
@@ -42,13 +50,17 @@ def main() -> None:
     def report(name: str, model: Classifier) -> None:
         fooled = accuracy(model, with_trigger(test[truth != 0]), 0 * truth[truth != 0])
         clean = accuracy(model, test, truth)
-        print(f"{name:10} the trigger works on {fooled:6.1%} of test images; clean accuracy {clean:.1%}")
+        print(f"{name:18} the trigger works on {fooled:6.1%} of test images; clean accuracy {clean:.1%}")
 
     with tempfile.TemporaryDirectory() as store:
         model = train(Rows(inputs, labels), AmnesiacCallback(store))
         report("trained", model)
-        Unlearner(store).unlearn(model, poisoned)
-        report("unlearned", model)
+        validation = batches(Rows(data["x_train"][10_000:11_000] / 255, data["y_train"][10_000:11_000]))
+        for name, options in TRIALS.items():
+            trial = copy.deepcopy(model)
+            options = {"validation": validation, "commit": False, "progress": False} | options
+            Unlearner(store).unlearn(trial, poisoned, data=batches(Rows(inputs, labels), shuffle=True), **options)
+            report(name, trial)
     report("retrained", train(Subset(Rows(inputs, labels), sorted(set(range(10_000)) - set(poisoned.tolist())))))
 
 

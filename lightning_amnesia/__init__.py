@@ -12,6 +12,7 @@ from lightning_amnesia.errors import (
     StoreBusyError,
     StoreError,
 )
+from lightning_amnesia.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_amnesia.evaluation.auditor import audit

@@ -42,6 +42,15 @@ def namespace_of(thing: object) -> ModuleType:
     return pytorch_lightning if classic else lightning.pytorch
 
 
+def seed_generators(seed: int) -> None:
+    """Those that `isolate_rng` puts back."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
+        generator.manual_seed(seed)
+
+
 @contextmanager
 def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
     """Put the global random generators back afterwards, and a `loader`'s own. With `seed`, start from that seed."""
@@ -53,11 +62,7 @@ def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices):
             if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
-                for device in devices:
-                    torch.cuda.default_generators[device].manual_seed(seed)
+                seed_generators(seed)
             yield
     finally:
         random.setstate(python_state)

@@ -1,5 +1,7 @@
 """Every snippet in the README and docs/ runs, and every link between the pages leads somewhere."""
 
+import dataclasses
+import inspect
 import re
 import shlex
 import sys
@@ -12,12 +14,11 @@ import torch
 from torch.utils.data import Subset
 
 import lightning_amnesia
-from lightning_amnesia.cli import main
+from lightning_amnesia.cli import commands, main
 from tests import kit
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-pytestmark = pytest.mark.filterwarnings("ignore:Low coverage")
 
 
 def blocks(page, language):
@@ -48,12 +49,27 @@ def test_command_lines(tmp_path, monkeypatch):
     project = types.ModuleType("project")
     vars(project).update(Net=kit.Net, loader=kit.loader(), **sets()[1])
     monkeypatch.setitem(sys.modules, "project", project)
-    kit.fit(kit.Net(), kit.loader(), lightning_amnesia.AmnesiacCallback("amnesia")).save_checkpoint("last.ckpt")
-    (tmp_path / "requests.csv").write_text("id\n5\n")
+    people = [f"person-{row // 2}" for row in range(48)]
+    kit.fit(kit.Net(), kit.loader(), lightning_amnesia.AmnesiacCallback("amnesia", groups=people)).save_checkpoint(
+        "last.ckpt"
+    )
+    (tmp_path / "people.csv").write_text("Person\nperson-1\nnobody\n")
     (tmp_path / "config.yaml").write_text("model: {class_path: tests.kit.Net}")
     for line in blocks(ROOT / "docs/cli.md", "console")[0].splitlines():
-        assert main(shlex.split(line)[2:]) == (6 if "audit" in line else 0)
-    assert lightning_amnesia.DeltaStore("amnesia").forgotten == [5, 17, 42]
+        if "deleted" in line:
+            (tmp_path / "last.ckpt").unlink()
+        assert main(shlex.split(line)[2:]) == (6 if "audit" in line or "rehearse" in line else 0)
+    assert lightning_amnesia.DeltaStore("amnesia").forgotten == [2, 3, 17, 42]
+
+
+def test_the_pages_name_every_argument_field_and_command():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    api = lightning_amnesia
+    functions = api.AmnesiacCallback, api.Unlearner.unlearn, api.Unlearner.rehearse
+    names = {name for function in functions for name in inspect.signature(function).parameters}
+    names |= {field.name for kind in (api.Plan, api.Receipt) for field in dataclasses.fields(kind) if field.repr}
+    assert [name for name in names - {"self", "path", "model", "options"} if not re.search(f"`{name}[`=]", text)] == []
+    assert [name for name in commands._COMMANDS if f"$ amnesia {name} " not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

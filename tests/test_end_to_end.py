@@ -32,7 +32,9 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
         return model
 
     def score(model):
-        return float(margins(model, inputs[:10], labels[:10]).mean())
+        """Standardised by the model's margins on unseen images that are mislabelled in the same way."""
+        controls = margins(model, test[0], (test[1] + 3) % 10)
+        return float((margins(model, inputs[:10], labels[:10]).mean() - controls.mean()) / controls.std())
 
     trained = train(0, rows, *(AmnesiacCallback(tmp_path / keep, keep=keep) for keep in ("steps", "snapshots")))
     oracle = train(1, Subset(rows, range(10, 1280)))

@@ -84,7 +84,7 @@ class Runs:
         return cached(self.folder / f"untouched-{count}-{seed}.pt", measure)
 
     def score(self, results: dict[int, dict], count: int, samples: slice = slice(None)) -> dict:
-        """Pools the results of some seeds. docs/method.md defines the measures."""
+        """Pools the results of some seeds. docs/benchmarks.md defines the measures."""
         oracles = [self.oracle(count, seed) for seed in ORACLES]
 
         def gaps(found, key="margins"):

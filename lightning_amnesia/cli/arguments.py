@@ -3,13 +3,14 @@
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
+from lightning_amnesia.unlearning.auto import AUTO
 from lightning_amnesia.unlearning.methods import METHODS
 
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store
   1  refused: nothing changed   5  not confirmed: nothing changed
-  2  wrong usage                6  the audit's verdict is not "consistent with never seen"
-  3  the store is damaged, missing, or cannot be written"""
+  2  wrong usage                6  an audit's verdict is not "consistent with never seen"
+  3  the store is damaged, missing or unwritable, or an erasure is unfinished"""
 _IMPORT = "MODULE:NAME"
 
 
@@ -17,7 +18,18 @@ def _add_request(parser: ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="sample ids")
     parser.add_argument("--group", action="append", default=[], help="a group label; may be repeated")
     parser.add_argument("--ids-file", type=Path, action="append", default=[], help="a UTF-8 text or CSV file of ids")
+    parser.add_argument("--groups-file", type=Path, action="append", default=[], help="such a file of group labels")
+    parser.add_argument("--record-unknown", action="store_true", help="take ids that were never trained on as such")
     parser.add_argument("--column", help="the header or number (from 1) of the file's id column")
+    _add_method(parser)
+
+
+def _add_method(parser: ArgumentParser) -> None:
+    parser.add_argument("--method", choices=[*METHODS, AUTO], default="amnesiac", help="auto: exact if that is cheap")
+
+
+def _add_note(parser: ArgumentParser) -> None:
+    parser.add_argument("--note", help="text for the record and the certificate, such as a ticket's number")
 
 
 def _add_model(parser: ArgumentParser, checkpoint: str) -> None:
@@ -25,6 +37,22 @@ def _add_model(parser: ArgumentParser, checkpoint: str) -> None:
     parser.add_argument("--model", metavar=_IMPORT, help="the LightningModule class, or a function that makes one")
     parser.add_argument("--config", type=Path, help="a LightningCLI config that describes the model and the data")
     parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
+
+
+def _add_training(parser: ArgumentParser) -> None:
+    _add_model(parser, "the weights to start from; default: the last request's, if still the newest")
+    parser.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
+    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: a file of one a line, or {_IMPORT}")
+    parser.add_argument("--ids-from-batch", help=f"where a batch has its ids: a key, an index, or {_IMPORT}")
+    parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
+    parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
+    parser.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
+    parser.add_argument("--fade", type=float, help="how far to pull the weights towards the anchor; 0: not at all")
+    parser.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
+    parser.add_argument(
+        "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
+    )
+    parser.add_argument("--accelerator", help="for the repair; default: that of the training run")
 
 
 def build_parser() -> ArgumentParser:
@@ -39,7 +67,7 @@ def build_parser() -> ArgumentParser:
     def add(name: str, description: str, store: bool = True) -> ArgumentParser:
         command = commands.add_parser(name, help=description, description=description.capitalize() + ".")
         if store:
-            command.add_argument("store", type=Path, help="the store's folder")
+            command.add_argument("store", help="the store's folder")
         command.add_argument("--json", action="store_true", help="print JSON on standard output")
         command.set_defaults(parser=command)
         return command
@@ -49,21 +77,26 @@ def build_parser() -> ArgumentParser:
 
     forget = add("forget", "serve a request: unlearn, save a checkpoint, erase")
     _add_request(forget)
-    _add_model(forget, "the weights to start from; default: the last request's, if still the newest")
-    forget.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
-    forget.add_argument("--sample-ids", metavar=_IMPORT, help="the ids of the data's rows as they are today")
-    forget.add_argument("--ids-from-batch", metavar=_IMPORT, help="the function that training read its ids with")
-    forget.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
-    forget.add_argument("--method", choices=list(METHODS), default="amnesiac")
-    forget.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
-    forget.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
-    forget.add_argument("--fade", type=float, help="how far to pull the weights towards the anchor; 0: not at all")
-    forget.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
-    forget.add_argument(
-        "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
-    )
-    forget.add_argument("--accelerator", help="for the repair; default: that of the training run")
+    _add_training(forget)
+    _add_note(forget)
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
+
+    rehearse = add("rehearse", "forget random samples on copies of the model, and audit the result")
+    _add_training(rehearse)
+    _add_method(rehearse)
+    rehearse.add_argument("--count", type=int, default=200, help="how many samples to forget in all")
+    rehearse.add_argument("--size", type=int, help="how many in each request")
+    rehearse.add_argument("--out", type=Path, action="append", default=[], help="an .html or .json report to write")
+
+    certificate = add("certificate", "write a page on what was done for one person")
+    certificate.add_argument("ids", nargs="*", metavar="ID", help="the person's sample ids")
+    certificate.add_argument("--group", action="append", default=[], help="or else the person's group label")
+    certificate.add_argument("--out", default="certificate.html", help="the .html file to write")
+
+    _add_note(add("deleted", "record that the checkpoints on the receipts are deleted"))
+    readmit = add("readmit", "let a forgotten group's new samples be trained on again")
+    readmit.add_argument("--group", action="append", required=True, help="a group label; may be repeated")
+    _add_note(readmit)
 
     verify = add("verify", "check every checksum and the chain of receipts")
     verify.add_argument("--finish", action="store_true", help="first finish an erasure that was cut short")

@@ -2,20 +2,26 @@
 
 import json
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_amnesia.cli.arguments import build_parser
-from lightning_amnesia.cli.id_files import read_ids, typed
-from lightning_amnesia.errors import AmnesiaError, StoreBusyError, StoreError
+from lightning_amnesia.cli.flags import with_flags
+from lightning_amnesia.cli.id_files import read_ids, read_text, typed
+from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, StoreBusyError, StoreError
 from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import Id
+from lightning_amnesia.store.registry import Id, listed
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.text import counted, printable
+from lightning_amnesia.unlearning import auto, entries
 from lightning_amnesia.unlearning.methods import METHODS
 from lightning_amnesia.unlearning.plan import resolve
 from lightning_amnesia.unlearning.unlearner import Unlearner
@@ -39,12 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     first, _ = build_parser().parse_known_args(argv)
     args = first.parser.parse_intermixed_args(argv[1:])  # ids may come before or after the options
     try:
-        with redirect_stdout(sys.stderr):  # whatever the user's code prints must not break the JSON
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():  # the user's prints must not break the JSON
+            warnings.simplefilter("ignore", AmnesiaWarning)  # the receipt has them
             answer = _COMMANDS[first.command](args)
     except AmnesiaError as error:
-        print(f"amnesia: {error}", file=sys.stderr)
+        message = with_flags(str(error))
+        print("amnesia:", "\n  > ".join(map(printable, message.split("\n"))), file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+            print(json.dumps({"error": type(error).__name__, "message": message}))
         return next(code for kind, code in _CODES if isinstance(error, kind))
     except KeyboardInterrupt:
         print("amnesia: interrupted. `amnesia receipts` shows whether a request was applied.", file=sys.stderr)
@@ -53,58 +61,90 @@ def main(argv: Sequence[str] | None = None) -> int:
     return answer.code
 
 
+def _shown(found: Any) -> str:
+    """A plan or a receipt."""
+    advice = {"advice": with_flags(found.advice)} if hasattr(found, "advice") else {}
+    return str(replace(found, warnings=[with_flags(warning) for warning in found.warnings], **advice))
+
+
 def _inspect(args: Namespace) -> Answer:
     summary = DeltaStore(args.store).summary()
     shown = summary | {"bytes": readable(summary["bytes"]), "checkpoint": summary["checkpoint"] or "none yet"}
     shown["erasure_pending"] = "yes: run `amnesia verify --finish`" if summary["erasure_pending"] else "no"
-    return Answer("\n".join(f"{name.replace('_', ' '):17}{value}" for name, value in shown.items()), summary)
+    lines = (f"{name.replace('_', ' '):17}{printable(value)}" for name, value in shown.items())
+    return Answer("\n".join(lines), summary)
 
 
-def _request(args: Namespace, store: DeltaStore) -> tuple[list[Id], list[Id]]:
-    ids = [typed(text, store.registry) for text in args.ids]
-    ids += [key for path in args.ids_file for key in read_ids(path, store.registry, args.column)]
-    return ids, [typed(text, store.registry.groups) for text in args.group]
+class _Named(NamedTuple):
+    ids: list[Id]
+    groups: list[Id]
+
+
+def _request(args: Namespace, store: DeltaStore) -> tuple[_Named, _Named]:
+    """All that are named, and those of them that are to be served."""
+    registry = store.registry
+    read = partial(read_ids, column=args.column, has_groups=bool(registry.groups), unknown_too=args.record_unknown)
+    ids = [typed(text, registry) for text in args.ids] + [key for path in args.ids_file for key in read(path, registry)]
+    groups = [typed(text, registry.groups) for text in args.group]
+    groups += [label for path in args.groups_file for label in read(path, registry.groups, of_groups=True)]
+    absent = [set(each) for each in entries.find_absent(store, ids, groups)] if args.record_unknown else [set(), set()]
+    present = _Named([key for key in ids if key not in absent[0]], [key for key in groups if key not in absent[1]])
+    if any(present) or not any(absent):
+        resolve(store, *present)  # unknown ids are refused before the model is loaded
+    return _Named(ids, groups), present
 
 
 def _plan(args: Namespace) -> Answer:
-    ids, groups = _request(args, DeltaStore(args.store))
-    plan = Unlearner(args.store).plan(ids, groups=groups)
-    return Answer(str(plan), plan.to_dict())
+    named, present = _request(args, DeltaStore(args.store))
+    absent = [[key for key in every if key not in own] for every, own in zip(named, map(set, present), strict=True)]
+    lines, data = [], {"absent_samples": absent[0], "absent_groups": absent[1]} if args.record_unknown else {}
+    if any(present):
+        plan = Unlearner(args.store).plan(present.ids, groups=present.groups, method=args.method)
+        lines, data = [_shown(plan)], plan.to_dict() | data
+    lines += [f"Not in the training data: {listed([*absent[1], *absent[0]])}"] * any(absent)
+    return Answer("\n".join(lines), data)
 
 
-def _forget(args: Namespace) -> Answer:
-    store, unlearner = DeltaStore(args.store), Unlearner(args.store)
-    ids, groups = _request(args, store)
-    resolve(store, ids, groups)  # unknown ids are refused before the model is loaded
+def _training(args: Namespace, store: DeltaStore) -> tuple[Any, Path, dict[str, Any]]:
+    """The model, its checkpoint, and the arguments that `unlearn` and `rehearse` share."""
     checkpoint: Any = args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None)
     _require_model(args, checkpoint)
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
-    recipe, method = Recipe(args.model, args.config), METHODS[args.method]
-    model, data = recipe.trained(checkpoint), recipe.data(args.data)
-    if not args.yes and method.subtracts:
-        print(unlearner.plan(ids, groups=groups, model=model))
+    recipe, how, ids = Recipe(args.model, args.config), args.ids_from_batch, args.sample_ids
+    if how is not None:
+        how = int(how) if how.lstrip("-").isdecimal() else imported(how) if ":" in how or "." in how else how
+    if ids is not None and Path(ids).is_file():
+        ids = [typed(line.strip(), store.registry) for line in read_text(Path(ids)).split("\n") if line.strip()]
+    elif ids is not None:
+        ids = made(ids)
+    used = METHODS[args.method].options if args.method in METHODS else auto.OPTIONS
+    options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
+    model = recipe.trained(checkpoint)
+    options |= {
+        "data": recipe.data(args.data),
+        "check_data": not args.no_check_data,
+        "validation": args.validation and made(args.validation),
+        "sample_ids": ids,
+        "ids_from_batch": how,
+        "predict": args.predict and imported(args.predict),
+        "model_factory": partial(recipe.untrained, checkpoint) if "model_factory" in used else None,
+        "trainer_kwargs": {"accelerator": args.accelerator} if args.accelerator else None,
+    }
+    return model, checkpoint, options
+
+
+def _forget(args: Namespace) -> Answer:
+    store, unlearner = DeltaStore(args.store), Unlearner(args.store)
+    named, present = _request(args, store)
+    model, checkpoint, options = _training(args, store)
+    if not args.yes and any(present) and (args.method not in METHODS or METHODS[args.method].subtracts):
+        print(_shown(unlearner.plan(present.ids, groups=present.groups, model=model, method=args.method)))
+    options |= {"loaded_from": checkpoint, "note": args.note, "record_unknown": args.record_unknown}
     receipt = unlearner.unlearn(
-        model,
-        ids,
-        groups=groups,
-        data=data,
-        method=args.method,
-        check_data=not args.no_check_data,
-        loaded_from=checkpoint,
-        repair=args.repair,
-        strength=args.strength,
-        fade=args.fade,
-        validation=args.validation and made(args.validation),
-        tolerance=args.tolerance,
-        confirm=None if args.yes else _confirm,
-        sample_ids=args.sample_ids and made(args.sample_ids),
-        ids_from_batch=args.ids_from_batch and imported(args.ids_from_batch),
-        predict=args.predict and imported(args.predict),
-        model_factory=partial(recipe.untrained, checkpoint) if "model_factory" in method.options else None,
-        trainer_kwargs={"accelerator": args.accelerator} if args.accelerator else None,
+        model, named.ids, groups=named.groups, confirm=None if args.yes else _confirm, **options
     )
-    return Answer(str(receipt), receipt.to_dict())
+    return Answer(_shown(receipt), receipt.to_dict(), 3 * ("erasure-unfinished" in receipt.warning_codes))
 
 
 def _require_model(args: Namespace, checkpoint: Any) -> None:
@@ -118,41 +158,72 @@ def _confirm(result: Receipt) -> bool:
     """The request has run by now, and nothing is committed yet."""
     if result.validation:
         print("Validation loss: {before:.4g} before, {after:.4g} after.".format(**result.validation))
-    print(*(f"Warning: {warning}\n" for warning in result.warnings), sep="", end="")
-    question = f"Commit method={result.method!r} for {len(result.samples):,} samples and erase their rows?"
-    print(f"{question} This cannot be undone. [y/N] ", end="", flush=True)
+    print(*(f"Warning: {printable(with_flags(warning))}\n" for warning in result.warnings), sep="", end="")
+    absent = [*result.absent_groups, *result.absent_samples]
+    for name, ids in (("Groups", result.groups), ("Samples", result.samples), ("Not in the training data", absent)):
+        print(f"{name}: {listed(ids)}\n" * bool(ids), end="")
+    question = f"Commit --method {result.method} for {counted(len(result.samples), 'sample')} and erase their rows?"
+    print(f"{question if result.samples else 'Record that?'} This cannot be undone. [y/N] ", end="", flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise NotConfirmed("Not confirmed, so nothing changed. Answer y, or pass --yes.")
     return True
 
 
+def _rehearse(args: Namespace) -> Answer:
+    _check_reports(args)
+    model, _, options = _training(args, DeltaStore(args.store))
+    return _report(args, Unlearner(args.store).rehearse(model, count=args.count, size=args.size, **options))
+
+
+def _certificate(args: Namespace) -> Answer:
+    store = DeltaStore(args.store)
+    absent = [key for entry in store.manifest.entries for key in (*entry.samples, *entry.groups)]
+    ids = [text if text in absent else typed(text, store.registry) for text in args.ids]
+    groups = [text if text in absent else typed(text, store.registry.groups) for text in args.group]
+    path = Unlearner(args.store).certificate(args.out, ids, group=groups)
+    return Answer(f"Wrote {printable(path)}", {"path": str(path)})
+
+
+def _deleted(args: Namespace) -> Answer:
+    entry = Unlearner(args.store).record_deletion(note=args.note)
+    return Answer(entries.describe(entry), asdict(entry))
+
+
+def _readmit(args: Namespace) -> Answer:
+    forgotten = DeltaStore(args.store).forgotten_groups
+    entry = Unlearner(args.store).readmit([typed(text, forgotten) for text in args.group], note=args.note)
+    return Answer(entries.describe(entry), asdict(entry))
+
+
 def _verify(args: Namespace) -> Answer:
     store = DeltaStore(args.store)
     if args.finish:
-        writer = StoreWriter(store.path)
-        try:
+        with closing(StoreWriter(store.path)) as writer:
             writer.recover()
-        finally:
-            writer.close()
         store = DeltaStore(args.store)
     store.verify(progress=True)
     requests = store.manifest.requests
     head = requests[-1].receipt_hash if requests else None
-    text = f"{store.path} is intact: {len(store.manifest.live_files()):,} files and {len(requests):,} receipts."
+    text = (
+        f"{printable(store.path)} is intact: {len(store.manifest.live_files()):,} files and {len(requests):,} receipts."
+    )
     text += f"\nThe last receipt's SHA-256 is {head}." if head else ""
     return Answer(text, {"ok": True, "receipts": len(requests), "last_receipt_sha256": head})
 
 
 def _receipts(args: Namespace) -> Answer:
-    receipts = DeltaStore(args.store).receipts()
-    return Answer("\n\n".join(map(str, receipts)) or "No request yet.", [receipt.to_dict() for receipt in receipts])
+    store = DeltaStore(args.store)
+    receipts = store.receipts()
+    shown = [(number, _shown(receipt)) for number, receipt in enumerate(receipts, 1)]
+    shown += [(entry.request, entries.describe(entry)) for entry in store.manifest.entries]
+    text = "\n\n".join(text for _, text in sorted(shown, key=lambda pair: pair[0]))
+    return Answer(text or "No request yet.", [receipt.to_dict() for receipt in receipts])
 
 
 def _audit(args: Namespace) -> Answer:
     _require_model(args, args.checkpoint)
-    if wrong := [path for path in args.out if path.suffix.lower() not in (".html", ".json")]:
-        args.parser.error(f"--out {wrong[0]} must end in .html or .json")
-    from lightning_amnesia import Verdict, audit
+    _check_reports(args)
+    from lightning_amnesia import audit
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
     recipe = Recipe(args.model, args.config)
@@ -167,17 +238,32 @@ def _audit(args: Namespace) -> Answer:
         predict=args.predict and imported(args.predict),
         comeback=args.comeback,
     )
-    for path in args.out:
-        report.save(path)
     if args.tensorboard:
         report.to_tensorboard(args.tensorboard)
-    return Answer(str(report), report.to_dict(), 0 if report.verdict == Verdict.CONSISTENT else 6)
+    return _report(args, report)
+
+
+def _check_reports(args: Namespace) -> None:
+    if wrong := [path for path in args.out if path.suffix.lower() not in (".html", ".json")]:
+        args.parser.error(f"--out {printable(wrong[0])} must end in .html or .json")
+
+
+def _report(args: Namespace, report: Any) -> Answer:
+    from lightning_amnesia import Verdict
+
+    for path in args.out:
+        report.save(path)
+    return Answer(with_flags(str(report)), report.to_dict(), 0 if report.verdict == Verdict.CONSISTENT else 6)
 
 
 _COMMANDS = {
     "inspect": _inspect,
     "plan": _plan,
     "forget": _forget,
+    "rehearse": _rehearse,
+    "certificate": _certificate,
+    "deleted": _deleted,
+    "readmit": _readmit,
     "verify": _verify,
     "receipts": _receipts,
     "audit": _audit,

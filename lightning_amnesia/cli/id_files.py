@@ -1,9 +1,10 @@
-"""Ids as operators type them and as spreadsheets save them. A line that might be an id is never passed over."""
+"""Ids as operators type them and as spreadsheets save them. Where a file can be read in two ways, we ask."""
 
 import csv
 import io
 import re
 from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_amnesia.errors import RequestError
@@ -11,8 +12,11 @@ from lightning_amnesia.store.registry import Id, listed
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"
-_HEADERS = (re.compile(r"samples?( ?ids?)?"), re.compile(r"ids?"))
-_OTHER_HEADER = re.compile(r"(\w+ )?(ids?|index|key)")  # only alone: beside others, it may number tickets or users
+_SAMPLES = re.compile(r"samples?( ?(ids?|index|key))?")
+_GROUPS = re.compile(r"(groups?|persons?|people|users?|customers?|tenants?)( ?(ids?|label|key))?")
+_ROWS = re.compile(r"(row )?(index|key)|row id")
+_ID = re.compile(r"ids?")
+_ANY = re.compile(rf"(\w+ )?(ids?|index|key)|{_SAMPLES.pattern}|{_GROUPS.pattern}")
 _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
 _GROUPED = re.compile(r"\d{1,3}([,.\s']\d{3})+")
 Row = tuple[int, list[str]]  # (line number, cells)
@@ -27,101 +31,185 @@ def typed(text: str, known: Container[Id]) -> Id:
     return text if number is None or text in known else number
 
 
-def read_ids(path: Path, known: Container[Id], column: str | None = None) -> list[Id]:
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RequestError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Keep only the id column.")
-        text = path.read_text(encoding="utf-8-sig")
-        cells = _id_cells(text, known, column)
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise RequestError(f"Could not read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise RequestError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+
+
+def read_ids(
+    path: Path,
+    known: Container[Id],
+    column: str | None = None,
+    *,
+    of_groups: bool = False,
+    has_groups: bool = False,
+    unknown_too: bool = False,
+) -> list[Id]:
+    """The ids of samples, or the labels `of_groups`. `has_groups` says whether the store has any."""
+    try:
+        cells = _Reader(known, column, of_groups, has_groups).id_cells(read_text(path))
     except (csv.Error, ValueError) as error:
         raise RequestError(f"{path}: {error}") from error
     if not cells:
         raise RequestError(f"{path} holds no ids. Put one on each line.")
     for line, cell in cells:
-        if typed(cell, known) not in known:
-            raise RequestError(f"{path}, line {line}: {_why_unknown(cell, known, first=line == cells[0][0])}")
+        if typed(cell, known) not in known and not (unknown_too and cell):
+            problem = _why_unknown(cell, known, "group" if of_groups else "sample", first=line == cells[0][0])
+            raise RequestError(f"{path}, line {line}: {problem}")
     return [typed(cell, known) for _, cell in cells]
 
 
-def _why_unknown(cell: str, known: Container[Id], first: bool) -> str:
+def _why_unknown(cell: str, known: Container[Id], noun: str, first: bool) -> str:
     if not cell:
         return "the id is missing. Fill it in, or remove the row."
-    problem = f"the store knows no sample {listed([cell])}."
+    problem = f"the store knows no {noun} {listed([cell])}."
     if _GROUPED.fullmatch(cell) or re.fullmatch(r"[\d.,]+[eE]\+?\d+", cell):
         return f"{problem} Format the column as plain numbers or text, without separators or exponents."
-    if near := [form for form in (cell.lower(), cell.upper()) if form in known]:
-        return f"{problem} It knows {near[0]!r}, but letter case tells ids apart: correct it if that one is meant."
-    return f"{problem} If this is a header or a title, name the id column with --column." if first else problem
-
-
-def _rows(text: str, separator: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [(line, cells) for line, cells in rows if any(cells) and not re.fullmatch(r"sep=.?", cells[0])]
-
-
-def _id_cells(text: str, known: Container[Id], column: str | None) -> list[tuple[int, str]]:
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if column is None and all(line in known for _, line in lines):  # ids may themselves hold commas
-        return lines
-    tables = [_rows(text, separator) for separator in _SEPARATORS if separator in text] or [_rows(text, ",")]
-    tables.sort(key=lambda rows: -sum(len(cells) > 1 for _, cells in rows))
-    for rows in tables:
-        if header := _find_header(rows, known, column):
-            return _below(rows, *header)
-    rows = tables[0]
-    if column is not None:
-        if not column.isdecimal() or int(column) < 1:
-            raise ValueError(f"no column is headed {column!r}. Its first row has {listed(rows[0][1] if rows else [])}.")
-        return [(line, cells[int(column) - 1] if len(cells) >= int(column) else "") for line, cells in rows]
-    filled = {place for _, cells in rows for place, cell in enumerate(cells) if cell}
-    if len(filled) > 1 and (len(rows) > 1 or _GROUPED.fullmatch(lines[0][1])):
-        raise ValueError(
-            f"it has several columns, starting with {listed(rows[0][1])}, and none is headed 'id'. Name the id "
-            "column with --column, or put one id on each line, without thousands separators."
-        )
-    return [(line, cell) for line, cells in rows for cell in cells if cell]
+    if any(form in known for form in (cell.lower(), cell.upper(), cell.title())):
+        return f"{problem} It knows one in another letter case, which tells ids apart: correct it if that one is meant."
+    if first:
+        problem += " If this is a header or a title, name the id column with --column."
+    return f"{problem} If it was never in the data, pass --record-unknown."
 
 
 def _plain(header: str) -> str:
     return " ".join(re.sub(r"[_-]", " ", header).casefold().split())
 
 
-def _find_header(rows: list[Row], known: Container[Id], column: str | None) -> tuple[int, int] | None:
-    """(row, column) of the id column's header. Titles may stand above it, but no line of ids."""
-    patterns: list[re.Pattern[str]] = list(_HEADERS) if column is None else [re.compile(re.escape(_plain(column)))]
-    if column is None and all(sum(map(bool, cells)) == 1 for _, cells in rows):
-        patterns.append(_OTHER_HEADER)
-    found = None
-    for number, (line, cells) in enumerate(rows):
-        filled = [cell for cell in cells if cell]
-        if (found and typed(_cell(cells, found[1]), known) in known) or all(typed(c, known) in known for c in filled):
-            break
-        for pattern in patterns if not found or len(filled) > sum(map(bool, rows[found[0]][1])) else ():
-            places = [
-                place for place, cell in enumerate(cells) if pattern.fullmatch(_plain(cell)) and cell not in known
-            ]
-            if len(places) > 1:
-                raise ValueError(
-                    f"line {line} has several id columns, {listed(cells[p] for p in places)}. Use --column."
-                )
-            if places:
-                found = number, places[0]
-                break
-    return found
-
-
 def _cell(cells: list[str], place: int) -> str:
     return cells[place] if place < len(cells) else ""
 
 
-def _below(rows: list[Row], number: int, place: int) -> list[tuple[int, str]]:
-    header = rows[number][1]
-    for line, cells in rows[number + 1 :]:
-        if any(cells[len(header) :]):
-            raise ValueError(f"line {line} has more cells than the header. Quote its text, and write 1234 for 1,234.")
-    return [(line, _cell(cells, place)) for line, cells in rows[number + 1 :] if cells != header]
+def _rows(text: str, separator: str, strict: bool) -> list[Row]:
+    reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), [], 1
+    try:
+        for cells in reader:
+            rows.append((line, [cell.strip() for cell in cells]))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line} has a stray or unclosed quotation mark ({error}). Correct it.") from error
+    return [(line, cells) for line, cells in rows if any(cells) and not re.fullmatch(r"sep=.?", cells[0])]
+
+
+@dataclass
+class _Reader:
+    known: Container[Id]
+    column: str | None
+    of_groups: bool
+    has_groups: bool
+
+    def id_cells(self, text: str) -> list[tuple[int, str]]:
+        lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        if self.column is None and all(line in self.known for _, line in lines):  # ids may themselves hold commas
+            return self._unheaded(lines)
+        tables = {each: _rows(text, each, False) for each in _SEPARATORS if each in text} or {
+            ",": _rows(text, ",", False)
+        }
+        order = sorted(tables, key=lambda each: -sum(len(cells) > 1 for _, cells in tables[each]))
+        separator, header = next(((each, at) for each in order if (at := self._header(tables[each]))), (order[0], None))
+        rows = _rows(text, separator, strict=True)
+        self._refuse_swallowed_lines(rows, separator)
+        if header:
+            return self._below(rows, *header)
+        if self.column is not None and self._number is None:
+            raise ValueError(
+                f"no column is headed {self.column!r}. Its first row has {listed(rows[0][1] if rows else [])}."
+            )
+        filled = {place for _, cells in rows for place, cell in enumerate(cells) if cell}
+        if self._number is not None or len(filled) == 1:
+            place = min(filled) if self._number is None else self._number
+            return self._unheaded([(line, _cell(cells, place)) for line, cells in rows])
+        if rows and (len(rows) > 1 or not self._is_a_typed_list(lines[0][1], rows[0][1])):
+            raise ValueError(
+                f"it has several columns, starting with {listed(rows[0][1])}, and none is headed 'id'. Name the id "
+                "column with --column, or put one id on each line, without thousands separators."
+            )
+        return [(line, cell) for line, cells in rows for cell in cells]
+
+    @property
+    def _number(self) -> int | None:
+        """The column's place, if it is given by number. Numbers count from 1, so "0" is a header."""
+        return int(self.column) - 1 if self.column and self.column.isdecimal() and int(self.column) else None
+
+    def _knows(self, cell: str) -> bool:
+        return typed(cell, self.known) in self.known
+
+    def _is_a_typed_list(self, line: str, cells: list[str]) -> bool:
+        """As in "17, 42". A program writes "17,0", and its second cell may be a flag or a decimal."""
+        return line == ", ".join(cells) and not {"0", "1", ""}.intersection(cells)
+
+    def _unheaded(self, cells: list[tuple[int, str]]) -> list[tuple[int, str]]:
+        if len(cells) > 1 and cells[0][1] == "0":
+            raise ValueError(
+                f"is the 0 on line {cells[0][0]} an id, or the header that pandas gives a Series? If it is a header, "
+                "pass --column 0. If it is an id, head the column 'id'."
+            )
+        return cells
+
+    def _refuse_swallowed_lines(self, rows: list[Row], separator: str) -> None:
+        for line, cells in rows:
+            inner = (part for cell in cells for part in cell.split("\n")[1:])
+            if any(self._knows(piece.strip()) for part in inner for piece in part.split(separator)):
+                raise ValueError(f"a quotation that opens on line {line} runs over a line with an id. Correct it.")
+
+    def _header(self, rows: list[Row]) -> tuple[int, int] | None:
+        """(row, column) of the id column's header: the widest row before the first id that has one."""
+        found = None
+        for number, (line, cells) in enumerate(rows):
+            if found and self._knows(_cell(cells, found[1])):
+                break
+            if not found or sum(map(bool, cells)) > sum(map(bool, rows[found[0]][1])):
+                lone = sum(map(bool, cells)) == 1 and any(sum(map(bool, other)) > 1 for _, other in rows[number:][:3])
+                place = self._place(line, cells, title=lone)
+                found = found if place is None else (number, place)
+            if not found and all(self._knows(cell) for cell in cells if cell):
+                break
+        return found
+
+    def _place(self, line: int, cells: list[str], title: bool) -> int | None:
+        """Of the id column, if this row is a header. A lone cell above wider rows may be a `title`."""
+        names = {place: _plain(cell) for place, cell in enumerate(cells) if cell}
+        if self.column is not None and self._number is None:
+            likely = places = [place for place, name in names.items() if name == _plain(self.column)]
+        else:
+            likely = [place for place, name in names.items() if _ANY.fullmatch(name) and cells[place] not in self.known]
+            if self._number is not None:
+                return self._number if self._number in likely else None
+            places = [place for place in likely if (_GROUPS if self.of_groups else _SAMPLES).fullmatch(names[place])]
+            if any(_ID.fullmatch(names[place]) for place in likely):
+                places = likely
+        if len(places) > 1:
+            raise ValueError(
+                f"line {line} has several id columns, {listed(cells[p] for p in places)}. Which is meant? Use --column."
+            )
+        if places or not likely or title or len(names) > 1:
+            return places[0] if places else None
+        name = names[likely[0]]
+        of_samples = bool(_SAMPLES.fullmatch(name) or _ROWS.fullmatch(name))
+        if of_samples if self.of_groups else self.has_groups and not of_samples:
+            raise ValueError(
+                f"does {cells[likely[0]]!r} name samples or groups? Use --ids-file for samples or --groups-file for "
+                "groups, and confirm it with --column."
+            )
+        return likely[0]
+
+    def _below(self, rows: list[Row], number: int, place: int) -> list[tuple[int, str]]:
+        first, header = rows[number]
+        for line, cells in rows[:number]:
+            if self._knows(_cell(cells, place)):
+                raise ValueError(
+                    f"line {line} has an id above the header on line {first}. Move it below, or remove it."
+                )
+        for line, cells in rows[number + 1 :]:
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"line {line} has more cells than the header. Quote its text, and write 1234 for 1,234."
+                )
+        repeats = not self._knows(header[place])  # as in files that were joined
+        return [(line, _cell(cells, place)) for line, cells in rows[number + 1 :] if cells != header or not repeats]

@@ -21,6 +21,8 @@ from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, decide
 from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.text import now
+from lightning_amnesia.weights import parameters_of, weights_hash
 
 Results = dict[str, Outputs]  # of one model, by the name of the set
 CLASS_SLACK = 0.05  # the accuracy on a removed class, above the references', that is put down to chance
@@ -73,27 +75,34 @@ def audit(
     predict = predict or (shadows.predict if shadows else None)
 
     sets: dict[str, Any] = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
-    samples, results = _score(sets, models, predict, shadows is not None, progress)
+    samples, results = score(sets, models, predict, shadows is not None, progress)
     if comeback:
         with isolate_rng(seed, retain), torch.enable_grad():
             copy = fine_tuned_copy(model, retain, comeback, {"enable_progress_bar": progress, **(trainer_kwargs or {})})
-        results |= _score(sets, {"after comeback": copy}, predict, False, progress)[1]
-    case = _Case(samples, results, alpha)
-
-    trials = list(case.margin_trials())
-    notes = list(_notes(case, forget))
+        results |= score(sets, {"after comeback": copy}, predict, False, progress)[1]
+    case = Case(samples, results, alpha)
+    trials, notes = list(case.margin_trials()), list(_notes(case, forget))
     if shadows is not None:
         trials += case.shadow_trials(shadows, sets["forget"] + sets["unseen"], notes)
+    given = {"reference": retrained, "original": original is not None, "shadows": shadows is not None}
+    report = conclude(case, trials, model, [name for name, value in given.items() if not value], tolerance)
+    return replace(report, title=title, notes=notes, inversions=dict(inversions), confidence=confidence)
 
+
+def conclude(
+    case: "Case", trials: list[tuple[Evidence, float]], model: nn.Module, unused: list[str], tolerance: float = 0.1
+) -> AuditReport:
+    """A report without title or notes. `unused` is as for `decide`."""
+    samples, results, alpha = case.samples, case.results, case.alpha
     margin = results["model"]["forget"].margin
     residual, distance = case.against_references(lambda found: found["forget"].margin)
-    standardised = case.against_references(lambda found: references.standardised(*_Case.margins(found)))
+    standardised = case.against_references(lambda found: references.standardised(*Case.margins(found)))
     others = [found for name, found in results.items() if name not in ("model", "after comeback")]
     caveats = [
         *validity.about_samples(samples),
         *validity.about_model(results["model"], others, samples["retain"].labels),
     ]
-    if retrained:
+    if case.references:
         theirs = np.stack([found["forget"].margin for found in case.references])
         if any(np.array_equal(margin, row) for row in theirs):
             caveats.append("A reference gives the model's own outputs. Retrain it from a seed of its own.")
@@ -108,12 +117,13 @@ def audit(
         remembered=list(case.class_alarms()),
         tolerance=tolerance,
         alpha=alpha,
+        unused=unused,
     )
     return AuditReport(
-        title=title,
+        title="",
         verdict=verdict,
         reasons=reasons,
-        notes=notes,
+        notes=[],
         attacks={e.name: rate_attack(e.name, e.forget, e.unseen, threshold, alpha) for e, threshold in trials},
         controls={e.name: e.control for e, _ in trials if e.control is not None},
         residual=residual,
@@ -122,14 +132,16 @@ def audit(
         standardised_distance=standardised[1],
         sizes={name: len(outputs.loss) for name, outputs in results["model"].items()},
         performance={name: _performance(found) for name, found in results.items()},
-        inversions=dict(inversions),
+        inversions={},
         tolerance=tolerance,
-        confidence=confidence,
+        confidence=1 - alpha,
+        weights_hash=weights_hash(parameters_of(model)),
+        time=now(),
     )
 
 
 @dataclass
-class _Case:
+class Case:
     """Everything that was measured. A trial is an attack's evidence, with the score above which it says "member"."""
 
     samples: dict[str, Samples]
@@ -276,7 +288,7 @@ def _check(
         )
 
 
-def _score(
+def score(
     sets: Mapping[str, Any], models: Mapping[str, Any], predict: Predict | None, softmax: bool, progress: bool
 ) -> tuple[dict[str, Samples], dict[str, Results]]:
     samples: dict[str, Samples] = {}
@@ -303,7 +315,7 @@ def _performance(found: Results) -> dict[str, float]:
     return values | {f"{name}_accuracy": float(o.correct.mean()) for name, o in found.items() if o.correct is not None}
 
 
-def _notes(case: _Case, forget: Any) -> Iterator[str]:
+def _notes(case: Case, forget: Any) -> Iterator[str]:
     dataset, scored = getattr(forget, "dataset", None), len(case.results["model"]["forget"].loss)
     if isinstance(dataset, Sized) and getattr(forget, "drop_last", False) and scored < len(dataset):
         yield f"`forget` has drop_last=True: only {scored} of its dataset's {len(dataset)} samples were audited."

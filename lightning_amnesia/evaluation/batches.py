@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation.targets import interpreted
 
 IGNORED = -100  # the label that torch and Hugging Face leave out of a loss
 Predict = Callable[[Any, Any], Any]
@@ -54,6 +55,8 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
             outputs = _call_with_dict(model, batch[0]) if isinstance(batch[0], Mapping) else model(batch[0])
     except NotImplementedError as error:
         raise AmnesiaError(f"{type(model).__name__} has no forward(). Add one. Or: {_REMEDY}") from error
+    except (TypeError, AttributeError, KeyError) as error:
+        raise AmnesiaError(f"{type(model).__name__}.forward() does not take this batch ({error}). {_REMEDY}") from error
     outputs = outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
     outputs = getattr(outputs, "logits", outputs)
     if not isinstance(outputs, Tensor):
@@ -63,6 +66,12 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
             outputs, labels = outputs[:, :-1], labels[:, 1:]
         outputs = outputs.transpose(1, 2)
     return outputs, labels
+
+
+def prediction(model: nn.Module, batch: Any, predict: Predict | None) -> Any:
+    """What `scores_from` takes."""
+    batch = to_model(batch, model)
+    return interpreted(model, batch, (predict or default_predict)(model, batch), given=predict is not None)
 
 
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Any:
@@ -91,7 +100,7 @@ def scores_from(predicted: Any) -> Scores:
     outputs = outputs.float()
     if outputs.numel() == targets.numel():
         outputs = outputs.reshape(targets.shape)
-        if targets.is_floating_point():  # for one logit and float labels, `predict` must give the labels as integers
+        if targets.is_floating_point():
             loss = (outputs - targets).square().reshape(len(targets), -1).mean(1)
             return Scores(loss, -loss)
         outputs = torch.stack([torch.zeros_like(outputs), outputs], 1)  # one logit for two classes
@@ -122,5 +131,5 @@ def score_batches(model: nn.Module, batches: Iterable[Any], predict: Predict | N
     """Scores batch by batch. The caller sets the model's mode."""
     for batch in batches:
         with torch.no_grad():
-            scores = scores_from((predict or default_predict)(model, to_model(batch, model)))
+            scores = scores_from(prediction(model, batch, predict))
         yield scores

@@ -48,8 +48,9 @@ def auc(
 ) -> Estimate:
     """The chance that a member outscores another sample.
 
-    The interval covers both DeLong's and a score interval. DeLong's follows the data's shape but shrinks to a point
-    on tiny, tied or separated samples; the score interval never does.
+    The interval covers two score intervals. One has DeLong's variance, with Student's t for its few degrees of freedom:
+    it follows the data's shape, but shrinks to a point on tied or separated samples. The other assumes sets of one
+    shape, and never does.
     """
     if np.isnan(members).any() or np.isnan(others).any():
         return UNKNOWN
@@ -58,15 +59,20 @@ def auc(
     value = round(float(np.clip(p @ above, 0, 1)), 10)
     m, n = 1 / (p @ p), 1 / (q @ q)
     z = stats.norm.isf(alpha / 2)
-    delong = z * sqrt(p**2 @ (above - value) ** 2 + q**2 @ (below - value) ** 2)
+    free = np.maximum([m - 1, n - 1], 1)
+    parts = np.array([p**2 @ (above - value) ** 2 * m, q**2 @ (below - value) ** 2 * n]) / free
+    delong = 0.0  # the squared half-width, over theta (1 - theta)
+    if parts.sum() > 0 and 0 < value < 1:
+        t = stats.t.isf(alpha / 2, parts.sum() ** 2 / (parts**2 / free).sum())
+        delong = t**2 * parts.sum() / (value * (1 - value))
     slack = 0.5 / (m * n)  # continuity correction
 
     def excess(theta: float) -> float:
         spread = 1 + ((m + n) / 2 - 1) * ((1 - theta) / (2 - theta) + theta / (1 + theta))
-        return abs(value - theta) - slack - z * sqrt(theta * (1 - theta) * spread / (m * n))
+        return abs(value - theta) - slack - sqrt(theta * (1 - theta) * max(z**2 * spread / (m * n), delong))
 
     low, high = (end if excess(end) <= 0 else optimize.brentq(excess, value, end) for end in (0.0, 1.0))
-    return Estimate(value, max(0.0, min(low, value - delong)), min(1.0, max(high, value + delong)))
+    return Estimate(value, low, high)
 
 
 def spread_auc(members: np.ndarray, others: np.ndarray, alpha: float, weights: np.ndarray | None = None) -> Estimate:

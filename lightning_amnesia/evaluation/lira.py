@@ -17,8 +17,11 @@ def online_scores(margin: np.ndarray, inside: np.ndarray, outside: np.ndarray) -
 
 
 def offline_scores(margin: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    """How many standard deviations the margin lies above that of models that never saw the sample."""
-    return (margin - outside.mean(0)) / np.sqrt(_variance([outside]))
+    """How many standard deviations the margin lies above that of models that never saw the sample.
+
+    Their mean is itself uncertain, which counts for much when they are few.
+    """
+    return (margin - outside.mean(0)) / np.sqrt(_variance([outside]) * (1 + 1 / len(outside)))
 
 
 def _variance(groups: list[np.ndarray]) -> np.ndarray:

@@ -1,14 +1,16 @@
 """Forget-set and retain-set curves, through the Trainer's logger."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import MeanMetric
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.batches import Predict, score_batches
+from lightning_amnesia.evaluation.batches import Predict, labels_of, score_batches
 from lightning_amnesia.frameworks import Callback, evaluating, isolate_rng
 
 
@@ -71,6 +73,16 @@ class ForgettingMetrics(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loggers, self._logged_step = list(trainer.loggers), trainer.global_step
+        if self.loggers:  # a batch that we cannot read must show now, and not after an epoch
+            lazy = any(map(is_lazy, pl_module.parameters()))
+            with evaluating(pl_module), trainer.precision_plugin.forward_context():
+                for name, batches in self.sets.items():
+                    with isolate_rng(0, batches):
+                        first = list(islice(batches, 1))
+                    if not lazy:
+                        self._measure(pl_module, name, first)
+                    elif first and not self.predict:  # a forward pass would make its weights
+                        labels_of(first[0])
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.every_n_steps and trainer.global_step - self._logged_step >= self.every_n_steps:

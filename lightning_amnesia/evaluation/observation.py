@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.batches import Predict, default_predict, scores_from, to_model
+from lightning_amnesia.evaluation.batches import Predict, prediction, scores_from
 from lightning_amnesia.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.tensors import copy_tensors
 
@@ -78,7 +78,7 @@ def observe(
             stack.enter_context(evaluating(model))
         for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
             for model, rows in zip(models, results, strict=True):
-                predicted = (predict or default_predict)(model, to_model(copy_tensors(batch), model))
+                predicted = prediction(model, copy_tensors(batch), predict)
                 scores = scores_from(predicted)
                 targets = None if isinstance(predicted, Tensor) else predicted[1]
                 classes = scores.correct is not None and targets is not None and targets.ndim == 1

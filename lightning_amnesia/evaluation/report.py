@@ -13,6 +13,7 @@ from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import Attack
 from lightning_amnesia.evaluation.page import render
 from lightning_amnesia.evaluation.verdict import Verdict
+from lightning_amnesia.store.disk import local_path
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +36,9 @@ class AuditReport:
     # As `residual` and `distance`, with each model's margins in deviations of its own on the unseen samples.
     standardised_residual: Estimate | None = None
     standardised_distance: Estimate | None = None
+    weights_hash: str = ""  # of the audited model, as on receipts
+    time: str = ""  # UTC
+    rehearsal: dict[str, Any] | None = None  # what `Unlearner.rehearse` tried, and what it cost
 
     @property
     def membership_auc(self) -> float:
@@ -47,6 +51,7 @@ class AuditReport:
     def __str__(self) -> str:
         lines = [f"Verdict: {self.verdict}", *(f"  - {reason}" for reason in self.reasons), ""]
         sizes = ", ".join(f"{size} {name}" for name, size in self.sizes.items())
+        lines.append(f"Weights {self.weights_hash[:12]}, audited {self.time}.")
         lines.append(f"Samples: {sizes}. Intervals: {self.confidence * 100:g}%.")
         lines.append(f"{'Attack':<11}{'AUC':<23}{'Recall':<23}at false-positive rate")
         for name, attack in self.attacks.items():
@@ -90,6 +95,7 @@ class AuditReport:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a self-contained .html page or a .json file."""
+        local_path(path, AmnesiaError)
         path = Path(path)
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from lightning_amnesia.evaluation.observation import Outputs, Samples, check_mod
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.store.disk import local_path
 
 _NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")
 OFFLINE_THRESHOLD = 1.645  # one in twenty non-members, if margins are Gaussian
@@ -84,7 +84,12 @@ class ShadowModels:
             "collate_fn": loader.collate_fn if loader is not None and loader.batch_sampler is not None else None,
         }
         self._drop_last, self._workers = getattr(loader, "drop_last", False), getattr(loader, "num_workers", 0)
-        self.make_model, self.path, self.count, self.predict = make_model, Path(cache), count, predict
+        self.make_model, self.path, self.count, self.predict = (
+            make_model,
+            local_path(cache, AmnesiaError),
+            count,
+            predict,
+        )
         self.trainer_kwargs, self.train = dict(trainer_kwargs or {}), train
         self.recipe, self.seed, self.progress = recipe, seed, progress
         self._networks: dict[int, nn.Module] = {}

@@ -50,8 +50,13 @@ def decide(
     remembered: Sequence[str] = (),
     tolerance: float = 0.1,
     alpha: float = 0.05,
+    unused: Sequence[str] = (),
 ) -> tuple[Verdict, list[str]]:
-    """The verdict and its reasons. `caveats` rule out "consistent"; `remembered` are alarms found elsewhere."""
+    """The verdict and its reasons. `caveats` rule out "consistent"; `remembered` are alarms found elsewhere.
+
+    `unused` are the arguments of `audit` that would make the test stronger, and were not given.
+    """
+    options = ", ".join(f"`{name}=`" for name in unused)
     if not all_finite(scores for item in evidence for scores in (item.forget, item.unseen)):
         broken = [item.name for item in evidence if not all_finite([item.forget, item.unseen])]
         return Verdict.CANNOT_TELL, [
@@ -68,7 +73,7 @@ def decide(
     fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not shift.unlike)]
     calibrated = any(item.calibrated for item in fair)
     weights = shift.unseen_weights
-    caveats = [*caveats, *_unfair(shift, calibrated)]
+    caveats = [*caveats, *_unfair(shift, calibrated, unused)]
     for item in fair:
         spread = spread_auc(item.forget, item.unseen, alpha / 5 / len(fair), weights)
         if spread.low > 0.5 or spread.high < 0.5:
@@ -102,11 +107,11 @@ def decide(
         if control.low > 0.5:
             return Verdict.TOO_FEW, [
                 f"{name}: AUC {aucs[name]} cannot be told from that of remembered samples, {control}. "
-                "More samples, or `reference=` with `original=`, would sharpen the test."
+                f"More samples would sharpen the test{f', and so would {options}' * bool(unused)}."
             ]
     return Verdict.CANNOT_TELL, [
-        "The attacks do not find samples that are known to be trained on either, so finding nothing proves nothing. "
-        "Pass `reference=` with `original=`, or `shadows=`, for a stronger test."
+        "The attacks do not find samples that are known to be trained on either, so finding nothing proves nothing."
+        + f" For a stronger test, pass {options}." * bool(unused)
     ]
 
 
@@ -138,8 +143,9 @@ def _alarms(evidence: Sequence[Evidence], shift: DistributionShift, alpha: float
     return high, low
 
 
-def _unfair(shift: DistributionShift, calibrated: bool) -> list[str]:
+def _unfair(shift: DistributionShift, calibrated: bool, unused: Sequence[str]) -> list[str]:
     remedy = "Pass `reference=`, a model retrained without the forget set."
+    remedy = remedy if "reference" in unused else "Use unseen samples that were drawn as the forget set was."
     if calibrated:
         return []
     if shift.removed_classes:

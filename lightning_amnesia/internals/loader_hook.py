@@ -75,7 +75,10 @@ class LoaderHook:
         self.trainer = trainer
         self.listeners: list[Any] = []
         self.note: Callable[[int, Any, Any], Any] | None = None  # sees (number, draw, batch) before any hook does
-        self._patches = [MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint)]
+        self._patches = [
+            MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint),
+            MethodPatch(trainer.strategy, "remove_checkpoint", self._remove_checkpoint),
+        ]
         self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # reloading must not keep old ones alive
         self._following = False
         self._fetches: dict[tuple[int, int], Fetch] = {}
@@ -115,6 +118,11 @@ class LoaderHook:
         for listener in self.listeners:  # first, so that no checkpoint is ever ahead of its store
             listener.before_checkpoint(args[1] if len(args) > 1 else kwargs["filepath"])
         return original(*args, **kwargs)
+
+    def _remove_checkpoint(self, original: Callable[[Any], None], filepath: Any) -> None:
+        original(filepath)
+        for listener in self.listeners:
+            listener.checkpoint_removed(filepath)
 
     def _process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
         loader = original(loader)
@@ -200,4 +208,4 @@ class _Bystander:
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
-    _process_dataloader = _save_checkpoint
+    _process_dataloader = _remove_checkpoint = _save_checkpoint

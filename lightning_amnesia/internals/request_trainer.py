@@ -1,7 +1,7 @@
 """A Trainer whose counters can stand anywhere in a recorded run, while its loops start from zero."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ class Timeline:
 
 class _Continuing(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
     timeline: Timeline | None = None
+    steered_by: Sequence[str] = ()  # what chose the rates or the length that it repeats
     around_run: Callable[[], AbstractContextManager[None]] | None = None  # runs in the process that trains
 
     @property

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from lightning_amnesia.internals.tensors import local_part
 
@@ -66,9 +66,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def is_readable(optimizer: Optimizer) -> bool:
-    """Whether its update is that of torch's SGD, Adam or AdamW. A subclass with its own `step` may do anything."""
-    step = unwrap(type(optimizer).step)  # torch wraps it on every subclass, for profiling
-    return any(isinstance(optimizer, kind) and step is unwrap(kind.step) for kind in (SGD, Adam, AdamW))
+    return _rule_type(optimizer) is not PlainRule
 
 
 class PlainRule:
@@ -184,7 +182,57 @@ class AdamRule(PlainRule):
         return (self._second_moment(parameter, group).float() / (1 - beta2 ** max(step, 1))).sqrt_().add_(group["eps"])
 
 
+class AdagradRule(PlainRule):
+    """Without momentum, a step's diff is all that its gradient does."""
+
+    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+        if parameter.grad is None:
+            return None
+        rate, step = float(group["lr"]), int(self.optimizer.state[parameter]["step"])
+        decayed = rate / (1 + (step - 1) * group["lr_decay"])
+        return Terms(0.0, 1.0, 0.0, decayed if group.get("maximize") else -decayed, rate)
+
+    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+        squares = self.optimizer.state.get(parameter, {}).get("sum")
+        return None if squares is None else squares.float().sqrt().add_(group["eps"])
+
+
+class SparseAdamRule(PlainRule):
+    """A row moves only in the steps that look it up, so its momentum has no one factor by step, and the diff is stored.
+
+    A gradient still reaches the weights in full, over the row's later visits.
+    """
+
+    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+        rate = float(group["lr"])
+        return None if parameter.grad is None else Terms(0.0, 1.0, 0.0, rate if group.get("maximize") else -rate, rate)
+
+    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+        state = self.optimizer.state.get(parameter, {})
+        if not state:
+            return None
+        return (
+            (state["exp_avg_sq"].float() / (1 - group["betas"][1] ** max(int(state["step"]), 1)))
+            .sqrt_()
+            .add_(group["eps"])
+        )
+
+
+_RULES: dict[Any, type[PlainRule]] = {
+    SGD: SGDRule,
+    Adam: AdamRule,
+    AdamW: AdamRule,
+    Adagrad: AdagradRule,
+    SparseAdam: SparseAdamRule,
+}
+
+
+def _rule_type(optimizer: Optimizer) -> type[PlainRule]:
+    """A subclass with its own `step` may do anything."""
+    step = unwrap(type(optimizer).step)  # torch wraps it on every subclass, for profiling
+    known = (rule for kind, rule in _RULES.items() if isinstance(optimizer, kind) and step is unwrap(kind.step))
+    return next(known, PlainRule)
+
+
 def rule_for(optimizer: Optimizer, plain: bool) -> PlainRule:
-    if plain or not is_readable(optimizer):
-        return PlainRule(optimizer)
-    return SGDRule(optimizer) if isinstance(optimizer, SGD) else AdamRule(optimizer)
+    return PlainRule(optimizer) if plain else _rule_type(optimizer)(optimizer)

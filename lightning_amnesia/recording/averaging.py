@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from lightning_amnesia.internals.averaging import average_of, patch_averaging
-from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.weights import parameters_of
 
 
 class AveragingObserver:

@@ -4,28 +4,32 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
 from lightning_amnesia.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
+from lightning_amnesia.internals.losses import FITTED, share_of_guessing
 from lightning_amnesia.internals.trainers import training_loaders
-from lightning_amnesia.recording import checks, description, opening
+from lightning_amnesia.recording import checks, description, filtering, opening
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.samples import SampleIds, SampleTracker, check_unique
-from lightning_amnesia.recording.weights import parameters_of, weights_hash
+from lightning_amnesia.store import people
+from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.registry import as_ids, as_labels
+from lightning_amnesia.store.registry import as_ids, as_labels, as_selection
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.weights import parameters_of, weights_hash
 
 _CHOICES = {"attribution": ("momentum", "step"), "keep": ("steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
+_RESTORE_POINTS = 8
 _COMMIT_FRACTION = 0.005  # of the training time, at most, goes on commits that no checkpoint asked for
 
 
@@ -43,6 +47,7 @@ class AmnesiacCallback(Callback):
         ids_from_batch: the key, index or function that gives a batch's ids, for loaders that we cannot see into.
         check_disk: False lets a run start although its forecast exceeds the free space.
         check_data: False skips comparing reloaded or later data with rows that were trained on.
+        restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
     """
 
     def __init__(
@@ -58,8 +63,9 @@ class AmnesiacCallback(Callback):
         ids_from_batch: str | int | Callable | None = None,
         check_disk: bool = True,
         check_data: bool = True,
+        restore_points: int = _RESTORE_POINTS,
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path, SetupError)
         self.options = {"attribution": attribution, "keep": keep, "codec": codec}
         for name, value in self.options.items():
             if value not in _CHOICES[name]:
@@ -67,14 +73,20 @@ class AmnesiacCallback(Callback):
         self.ids = SampleIds(
             None if sample_ids is None else as_ids(sample_ids, "sample_ids"),
             ids_from_batch,
-            None if groups is None else as_labels(groups),
-            None if watch is None else as_ids(watch, "watch"),
+            None if groups is None else as_labels(groups, sample_ids),
+            None if watch is None else as_selection(watch, "watch"),
             check_data,
         )
         check_unique(self.ids.sample_ids or [])
         if self.ids.watch == []:
             raise SetupError("watch is empty, so nothing could ever be forgotten. Pass some samples, or None for all.")
+        if not isinstance(restore_points, int) or restore_points < 0:
+            raise SetupError(
+                f"restore_points={restore_points!r} is not a count. Pass a number such as 8, or 0 for none."
+            )
+        self.restore_points = _RESTORE_POINTS if restore_points is True else int(restore_points)
         self.check_disk = check_disk
+        self._began, self._first_backward, self._first_serial = 0.0, False, -2
         self._loader_hook: LoaderHook | None = None
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
@@ -87,6 +99,13 @@ class AmnesiacCallback(Callback):
     @property
     def state_key(self) -> str:
         return f"AmnesiacCallback({self.path})"
+
+    def retained(self, dataset: Any) -> Any:
+        """A Subset of `dataset` without the forgotten samples, and without new ones of forgotten groups.
+
+        The samples are named by this callback's `sample_ids` and `groups`. Before the first request it holds them all.
+        """
+        return filtering.retained(dataset, self.path, self.ids)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # the first iterator is made before any later hook
@@ -103,9 +122,14 @@ class AmnesiacCallback(Callback):
             transaction = ranks.from_first(lambda: self._open(trainer, weights))
         except SetupError as error:
             checks.refuse([*problems, str(error)])
-        tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, transaction.manifest.forgotten())
+        tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
+        known = transaction.registry.size
         problems += tracker.start(training_loaders(trainer), trusted=False)
-        watch = self.ids.watch
+        tracker.forgotten, barred_groups = ranks.from_first(lambda: self._barred(transaction))
+        if barred_groups and self.ids.groups is None and transaction.registry.size > known:
+            text = "Groups have been forgotten, and without groups=... we cannot tell whether new samples are theirs."
+            warnings.warn(AmnesiaWarning(text, "unlabelled"), stacklevel=2)
+        watch, transaction.manifest.training.restore_points = self.ids.watch, self.restore_points
         size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
         problems += [size.problem] if size.problem and self.check_disk else []
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
@@ -114,11 +138,20 @@ class AmnesiacCallback(Callback):
         how = self.ids.ids_from_batch
         run.ids_from_batch = {"function": True} if callable(how) else how
         watched = None if watch is None else transaction.registry.watched
-        self._recorder = Recorder(trainer, transaction, tracker, ranks, watched=watched, schedule=schedule_of(trainer))
+        schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
+        self._recorder = Recorder(
+            trainer, transaction, tracker, ranks, watched=watched, schedule=schedule, resumes=resumes
+        )
         mark = transaction.manifest.find_weights(weights)
         self._logger_offset = mark.logger_step - trainer.global_step if mark else 0
         self._commit()
-        self._next_commit = 0.0
+        self._next_commit, self._began = 0.0, time.monotonic()
+        self._first_backward = transaction.manifest.head < 0
+        self._first_serial = transaction.next_serial if self._first_backward else -2
+
+    def _barred(self, transaction: Transaction) -> tuple[set[int], bool]:
+        where = self.path, transaction.manifest
+        return people.barred_samples(*where, transaction.registry), bool(people.forgotten_groups(*where))
 
     def _open(self, trainer: Trainer, weights: str) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
@@ -128,6 +161,12 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.start_batch(batch, batch_idx)
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._recorder and self._first_backward:
+            self._first_backward, share = False, share_of_guessing(loss)
+            if share is not None and share >= 0:
+                self._recorder.transaction.manifest.training.fitted_start = share < FITTED
+
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
             self._recorder.before_clipping()
@@ -136,7 +175,8 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.end_batch()
             run = self._recorder.transaction.manifest.training
-            if run.first_loss is None and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
+            first = run.first_loss is None and self._recorder.transaction.manifest.head <= self._first_serial
+            if first and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
                 run.first_loss = float(loss)
             if self._recorder.is_full:
                 self._commit()
@@ -154,15 +194,18 @@ class AmnesiacCallback(Callback):
         if self._recorder and self._recorder.steps:
             self._note_weights()
             manifest = self._recorder.transaction.manifest
-            for old in list(manifest.checkpoints)[-8:]:  # ModelCheckpoint deletes the ones that it replaces
-                if "://" not in old and not os.path.exists(old):
-                    del manifest.checkpoints[old]
             manifest.checkpoints[description.absolute(path)] = manifest.head
             self._commit()
 
+    def checkpoint_removed(self, path: Any) -> None:
+        """ModelCheckpoint deletes the ones that it replaces."""
+        if self._recorder:
+            self._recorder.transaction.manifest.checkpoints.pop(description.absolute(path), None)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
-            self._recorder.old_models.finish()
+            self._recorder.transaction.manifest.unfinished = False
+            self._recorder.finish()
             self._note_weights()
             self._commit()
 
@@ -207,6 +250,7 @@ class AmnesiacCallback(Callback):
         try:
             if recorder.steps:
                 description.note_progress(recorder.trainer, recorder.transaction.manifest.training)
+                recorder.transaction.manifest.training.seconds_per_step = (start - self._began) / recorder.steps
             recorder.seal()
             if self._writer:
                 self._writer.commit(recorder.transaction.manifest)

@@ -15,7 +15,7 @@ from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.tensors import has_step_hooks
 from lightning_amnesia.internals.trainers import callbacks_of, training_loaders
 from lightning_amnesia.recording.attribution import is_readable
-from lightning_amnesia.recording.weights import is_sharded, parameters_of
+from lightning_amnesia.weights import is_sharded, parameters_of
 
 _REWRITERS = ("StochasticWeightAveraging", "ModelPruning")
 
@@ -78,7 +78,10 @@ def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str)
     if len({parameter.device for parameter in trained}) > 1:
         yield f"{kind} trains parameters on several devices. Use one optimiser per device."
     if keep == "snapshots" and not is_readable(optimizer):
-        yield f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, or keep='steps'."
+        yield (
+            f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, "
+            "SparseAdam, Adagrad, or keep='steps'."
+        )
 
 
 def warn_if_unreadable(optimizer: Optimizer) -> None:

@@ -4,12 +4,13 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.averaging import averaging_callbacks
@@ -18,6 +19,11 @@ from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, Train
 
 # We set the rate, and the way in which a step is computed may differ between devices.
 _NOT_CARRIED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
+_EACH_STEP = {"momentum", "betas", "weight_decay"}  # schedulers change these, so the index has them
+_STAGE = {
+    *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "eval_mode", "frozen"),
+    *("max_epochs", "max_steps", "estimated_steps", "optimizers", "schedulers", "averaging", "validated", "adaptive"),
+}
 
 
 def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
@@ -57,24 +63,53 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         averaging=bool(averaging_callbacks(trainer)),
         loggers=[type(logger).__name__ for logger in trainer.loggers],
         validated=trainer.enable_validation,
+        adaptive=_adaptive(trainer),
     )
+
+
+def describe_stage(trainer: Trainer) -> dict[str, Any]:
+    """The fields of TrainingRun that a replay of the next batch needs, as JSON gives them back."""
+    module = trainer.lightning_module
+    names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
+    run = describe_fit(trainer, TrainingRun())
+    run.optimizers = [describe_optimizer(optimizer, names) for optimizer in trainer.optimizers]
+    for group in (group for settings in run.optimizers for group in settings.groups):
+        group.options = {key: value for key, value in group.options.items() if key not in _EACH_STEP}
+    run.frozen = [names[id(parameter)] for parameter in module.parameters() if not parameter.requires_grad]
+    run.schedulers = len(trainer.lr_scheduler_configs)
+    return json.loads(json.dumps({key: value for key, value in asdict(run).items() if key in _STAGE}))
+
+
+def _adaptive(trainer: Trainer) -> list[str]:
+    """What steers the run by how well the model does, and so by every sample."""
+    plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
+    own = ["ReduceLROnPlateau"] * plateau + ["EarlyStopping"] * bool(trainer.early_stopping_callbacks)
+    return sorted({*own, *getattr(trainer, "steered_by", ())})
 
 
 def note_progress(trainer: Trainer, run: TrainingRun) -> None:
     """Bring up to date what hooks and callbacks change during a fit."""
     run.accumulate_grad_batches = trainer.accumulate_grad_batches
     run.schedulers = len(trainer.lr_scheduler_configs)
-    run.metrics |= {
-        name: rounded
-        for name, value in trainers.finished_metrics(trainer).items()
-        if (rounded := _rounded(value)) is not None
-    }
+    run.metrics |= _metrics(trainer)
     saver: Any = trainer.checkpoint_callback
     run.checkpointing = saver and {
         "monitor": getattr(saver, "monitor", None),
         "mode": getattr(saver, "mode", "min"),
         "best_model_score": _rounded(getattr(saver, "best_model_score", None)),
     }
+
+
+def note_new_metrics(trainer: Trainer, run: TrainingRun) -> None:
+    """After a request has trained the model anew. Hooks of later requests may read these."""
+    run.metrics |= _metrics(trainer)
+    if run.checkpointing:
+        run.checkpointing["best_model_score"] = run.metrics.get(run.checkpointing["monitor"])
+
+
+def _metrics(trainer: Trainer) -> dict[str, float]:
+    found = trainers.finished_metrics(trainer).items()
+    return {name: rounded for name, value in found if (rounded := _rounded(value)) is not None}
 
 
 def _rounded(value: Any) -> float | None:

@@ -2,18 +2,34 @@
 
 import math
 import shutil
+import statistics
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
+from torch.optim import SGD, Optimizer
 
 from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.recording import restore_points
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.store.format import RATE, SAMPLE, STEP, TERM, readable, update_bytes
+from lightning_amnesia.store.format import (
+    BATCH,
+    BLOCK,
+    RATE,
+    SAMPLE,
+    SETTINGS,
+    SMALLEST_PACKED,
+    STEP,
+    TERM,
+    readable,
+    update_bytes,
+)
 from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.text import printable
+from lightning_amnesia.weights import buffers_of
 
 _LARGE = 10**9
-_SNAPSHOT_BYTES = 6  # per value: float32 weights and a bfloat16 denominator
+_CROWDED = 0.1  # of the steps; ten such requests subtract most of the training
 
 
 def schedule_of(trainer: Trainer) -> SnapshotSchedule:
@@ -29,6 +45,15 @@ class Forecast:
     problem: str | None
 
 
+def _moments(optimizer: Optimizer) -> int:
+    """How many values it keeps for each weight."""
+    return (
+        2
+        if "betas" in optimizer.defaults
+        else int(not isinstance(optimizer, SGD) or bool(optimizer.defaults["momentum"]))
+    )
+
+
 def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) -> Forecast:
     manifest, schedule = transaction.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
@@ -37,26 +62,45 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
-    index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize
-    update, snapshot = update_bytes(counts, manifest.codec), sum(counts) * _SNAPSHOT_BYTES
+    index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
+    index += BATCH.itemsize * trainer.accumulate_grad_batches * trainer.world_size
+    update = update_bytes(counts, manifest.codec)
+    weights = sum(count * (2 + 4 / BLOCK if count >= SMALLEST_PACKED else 4) for count in counts)  # in an old model
+    large, small = (sum(count for count in counts if (count >= SMALLEST_PACKED) == side) for side in (True, False))
+    snapshot = weights + (1 + 8 / BLOCK) * large + 2 * small
     free = shutil.disk_usage(transaction.folder).free
-    start = f"Amnesia: the store {transaction.folder} will"
+    start = f"Amnesia: the store {printable(transaction.folder)} will"
     end = f"; {readable(free)} is free." + (" Lazy modules will add to it." if any(map(is_lazy, parameters)) else "")
+    most = manifest.training.restore_points
+    point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
+    kept_moments = max(map(_moments, trainer.optimizers), default=0)
+    moments = (0, 2, 3)[kept_moments] * large + 4 * kept_moments * small + weights - 4 * sum(counts)  # on top of that
     if math.isinf(schedule.total):
         rate = (
             f"{readable(kept * update + index)} a step"
             if manifest.keep == "steps"
             else f"{readable(snapshot)} a snapshot"
         )
+        rate += f", and up to {readable(most * (point + max(moments, 0)))} of restore points" * bool(most)
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
-    anchor = 4 * sum(counts) * (manifest.attribution != "step" and not manifest.snapshots)
-    as_snapshots = schedule.count() * snapshot + schedule.total * index
-    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index) + anchor
-    message = f"{start} take about {readable(size)} for {schedule.total:,} steps{end}"
+    anchor = weights * (manifest.attribution != "step" and not manifest.snapshots)
+    count = restore_points.count(schedule, most)
+    points = count * point + max(count - 1, 0) * moments
+    as_snapshots = schedule.count() * snapshot + schedule.total * index + points
+    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index) + anchor + points
+    part = f", {readable(points)} of it restore points" * bool(points)
+    message = f"{start} take about {readable(size)} for {schedule.total:,} steps{part}{end}"
     hint = f"keep='snapshots' would take {readable(as_snapshots)}"
     if size > max(_LARGE, 2 * as_snapshots):
         message += f" With every sample forgettable, {hint}."
+    if manifest.keep == "steps" and transaction.registry.groups:
+        typical = statistics.median(map(len, transaction.registry.groups.values())) / transaction.registry.size
+        if (share := 1 - (1 - typical) ** per_step) > _CROWDED:
+            message += (
+                f" A typical group is in {share:.0%} of the steps, and a request takes those from everyone in them. "
+                "keep='snapshots' subtracts one group's gradients alone, and would do better."
+            )
     if size <= free:
         return Forecast(message, None)
     smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller rows; "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amnesia.internals.tensors import local_part
-from lightning_amnesia.recording.weights import checksums
+from lightning_amnesia.weights import checksums
 
 _PROBES = 64  # values per tensor that are compared around every step
 _PARALLEL = 0.99  # the cosine above which a change points at another parameter, allowing for rounding

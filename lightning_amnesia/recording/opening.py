@@ -1,5 +1,6 @@
 """Deciding whether a fit starts a store, continues one, or must leave it alone."""
 
+import os
 from uuid import uuid4
 
 from lightning.pytorch import Trainer
@@ -17,7 +18,9 @@ def open_transaction(
     trial = bool(vars(trainer)["fast_dev_run"])
     folder, current = writer.folder, writer.recover()
     mark = current.find_weights(weights) if current else None
-    if current is None or (mark is None and not current.requests and (current.trial or not current.steps)):
+    if current is None or (
+        mark is None and not current.requests and not current.entries and (current.trial or not current.steps)
+    ):
         if trainer.global_step > 0:
             raise SetupError(
                 f"This run resumes at step {trainer.global_step:,}, and the store {folder} did not record the steps "
@@ -25,13 +28,13 @@ def open_transaction(
                 "train from the start."
             )
         choices = options["attribution"], options["keep"], options["codec"], "key" if keyed else "position"
-        return Transaction(folder, Manifest(uuid4().hex, *choices, trial))
-    if mark is None:
+        return Transaction(folder, Manifest(uuid4().hex, *choices, trial, unfinished=True))
+    if mark is None and not (_was_cut_short(current) and trainer.global_step == 0):
         raise SetupError(
             f"The store {folder} belongs to another run: it does not know this model's weights. Give this run a "
             "new path, or resume from one of that run's checkpoints."
         )
-    if mark.request < len(current.requests):
+    if mark and mark.request < len(current.requests):
         assert current.checkpoint
         raise SetupError(
             f"These weights are from before request {len(current.requests)} and still hold its samples. Load "
@@ -44,5 +47,16 @@ def open_transaction(
             )
     current.trial &= trial
     transaction = Transaction(folder, current)
-    transaction.continue_from(mark)
+    if mark:
+        transaction.continue_from(mark)
+    else:  # the earlier attempt stays, as an abandoned branch
+        transaction.dropped += [file.name for file in (*current.restore_points, *current.first_values)]
+        current.head, current.restore_points, current.first_values = -1, [], []
+        current.training.epochs, current.training.first_loss, current.training.fitted_start = 0, None, None
     return transaction
+
+
+def _was_cut_short(current: Manifest) -> bool:
+    """Whether its only run ended before it saved anything to resume from."""
+    saved = any("://" in path or os.path.exists(path) for path in current.checkpoints)
+    return current.unfinished and not saved and not current.requests

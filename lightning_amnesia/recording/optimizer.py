@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from lightning_amnesia.internals.tensors import local_part
 from lightning_amnesia.recording.attribution import Level, Terms, rule_for
 from lightning_amnesia.recording.encoder import UpdateEncoder
-from lightning_amnesia.recording.weights import is_first_copy, shard_start
 from lightning_amnesia.store.segments import Lane, UpdateWriter
+from lightning_amnesia.weights import is_first_copy, shard_start
 
 
 class Member(NamedTuple):

@@ -3,7 +3,7 @@
 A few training batches leave a short checksum of each row's fields. Later those rows are fetched again and compared.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from lightning_amnesia.recording.datasets import fetch_batch
 from lightning_amnesia.store.disk import checksum
 
 ROWS = 128  # probed at the start of the first epoch, besides its last batch
+_DEPTH = 6  # of objects within objects
 _ATTEMPTS = 8  # to see an augmented field vary
 Field = dict[str, list[int]] | None  # a row's shape, and each row's checksum
 
@@ -35,10 +36,44 @@ def fingerprint(batch: Any, drawn: Any) -> list[Field]:
     return fields
 
 
+def noted(batch: Any, drawn: Any) -> dict[str, Any]:
+    """`whole` has a checksum for each field that cannot be split into rows, such as a graph's nodes or some texts."""
+    fields, whole = fingerprint(batch, drawn), list[int]()
+    if np.size(drawn) <= ROWS:
+        others = [leaf for leaf, field in zip(fields_of(batch), fields, strict=True) if field is None]
+        values = list(_values_in(others, _DEPTH))
+        plain = repr([value for value in values if not isinstance(value, np.ndarray)]).encode()
+        arrays = [value.tobytes() for value in values if isinstance(value, np.ndarray)]
+        whole = [checksum(data) & 0xFFFF for data in (*arrays, *[plain] * (len(arrays) < len(values)))]
+    return {"fields": fields, "whole": whole}
+
+
+def _values_in(thing: Any, depth: int) -> Iterator[Any]:
+    """The arrays, strings and numbers in containers and objects."""
+    if isinstance(thing, Tensor):
+        dense = thing.layout == torch.strided and not thing.is_nested
+        yield from [thing.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy()] if dense else ()
+    elif isinstance(thing, np.ndarray) and thing.dtype != object:
+        yield thing
+    elif isinstance(thing, (str, bytes, int, float, np.generic)):
+        yield thing.item() if isinstance(thing, np.generic) else thing
+    elif depth and not isinstance(thing, type) and not callable(getattr(thing, "forward", None)):
+        if isinstance(thing, Mapping):
+            parts = [thing[key] for key in sorted(thing, key=str)]
+        elif isinstance(thing, (list, tuple, np.ndarray)):
+            parts = list(thing)
+        else:
+            slots = [name for kind in type(thing).__mro__ for name in vars(kind).get("__slots__", ())]
+            parts = [getattr(thing, name, None) for name in sorted([*getattr(thing, "__dict__", ()), *slots])]
+        for part in parts:
+            yield from _values_in(part, depth - 1)
+
+
 def drop_samples(probes: list[dict[str, Any]], numbers: set[int]) -> None:
     """Even a short checksum says something about a forgotten sample."""
     for probe in probes:
         kept = [row for row, number in enumerate(probe["numbers"]) if number not in numbers]
+        probe["whole"] = probe.get("whole", []) if len(kept) == len(probe["numbers"]) else []
         probe["numbers"] = [probe["numbers"][row] for row in kept]
         for field in filter(None, probe["fields"]):
             field["rows"] = [field["rows"][row] for row in kept]
@@ -67,8 +102,11 @@ def _same_samples(probe: dict[str, Any], rows: list[int], loader: Any, indices: 
     """Empty if no field can tell. One that varies from one attempt to the next is augmented, and cannot."""
     drawn = indices[0] if probe["single"] and loader.batch_sampler is None else indices
 
-    def attempt() -> list[Field]:
-        return fingerprint(fetch_batch(loader, drawn), drawn)
+    whole = probe.get("whole", []) if len(rows) == len(probe["numbers"]) else []
+
+    def attempt() -> list[Any]:
+        found = noted(fetch_batch(loader, drawn), drawn)
+        return [*found["fields"], *found["whole"][::-1]]
 
     try:
         now = attempt()
@@ -77,8 +115,10 @@ def _same_samples(probe: dict[str, Any], rows: list[int], loader: Any, indices: 
     matches = {
         place: np.array(field["rows"]) == np.array(old["rows"])[rows]
         for place, (field, old) in enumerate(zip(now, probe["fields"], strict=False))
-        if field and old and field["shape"] == old["shape"]  # padding may differ
+        if isinstance(field, dict) and old and field["shape"] == old["shape"]  # padding may differ
     }
+    if len(now) == len(probe["fields"]) + len(whole):
+        matches |= {-place: np.full(len(rows), now[-place] == old) for place, old in enumerate(whole, 1)}
     for _ in range(_ATTEMPTS):
         if not all(match.all() for match in matches.values()):
             again = attempt()

@@ -17,6 +17,7 @@ from lightning_amnesia.internals.tensors import step_was_skipped
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.averaging import AveragingObserver
+from lightning_amnesia.recording.batch_log import BatchLog
 from lightning_amnesia.recording.clipping import ClippingObserver
 from lightning_amnesia.recording.description import describe_optimizer
 from lightning_amnesia.recording.edits import EditTracker
@@ -24,13 +25,14 @@ from lightning_amnesia.recording.interrupts import SignalShield
 from lightning_amnesia.recording.old_models import OldModels
 from lightning_amnesia.recording.optimizer import OptimizerRecorder
 from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.recording.restore_points import RestorePoints
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import buffers_of, checksums, is_sharded, parameters_of, weights_hash, whole
 from lightning_amnesia.store import snapshots
-from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.format import TRAINING, Starts
 from lightning_amnesia.store.segments import UpdateWriter
 from lightning_amnesia.store.transaction import Progress, Term, Transaction
+from lightning_amnesia.weights import buffers_of, checksums, is_sharded, parameters_of, weights_hash, whole
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 
@@ -67,8 +69,12 @@ class Recorder:
         schedule: SnapshotSchedule,
         kind: int = TRAINING,
         withheld: Collection[int] = (),
+        resumes: bool = False,
     ) -> None:
-        """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one."""
+        """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one.
+
+        A fit that `resumes` has the optimiser state of the steps before it.
+        """
         self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
         self.tracker, self.ranks, self.kind = tracker, ranks, kind
         self.watched = None if watched is None else set(watched)
@@ -78,6 +84,8 @@ class Recorder:
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
         self.old_models = OldModels(transaction, schedule, kind, ranks.rank == 0, self._capture)
+        self.log = BatchLog(trainer, transaction, resumes)
+        self.restore_points = RestorePoints(trainer, transaction, ranks, schedule) if kind == TRAINING else None
         self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
         self.shield = SignalShield(trainer)
@@ -113,6 +121,8 @@ class Recorder:
         self._follow_optimizers()
         with self.shield:
             numbers = self.tracker.numbers(batch)
+            if self.restore_points:
+                self._log_batch(numbers, batch_idx, self.restore_points)
         if getattr(self.trainer.precision_plugin, "scaler", None):  # it runs training_step before the step's hooks
             self._look_for_edits()
         # Lightning zeroes the gradients in a window's first batch. If that batch was None it does not, nor do we.
@@ -123,6 +133,17 @@ class Recorder:
             state.batches.append(numbers)
             state.stepped, state.depth = False, 0
         self._in_batch, self._closure_ran, self._epoch = True, False, self.trainer.current_epoch
+
+    def _log_batch(self, numbers: np.ndarray, batch_idx: int, points: RestorePoints) -> None:
+        automatic, stepped = self.module.automatic_optimization, any(state.stepped for state in self._optimizers)
+        between_steps = self.log.add_batch(self.tracker.parts, batch_idx) >= Starts.WINDOW and (automatic or stepped)
+        points.before_batch(numbers, self.steps, between_steps, self.log.resumes)
+
+    def finish(self) -> None:
+        """The fit has taken its last step."""
+        self.old_models.finish()
+        if self.restore_points:
+            self.restore_points.finish()
 
     def end_batch(self) -> None:
         if not self._in_batch:
@@ -182,6 +203,8 @@ class Recorder:
             self._updating = True
             self.shield.hold()
         state.recorder.begin(self._names, self.keeps_updates and self._is_wanted(state.batches))
+        if self.restore_points:
+            self.restore_points.before_update({name: parameter for name, parameter, _ in state.recorder.members})
 
     def _is_wanted(self, batches: list[np.ndarray]) -> bool:
         if self.watched is None and not self.withheld:
@@ -197,6 +220,8 @@ class Recorder:
         if not step_was_skipped(recorder.optimizer):
             terms = self._runs(recorder, recorder.finish(self.transaction.next_serial))
             samples = np.concatenate([np.arange(0), *state.batches])
+            if self.kind == TRAINING:
+                self.log.before_step_is_added(recorder.number, recorder.optimizer)
             self.transaction.add_step(samples, len(state.batches), self.kind, terms)
             state.stepped = self._stepped = True
             self.steps += recorder.number == 0
@@ -287,6 +312,7 @@ class Recorder:
 
     def seal(self) -> None:
         """Make the steps so far durable and enter them in the transaction. With sharded parameters, on every rank."""
+        self.log.note_waiting()
         segments = self.writer.flush()
         if self.sharded:
             segments = [segment for part in self.ranks.gather(segments) for segment in part]

@@ -70,7 +70,9 @@ class SampleTracker:
     ) -> None:
         self.ids, self.transaction, self.loader_hook, self.ranks = ids, transaction, loader_hook, ranks
         self.forgotten = forgotten
+        self._absent = [key for entry in transaction.manifest.entries for key in entry.samples]
         self.local = np.arange(0)  # this rank's part of the current batch
+        self.parts: list[dict[int, np.ndarray]] = []  # of the current batch: each rank's, by loader
         self._loaders: list[Any] = []
         self._positions: datasets.Positions | None = None
         self._numbers: np.ndarray | None = None  # by position
@@ -83,6 +85,8 @@ class SampleTracker:
             return ["This store knows its samples by id. Pass sample_ids=... or ids_from_batch=... as before."]
         problems = []
         try:
+            if ids.ids_from_batch is not None and registry.keyed:  # so that they have numbers to be kept out by
+                self.forgotten.update(registry.enrol(self._absent).tolist())
             if ids.sample_ids is not None:
                 self._numbers = registry.enrol(ids.sample_ids)
             self._follow(loaders, trusted)
@@ -164,11 +168,11 @@ class SampleTracker:
         except AmnesiaError as error:
             raise SetupError(f"watch: {error}") from error
 
-    def _note(self, number: int, drawn: Any, batch: Any) -> list[probes.Field] | None:
+    def _note(self, number: int, drawn: Any, batch: Any) -> dict[str, Any] | None:
         wanted = self._probing and (
             self._probed < probes.ROWS or number == self.loader_hook.trainer.num_training_batches - 1
         )
-        return probes.fingerprint(batch, drawn) if wanted else None
+        return probes.noted(batch, drawn) if wanted else None
 
     def end_epoch(self) -> None:
         self._probing = False
@@ -181,34 +185,36 @@ class SampleTracker:
     def numbers(self, batch: Any) -> np.ndarray:
         """The samples of the batch that is starting."""
         if self.ids.ids_from_batch is not None:
-            parts = [
-                self.transaction.registry.enrol(ids)
+            self.parts = [
+                {0: self.transaction.registry.enrol(ids)}
                 for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
             ]
         else:
-            parts = self.ranks.gather(self._drawn())
+            self.parts = self.ranks.gather(self._drawn())
+        parts = [np.concatenate(list(loaders.values())) for loaders in self.parts]
         self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
         if self.forgotten and (met := self.forgotten.intersection(numbers.tolist())):
             raise SetupError(
                 f"Training met forgotten samples, {listed(self.transaction.registry.ids(sorted(met)))}, and "
                 "stopped before "
-                "learning from them. Leave DeltaStore(path).forgotten out of the data, for instance with a Subset."
+                "learning from them. Train on callback.retained(dataset), which leaves out DeltaStore(path).forgotten. "
+                "If a forgotten group has come back, call Unlearner(path).readmit(groups=...)."
             )
         return numbers
 
-    def _drawn(self) -> np.ndarray:
+    def _drawn(self) -> dict[int, np.ndarray]:
         loaders = training_loaders(self.loader_hook.trainer)
         if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
             self._follow(loaders, trusted=False)
         assert self._positions is not None
-        parts = []
+        parts = {}
         for fetch in self.loader_hook.fetches():
             positions = self._positions.of(fetch.leaf, fetch.index)
-            parts.append(positions if self._numbers is None else self._numbers[positions])
+            parts[fetch.leaf] = positions if self._numbers is None else self._numbers[positions]
             if self._probing and fetch.noted:
                 self._probed += len(positions)
-                probe = {"loader": fetch.leaf, "single": np.ndim(fetch.index) == 0, "fields": fetch.noted}
+                probe = {"loader": fetch.leaf, "single": np.ndim(fetch.index) == 0} | fetch.noted
                 self.transaction.manifest.dataset["probes"].append(
-                    probe | {"numbers": parts[-1][: probes.ROWS].tolist()}
+                    probe | {"numbers": parts[fetch.leaf][: probes.ROWS].tolist()}
                 )
-        return np.concatenate(parts)
+        return parts

@@ -8,14 +8,14 @@ import numpy as np
 from lightning_amnesia import defaults
 from lightning_amnesia.store.manifest import Snapshot
 
-_PER_RUN = 12
+_PER_RUN = 7
 _FIRST = 10
 _CANDIDATE_RATIO = 3
 
 
 @dataclass(frozen=True)
 class SnapshotSchedule:
-    """Often at first, then once an epoch or twelve times a run, and after ten epochs each tenth of the steps so far.
+    """Often at first, then once an epoch or seven times a run, and after ten epochs each tenth of the steps so far.
 
     The growing gap bounds the store without trusting `total`, which early stopping makes far too large.
     """
@@ -30,7 +30,8 @@ class SnapshotSchedule:
             return self.only if step < self.only else math.inf
         regular = min(self.per_epoch, self.total / _PER_RUN)
         gap = max(regular, step / 10) if math.isfinite(regular) else max(_FIRST, step / 4)
-        return step + max(1, round(min(gap, 2 * step or _FIRST)))
+        first = max(_FIRST, regular / 9) if math.isfinite(regular) else _FIRST
+        return step + max(1, int(min(gap, 2 * step or first)))
 
     def count(self) -> int:
         step, count = self.after(0), 0

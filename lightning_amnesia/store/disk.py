@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,16 +11,30 @@ from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from lightning_amnesia.errors import DamagedStoreError, StoreError
+from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, StoreError
 
 Bytes = Any  # anything with a contiguous buffer
 checksum: Callable[[Bytes], int] = xxh3_64_intdigest
 _BLOCK = 1 << 22
+_URL = re.compile(r"[A-Za-z][\w+.-]+:[:/]")
 _FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 def damaged(path: Path, cause: str) -> DamagedStoreError:
-    return DamagedStoreError(f"{path} is damaged: {cause}. Restore this file from a backup of the store.")
+    return DamagedStoreError(
+        f"{path} is damaged: {cause}. Restore this file from a backup that was made since it last changed. Otherwise "
+        "restore the whole backup into a new folder, and serve the later requests again."
+    )
+
+
+def local_path(path: str | os.PathLike[str], error: type[AmnesiaError] = StoreError) -> Path:
+    """Path would take a URL for a folder under the current one, which vanishes with the machine."""
+    if _URL.match(os.fspath(path)):
+        raise error(
+            f"{os.fspath(path)} is a URL, and only local or mounted folders can be used. Pass one, and copy it to or "
+            "from object storage while nothing writes to it."
+        )
+    return Path(path).expanduser().absolute()
 
 
 @contextmanager
@@ -76,12 +91,16 @@ def sync_folder(path: Path) -> None:
 def zero(path: Path, spans: Iterable[tuple[int, int]]) -> None:
     """Overwrite (offset, length) spans in place, so that open readers and hard links lose them too."""
     zeros = memoryview(bytes(_BLOCK))
+    overwrite(path, ((at + start, zeros[: size - start]) for at, size in spans for start in range(0, size, _BLOCK)))
+
+
+def overwrite(path: Path, pieces: Iterable[tuple[int, Bytes]]) -> None:
+    """Write (offset, data) pieces in place."""
     with writing(path):
         descriptor = os.open(path, os.O_WRONLY | _FLAGS)
         try:
-            for offset, length in spans:
-                for start in range(0, length, _BLOCK):
-                    write_at(descriptor, offset + start, zeros[: length - start])
+            for offset, data in pieces:
+                write_at(descriptor, offset, data)
             os.fsync(descriptor)
         finally:
             os.close(descriptor)

@@ -1,11 +1,13 @@
 """The tables and sizes of store format 3. docs/format.md is the specification."""
 
 from collections.abc import Iterable
+from enum import IntEnum
 
 import numpy as np
 
 VERSION = 3
 BLOCK = 256  # values that share a scale; every tensor starts on a block
+SMALLEST_PACKED = 1 << 14  # values; in old models, smaller tensors keep their precision
 BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
 
 TRAINING, REPAIR = 0, 1
@@ -26,6 +28,40 @@ TERM = np.dtype(
 RATE = np.dtype([("rate", "<f8"), ("coupled", "<f8"), ("decoupled", "<f8")])  # one beside each TERM
 SCALING = np.dtype([("serial", "<i8"), ("slot", "<u4"), ("factor", "<f8")])
 AVERAGING = np.dtype([("serial", "<i8"), ("fraction", "<f8")])
+BATCH = np.dtype(  # what one loader of one rank gave to a batch
+    [
+        ("serial", "<i8"),
+        ("global_step", "<i8"),
+        ("epoch", "<u4"),
+        ("stage", "<u4"),
+        ("loader", "<u2"),
+        ("starts", "<i2"),
+        ("samples", "<u4"),
+    ]
+)
+SETTINGS = np.dtype(  # of one parameter group in one step
+    [
+        ("serial", "<i8"),
+        ("optimizer", "<u4"),
+        ("group", "<u4"),
+        ("lr", "<f8"),
+        ("momentum", "<f8"),
+        ("beta2", "<f8"),
+        ("weight_decay", "<f8"),
+    ]
+)
+
+
+class Starts(IntEnum):
+    """The largest unit of training that begins with an entry of `batches`."""
+
+    NO_STEP = -1  # it came after the step with its serial, and no step followed before a commit
+    LOADER = 0
+    RANK = 1
+    BATCH = 2
+    WINDOW = 3  # the batches whose gradients are accumulated
+    EPOCH = 4
+    FIT = 5  # with new optimisers; a resumed fit is none
 
 
 def blocks(count: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_amnesia.store.disk import Bytes
 
-MAX_HEADER_BYTES = 4096
+MAX_HEADER_BYTES = 8192
 
 
 class _HeaderOnly(io.BytesIO):

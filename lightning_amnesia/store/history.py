@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import AVERAGING, RATE, SAMPLE, SCALING, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import AVERAGING, BATCH, RATE, SAMPLE, SCALING, SETTINGS, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, Manifest
 
 # The datasets of an index file, in the order of Chunk's fields. Older formats lack the later ones.
 _TABLES = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM}
-_LATER_TABLES = {"scalings": SCALING, "averaging": AVERAGING, "rates": RATE}
+_LATER_TABLES: dict[str, Any] = {"scalings": SCALING, "averaging": AVERAGING, "rates": RATE}
+_LATER_TABLES |= {"batches": BATCH, "batch_samples": SAMPLE, "settings": SETTINGS}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -43,6 +44,19 @@ class Chunk:
     scalings: np.ndarray
     averaging: np.ndarray
     rates: np.ndarray
+    batches: np.ndarray
+    batch_samples: np.ndarray
+    settings: np.ndarray
+
+    def samples_of_batches(self) -> np.ndarray:
+        """Usually they are those of the steps, and are then not stored twice."""
+        return self.batch_samples if len(self.batch_samples) or not len(self.batches) else self.samples
+
+    def meetings(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """(serials, samples) of all that the model saw, in batches that took no step too."""
+        yield np.repeat(self.first + np.arange(len(self.steps)), self.steps["samples"]), self.samples
+        if len(self.batch_samples):
+            yield np.repeat(self.batches["serial"], self.batches["samples"]), self.batch_samples
 
     def rates_of_terms(self) -> np.ndarray:
         """Formats 1 and 2 have no weight decay, and give the rate only roughly, through the terms."""
@@ -51,6 +65,21 @@ class Chunk:
         rates = np.zeros(len(self.terms), RATE)
         rates["rate"] = np.where(self.terms["lead"] == 1, np.abs(self.terms["intake"]), self.terms["lead"])
         return rates
+
+    def tables(self, serials: np.ndarray | None) -> dict[str, np.ndarray]:
+        """By dataset, to be written again. With `serials`, other steps keep only their samples and rows."""
+
+        def chosen(table: np.ndarray) -> np.ndarray:
+            return np.ones(len(table), bool) if serials is None else np.isin(table["serial"], serials)
+
+        tables = {"steps": self.steps, "samples": self.samples, "rows": self.updates}
+        for name in ("terms", "scalings", "averaging", "batches", "settings"):
+            tables[name] = getattr(self, name)[chosen(getattr(self, name))]
+        own = np.repeat(chosen(self.batches), self.batches["samples"])
+        return tables | {
+            "rates": self.rates_of_terms()[chosen(self.terms)],
+            "batch_samples": self.samples_of_batches()[own],
+        }
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:
         """The step that each of these places in `samples` belongs to."""
@@ -103,6 +132,21 @@ class Index:
                 samples.append(chunk.samples[places])
         return np.concatenate(serials), np.concatenate(samples)
 
+    def met(self, lineage: np.ndarray, size: int) -> np.ndarray:
+        """By sample number, whether the weights at the end of `lineage` have met the sample."""
+        met = np.zeros(size, dtype=bool)
+        for serials, samples in (pair for chunk in self for pair in chunk.meetings()):
+            met[samples[np.isin(serials, lineage)]] = True
+        return met
+
+    def first_meeting(self, lineage: np.ndarray, numbers: np.ndarray) -> int | None:
+        """The first serial on `lineage` after which the weights have met any of these samples."""
+        for chunk in self:
+            found = [serials[np.isin(samples, numbers)] for serials, samples in chunk.meetings()]
+            if len(serials := np.intersect1d(np.concatenate(found), lineage)):
+                return int(serials[0])
+        return None
+
     def unvisited(self, size: int) -> np.ndarray:
         """The sample numbers below `size` that no step has held."""
         unseen = np.ones(size, dtype=bool)
@@ -119,7 +163,7 @@ class Index:
         return np.concatenate([np.empty(0, UPDATE), *found])
 
     def events(self, table: str, lineage: np.ndarray) -> np.ndarray:
-        """The entries of `scalings` or `averaging` that belong to steps of `lineage`."""
+        """The entries of `scalings`, `averaging` or `settings` that belong to steps of `lineage`."""
         numbers = (n for n, file in enumerate(self.manifest.indexes) if file.datasets.get(table, (0, 0))[1])
         tables = (getattr(self.chunk(number), table).copy() for number in numbers)
         found = np.concatenate([np.empty(0, _LATER_TABLES[table]), *tables])

@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lightning_amnesia.errors import StoreError
+from lightning_amnesia.errors import DamagedStoreError, StoreError
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
 
-NAME = "manifest.json"
+NAME, LOCK = "manifest.json", "writer.lock"
 MAX_BYTES = 1 << 28
+COUNTER = re.compile(r"commits-(\d{8,})")
+COUNTER_TEXT = b"This file's name counts the store's commits.\n"
 OWN_FILE = re.compile(
-    r"(rows|index|snapshot)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
+    r"(rows|index|snapshot|restore)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
     r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
 )
 
@@ -55,6 +57,16 @@ class Snapshot(File):
     buffers: list[tuple[str, int]] = field(default_factory=list)
     denominators: list[int] = field(default_factory=list)  # slots
     gradient: float | None = None  # a retained batch's gradient norm before any request changed these weights
+    packed: bool = False  # its large tensors are in the datasets of packed values
+
+
+@dataclass
+class RestorePoint(File):
+    serial: int = -1  # taken after this step
+    parameters: list[str] = field(default_factory=list)
+    altered: bool = False  # as for KnownWeights
+    averaged: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)  # as for TrainingRun
 
 
 @dataclass
@@ -78,6 +90,21 @@ class Request:
     samples: list[int]
     receipt: str
     receipt_hash: str
+    groups: list[int | str] | None = None  # before format 3, only the receipt has them
+
+
+@dataclass
+class Entry:
+    """Something that the operator put on record, and that changed no weights."""
+
+    kind: str  # "absent", "readmitted" or "deleted"
+    time: str
+    request: int  # how many requests had been served
+    samples: list[int | str] = field(default_factory=list)  # ids
+    groups: list[int | str] = field(default_factory=list)
+    note: str | None = None
+    checked: list[str] = field(default_factory=list)  # checkpoints that we saw to be gone
+    unchecked: list[str] = field(default_factory=list)  # and those that we could not look at
 
 
 @dataclass
@@ -104,15 +131,22 @@ class Manifest:
     indexes: list[File] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
+    restore_points: list[RestorePoint] = field(default_factory=list)  # oldest first
+    first_values: list[RestorePoint] = field(default_factory=list)  # of parameters that began to train later
+    stages: list[dict[str, Any]] = field(default_factory=list)  # fields of TrainingRun, as they stood for some batches
     requests: list[Request] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     checkpoint: File | None = None  # the newest unlearned weights
     erased: list[int] = field(default_factory=list)
     erasing: list[int] | None = None  # set while the last request's erasure is unfinished
+    blanking: dict[str, list[int]] = field(default_factory=dict)  # meanwhile: rows of tables to zero in all updates
+    unfinished: bool = False  # no fit has reached its end yet
+    commits: int = 0
     format: int = VERSION  # as it was read; we always write the newest
 
     def live_files(self) -> list[File]:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
-        files = [*self.rosters, *self.indexes, *segments, *self.snapshots]
+        files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
         return files + ([self.checkpoint] if self.checkpoint else [])
 
     def forgotten(self) -> set[int]:
@@ -143,12 +177,36 @@ _ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*
 _LISTS = {"marks": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
 
 
-def load(folder: Path, name: str = NAME) -> Manifest:
-    path = folder / name
+def counters(folder: Path) -> dict[int, str]:
+    """A file's name says how many commits there have been, so that putting back an older manifest shows."""
+    try:
+        return {int(found[1]): found[0] for found in map(COUNTER.fullmatch, os.listdir(folder)) if found}
+    except OSError as error:
+        raise StoreError(f"Could not read {folder}: {error}. Check its permissions.") from error
+
+
+def outdated(folder: Path) -> DamagedStoreError:
+    return DamagedStoreError(
+        f"{folder / NAME} is older than the rest of the store, which holds later steps or requests. Nothing was "
+        "removed. Put back the newest manifest. If that is lost, restore a whole backup into a new folder, and serve "
+        "again every request whose receipt-*.json is only here."
+    )
+
+
+def load(folder: Path) -> Manifest:
+    path = folder / NAME
     if not os.path.lexists(path):
         raise StoreError(
-            f"There is no store at {folder}: it has no {name}. Pass the path that was given to AmnesiacCallback."
+            f"There is no store at {folder}: it has no {NAME}. Pass the path that was given to AmnesiacCallback."
         )
+    commits = max(counters(folder), default=0)  # first: a writer counts only after it has committed
+    content = _read(path)
+    if content.commits < commits:
+        raise outdated(folder)
+    return content
+
+
+def _read(path: Path) -> Manifest:
     with disk.reading(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
             raise disk.damaged(path, f"it is larger than the limit of {MAX_BYTES:,} bytes")
@@ -171,6 +229,9 @@ def load(folder: Path, name: str = NAME) -> Manifest:
 def _parse(fields: dict[str, Any]) -> Manifest:
     for key, kind in {**_LISTS, "requests": Request}.items():
         fields[key] = [_build(kind, entry) for entry in fields[key]]
+    for key in ("restore_points", "first_values"):
+        fields[key] = [_build(RestorePoint, entry) for entry in fields.get(key, ())]
+    fields["entries"] = [Entry(**entry) for entry in fields.get("entries", ())]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
     fields["training"] = TrainingRun.from_stored(fields["training"], fields["format"])
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]

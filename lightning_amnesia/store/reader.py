@@ -2,16 +2,19 @@
 
 import operator
 import os
+import time
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Callable, Collection
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
+from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import RequestError, StoreError
-from lightning_amnesia.store import disk, history, manifest, receipt
+from lightning_amnesia.store import disk, history, manifest, people, receipt
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.manifest import Segment
 from lightning_amnesia.store.registry import Id, SampleRegistry, as_ids
@@ -19,20 +22,63 @@ from lightning_amnesia.store.registry import Id, SampleRegistry, as_ids
 if TYPE_CHECKING:
     from torch import Tensor
 
+T = TypeVar("T")
+P = ParamSpec("P")
 _WINDOW = 512  # steps whose reach `delta` works out at once
 
 
+def _steady(method: Callable[Concatenate["DeltaStore", P], T]) -> Callable[Concatenate["DeltaStore", P], T]:
+    @wraps(method)
+    def read(store: "DeltaStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return store.steadily(lambda: method(store, *args, **kwargs))
+
+    return read
+
+
 class DeltaStore:
-    """A store as it was last committed when this object was made. Works while a run is still writing.
+    """A store as it was last committed when this object was made. Works while a run or a request is writing:
+    if that removes something that is asked for, this moves on to the newer commit.
 
     Steps are optimiser steps, counted from 0 along the history of the newest weights, repairs included.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = disk.local_path(path)
+        self._open()
+
+    def _open(self) -> None:
+        for cached in ("lineage", "registry", "_erased"):
+            vars(self).pop(cached, None)
         self.manifest = manifest.load(self.path)
         self.index = history.Index(self.path, self.manifest)
         self._reaches: dict[int, np.ndarray] = {}
+
+    def steadily(self, read: Callable[[], T]) -> T:
+        """`read()`. If it fails because a writer has replaced or erased files meanwhile, again on the newer store."""
+        while True:
+            try:
+                return read()
+            except StoreError:
+                if not self._has_moved_on():
+                    raise
+                self._open()
+
+    def _has_moved_on(self) -> bool:
+        """Waits for an erasure that is under way."""
+        while True:
+            erasing = self.manifest.erasing is not None and self._is_locked()
+            if manifest.load(self.path).commits != self.manifest.commits:
+                return True
+            if not erasing:
+                return False
+            time.sleep(0.05)
+
+    def _is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / manifest.LOCK, timeout=0):
+                return False
+        except OSError as error:  # a store that we may not write has no lock for us
+            return isinstance(error, Timeout)
 
     def __enter__(self) -> "DeltaStore":
         return self
@@ -57,8 +103,14 @@ class DeltaStore:
 
     @property
     def forgotten(self) -> list[Id]:
-        """The samples of every request so far. Later training must leave them out."""
-        return self.registry.ids(sorted(self.manifest.forgotten()))
+        """The samples that later training must leave out: those of every request, and of forgotten groups."""
+        known = self.registry.ids(sorted(people.barred_samples(self.path, self.manifest, self.registry)))
+        return list(dict.fromkeys([*known, *(key for entry in self.manifest.entries for key in entry.samples)]))
+
+    @property
+    def forgotten_groups(self) -> list[Id]:
+        """Labels whose new samples must stay out too, until `Unlearner.readmit`."""
+        return people.forgotten_groups(self.path, self.manifest)
 
     @property
     def checkpoint(self) -> Path | None:
@@ -71,21 +123,25 @@ class DeltaStore:
         marks = [mark for mark in self.manifest.known_weights if mark.request == len(self.manifest.requests) > 0]
         return bool(marks) and marks[0].serial == self.manifest.head
 
+    @_steady
     def steps_of(self, sample: Id) -> list[int]:
         """The steps that trained on a sample, whether or not their rows are kept."""
         serials, _ = self.index.visits(self.registry.numbers(as_ids([sample], "sample")))
         places = np.searchsorted(self.lineage, serials).clip(max=len(self) - 1)
         return sorted(set(places[self.lineage[places] == serials].tolist()))
 
+    @_steady
     def samples_of(self, step: int) -> list[Id]:
         """A step's samples in the order drawn, with repeats."""
         serial = self._serial(step)
         return self.registry.ids(self.index.chunk_of(serial).samples_of(serial).tolist())
 
+    @_steady
     def has_delta(self, step: int) -> bool:
         serial = self._serial(step)
         return serial not in self._erased and len(self._updates_of(serial)) > 0
 
+    @_steady
     def delta(self, step: int) -> dict[str, "Tensor"]:
         """A step's share of the change in the weights, by parameter name."""
         from lightning_amnesia.store.updates import sum_updates
@@ -105,6 +161,7 @@ class DeltaStore:
     def receipts(self) -> list[receipt.Receipt]:
         return receipt.read_chain(self.path, self.manifest)
 
+    @_steady
     def summary(self) -> dict[str, Any]:
         """What `amnesia inspect` prints."""
         content = self.manifest
@@ -124,6 +181,7 @@ class DeltaStore:
             "rows": sum(segment.rows - segment.erased for segment in content.segments),
             "erased_rows": sum(segment.erased for segment in content.segments),
             "snapshots": len(content.snapshots),
+            "restore_points": len(content.restore_points),
             "bytes": sum(file.size for file in content.live_files()),
             "requests": len(content.requests),
             "forgotten": len(self.forgotten),
@@ -131,15 +189,32 @@ class DeltaStore:
             "erasure_pending": content.erasing is not None,
         }
 
-    def check_files(self) -> None:
+    def check_files(self, but: Collection[str] = ()) -> None:
         """The quick part of `verify`: every file is there with its size, and every segment with its header."""
-        for file in self.manifest.live_files():
+        for file in (file for file in self.manifest.live_files() if file.name not in but):
             if isinstance(file, Segment):
                 disk.read_span(self.path / file.name, file.size, 0, file.header, file.checksum)
             else:
                 disk.read_span(self.path / file.name, file.size, 0, 0, None)
-        self.receipts()
+        self._check_ledger()
 
+    def _check_ledger(self) -> None:
+        content, receipts = self.manifest, self.receipts()
+        results = {(known.request, known.weights_hash) for known in content.known_weights}
+        for number, (entry, found) in enumerate(zip(content.requests, receipts, strict=True), 1):
+            known = all(0 <= sample < self.registry.size for sample in entry.samples)
+            if (
+                (entry.number, found.number, entry.method) != (number, number, found.method)
+                or not known
+                or self.registry.ids(entry.samples) != found.samples
+                or entry.groups not in (None, found.groups)
+                or (number, found.weights_after) not in results
+            ):
+                raise disk.damaged(self.path / manifest.NAME, f"its ledger contradicts {entry.receipt}")
+        if content.erasing is None and sum(found.erased_rows for found in receipts) != len(content.erased):
+            raise disk.damaged(self.path / manifest.NAME, "its list of erased rows contradicts the receipts")
+
+    @_steady
     def verify(self, *, progress: bool = False) -> None:
         """Check every checksum, the chain of receipts, and that erased rows are gone. Raises on the first fault."""
         if self.manifest.erasing is not None:
@@ -148,6 +223,9 @@ class DeltaStore:
                 "its data. Repeat the request, or run `amnesia verify --finish`."
             )
         self.check_files()
+        for name in manifest.counters(self.path).values():
+            text = manifest.COUNTER_TEXT
+            disk.read_span(self.path / name, len(text), 0, len(text), disk.checksum(text))
         rows = defaultdict(list)
         for chunk in self.index:
             for serial, number, place, checksum in chunk.updates.tolist():

@@ -10,6 +10,7 @@ from lightning_amnesia.errors import Notice
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
 from lightning_amnesia.store.registry import Id, listed
+from lightning_amnesia.text import counted, table
 
 
 @dataclass
@@ -43,10 +44,32 @@ class Receipt:
     fade: float = 0.0
     warning_codes: list[str] = field(default_factory=list)  # beside `warnings`; empty before format 3
     validation: dict[str, float] | None = None  # the loss "before" and "after"
+    exact: bool = False  # the weights were trained from a point that never met the samples
+    rewound_to: int | None = None  # the steps that led to the restore point
+    skipped_samples: int = 0  # that a replay should have held, and that have left the data
+    reset_rows: int = 0  # of embedding tables
+    note: str | None = None
+    version: str | None = None  # of the library
+    absent_samples: list[Id] = field(default_factory=list)  # named in the request, and not in the training data
+    absent_groups: list[Id] = field(default_factory=list)
+    missing_checkpoints: list[str] = field(default_factory=list)  # like `remaining_checkpoints`, but moved or deleted
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [Notice(*pair) for pair in zip(self.warning_codes, self.warnings, strict=False)]
 
     def warn(self, *notices: Notice) -> None:
         self.warnings += [notice.text for notice in notices]
         self.warning_codes += [notice.code for notice in notices]
+
+    def note_unfinished_erasure(self, cause: str = "") -> Notice:
+        text = (
+            f"Request {self.number} is applied, but its erasure is unfinished, so the store may still hold the "
+            f"samples' rows. Repeat the request, or run `amnesia verify --finish`. {cause}"
+        )
+        self.remaining_rows, self.erased_rows = self.remaining_rows + self.erased_rows, 0
+        self.warn(notice := Notice("erasure-unfinished", text.strip()))
+        return notice
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types. `coverage` becomes a list beside `samples`, as JSON keys would lose their type."""
@@ -58,11 +81,16 @@ class Receipt:
         return json.dumps(self.to_dict() | {"checkpoint": self.checkpoint and self.checkpoint.name}, indent=1).encode()
 
     def __str__(self) -> str:
+        absent = [("not in the data", listed([*self.absent_groups, *self.absent_samples])), ("note", self.note)]
+        if not self.samples:
+            return table(f"Nothing to unlearn, {self.time}", absent)
         title = "Trial request, not committed" if self.number is None else f"Request {self.number}"
-        rows = [
+        rows: list[tuple[str, object]] = [
             ("method", self.method),
             ("samples", f"{len(self.samples):,}: {listed(self.samples)}"),
             ("groups", listed(self.groups)),
+            *absent,
+            ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
         ]
         if self.strength is not None:
             rows += [
@@ -72,6 +100,10 @@ class Receipt:
                 ("fade", f"{self.fade:.2f}" if self.fade else ""),
             ]
         rows += [
+            ("reset", f"{counted(self.reset_rows, 'embedding row')} of the samples alone" * bool(self.reset_rows)),
+            ("exact", "yes: trained from weights that never met the samples" if self.exact else "no"),
+            ("rewound to", "" if self.rewound_to is None else f"step {self.rewound_to:,} of {self.total_steps:,}"),
+            ("skipped", f"{self.skipped_samples:,} samples that have left the data" * bool(self.skipped_samples)),
             ("trained", f"{self.repair_steps:,} steps; {self.seconds:.1f} s in all"),
             ("weights", f"{self.weights_before[:12]} -> {self.weights_after[:12]}"),
         ]
@@ -90,16 +122,17 @@ class Receipt:
             ),
             *(("still to delete", path) for path in self.remaining_checkpoints),
             ("still to delete", "any other copy of the earlier weights, and backups of the store" * bool(self.number)),
+            *(("moved or gone", path) for path in self.missing_checkpoints),
+            ("version", self.version),
             *(("warning", warning) for warning in self.warnings),
         ]
-        lines = [f"{title}, {self.time}" + (" (already applied: nothing changed)" if self.repeated else "")]
-        lines += [f"  {name:16}{value}" for name, value in rows if value]
-        return "\n".join([*lines, "This says what was applied. audit() measures what is forgotten."])
+        title += f", {self.time}" + " (already applied: nothing changed)" * self.repeated
+        return table(title, rows) + "\nThis says what was applied. An audit measures what is forgotten."
 
 
 def describe_coverage(coverage: dict[Id, float]) -> str:
     least = min(coverage.values())
-    return "every step of every sample" if least == 1 else f"at least {int(100 * least)}% of each sample's steps"
+    return "every recorded step" if least == 1 else f"at least {int(100 * least)}% of each sample's recorded steps"
 
 
 def digest(data: bytes) -> str:
@@ -122,4 +155,6 @@ def read_chain(folder: Path, manifest: Manifest) -> list[Receipt]:
         fields["checkpoint"] = folder / fields["checkpoint"]
         receipts.append(Receipt(**fields))
         previous = request.receipt_hash
+    if receipts and manifest.erasing is not None:
+        receipts[-1].note_unfinished_erasure()
     return receipts

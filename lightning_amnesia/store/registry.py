@@ -17,6 +17,10 @@ MAX_POSITION = 2**32 - 1
 
 def as_ids(given: Any, what: str = "samples") -> list[Id]:
     """Plain ints and strings from one id, or any iterable, array or tensor of them."""
+    if hasattr(given, "columns"):  # a DataFrame, which iterates over its columns' names
+        if len(given.columns) != 1:
+            raise RequestError(f"`{what}` is a table of {len(given.columns)} columns. Pass the one that holds the ids.")
+        given = np.asarray(given)[:, 0]
     values = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         values = [values]
@@ -35,11 +39,38 @@ def as_ids(given: Any, what: str = "samples") -> list[Id]:
     return ids
 
 
-def as_labels(groups: Any) -> list[Id] | dict[Id, Id]:
-    """A label per sample: by position, or by id if `groups` is a mapping."""
+def as_selection(given: Any, what: str) -> list[Id]:
+    """As `as_ids`, where the ids choose some of the samples, and so could be mistaken for a mask."""
+    ids = as_ids(() if given is None else given, what)
+    if str(getattr(given, "dtype", "")).lower().endswith("int8"):
+        refuse_a_mask(ids, what)
+    return ids
+
+
+def refuse_a_mask(ids: list[Id], what: str) -> None:
+    if len(ids) > 2 and set(ids) <= {0, 1}:
+        raise RequestError(f"`{what}` is a mask of zeros and ones. Pass the ids, for instance numpy.flatnonzero(mask).")
+
+
+def as_labels(groups: Any, sample_ids: Any) -> list[Id] | dict[Id, Id]:
+    """A label per sample: by position, or by id if `groups` is a mapping or a pandas Series indexed by the ids."""
     if isinstance(groups, Mapping):
         return dict(zip(as_ids(groups.keys(), "groups"), as_ids(groups.values(), "groups"), strict=True))
-    return as_ids(groups, "groups")
+    labels, index = as_ids(groups, "groups"), getattr(groups, "index", None)
+    if index is None or callable(index) or not index.is_unique or index.equals(getattr(sample_ids, "index", None)):
+        return labels
+    keys = index.tolist()
+    if index.name is None and keys == list(range(len(keys))):  # pandas' own numbering
+        return labels
+    known = set(range(len(keys)) if sample_ids is None else as_ids(sample_ids, "sample_ids"))
+    if known.issuperset(keys):
+        return dict(zip(keys, labels, strict=True))
+    if sample_ids is not None and not known.isdisjoint(keys):
+        raise RequestError(
+            "Only a part of the index of `groups` is in sample_ids. Pass groups.to_dict() if it holds ids, or "
+            "groups.to_numpy() if the labels are in the order of the rows."
+        )
+    return labels
 
 
 def listed(values: Iterable[Any], most: int = 8) -> str:
@@ -47,6 +78,11 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
     values = list(values)
     shown = ", ".join(repr(value)[:80] for value in values[:most])
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+def _kinds(ids: Iterable[Id]) -> str:
+    """In place of examples, which would be other people's."""
+    return " and ".join(sorted({"strings" if isinstance(key, str) else "integers" for key in ids}))
 
 
 class SampleRegistry:
@@ -125,7 +161,7 @@ class SampleRegistry:
         unknown = [key for key in ids if key not in self]
         if unknown:
             known = (
-                f"the ids given at training, such as {listed(self._keys[:3])}"
+                f"the ids given at training, which are {_kinds(self._keys)}"
                 if self.keyed
                 else f"positions in the training dataset, from 0 to {self.size - 1}"
             )
@@ -137,6 +173,10 @@ class SampleRegistry:
 
     def members(self, group: Id) -> set[int]:
         if group not in self.groups:
-            known = f"It has {listed(self.groups)}" if self.groups else "Pass groups=... to AmnesiacCallback for that"
+            known = (
+                f"Its labels are {_kinds(self.groups)}. If this person was never in the data, pass record_unknown=True"
+                if self.groups
+                else "It was recorded without groups, so name the samples"
+            )
             raise RequestError(f"Unknown group: this store has no group {group!r}. {known}.")
         return self.groups[group]

@@ -50,6 +50,10 @@ class TrainingRun:
     checkpointing: dict[str, Any] | None = field(default_factory=dict)
     validated: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
+    adaptive: list[str] = field(default_factory=list)
+    restore_points: int = 0
+    fitted_start: bool | None = None
+    seconds_per_step: float | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], version: int) -> "TrainingRun":

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import numpy as np
 
-from lightning_amnesia.store import disk, hdf5, snapshots
-from lightning_amnesia.store.format import AVERAGING, RATE, SAMPLE, SCALING, STEP, TERM, UPDATE
-from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, Segment, Snapshot
+from lightning_amnesia.store import disk, hdf5, restore_points, snapshots
+from lightning_amnesia.store.blanking import Blanker
+from lightning_amnesia.store.format import AVERAGING, BATCH, RATE, SAMPLE, SCALING, SETTINGS, STEP, TERM, UPDATE
+from lightning_amnesia.store.history import Index, lineage_of
+from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, RestorePoint, Segment, Snapshot
 from lightning_amnesia.store.registry import SampleRegistry
 from lightning_amnesia.store.segments import Written
 
@@ -34,6 +36,10 @@ class Transaction:
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
         self.averaged = False  # since the head step, the weights were replaced by their moving average
         self.dropped: list[str] = []  # files to delete once a manifest without them is committed
+        self.met: np.ndarray | None = None  # once it is needed: by sample number, whether the head has met it
+        self._batches: list[tuple[int, ...]] = []
+        self._batch_samples: list[np.ndarray] = []
+        self._settings: list[tuple[float, ...]] = []
         self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
@@ -67,6 +73,20 @@ class Transaction:
         """After the head step, the moving average went this fraction of the way to the weights."""
         self._averaging.append((self.manifest.head, fraction))
 
+    def stage(self, stage: dict[str, Any]) -> int:
+        if stage not in self.manifest.stages:
+            self.manifest.stages.append(stage)
+        return self.manifest.stages.index(stage)
+
+    def add_batch(self, serial: int, entry: tuple[int, ...], samples: np.ndarray) -> None:
+        """`entry` is a BATCH without its first and last field."""
+        self._batches.append((serial, *entry, len(samples)))
+        self._batch_samples.append(samples)
+
+    def add_settings(self, entry: tuple[float, ...]) -> None:
+        """SETTINGS without the serial, for the next step."""
+        self._settings.append((self.next_serial, *entry))
+
     def add_step(self, samples: np.ndarray, batches: int, kind: int, terms: Iterable[Term]) -> None:
         """Append a step to the lineage that ends at the manifest's head."""
         manifest, serial = self.manifest, self.next_serial
@@ -88,6 +108,49 @@ class Transaction:
     def continue_from(self, known: KnownWeights) -> None:
         self.manifest.head, self.altered, self.averaged = known.serial, known.altered, known.averaged
 
+    def go_back_to(self, point: RestorePoint | None) -> None:
+        """Make a restore point the head, or with None the start. Nothing computed off its lineage stays."""
+        manifest = self.manifest
+        manifest.head, self.met = point.serial if point else -1, None
+        self.altered, self.averaged = (point.altered, point.averaged) if point else (False, False)
+        self.drop_abandoned_models()
+        manifest.restore_points = [one for one in manifest.restore_points if point and one.serial <= point.serial]
+        manifest.first_values = manifest.first_values if point else []
+        manifest.training.metrics = dict(point.metrics) if point else {}
+        if manifest.head < 0:
+            manifest.training.first_loss = None
+        if point is None:
+            manifest.training.fitted_start = None
+        if manifest.training.checkpointing:
+            manifest.training.checkpointing["best_model_score"] = None
+
+    def drop_abandoned_models(self) -> None:
+        kept = lineage_of(self.manifest, self.manifest.head)
+        self.manifest.snapshots = [snapshot for snapshot in self.manifest.snapshots if snapshot.serial in kept]
+
+    def erase(self, serials: np.ndarray, strip: bool) -> None:
+        """Enter what the commit erases, and take out of the index what could confirm a guess of it.
+
+        With `strip`, steps off the head's lineage keep only their samples and the places of their rows: a term can hold
+        a gradient's norm, and a rate a validation loss.
+        """
+        manifest, index = self.manifest, Index(self.folder, self.manifest)
+        for number in index.updates(serials)["segment"].tolist():
+            manifest.segments[number].erased += 1
+        manifest.erasing = serials.tolist()
+        manifest.erased += manifest.erasing
+        erased, lineage = np.array(manifest.erased), lineage_of(manifest, manifest.head)
+        blanker = Blanker(self.folder, manifest) if manifest.blanking else None
+        for number, chunk in enumerate(index):
+            updates = chunk.updates.copy()
+            updates["checksum"][np.isin(updates["serial"], erased)] = 0
+            if blanker:
+                updates["checksum"] = np.array([blanker.checksum(*entry) for entry in updates.tolist()], np.uint64)
+            stripped = strip and not np.isin(chunk.terms["serial"], lineage).all()
+            if stripped or not np.array_equal(updates, chunk.updates):
+                tables = chunk.tables(lineage if stripped else None) | {"rows": updates}
+                manifest.indexes[number] = self._write_index(chunk.first, tables)
+
     def add_known_weights(self, weights_hash: str, progress: Progress, averaged: bool = False) -> None:
         manifest = self.manifest
         where = manifest.head, len(manifest.requests), progress.logger_step
@@ -98,13 +161,20 @@ class Transaction:
     def write_snapshot(self, serial: int, state: snapshots.State) -> Snapshot:
         return snapshots.write(self.new_path("snapshot", serial, "h5"), serial, state)
 
+    def write_restore_point(self, state: restore_points.State, serial: int) -> RestorePoint:
+        parameters = [name for name in state.tensors if name in self.manifest.parameters]
+        path = self.new_path("restore", serial + 1, "h5")
+        file = restore_points.write(path, state, set(parameters) if state.optimizers and serial >= 0 else ())
+        about = serial, parameters, self.altered, self.averaged, dict(self.manifest.training.metrics)
+        return RestorePoint(file.name, file.size, file.checksum, file.datasets, *about)
+
     def seal(self, segments: Iterable[Written]) -> None:
         """Write the pending steps and registry changes, and enter them and `segments` in the manifest."""
         manifest = self.manifest
         if changes := self.registry.take_changes():
             path = self.new_path("roster", len(manifest.rosters), "json")
             manifest.rosters.append(File(path.name, *disk.write_file(path, [changes])))
-        if not self._steps and not self._averaging:
+        if not self._steps and not self._averaging and not self._batches:
             return
         rows = []
         for written in segments:
@@ -117,23 +187,31 @@ class Transaction:
             manifest.segments.append(
                 Segment(written.name, written.size, written.checksum, {}, place, written.header, len(written.rows))
             )
-        parts, datasets = hdf5.pack(
-            {
-                "steps": [np.array(self._steps, STEP)],
-                "samples": [np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE)],
-                "rows": [np.array(sorted(rows), UPDATE)],
-                "terms": [np.array([term[: len(TERM.descr)] for term in self._terms], TERM)],
-                "rates": [np.array([term[len(TERM.descr) :] for term in self._terms], RATE)],
-                "scalings": [np.array(self._scalings, SCALING)],
-                "averaging": [np.array(self._averaging, AVERAGING)],
-            }
-        )
-        path = self.new_path("index", manifest.steps, "h5")
-        manifest.indexes.append(File(path.name, *disk.write_file(path, parts), datasets))
+        tables = {
+            "steps": np.array(self._steps, STEP),
+            "samples": np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE),
+            "rows": np.array(sorted(rows), UPDATE),
+            "terms": np.array([term[: len(TERM.descr)] for term in self._terms], TERM),
+            "rates": np.array([term[len(TERM.descr) :] for term in self._terms], RATE),
+            "scalings": np.array(self._scalings, SCALING),
+            "averaging": np.array(self._averaging, AVERAGING),
+            "batches": np.array(self._batches, BATCH),
+            "batch_samples": np.concatenate([np.arange(0), *self._batch_samples]).astype(SAMPLE),
+            "settings": np.array(self._settings, SETTINGS),
+        }
+        manifest.indexes.append(self._write_index(manifest.steps, tables))
         self.drop_pending()
+
+    def _write_index(self, first: int, tables: dict[str, np.ndarray]) -> File:
+        if np.array_equal(tables["batch_samples"], tables["samples"]):
+            tables["batch_samples"] = tables["samples"][:0]
+        parts, datasets = hdf5.pack({name: [table] for name, table in tables.items()})
+        path = self.new_path("index", first, "h5")
+        return File(path.name, *disk.write_file(path, parts), datasets)
 
     def drop_pending(self) -> None:
         """All that `seal` means to a rank that writes no index."""
         self.manifest.steps += len(self._steps)
         self._steps, self._samples, self._terms, self._scalings, self._averaging = [], [], [], [], []
+        self._batches, self._batch_samples, self._settings = [], [], []
         self.pending_pairs = 0

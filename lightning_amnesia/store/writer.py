@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from lightning_amnesia.errors import StoreBusyError, StoreError
 from lightning_amnesia.store import disk, manifest
+from lightning_amnesia.store.blanking import Blanker
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.manifest import NAME, OWN_FILE, Manifest
-
-LOCK = "writer.lock"
+from lightning_amnesia.store.manifest import LOCK, NAME, OWN_FILE, Manifest
+from lightning_amnesia.store.reader import DeltaStore
 
 
 class StoreWriter:
@@ -41,9 +41,11 @@ class StoreWriter:
         with disk.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             names = [] if (folder / NAME).exists() else sorted(set(os.listdir(folder)) - {LOCK})
-        if any(name.startswith(("rows-", "index-")) for name in names):
+        if any(name.startswith(("rows-", "index-", "receipt-")) for name in names):
             raise disk.damaged(folder / NAME, "it is missing, though the folder holds recorded steps")
-        if foreign := [name for name in names if not OWN_FILE.fullmatch(name) and not name.startswith(".")]:
+        if foreign := [
+            name for name in names if not OWN_FILE.fullmatch(name) and not name.startswith((".", "commits-"))
+        ]:
             raise StoreError(f"{folder} holds {foreign[0]!r} and is not a store. Pass a new or empty folder.")
         return cls(folder)
 
@@ -55,21 +57,40 @@ class StoreWriter:
         if not os.path.lexists(self.folder / NAME):
             return None
         current = manifest.load(self.folder)
+        self._refuse_an_uncounted_rollback(current)
         self._erase_updates(current)
         self._sweep(current)
         if current.erasing is not None:
-            current.erasing = None
+            current.erasing, current.blanking = None, {}
             self.commit(current)
         return current
 
     def commit(self, new: Manifest) -> None:
         """Make `new` the store, in one rename."""
-        staged = self.folder / f"staged-{uuid4().hex}.json"
-        disk.write_file(staged, [new.to_bytes()])
+        counters = manifest.counters(self.folder)
+        new.commits = max([new.commits, *counters]) + 1
+        staged = self._stage(new.to_bytes())
         disk.sync_folder(self.folder)  # the files that it names must be there first
         with disk.writing(self.folder / NAME):
             os.replace(staged, self.folder / NAME)
         disk.sync_folder(self.folder)
+        with disk.writing(self.folder):
+            counter = self.folder / counters[max(counters)] if counters else self._stage(manifest.COUNTER_TEXT)
+            os.replace(counter, self.folder / f"commits-{new.commits:08d}")
+
+    def _stage(self, data: bytes) -> Path:
+        path = self.folder / f"staged-{uuid4().hex}.json"
+        disk.write_file(path, [data])
+        return path
+
+    def _refuse_an_uncounted_rollback(self, current: Manifest) -> None:
+        """Formats 1 and 2 count no commits. There, a receipt that the manifest lacks is from a request that failed
+        before its commit only if that request has erased nothing."""
+        if not current.commits and (self.folder / f"receipt-{len(current.requests) + 1:04d}.json").exists():
+            try:
+                DeltaStore(self.folder).verify()
+            except StoreError as error:
+                raise manifest.outdated(self.folder) from error
 
     def delete(self, names: list[str]) -> None:
         """Files that the committed manifest no longer names."""
@@ -78,7 +99,7 @@ class StoreWriter:
                 os.unlink(self.folder / names.pop())
 
     def _erase_updates(self, current: Manifest) -> None:
-        if not current.erasing:
+        if not current.erasing and not current.blanking:
             return
         disk.sync_folder(self.folder)  # erase nothing until the commit that asks for it is durable
         spans = defaultdict(list)
@@ -88,6 +109,8 @@ class StoreWriter:
                 spans[segment.name].append((segment.offset(row), segment.update_bytes))
         for name, places in spans.items():
             disk.zero(self.folder / name, places)
+        if current.blanking:
+            Blanker(self.folder, current).finish()
 
     def _sweep(self, current: Manifest) -> None:
         """Remove files that the manifest does not name: they may hold rows or old weights."""

@@ -1,6 +1,7 @@
 """What a method works with, and what it hands back."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,26 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
 from lightning_amnesia.errors import Notice
+from lightning_amnesia.recording.samples import SampleIds
+from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.unlearning.plan import Plan
 from lightning_amnesia.unlearning.request import Request
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of the user's samples may be trained on."""
+
+    ids: SampleIds
+    transaction: Transaction
+    excluded: set[int]
+    untrained: np.ndarray  # samples that no step has held, and so a repair leaves out
+    vouched: np.ndarray | None  # once a group is forgotten: by sample, whether we know that it is not of one
+    fixed_batches: bool
 
 
 @dataclass
@@ -26,7 +41,8 @@ class Context:
     start: KnownWeights  # of the model as it was given
     original: dict[str, Tensor]  # copies of all its tensors that the request may change, by plain name
     excluded: set[int]  # this request's samples and those of all earlier ones
-    untrained: np.ndarray  # samples that no step has held, and so a repair leaves out
+    untrained: np.ndarray  # these two as for Selection
+    vouched: np.ndarray | None
     step_sizes: np.ndarray  # the `samples` and `batches` of each step that led to the weights
     seed: int
     loggers: list[Logger]
@@ -38,6 +54,24 @@ class Context:
     @property
     def run(self) -> TrainingRun:
         return self.transaction.manifest.training
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(
+            self.request.ids, self.transaction, self.excluded, self.untrained, self.vouched, self.fixed_batches
+        )
+
+    @cached_property
+    def met(self) -> np.ndarray:
+        """By sample, whether the given weights have met it."""
+        transaction = self.transaction
+        return Index(transaction.folder, transaction.manifest).met(self.plan.lineage, transaction.registry.size)
+
+    @property
+    def batch_size(self) -> int:
+        """Of one rank, in the last step."""
+        step = self.step_sizes[-1]
+        return int(step["samples"] // step["batches"]) // (self.run.processes or 1)
 
     @property
     def progress(self) -> Progress:

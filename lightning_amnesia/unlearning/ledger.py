@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lightning_amnesia.errors import AmnesiaWarning, Notice, RequestError, StoreError
+from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
 from lightning_amnesia.recording.probes import drop_samples
-from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store import disk, manifest
-from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import KnownWeights, Request
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, digest
 from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.checkpoint import write_checkpoint
 from lightning_amnesia.unlearning.context import Outcome
+from lightning_amnesia.unlearning.entries import add_absence
 from lightning_amnesia.unlearning.plan import Plan
+from lightning_amnesia.weights import parameters_of
 
 
 def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights:
@@ -49,35 +52,35 @@ def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights
     )
 
 
-def holders(store: DeltaStore, plan: Plan) -> list[str]:
-    """Checkpoints that we saw being saved after the samples' first step, and that are still there."""
-    saved = store.manifest.checkpoints.items()
-    return [path for path, serial in saved if serial >= plan.first_serial and ("://" in path or os.path.exists(path))]
+def holders(store: DeltaStore, plan: Plan) -> tuple[list[str], list[str]]:
+    """Checkpoints that we saw being saved after the samples' first step: those still there, and those that are not."""
+    saved = [path for path, serial in store.manifest.checkpoints.items() if serial >= plan.first_serial]
+    there = [path for path in saved if "://" in path or os.path.exists(path)]
+    return there, [path for path in saved if path not in there]
 
 
 def commit(
-    writer: StoreWriter, outcome: Outcome, checkpoint: dict[str, Any], receipt: Receipt, erase: np.ndarray
+    writer: StoreWriter, outcome: Outcome, checkpoint: dict[str, Any], receipt: Receipt, erase: np.ndarray, exact: bool
 ) -> None:
     """Write the checkpoint and receipt, commit, and only then erase. Completes `receipt`."""
     transaction = outcome.transaction
-    content = transaction.manifest
+    content, numbers = transaction.manifest, transaction.registry.numbers(receipt.samples)
     receipt.number = len(content.requests) + 1
     receipt.previous = content.requests[-1].receipt_hash if content.requests else None
     transaction.seal([])
-    updates = Index(transaction.folder, content).updates(erase)
-    for number in updates["segment"].tolist():
-        content.segments[number].erased += 1
-    content.erasing = erase.tolist()
-    content.erased += content.erasing
+    _drop_losses(transaction, numbers)
+    transaction.erase(erase, strip=exact)
     receipt.erased_rows = len(erase)
     receipt.checkpoint = transaction.folder / f"unlearned-{receipt.number:04d}.ckpt"
     content.checkpoint = write_checkpoint(receipt.checkpoint, checkpoint)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
-    numbers = transaction.registry.numbers(receipt.samples).tolist()
-    content.requests.append(Request(receipt.number, receipt.method, numbers, name, digest(data)))
+    content.requests.append(
+        Request(receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups)
+    )
+    add_absence(content, receipt.absent_samples, receipt.absent_groups, receipt.note)
     content.trial = False
-    drop_samples(content.dataset.get("probes", []), set(numbers))
+    drop_samples(content.dataset.get("probes", []), set(numbers.tolist()))
     transaction.add_known_weights(receipt.weights_after, outcome.progress)
     try:
         writer.commit(content)
@@ -85,9 +88,19 @@ def commit(
     except StoreError as error:
         if not is_committed(transaction.folder, receipt):
             raise
-        message = f"Request {receipt.number} is applied, but its erasure is unfinished. Repeat the request. {error}"
-        receipt.warn(Notice("erasure-unfinished", message))
-        warnings.warn(AmnesiaWarning(message, "erasure-unfinished"), stacklevel=4)
+        notice = receipt.note_unfinished_erasure(str(error))
+        warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=4)
+
+
+def _drop_losses(transaction: Transaction, numbers: np.ndarray) -> None:
+    """A batch's loss can confirm a guess of one of its labels. The store has the first batch's, and the last one's."""
+    content, index = transaction.manifest, Index(transaction.folder, transaction.manifest)
+    lineage = lineage_of(content, content.head)
+    training = lineage[index.steps()["kind"][lineage] == TRAINING]
+    if index.first_meeting(training[:1], numbers) is not None:
+        content.training.first_loss = None
+    if index.first_meeting(training[-1:], numbers) is not None:
+        content.training.metrics = {name: float(f"{value:.1g}") for name, value in content.training.metrics.items()}
 
 
 def is_committed(folder: Path, receipt: Receipt) -> bool:

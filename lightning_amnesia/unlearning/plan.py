@@ -1,5 +1,6 @@
 """What a request would take, worked out from the index alone."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,12 +13,30 @@ from lightning_amnesia.store.format import TRAINING, readable
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
-from lightning_amnesia.store.registry import Id, as_ids, listed
-from lightning_amnesia.unlearning.methods import METHODS, Amnesiac, Method
+from lightning_amnesia.store.registry import Id, as_selection, listed, refuse_a_mask
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.text import counted, table
+from lightning_amnesia.unlearning.check import drift
+from lightning_amnesia.unlearning.choices import (
+    Choice,
+    choice,
+    is_cheap,
+    optimizer_count,
+    repair_steps,
+    subtraction_work,
+)
+from lightning_amnesia.unlearning.methods import METHODS, Amnesiac, Method, Retrain, Rewind
+from lightning_amnesia.unlearning.route import Route, find_route, restorable, steered_by
 
 LOW_COVERAGE = 0.8
 _MOST_STEPS = 0.9  # beyond this fraction of the steps, subtraction is little more than starting again
-_MOST_SAMPLES = 0.05  # of the dataset: the largest request in the benchmark
+_MOST_SAMPLES = 0.05  # of the dataset
+_WORN = 0.1  # of the validation loss: more than two seeds of one recipe differ by
+_STOPPED_EARLY = Notice(
+    "not-exact",
+    "EarlyStopping chose the run's length from a model that knew the samples, and this run is as long. To be exact, "
+    "pass max_epochs in trainer_kwargs.",
+)
 
 
 @dataclass
@@ -38,7 +57,13 @@ class Plan:
     advice: str
     warnings: list[str]
     warning_codes: list[str]
+    rewind_share: float | None
+    choices: list[Choice]
     # For unlearn(): in the store's own numbers.
+    route: Route = field(repr=False, compare=False)
+    can_restart: bool = field(repr=False, compare=False)  # from the first restore point
+    retraining_doubts: list[Notice] = field(repr=False, compare=False)
+    too_large: bool = field(repr=False, compare=False)
     subtraction_notices: list[Notice] = field(repr=False, compare=False)
     numbers: np.ndarray = field(repr=False, compare=False)
     lineage: np.ndarray = field(repr=False, compare=False)
@@ -51,35 +76,38 @@ class Plan:
 
     def require_subtraction(self) -> None:
         if self.obstacle:
+            exact = "method='retrain' is" if self.route.obstacle else "method='rewind' and method='retrain' are"
             raise RequestError(
-                f"{self.obstacle} Methods that subtract nothing still work: method='retrain' is the recommended one, "
+                f"{self.obstacle} Methods that subtract nothing still work: {exact} exact, "
                 "'relabel' and 'finetune' are weaker."
             )
 
     def to_dict(self) -> dict[str, Any]:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
-        return plain | {"coverage": list(self.coverage.values())}
+        return plain | {"coverage": list(self.coverage.values()), "choices": [each._asdict() for each in self.choices]}
 
     def __str__(self) -> str:
         rows = [
             ("groups", listed(self.groups)),
             ("numbering", self.numbering),
+            ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
             ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
             ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
             ("to read", readable(self.bytes_to_read)),
             ("coverage", describe_coverage(self.coverage)),
             ("already applied", listed(self.already_applied)),
-            ("recommended", f"method={self.recommended!r}. {self.advice}"),
+            *(("choices" * (not place), str(each)) for place, each in enumerate(self.choices)),
+            ("recommended", f"{self.recommended}. {self.advice}"),
             *(("warning", warning) for warning in self.warnings),
         ]
-        title = f"Plan for {len(self.samples):,} sample{'s' * (len(self.samples) != 1)}: {listed(self.samples)}"
-        return "\n".join([title, *(f"  {name:16}{value}" for name, value in rows if value)])
+        return table(f"Plan for {counted(len(self.samples), 'sample')}: {listed(self.samples)}", rows)
 
 
 def resolve(store: DeltaStore, samples: Any, groups: Any) -> tuple[np.ndarray, list[Id]]:
     """The sorted sample numbers that a request names, and its groups."""
-    ids = as_ids(() if samples is None else samples)
-    labels = list(dict.fromkeys(as_ids(() if groups is None else groups, "groups")))
+    ids, labels = as_selection(samples, "samples"), list(dict.fromkeys(as_selection(groups, "groups")))
+    if len(ids) == store.registry.size:
+        refuse_a_mask(ids, "samples")
     if not ids and not labels:
         raise RequestError("The request is empty. Name at least one sample or group.")
     members = [number for label in labels for number in store.registry.members(label)]
@@ -92,7 +120,21 @@ def _served_by(store: DeltaStore, condition: Callable[[Method], bool]) -> set[in
 
 def already_served(store: DeltaStore, method: Method) -> set[int]:
     """Samples to which `method` would add nothing: they have had it, or a stronger one."""
-    return _served_by(store, lambda earlier: not method.adds_to(earlier))
+    served = _served_by(store, lambda earlier: not method.adds_to(earlier))
+    asked = {label for request in store.manifest.requests for label in request.groups or ()}
+    later = {
+        number for label in asked & set(store.forgotten_groups) for number in store.registry.groups[label]
+    } - served
+    return served | later.intersection(store.index.unvisited(store.registry.size).tolist() if later else ())
+
+
+def fitted_start_notices(run: TrainingRun) -> list[Notice]:
+    text = (
+        "The starting weights already fitted the data, so they had probably been trained on it without the callback. "
+        "What they had learnt of these samples is not in the store, and stays. To remove it, use method='retrain' "
+        "with a model_factory for weights that never saw this data."
+    )
+    return [Notice("fitted-start", text)] if run.fitted_start else []
 
 
 def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
@@ -106,7 +148,7 @@ def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
     if others := [name for name, leader in leaders.items() if not leader]:
         text = (
             f"The module changes {listed(others)} outside the optimiser. That part is not subtracted, so they may "
-            "still hold the samples. Only method='retrain' renews them."
+            "still hold the samples. method='retrain' with a model_factory renews them."
         )
         notices.append(Notice("self-updated", text))
     return notices
@@ -122,10 +164,13 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
     stored = stored[~np.isin(stored["serial"], manifest.erased)]
     on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
     usable = on_lineage & (np.isin(serials, stored["serial"]) if manifest.keep == "steps" else True)
-    usable &= ~np.isin(samples, list(_served_by(store, lambda earlier: earlier.blocks_subtraction)))
-    lost = on_lineage & np.isin(serials, manifest.erased)
+    unblocked = ~np.isin(samples, list(_served_by(store, lambda earlier: earlier.blocks_subtraction)))
+    usable &= unblocked
+    erased = on_lineage & np.isin(serials, manifest.erased)
+    taken = erased & unblocked & np.isin(serials, _subtracted(store) if erased.any() else ())
+    lost = erased & ~taken
     seen, kept = (
-        np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_lineage, usable)
+        np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_lineage, usable | taken)
     )
     coverage = np.where(served, 1.0, kept / seen.clip(min=1))
     hit = np.unique(serials[usable])
@@ -145,10 +190,10 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
         obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
     elif nothing_left.any():
         obstacle = (
-            f"No step of samples {named(nothing_left)} is left to subtract: they were relabelled, or their rows "
-            "were erased."
+            f"No step of samples {named(nothing_left)} is left to subtract: they or their batch-mates were "
+            "relabelled, which erases rows without subtracting them."
         )
-    elif (never_seen & ~grouped).any() or (never_seen.any() and not len(hit)):
+    elif (never_seen & ~grouped).any() or (never_seen.any() and not kept.any()):
         obstacle = (
             f"Samples {named(never_seen)} were in none of the {len(lineage):,} steps that led to these weights, so "
             "there is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
@@ -162,7 +207,7 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
         notices.append(Notice("never-trained", text))
     if lost.any():
         text = (
-            f"Samples {named(np.isin(numbers, samples[lost]))} were batch-mates of an earlier request, which erased "
+            f"Samples {named(np.isin(numbers, samples[lost]))} were batch-mates of relabelled ones, which erased "
             f"{len(np.unique(serials[lost])):,} of their steps."
         )
         notices.append(Notice("batch-mates", text))
@@ -170,7 +215,7 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
     if low.any():
         text = (
             f"Low coverage: as little as {coverage[low].min():.0%} of the steps of samples {named(low)} can still be "
-            "subtracted. Check with audit(), and use method='retrain' if they are still remembered."
+            "subtracted. Run an audit, and use method='retrain' if they are still remembered."
         )
         notices.append(Notice("low-coverage", text))
     plain_diffs = manifest.keep == "steps" and index.has_plain_diffs(hit)
@@ -186,7 +231,7 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
             "or Adam, they hold only a small part of each sample."
         )
         notices.append(Notice("plain-diffs", text))
-    shown = notices + self_update_notices(manifest.training.self_updated)
+    shown = notices + self_update_notices(manifest.training.self_updated) + fitted_start_notices(manifest.training)
 
     if manifest.keep == "steps":
         stored_hit = stored[np.isin(stored["serial"], hit)]
@@ -195,9 +240,25 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
     else:
         to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
     fraction = len(hit) / max(len(lineage), 1)
-    recommended, advice = _advise(
-        obstacle, fraction * (manifest.keep == "steps"), len(numbers) / registry.size, bool(low.any())
-    )
+    steps = index.steps()[lineage]
+    route, training = find_route(store, lineage, steps["kind"], numbers), lineage[steps["kind"] == TRAINING]
+    rewind_share = None if route.obstacle else len(route.replayed) / max(len(training), 1)
+    stopped_early = "EarlyStopping" in steered_by(store, training)
+    each, choices = optimizer_count(manifest), []
+    if not obstacle:
+        batches = math.ceil(len(numbers) * max(1, steps["batches"].sum()) / max(1, steps["samples"].sum()))
+        besides = subtraction_work(manifest, len(hit), batches)
+        choices.append(choice(manifest, Amnesiac.name, False, repair_steps(len(training) / each, None), besides))
+    if not route.obstacle:
+        choices.append(
+            choice(
+                manifest, Rewind.name, not (route.doubts or manifest.training.fitted_start), len(route.replayed) / each
+            )
+        )
+    choices.append(choice(manifest, Retrain.name, not stopped_early, len(training) / each))
+    too_large = _why_too_large(fraction * (manifest.keep == "steps"), len(numbers) / registry.size)
+    missing = "Subtraction would miss a good part of these samples." if low.any() else None
+    recommended, advice = _advise(obstacle or too_large or missing or _why_worn(store, start), choices, rewind_share)
     ids = registry.ids(numbers.tolist())
     return Plan(
         samples=ids,
@@ -214,16 +275,37 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
         advice=advice,
         warnings=[notice.text for notice in shown],
         warning_codes=[notice.code for notice in shown],
+        rewind_share=rewind_share,
+        choices=choices,
+        route=route,
+        can_restart=bool(route.first_point and manifest.training.trained() <= restorable(manifest, route.first_point)),
+        retraining_doubts=[_STOPPED_EARLY] * stopped_early,
+        too_large=bool(too_large),
         subtraction_notices=notices,
         numbers=numbers,
         lineage=lineage,
         visits=(serials[usable], samples[usable]),
         held=np.unique(stored["serial"]),
         first_serial=int(serials[0]) if len(serials) else manifest.steps,
-        training_steps=int((index.steps()["kind"][lineage] == TRAINING).sum()),
+        training_steps=len(training),
         plain_diffs=plain_diffs,
         obstacle=obstacle,
     )
+
+
+def _subtracted(store: DeltaStore) -> np.ndarray:
+    """The steps that earlier requests have taken out, for everyone in them."""
+    return store.index.visits(np.array(list(_served_by(store, lambda earlier: earlier.subtracts)), np.int64))[0]
+
+
+def _why_worn(store: DeltaStore, start: KnownWeights | None) -> str | None:
+    """Goes by the validation losses on the receipts since the model was last trained."""
+    newest = start is None and store.checkpoint_is_newest
+    receipts = store.receipts()
+    if not receipts or not (newest or (start and start.weights_hash == receipts[-1].weights_after)):
+        return None
+    count, rise = drift(receipts)
+    return f"The last {counted(count, 'request')} raised the validation loss by {rise:.0%}." if rise > _WORN else None
 
 
 def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
@@ -235,19 +317,24 @@ def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int
     return int(shared.sum())
 
 
-def _advise(obstacle: str | None, fraction_of_steps: float, fraction_of_samples: float, low: bool) -> tuple[str, str]:
-    if obstacle:
-        return "retrain", obstacle
-    if fraction_of_steps > _MOST_STEPS or fraction_of_samples > _MOST_SAMPLES:
-        size = (
-            f"{fraction_of_steps:.0%} of the steps"
-            if fraction_of_steps > _MOST_STEPS
-            else f"{fraction_of_samples:.0%} of the data"
-        )
-        return "retrain", (
-            f"At {size}, this request is too large for subtraction with a short repair. "
-            "For a whole class, method='relabel' is a cheaper way out."
-        )
-    if low:
-        return "retrain", "Subtraction would miss a good part of these samples."
-    return "amnesiac", "The request is small enough for subtraction and a short repair."
+def _why_too_large(fraction_of_steps: float, fraction_of_samples: float) -> str | None:
+    if fraction_of_steps <= _MOST_STEPS and fraction_of_samples <= _MOST_SAMPLES:
+        return None
+    by_steps = fraction_of_steps > _MOST_STEPS
+    size = f"{fraction_of_steps:.0%} of the steps" if by_steps else f"{fraction_of_samples:.0%} of the data"
+    return (
+        f"At {size}, this request is too large for subtraction with a short repair. "
+        "For a whole class, method='relabel' is a cheaper way out."
+    )
+
+
+def _advise(trouble: str | None, choices: list[Choice], rewind_share: float | None) -> tuple[str, str]:
+    """`trouble` says what speaks against subtraction."""
+    if trouble:
+        return Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name, trouble
+    if is_cheap(choices[1], choices[0]):
+        return choices[1].method, "It costs at most twice as much as subtraction and a repair."
+    return (
+        Amnesiac.name,
+        f"Subtraction and a repair take about {choices[0].work / choices[1].work:.0%} of the exact way's time.",
+    )

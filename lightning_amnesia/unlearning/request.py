@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning_amnesia.store.receipt import Receipt
 
 _LONGEST_REPAIR = 10  # times the training
+_LONGEST_NOTE = 10_000
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,12 @@ class Request:
     validation: Any
     tolerance: float | None
     confirm: Callable[[Receipt], bool] | None
+    note: str | None
+    absent_samples: list[Any] = field(default_factory=list)  # named by the user, and not in the training data
+    absent_groups: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        check_note(self.note)
         for name in ("repair", "strength", "tolerance"):
             if not _is_below(getattr(self, name), math.inf):
                 raise RequestError(
@@ -71,6 +76,11 @@ class Request:
             | dict.fromkeys(("model", "samples", "groups", "data", "model_factory", "confirm"))
             | {"trainer_kwargs": {}}
         )
+
+
+def check_note(note: Any) -> None:
+    if note is not None and (not isinstance(note, str) or len(note) > _LONGEST_NOTE):
+        raise RequestError(f"A note is text of at most {_LONGEST_NOTE:,} characters, such as a ticket's number.")
 
 
 def _is_below(value: Any, limit: float) -> bool:

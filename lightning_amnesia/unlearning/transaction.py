@@ -1,10 +1,11 @@
 """One request, from the checked arguments to the receipt. If it fails before its commit, nothing has changed."""
 
+import os
 import time
 import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
 from functools import partial
 
 import numpy as np
@@ -17,22 +18,43 @@ from lightning_amnesia.internals.averaging import restart_averages
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.recording.weights import load_tensors, parameters_of, tensors_of, weights_hash
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
+from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.registry import listed
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.text import now
 from lightning_amnesia.unlearning import ledger
 from lightning_amnesia.unlearning.check import judge
 from lightning_amnesia.unlearning.checkpoint import checkpoint_of
 from lightning_amnesia.unlearning.context import Context, Outcome
+from lightning_amnesia.unlearning.entries import add_absence
 from lightning_amnesia.unlearning.methods.base import Method
-from lightning_amnesia.unlearning.plan import Plan, already_served, make_plan, resolve, self_update_notices
+from lightning_amnesia.unlearning.plan import (
+    Plan,
+    already_served,
+    fitted_start_notices,
+    make_plan,
+    resolve,
+    self_update_notices,
+)
 from lightning_amnesia.unlearning.request import Request
 from lightning_amnesia.unlearning.training.data import sample_ids, validation_loaders
 from lightning_amnesia.unlearning.training.trainer import loggers_for
+from lightning_amnesia.version import __version__
+from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
+
+_FAILED_CHECKS = ("low-coverage", "not-recovered", "partly-subtracted")
+_READ_FIRST = ("index-", "roster-")  # the files that a plan is made from
+_INEXACT = {"not-exact", "fitted-start"}
+LOUD = (*_FAILED_CHECKS, "many-skipped", "fitted-start")  # these also become Python warnings
+
+
+class Declined(RequestError):
+    """`confirm` said no."""
 
 
 @dataclass
@@ -47,26 +69,42 @@ class Attempt:
     together: bool  # every rank runs this
     scratch: str
     within_run: bool = False
+    strict: bool = False  # it refuses where it would warn that its check has failed
+    notices: Sequence[Notice] = ()  # for the receipt
 
     def serve(self) -> Receipt:
         began, request, store = time.perf_counter(), self.request, self.store
-        store.check_files()
+        store.check_files(
+            but={file.name for file in store.manifest.live_files() if not file.name.startswith(_READ_FIRST)}
+        )
         numbers, groups = resolve(store, request.samples, request.groups)
         given = weights_hash(parameters_of(request.model))
+        if not self.method.exact and not all(p.isfinite().all() for p in parameters_of(request.model).values()):
+            raise RequestError(
+                "The model's weights are not finite: training diverged. Use a checkpoint from before that, or "
+                "method='retrain'."
+            )
         start = self._locate(given)
         fresh = np.setdiff1d(numbers, list(already_served(store, self.method)))
         if not len(fresh):
             return self._repeated(numbers, given)
         if self.trainer:
-            self.request = request = replace(request, ids=sample_ids(request, store))
+            self.request = request = replace(request, ids=sample_ids(request.model, request.data, request.ids, store))
         ignored = list(self.method.ignored(request, store.manifest))
         for notice in ignored:
             warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=4)
-        context = self._context(make_plan(store, fresh, groups, start), start)
+        plan = make_plan(store, fresh, groups, start)
+        self.method.require(plan, request)
+        discarded = self.method.discards(store, plan)
+        store.check_files(but=discarded)
+        context = self._context(plan, start)
         receipt = None
         try:
             outcome, receipt = self._run(context)
-            receipt.warn(*ignored)
+            failed = [text for code, text in receipt.notices if code in _FAILED_CHECKS]
+            if self.strict and failed:
+                raise RequestError(failed[0])
+            receipt.warn(*ignored, *self.notices, *_moved_files(store, discarded, receipt))
             receipt.seconds = round(time.perf_counter() - began, 3)
             ranks = Ranks(self.together)
             ranks.gather(None)  # nothing is erased while another rank may still be reading
@@ -83,7 +121,9 @@ class Attempt:
 
     def _locate(self, given: str) -> KnownWeights:
         content = self.store.manifest
-        if self.method.from_scratch:  # the old weights are only overwritten, so any will do
+        if (
+            self.method.from_scratch and self.request.model_factory
+        ):  # the old weights are only overwritten, so any will do
             logger_step = content.known_weights[-1].logger_step if content.known_weights else 0
             return KnownWeights(given, content.head, len(content.requests), logger_step)
         return ledger.recognise(self.store, self.request.model, given)
@@ -93,23 +133,39 @@ class Attempt:
         ledger.recognise(store, self.request.model, given)
         pairs = zip(store.manifest.requests, store.receipts(), strict=True)
         last = [receipt for entry, receipt in pairs if np.isin(numbers, entry.samples).any()][-1]
-        return replace(last, repeated=True, checkpoint=store.checkpoint)
+        absent = self.request.absent_samples, self.request.absent_groups
+        if self.writer and any(absent):
+            add_absence(store.manifest, *absent, self.request.note)
+            self.writer.commit(store.manifest)
+        return replace(
+            last, repeated=True, checkpoint=store.checkpoint, absent_samples=absent[0], absent_groups=absent[1]
+        )
 
     def _context(self, plan: Plan, start: KnownWeights) -> Context:
         request, store = self.request, self.store
         transaction = Transaction(store.path, manifest.load(store.path))
         transaction.continue_from(start)
-        repairs = self.trainer and not self.method.from_scratch
+        transaction.manifest.restore_points = list(plan.route.points)
+        repairs = self.trainer and not self.method.exact
+        own_seed = 0 if self.method.exact else int(start.weights_hash[:7], 16)  # the weights depend on the samples
+        unvisited, vouched = store.index.unvisited(store.registry.size), None
+        if plan.groups or request.absent_groups or store.forgotten_groups:
+            vouched = np.ones(store.registry.size, dtype=bool)
+            vouched[unvisited] = False
+            vouched[[number for members in store.registry.groups.values() for number in members]] = True
         return Context(
             request=request,
             plan=plan,
             transaction=transaction,
             start=start,
             original=_backup(request.model, store.manifest, everything=self.method.from_scratch),
-            excluded=store.manifest.forgotten() | set(plan.numbers.tolist()),
-            untrained=store.index.unvisited(store.registry.size) if repairs else np.arange(0),
+            excluded=barred_samples(store.path, store.manifest, store.registry).union(
+                plan.numbers.tolist(), _absent(store, request)
+            ),
+            untrained=unvisited if repairs else np.arange(0),
+            vouched=vouched,
             step_sizes=store.index.steps()[plan.lineage],
-            seed=int(start.weights_hash[:7], 16) if request.seed is None else request.seed,
+            seed=own_seed if request.seed is None else request.seed,
             loggers=loggers_for(request, self.trainer, store.manifest.training),
             scratch=self.scratch,
             earlier=store.receipts(),
@@ -135,12 +191,13 @@ class Attempt:
         request, store, plan = self.request, self.store, context.plan
         erased = self.method.erases(store, plan) if request.commit else ()
         snapshots = (outcome.transaction.manifest if request.commit else store.manifest).snapshots
-        holders = ledger.holders(store, plan)
+        snapshots = [] if self.method.exact and request.commit else snapshots  # none of them met the samples
+        holders, missing = ledger.holders(store, plan)
         if request.loaded_from and request.loaded_from not in (*holders, str(store.checkpoint)):
             holders.append(request.loaded_from)
         receipt = Receipt(
             number=None,
-            time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            time=now(),
             method=self.method.name,
             samples=plan.samples,
             groups=plan.groups,
@@ -157,23 +214,48 @@ class Attempt:
             remaining_rows=len(np.setdiff1d(plan.held, erased)),
             remaining_snapshots=[snapshot.name for snapshot in snapshots],
             remaining_checkpoints=holders,
+            missing_checkpoints=missing,
+            note=request.note,
+            version=__version__,
+            absent_samples=request.absent_samples,
+            absent_groups=request.absent_groups,
         )
         receipt = replace(receipt, **outcome.details)
-        receipt.warn(*outcome.notices, *judge(receipt.validation, request.tolerance))
-        if not self.method.from_scratch:
+        receipt.warn(*outcome.notices, *judge(receipt.validation, request.tolerance, self.method.exact))
+        receipt.warn(*fitted_start_notices(outcome.transaction.manifest.training))
+        receipt.exact = self.method.exact and _INEXACT.isdisjoint(receipt.warning_codes)
+        if not self.method.exact:
             receipt.warn(*self_update_notices(_self_updated(request.model, context)))
-            if left := len(np.setdiff1d(store.lineage, plan.lineage)):
-                text = f"These are not the newest weights: {left:,} later steps are not part of the result."
-                receipt.warn(Notice("older-weights", text))
+        if left := len(np.setdiff1d(store.lineage, plan.lineage)):
+            text = f"These are not the newest weights: {left:,} later steps are not part of the result."
+            receipt.warn(Notice("older-weights", text))
         return receipt
 
     def _commit(self, context: Context, outcome: Outcome, receipt: Receipt) -> Receipt:
         if self.request.confirm and not self.request.confirm(receipt):
-            raise RequestError("The request was not confirmed, so nothing changed.")
+            raise Declined("The request was not confirmed, so nothing changed.")
         if self.writer:
             checkpoint = checkpoint_of(context, self.trainer, outcome.progress, receipt)
-            ledger.commit(self.writer, outcome, checkpoint, receipt, self.method.erases(self.store, context.plan))
+            erase = self.method.erases(self.store, context.plan)
+            ledger.commit(self.writer, outcome, checkpoint, receipt, erase, self.method.exact)
         return receipt
+
+
+def _absent(store: DeltaStore, request: Request) -> list[int]:
+    """Those that the store knows, though it never trained on them."""
+    registry = store.registry
+    members = [number for label in request.absent_groups for number in registry.groups.get(label, ())]
+    return members + registry.numbers([key for key in request.absent_samples if key in registry]).tolist()
+
+
+def _moved_files(store: DeltaStore, discarded: set[str], receipt: Receipt) -> Iterator[Notice]:
+    live = (file.name for file in store.manifest.live_files() if file.name in discarded)
+    if gone := [name for name in live if not (store.path / name).exists()] + receipt.missing_checkpoints:
+        yield Notice(
+            "moved-files",
+            f"{listed(map(os.path.basename, gone))} held the samples, and are no longer where they were written. If "
+            "they were moved and not deleted, delete them where they are now.",
+        )
 
 
 def _backup(model: nn.Module, content: Manifest, everything: bool) -> dict[str, Tensor]:

@@ -76,6 +76,38 @@ def test_an_operators_day(run, amnesia, tmp_path):
     assert "2 receipts" in amnesia("verify", "store")
 
 
+def test_a_file_of_people_from_rehearsal_to_certificate(amnesia, tmp_path):
+    data = ["--data", "tests.kit:loader", "--validation", f"{__name__}:unseen_set"]
+    report = amnesia("rehearse", "store", *MODEL, *data, "--count", 4, "--out", "rehearsal.html", "--json", code=6)
+    assert report["rehearsal"]["requests"] == 2
+    (tmp_path / "people.csv").write_text("Ticket,User ID\n1,3\n2,99\n")
+    request = ["store", "--groups-file", "people.csv"]
+    assert "line 3" in amnesia("forget", *request, *MODEL, code=1)
+    assert "Not in the training data: 99" in amnesia("plan", *request, "--record-unknown")
+    receipt = amnesia("forget", *request, *MODEL, *data, "--record-unknown", "--note", "T-1", "-y", "--json")
+    assert (receipt["samples"], receipt["absent_groups"], receipt["note"]) == ([6, 7], [99], "T-1")
+    assert "trained.ckpt" in amnesia("deleted", "store", code=1)
+    (tmp_path / "trained.ckpt").unlink()
+    assert "1 seen to be gone" in amnesia("deleted", "store")
+    for group, text in ((3, "seen to be gone"), (99, "Not in the training data")):
+        amnesia("certificate", "store", "--group", group)
+        assert text in (tmp_path / "certificate.html").read_text()
+    amnesia("readmit", "store", "--group", 99)
+    assert re.search("Request 1.*Not in the.*deleted.*Readmitted", amnesia("receipts", "store"), re.DOTALL)
+
+
+def test_ids_need_no_python_and_messages_name_flags(amnesia, tmp_path):
+    fit(Net(), loader(), exact("keyed", ids_from_batch=lambda batch: batch[2])).save_checkpoint("trained.ckpt")
+    request = ["forget", "keyed", *MODEL[2:], "--data", "tests.kit:loader", "-y"]
+    assert "as --ids-from-batch" in amnesia(*request, 1, *MODEL[:2], code=1)
+    assert "Pass --validation." in amnesia(*request, 1, *MODEL[:2], "--ids-from-batch", 2)
+    (tmp_path / "rows.txt").write_text("\n".join(map(str, range(48))))
+    assert amnesia(*request, 2, "--sample-ids", "rows.txt", "--json")["samples"] == [2]
+    for flags in ([], ["--tolerance", 0.1, "--data", "tests.kit:loader"], ["--method", "finetune", "--strength", 1]):
+        message = amnesia("forget", "keyed", 3, *MODEL[2:], "-y", "--ids-from-batch", 2, *flags, code=1)
+        assert ("--" in message, "=" in message) == (True, False)
+
+
 def test_a_lightning_cli_config(amnesia, tmp_path):
     (tmp_path / "config.yaml").write_text("""
 trainer: {max_epochs: 2}

@@ -6,9 +6,9 @@ from lightning_amnesia.cli import id_files
 NUMBERS = set(range(2000))
 
 
-def read(tmp_path, text, known=NUMBERS, column=None):
+def read(tmp_path, text, known=NUMBERS, column=None, **options):
     (tmp_path / "ids").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return id_files.read_ids(tmp_path / "ids", known, column)
+    return id_files.read_ids(tmp_path / "ids", known, column, **options)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,14 @@ def test_string_ids_keep_their_form(tmp_path):
         ("id\n1.2E+3\n", "plain numbers"),
         ("name,id\nAnn,17\nBob,\n", "line 3: the id is missing"),
         ("ticket_id,row\n1,17\n2,42\n", "--column"),
+        ('id,note\n17,"urgent\n42,ok\n99,ok', "line 2.*quotation"),
+        ('id,note\n17,"urgent\n42,ok\n99,ok"', "opens on line 2"),
+        ("0\n17\n42", "pandas"),
+        ("17,0", "several columns"),
+        ("17;42", "several columns"),
+        ("5,Bob\nid,name\n17,Eve", "line 1 has an id above the header"),
+        ("id,sample_index\n1,2", "Which is meant"),
+        ("id,user_id\n1,2", "Which is meant"),
         ("id,ID\n1,2\n", "several id columns"),
         ("17\n".encode("utf-16"), "CSV UTF-8"),
     ],
@@ -62,6 +70,25 @@ def test_string_ids_keep_their_form(tmp_path):
 def test_doubtful_files_are_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(RequestError, match=message):
         read(tmp_path, text)
+
+
+def test_a_column_by_number_is_never_taken_for_a_header(tmp_path):
+    assert read(tmp_path, "17,Ann\n1,Bob\n42,Eve", column="1") == [17, 1, 42]
+    assert read(tmp_path, "id,name\n17,Ann\n1,Bob", column="1") == [17, 1]
+    assert read(tmp_path, ",0\n0,17\n1,0\n2,42", column="0") == [17, 0, 42]
+    assert read(tmp_path, "0\n0\n17\n0\n42", column="0") == [0, 17, 0, 42]
+    assert read(tmp_path, 'id,note\n0,"two\nlines"\n17,') == [0, 17]
+    with pytest.raises(RequestError, match="pandas"):
+        read(tmp_path, ",0\n0,17\n1,42", column="2")
+
+
+def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):
+    with pytest.raises(RequestError, match="samples or groups"):
+        read(tmp_path, "user_id\n17", has_groups=True)
+    with pytest.raises(RequestError, match="samples or groups"):
+        read(tmp_path, "Sample ID\n17", of_groups=True)
+    assert read(tmp_path, "user_id\n17", column="user_id", has_groups=True) == [17]
+    assert read(tmp_path, "Requests\n\nTicket;User ID\n5;17", of_groups=True) == [17]
 
 
 def test_the_size_limit(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def test_lira_is_a_gaussian_likelihood_ratio():
     inside, outside, margin = np.array([[4.0], [6], [8]]), np.array([[-1.0], [1], [3]]), np.array([5.0])
     expected = stats.norm.logpdf(5, 6, 2) - stats.norm.logpdf(5, 1, 2)
     assert lira.online_scores(margin, inside, outside) == pytest.approx(expected)
-    assert lira.offline_scores(margin, outside) == pytest.approx(2)
+    assert lira.offline_scores(margin, outside) == pytest.approx(2 / (1 + 1 / 3) ** 0.5)
 
 
 def test_an_interrupted_run_resumes_to_the_same_models(tmp_path):

@@ -8,6 +8,7 @@ import torch
 
 from lightning_amnesia import AmnesiacCallback, Unlearner
 from tests.kit import QUIET, Net, exact, loader
+from tests.unlearning.weekly import rewind, rows, train_weekly
 
 
 class Sharded(Net):
@@ -78,6 +79,9 @@ def main(strategy):
         finding = options() | {"strategy": "ddp_find_unused_parameters_true"}
         L.Trainer(callbacks=[exact("unused")], max_epochs=2, **finding).fit(unused := Unused(), loader(batch_size=4))
         assert "not-carried-over" not in Unlearner("unused").unlearn(unused, 5).warning_codes
+    if strategy == "ddp":
+        weekly = train_weekly(Net(), "weekly", rows(), **options())
+        assert rewind("weekly", weekly, 40, rows(), trainer_kwargs={"callbacks": [RankWitness("replay")]}).exact
     torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
 
 

@@ -60,6 +60,9 @@ def test_two_processes(strategy):
         assert [DeltaStore(name).samples_of(12 + step) for step in range(12)] == [held for held, _ in repair]
         assert_same(Net.load_from_checkpoint(DeltaStore(name).checkpoint), repaired)
     if strategy == "ddp":
+        replayed, weekly = merged("replay")[0], DeltaStore("weekly")
+        assert [held for held, _ in replayed] == [weekly.samples_of(step) for step in range(4, 12)]
+        assert (weekly.steps_of(40), len(weekly.steps_of(41))) == ([], 2)
         alone = Unlearner("unused").unlearn(
             Unused.load_from_checkpoint(DeltaStore("unused").checkpoint), 6, data=loader()
         )

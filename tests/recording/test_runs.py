@@ -228,7 +228,7 @@ def test_weights_that_something_else_changed_are_not_subtracted_from(path, meddl
 
 def test_the_forecast_is_close_and_a_small_disk_is_refused(tmp_path, capsys, monkeypatch):
     fit(Net(width=3000), loader(), AmnesiacCallback(tmp_path / "a"), max_epochs=4)
-    forecast = float(capsys.readouterr().out.split("take about ")[1].split(" kB for 24 steps")[0]) * 1000
+    forecast = float(capsys.readouterr().out.split("take about ")[1].split(" MB for 24 steps")[0]) * 1e6
     assert forecast == pytest.approx(DeltaStore(tmp_path / "a").summary()["bytes"], rel=0.03)
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("usage", "free")(1000))
     with pytest.raises(SetupError, match=r"1 kB free.*keep='snapshots'.*watch=.*int4"):

@@ -102,6 +102,8 @@ def test_verify_finds_a_flipped_bit_in_any_file(path):
         "rows",
         "receipt",
         "unlearned",
+        "restore",
+        "commits",
     }
     for name, data in contents(path).items():
         flip(path / name, len(data) // 2)

@@ -16,8 +16,6 @@ from torch.utils.data import Subset
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from tests.kit import Net, Witness, assert_close, assert_same, contents, dataset, exact, fit, loader, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Low coverage")
-
 
 def stored_rows(path):
     """Every row's bytes by serial, read with h5py alone, as docs/format.md describes."""
@@ -133,10 +131,6 @@ class Ledger(RuleBasedStateMachine):
         witness = Witness()
         expected = witness.without(self.model, [sample], [(step["held"], step["delta"]) for step in hit])
         options = {"data": self.data(), "repair": 0.3 * repair, "trainer_kwargs": {"callbacks": [witness]}}
-        if not hit and sample not in self.forgotten:
-            with pytest.raises(RequestError, match="left to subtract"):
-                Unlearner(self.path).unlearn(self.model, sample, **options)
-            return
         receipt = Unlearner(self.path).unlearn(self.model, sample, **options)
         assert receipt.repeated == (sample in self.forgotten)
         self.forgotten.add(sample)

@@ -120,6 +120,7 @@ class Validating(Net):
         }
 
 
+@pytest.mark.filterwarnings("ignore:The validation loss rose")
 def test_hooks_find_a_validation_metric_with_or_without_its_data(path):
     model, unseen = Validating(), dataset(16, 1)
     L.Trainer(callbacks=[exact(path)], max_epochs=2, **QUIET).fit(model, loader(), loader(unseen))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import mse_loss
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from tests.kit import Net, Seen, Witness, assert_close, assert_same, dataset, exact, fit, loader, weights
@@ -79,10 +79,15 @@ def test_retrain_starts_again_without_any_forgotten_sample(path, keep):
     assert_close(witness.without(model, range(48)), weights(Net(seed=5)))
     assert not old & {file.name for file in path.iterdir()}
     assert_same(Net.load_from_checkpoint(receipt.checkpoint), weights(model))
-    expected = witness.without(model, [9])
-    assert Unlearner(path).unlearn(model, 9, repair=0).number == 3
-    if keep == "steps":
-        assert_close(model, expected)
+    twin = Net(seed=5)
+    steps = DataLoader(dataset(), batch_sampler=[held for held, _ in witness.steps])
+    fit(twin, steps, exact("twin", keep=keep), max_epochs=1)
+    assert_close(model, weights(twin))
+    before = weights(model)
+    for store, each in ((path, model), ("twin", twin)):  # the new record serves as that of a plain fit does
+        Unlearner(store).unlearn(each, 9, repair=0, strength=1, data=loader())
+    assert_close(model, weights(twin))
+    assert not torch.allclose(before["layers.0.weight"], weights(model)["layers.0.weight"], atol=1e-3)
     DeltaStore(path).verify()
 
 

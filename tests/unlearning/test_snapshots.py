@@ -154,9 +154,9 @@ def test_an_optimiser_that_we_cannot_read_is_refused(path):
         record(path, Net("RMSprop"))
 
 
-@pytest.mark.parametrize(("epochs", "most"), [(1, 20), (10, 20), (100, 45)])
+@pytest.mark.parametrize(("epochs", "most"), [(1, 9), (10, 14), (100, 40)])
 def test_the_number_of_snapshots_is_bounded(epochs, most):
-    assert 12 <= SnapshotSchedule(782 * epochs, 782).count() <= most  # 1.5 model sizes each
+    assert 7 <= SnapshotSchedule(782 * epochs, 782).count() <= most
 
 
 @pytest.mark.parametrize("shape", [(5, 9), (9, 5), (4, 2, 3, 3)])

@@ -67,7 +67,7 @@ def test_a_plan_counts_what_the_witness_saw_and_changes_nothing(path, run):
     assert "positions" in str(plan)
     assert json.loads(json.dumps(plan.to_dict()))["steps"] == hit
     assert contents(path) == before
-    assert Unlearner(path).plan(7).recommended == "amnesiac"
+    assert Unlearner(path).plan(7).recommended == "rewind"  # a repair is as long as this whole run
     assert Unlearner(path).plan(range(30)).recommended == "retrain"
     assert "too large" in Unlearner(path).plan(range(30)).advice
 
@@ -88,7 +88,7 @@ def test_a_plan_counts_what_the_witness_saw_and_changes_nothing(path, run):
         ({"repair": 200}, "not a count"),
         ({"strength": float("nan")}, "not a share"),
         ({"strength": 0}, "subtract nothing"),
-        ({"method": "retrain"}, "model_factory"),
+        ({"method": "retrain", "model_factory": 5}, "model_factory"),
         ({"method": "relabel", "repair": 0}, "works by training"),
         ({"data": dataset()}, "is a Dataset"),
         ({"data": loader(Subset(dataset(), [1]))}, "No training sample is left"),
@@ -265,20 +265,22 @@ def test_augmentation_is_not_mistaken_for_a_shift(path):
     assert Unlearner(path).unlearn(model, 9).number == 1
 
 
-def test_a_batch_mate_is_told_what_it_lost(path, run):
+@pytest.mark.parametrize("earlier", ["amnesiac", "relabel"])
+def test_a_batch_mates_step_counts_as_served_only_if_it_was_subtracted(path, run, earlier):
     model, witness = run
     first = witness.steps[0][0][0]
     second = next(held for held, _ in witness.steps[6:] if first in held)
     mate = next(sample for sample in witness.steps[0][0] if sample not in second)
     expected = witness.without(model, [first, mate])
-    Unlearner(path).unlearn(model, first, repair=0)
-    plan = Unlearner(path).plan(mate)
-    assert plan.coverage == {mate: 0.5}
-    assert "batch-mates of an earlier request" in str(plan)
+    if earlier == "amnesiac":
+        Unlearner(path).unlearn(model, first, repair=0)
+        assert Unlearner(path).unlearn(model, mate, repair=0).coverage == {mate: 1}
+        assert_close(model, expected)  # their common step went once
+        return
+    Unlearner(path).unlearn(model, first, method="relabel", repair=0.1, data=loader(Subset(dataset(), second)))
+    assert Unlearner(path).plan(mate).coverage == {mate: 0.5}
     with pytest.warns(AmnesiaWarning, match="as little as 50%"):
-        receipt = Unlearner(path).unlearn(model, mate, repair=0)
-    assert "batch-mates of an earlier request" in str(receipt)
-    assert_close(model, expected)  # their common step went once
+        assert "batch-mates" in Unlearner(path).unlearn(model, mate, repair=0).warning_codes
 
 
 def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):

@@ -5,5 +5,8 @@ from lightning_amnesia.unlearning.methods.base import Method
 from lightning_amnesia.unlearning.methods.finetune import Finetune
 from lightning_amnesia.unlearning.methods.relabel import Relabel
 from lightning_amnesia.unlearning.methods.retrain import Retrain
+from lightning_amnesia.unlearning.methods.rewind import Rewind
 
-METHODS: dict[str, Method] = {method.name: method for method in (Amnesiac(), Relabel(), Finetune(), Retrain())}
+METHODS: dict[str, Method] = {
+    method.name: method for method in (Amnesiac(), Relabel(), Finetune(), Retrain(), Rewind())
+}

@@ -13,7 +13,7 @@ from lightning_amnesia.errors import Notice, RequestError
 
 if TYPE_CHECKING:
     from lightning_amnesia.internals.request_trainer import RequestTrainer
-    from lightning_amnesia.store.manifest import Manifest
+    from lightning_amnesia.store.manifest import File, Manifest
     from lightning_amnesia.store.reader import DeltaStore
     from lightning_amnesia.unlearning.context import Context, Outcome
     from lightning_amnesia.unlearning.plan import Plan
@@ -22,12 +22,20 @@ if TYPE_CHECKING:
 _OPTIONS = ("repair", "strength", "fade", "model_factory", "copies", "predict")
 
 
+def stored_updates(store: DeltaStore) -> np.ndarray:
+    """The serials, on any branch, that still have one."""
+    return np.setdiff1d(store.index.updates(np.arange(store.manifest.steps))["serial"], store.manifest.erased)
+
+
 @dataclass(frozen=True)
 class Method(ABC):
     name: ClassVar[str]
+    description: ClassVar[str]  # for a certificate's reader
     options: ClassVar[tuple[str, ...]]  # those of _OPTIONS that it reads
     subtracts: ClassVar[bool] = False
-    from_scratch: ClassVar[bool] = False  # it keeps nothing of the weights that it is given
+    weak: ClassVar[bool] = False  # it leaves most of a sample
+    exact: ClassVar[bool] = False  # it trains from weights that never met the samples
+    from_scratch: ClassVar[bool] = False  # it runs the whole recipe once more
     blocks_subtraction: ClassVar[bool] = False  # afterwards, the samples' recorded updates are not all there is to them
 
     def check(self, request: Request) -> None:
@@ -41,6 +49,9 @@ class Method(ABC):
                 f"method={self.name!r} works by training, so repair=0 would do nothing. Leave repair out."
             )
 
+    def require(self, plan: Plan, request: Request | None) -> None:  # noqa: B027
+        """Raises if the store cannot serve these samples this way. There is no request if it is only planned."""
+
     def ignored(self, request: Request, manifest: Manifest) -> Iterator[Notice]:
         for name in _OPTIONS:
             if getattr(request, name) is not None and name not in self.options:
@@ -48,7 +59,7 @@ class Method(ABC):
 
     def adds_to(self, earlier: Method) -> bool:
         """Whether it does anything for samples that `earlier` has served."""
-        return earlier != self and not earlier.from_scratch
+        return earlier != self and not earlier.exact
 
     def trains(self, request: Request, manifest: Manifest) -> bool:
         """Whether it needs a Trainer and the data."""
@@ -57,6 +68,17 @@ class Method(ABC):
     def erases(self, store: DeltaStore, plan: Plan) -> np.ndarray:
         """The serials whose stored updates go when the request is committed."""
         return plan.held
+
+    def discards(self, store: DeltaStore, plan: Plan) -> set[str]:
+        """The files that it removes without reading them. It does no harm if those are missing or damaged."""
+        content, kept = store.manifest, plan.route.kept[: 0 if self.from_scratch else None]
+        files: list[File] = [point for point in content.restore_points if point not in plan.route.points]
+        files += [content.checkpoint] if content.checkpoint else []
+        if self.exact:
+            needed = set(store.index.updates(kept)["segment"].tolist())
+            files += [segment for number, segment in enumerate(content.segments) if number not in needed]
+            files += [snapshot for snapshot in content.snapshots if snapshot.serial not in kept]
+        return {file.name for file in files}
 
     @abstractmethod
     def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:

@@ -22,6 +22,8 @@ _WEAK = Notice(
 
 class Finetune(Method):
     name = "finetune"
+    description = "The model was trained on without the data"
+    weak = True
     options = ("repair",)
 
     def adds_to(self, earlier: Method) -> bool:
@@ -32,9 +34,9 @@ class Finetune(Method):
         return np.arange(0)
 
     def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
+        from lightning_amnesia.unlearning.methods.amnesiac.old_models import ScrubbingRepair
         from lightning_amnesia.unlearning.training.fit import fit
-        from lightning_amnesia.unlearning.training.repair import Repair
 
-        outcome = fit(trainer, context.request.model, Repair(context))
+        outcome = fit(trainer, context.request.model, ScrubbingRepair(context))
         outcome.notices.append(_WEAK)
         return outcome

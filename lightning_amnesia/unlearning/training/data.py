@@ -13,18 +13,17 @@ from lightning_amnesia.internals import trainers
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.samples import SampleIds
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.unlearning.request import Request
 
 
-def sample_ids(request: Request, store: DeltaStore) -> SampleIds:
+def sample_ids(model: LightningModule, data: Any, ids: SampleIds, store: DeltaStore) -> SampleIds:
     """How to name today's samples: as the user says, or else as the training run did where that is safe."""
-    ids, recorded = request.ids, store.manifest.training.ids_from_batch
+    recorded = store.manifest.training.ids_from_batch
     if ids.keyed:
         return ids
-    trainer = trainers.attached_trainer(request.model)
+    trainer = trainers.attached_trainer(model)
     for callback in trainers.callbacks_of(trainer) if trainer else ():
         if trainer and isinstance(callback, AmnesiacCallback) and callback.path == store.path:
-            same_data = request.data is None or request.data is trainers.given_training_data(trainer)
+            same_data = data is None or data is trainers.given_training_data(trainer)
             given = callback.ids.sample_ids if same_data else None
             return replace(ids, sample_ids=given, ids_from_batch=callback.ids.ids_from_batch)
     if isinstance(recorded, dict):
@@ -36,11 +35,10 @@ def is_datamodule(data: Any) -> bool:
     return isinstance(data, tuple(space.LightningDataModule for space in NAMESPACES))
 
 
-def training_data(request: Request) -> Any:
+def training_data(model: LightningModule, data: Any, ids: SampleIds) -> Any:
     """`data`, or else what the model's last Trainer was given. None if the module makes its own loader."""
-    model, data = request.model, request.data
     lightning = namespace_of(model)
-    if isinstance(data, Dataset) and request.ids.ids_from_batch is None:  # with it, anything iterable can be recorded
+    if isinstance(data, Dataset) and ids.ids_from_batch is None:  # with it, anything iterable can be recorded
         raise RequestError("`data` is a Dataset. Pass the training DataLoader or LightningDataModule.")
     if is_datamodule(data) and not isinstance(data, lightning.LightningDataModule):
         raise RequestError(

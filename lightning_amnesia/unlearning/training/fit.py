@@ -37,12 +37,15 @@ def fit(trainer: RequestTrainer | None, model: LightningModule, hooks: Hooks) ->
     """Train `model`, which need not be the request's own, on the request's data."""
     assert trainer
     context, lightning = hooks.context, namespace_of(model)
-    data, validation = finding.training_data(context.request), context.last_validation
+    data, validation = (
+        finding.training_data(context.request.model, context.request.data, context.request.ids),
+        context.last_validation,
+    )
     if isinstance(context.request.validation, DataLoader):
         validation = context.request.validation
     handover = Path(context.scratch, "outcome") if spawns(trainer) else None
     loop = RequestLoop(trainer, hooks, handover)
-    hooks.notices += differences(trainer, context.run)
+    hooks.notices += differences(trainer, hooks.run)
     hooks.configure(trainer)
     trainers.callbacks_of(trainer).insert(0, loop)
     trainer.around_run = loop.running
@@ -64,9 +67,9 @@ def fit(trainer: RequestTrainer | None, model: LightningModule, hooks: Hooks) ->
             MethodPatch(model, "configure_callbacks", partial(_own_callbacks, hooks.kind == TRAINING, loop.closing))
         )
         if not is_overridden("configure_optimizers", model, lightning.LightningModule):
-            vars(model)["configure_optimizers"] = partial(optimizers.from_the_record, model, context.run)
+            vars(model)["configure_optimizers"] = partial(optimizers.from_the_record, model, hooks.run)
             stack.callback(vars(model).pop, "configure_optimizers")
-        _train_mode(model, context.run)
+        train_mode(model, hooks.run)
         try:
             trainer.fit(model, data, validation)
         except SystemExit:
@@ -122,7 +125,7 @@ def _own_callbacks(from_scratch: bool, closing: Any, configure_callbacks: Callab
     return [*(callback for callback in kept if not isinstance(callback, callback_types("ProgressBar"))), closing]
 
 
-def _train_mode(model: LightningModule, run: TrainingRun) -> None:
+def train_mode(model: LightningModule, run: TrainingRun) -> None:
     """Lightning leaves modes as it finds them, so put each submodule in the one that it was trained in."""
     evaluated = set(run.eval_mode)
     for name, module in model.named_modules():

@@ -10,14 +10,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from lightning.pytorch import LightningModule
 
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.training.retained import Source
+from lightning_amnesia.weights import parameters_of, weights_hash
 
 if TYPE_CHECKING:
     from lightning_amnesia.unlearning.training.loop import RequestLoop
+
+
+def require_weights(module: LightningModule, expected: str) -> None:
+    if weights_hash(parameters_of(module)) != expected:
+        raise RequestError(
+            "Starting a fit changed the model's weights. Make its setup() and configure_model() leave existing "
+            "layers alone, and use the precision of the training run."
+        )
 
 
 class Hooks(ABC):
@@ -26,9 +35,12 @@ class Hooks(ABC):
     kind: int  # of the recorded steps
     title: str  # of the progress bar
     changes_batches = False  # whether `on_batch` is needed
+    resumes = False  # whether its optimisers go on from the state of the steps before
+    measures = True  # whether it reports the validation loss
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.run = context.run  # the settings that it trains with
         self.steps: float = math.inf  # that it plans to take
         self.admitted: set[int] = set()  # forgotten samples that it trains on nevertheless; their steps keep no update
         self.notices: list[Notice] = []  # for the receipt
@@ -57,6 +69,12 @@ class Hooks(ABC):
     @abstractmethod
     def snapshot_schedule(self, trainer: RequestTrainer) -> SnapshotSchedule:
         """For a store that keeps snapshots."""
+
+    def before_epoch(self, loop: RequestLoop) -> None:  # noqa: B027
+        """Before any other callback's `on_train_epoch_start`."""
+
+    def before_batch(self, loop: RequestLoop, batch_idx: int) -> None:  # noqa: B027
+        """Before the batch is recorded."""
 
     def before_step(self, loop: RequestLoop, step: int) -> None:  # noqa: B027
         """Before the first batch of each optimiser step."""

@@ -24,17 +24,20 @@ from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.patch import MethodPatch
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording import checks
+from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.samples import SampleTracker
-from lightning_amnesia.recording.weights import checksums, load_tensors, parameters_of, tensors_of
+from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.registry import listed
 from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.unlearning.context import Outcome
 from lightning_amnesia.unlearning.training import retained
+from lightning_amnesia.unlearning.training.fitted_start import started_fitted
 from lightning_amnesia.unlearning.training.hooks import Hooks
 from lightning_amnesia.unlearning.training.stand_ins import save_best_stand_in
 from lightning_amnesia.unlearning.training.validation import Validator, open_validator
+from lightning_amnesia.weights import checksums, load_tensors, parameters_of, tensors_of
 
 _MEASUREMENTS = 4  # of the user's ForgettingMetrics during a fit, besides those before and after it
 
@@ -57,6 +60,7 @@ class RequestLoop(Callback):
         self._refusal: AmnesiaError | None = None
         self._result: dict[str, Tensor] = {}
         self._epoch = 0
+        self._from_the_start = hooks.kind == TRAINING and self.context.transaction.manifest.head < 0
         self.validator: Validator | None = None
         self.validation_before = math.nan
 
@@ -95,7 +99,7 @@ class RequestLoop(Callback):
     def _restore_metrics(self) -> None:
         """Hooks may read a metric before this fit has logged it."""
         found = trainers.finished_metrics(self.trainer)
-        for name, value in self.context.run.metrics.items():
+        for name, value in self.hooks.run.metrics.items():
             found.setdefault(name, torch.tensor(value))
 
     def _swap_loaders(self, original: Callable[[], Any]) -> Any:
@@ -103,7 +107,7 @@ class RequestLoop(Callback):
         try:
             combine = namespace_of(self.trainer).utilities.CombinedLoader
             combined = self._combined = given if isinstance(given, combine) else combine(given, "max_size_cycle")
-            self.sources = retained.open_sources(combined, self.context)
+            self.sources = retained.open_sources(combined, self.context.selection)
             return retained.recombine(combined, self.sources, self.hooks.loaders(self.sources, self.trainer))
         except AmnesiaError as error:  # raised here, it would leave Lightning's patches on DataLoader for good
             self._refusal = error
@@ -127,7 +131,7 @@ class RequestLoop(Callback):
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
         checks.refuse([*problems, *checks.problems_of(trainer, pl_module, transaction.manifest.keep)])
         self.validator = open_validator(trainer, context, self.ranks)
-        if self.validator:
+        if self.validator and hooks.measures:
             with hooks.given_weights(pl_module):
                 self.validation_before = self.validator.loss()
         hooks.on_start(self)
@@ -146,11 +150,16 @@ class RequestLoop(Callback):
                 schedule=hooks.snapshot_schedule(self.trainer),
                 kind=hooks.kind,
                 withheld=hooks.admitted,
+                resumes=hooks.resumes,
             )
         hidden = not context.request.progress or self.ranks.rank > 0
         self._bar = tqdm(total=hooks.steps, desc=hooks.title, unit="step", delay=1, disable=hidden)
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.hooks.before_epoch(self)
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.hooks.before_batch(self, batch_idx)
         self._recorder.start_batch(batch, batch_idx) if self._recorder else self._tracker.numbers(batch)
         self._epoch = trainer.current_epoch
         if batch_idx % trainer.accumulate_grad_batches:
@@ -183,6 +192,13 @@ class RequestLoop(Callback):
                 trainers.prepare_batch(self.trainer, batch) for batch in islice(batches, count) if batch is not None
             ]
 
+    def every_retained_batch(self) -> Iterator[Any]:
+        """One pass over all retained samples, whatever the user's sampler would draw, as the loaders give them."""
+        count = max(source.pass_length() or int(self.context.step_sizes["batches"].sum()) for source in self.sources)
+        loaders = [source.whole_pass(count) for source in self.sources]
+        batches = retained.whole_batches(retained.recombine(self._combined, self.sources, loaders))
+        return (batch for batch in batches if batch is not None)
+
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
             self._recorder.before_clipping()
@@ -192,6 +208,8 @@ class RequestLoop(Callback):
     ) -> None:
         if (loss := loss_of(trainer, outputs)) is not None:
             self.losses.append(loss)
+            if self._from_the_start and self.steps == 1 and self.context.run.first_loss is None and loss.isfinite():
+                self.context.run.first_loss = float(loss)
         if self._recorder:
             self._recorder.end_batch()
             if self._recorder.is_full:
@@ -201,12 +219,10 @@ class RequestLoop(Callback):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self.hooks.after_step(self)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.trainer.timeline:  # its max_epochs is the recorded run's
-            trainer.should_stop = True
-
     def before_checkpoint(self, path: Any) -> None:
         """Weights in the middle of a request are never recognised."""
+
+    checkpoint_removed = before_checkpoint
 
     def finish(self) -> None:
         """After the other callbacks' `on_train_end`, and before the module's."""
@@ -214,13 +230,17 @@ class RequestLoop(Callback):
         self.sources[0].confirm()
         if self._recorder:
             self._recorder.old_models.ensure(self._recorder.steps)
-            self._recorder.old_models.finish()
+            self._recorder.finish()
             self._recorder.seal()
         context = self.context
+        if self.hooks.kind == TRAINING and self.steps:
+            note_new_metrics(self.trainer, context.run)
+        if self.hooks.measures and context.run.fitted_start is None:
+            context.run.fitted_start = started_fitted(self.module, context.run, lambda: self.retained_batches(1))
         progress = Progress(context.start.logger_step + self.steps, self.trainer.global_step, self._epoch)
         if context.within_run:
             progress = context.progress._replace(logger_step=progress.logger_step)
-        if self.validator:
+        if self.validator and self.hooks.measures:
             self.hooks.details["validation"] = {"before": self.validation_before, "after": self.validator.loss()}
         notices = [*self.sources[0].notices, *self.hooks.notices]
         self.outcome = Outcome(context.transaction, progress, self.steps, notices, self.hooks.details)

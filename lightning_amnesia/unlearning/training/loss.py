@@ -9,21 +9,15 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_amnesia.frameworks import isolate_rng
-from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, own_attributes, plain_name
+from lightning_amnesia.internals.attributes import keeping_attributes, muted
+from lightning_amnesia.internals.patch import MethodPatch
+from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, plain_name
 from lightning_amnesia.internals.trainers import takes_batch_idx
-from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.unlearning.training.optimizers import hold_still
-
-
-@contextmanager
-def muted(module: LightningModule) -> Iterator[None]:
-    with MethodPatch(module, "log", do_nothing), MethodPatch(module, "log_dict", do_nothing):
-        yield
+from lightning_amnesia.weights import parameters_of
 
 
 @contextmanager
@@ -62,32 +56,6 @@ def fitting_batch_norm(module: LightningModule, run: TrainingRun) -> Iterator[bo
     finally:
         for layer, (training, momentum) in zip(layers, saved, strict=True):
             layer.training, layer.momentum = training, momentum
-
-
-@contextmanager
-def keeping_attributes(module: LightningModule) -> Iterator[None]:
-    """Put back what a step keeps on the module: a carried hidden state, a list of outputs, a metric's counts."""
-    saved = []
-    for part in module.modules():
-        attributes = own_attributes(part)
-        kinds = (list, dict, set, Tensor) if isinstance(part, Metric) else (list, dict, set)
-        mutable = [value for value in attributes.values() if type(value) in kinds]
-        saved.append((part, attributes, [(v, v.clone() if isinstance(v, Tensor) else v.copy()) for v in mutable]))
-    try:
-        yield
-    finally:
-        for part, attributes, contents in saved:
-            for name in own_attributes(part).keys() - attributes.keys():
-                del vars(part)[name]
-            vars(part).update(attributes)
-            for value, content in contents:
-                if isinstance(value, Tensor):
-                    value.copy_(content)
-                elif isinstance(value, list):
-                    value[:] = content
-                else:
-                    value.clear()
-                    value.update(content)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from lightning_amnesia.frameworks import namespace_of
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
 from lightning_amnesia.internals.tensors import report_rates
 from lightning_amnesia.recording.description import kind_of
-from lightning_amnesia.recording.weights import parameters_of
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
+from lightning_amnesia.weights import parameters_of
 
 _TORCH = "torch.optim."
 

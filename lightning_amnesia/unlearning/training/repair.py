@@ -8,36 +8,34 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import parameters_of, weights_hash
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.unlearning.check import has_recovered, recovery_target
+from lightning_amnesia.unlearning.choices import optimizer_count, repair_steps
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.training import optimizers
-from lightning_amnesia.unlearning.training.hooks import Hooks
+from lightning_amnesia.unlearning.training.hooks import Hooks, require_weights
 from lightning_amnesia.unlearning.training.loop import RequestLoop
 from lightning_amnesia.unlearning.training.retained import Source
+from lightning_amnesia.weights import parameters_of
 
 _STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
 
 
 def rate_factor(step: int, steps: int) -> float:
-    return min(1.0, (step + 1) / min(defaults.WARM_UP, 1 + steps / 4), (1 - step / steps) / defaults.DECAY)
-
-
-def _optimizer_count(context: Context) -> int:
-    return max(1, len({optimizer for optimizer, _ in context.transaction.manifest.slots}))
+    return min(1.0, (step + 1) / min(defaults.SHORTEST_REPAIR / 3, 1 + steps / 4), (1 - step / steps) / defaults.DECAY)
 
 
 def timeline_at(context: Context, steps: int) -> Timeline:
     """For a fit of this many steps from the request's weights."""
     run, (_, first, epoch), last = context.run, context.progress, math.inf
-    counted = steps * _optimizer_count(context)  # manual optimisation counts every optimiser's steps
+    each = optimizer_count(context.transaction.manifest)
+    counted = steps * each  # manual optimisation counts every optimiser's steps
     if context.within_run:
         first, last = max(0, first - counted), first - 1
     max_epochs = max(run.epochs, 1) if run.max_epochs is None else run.max_epochs
@@ -46,7 +44,7 @@ def timeline_at(context: Context, steps: int) -> Timeline:
         first,
         max_epochs if max_epochs < 0 else max(max_epochs, epoch + 1),
         run.max_steps if run.max_steps < 0 else max(run.max_steps, first + counted),
-        max(run.estimated_steps, (first + counted) // _optimizer_count(context), 1),
+        max(run.estimated_steps, (first + counted) // each, 1),
         last,
     )
 
@@ -86,12 +84,10 @@ class Repair(Hooks):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         fraction = context.request.repair
-        training = context.plan.training_steps / _optimizer_count(context)
-        self.steps = math.ceil((defaults.REPAIR if fraction is None else fraction) * training - 1e-9)
-        if fraction is None:
-            self.steps = max(self.steps, min(defaults.SHORTEST_REPAIR, int(training)))
+        training = context.plan.training_steps / optimizer_count(context.transaction.manifest)
+        self.steps = repair_steps(training, fraction)
         self._extension = int(defaults.EXTENSION * self.steps) if self.may_extend and fraction is None else 0
-        if self.steps > defaults.SHORTEST_REPAIR:  # rounding must not pass the promised limit
+        if self._extension and self.steps > defaults.SHORTEST_REPAIR:  # rounding must not pass the promised limit
             self._extension = min(
                 self._extension, int((1 + defaults.EXTENSION) * defaults.REPAIR * training) - self.steps
             )
@@ -118,11 +114,8 @@ class Repair(Hooks):
         return [source.loader(batches, *place, self.context.seed + number) for number, source in enumerate(sources)]
 
     def on_start(self, loop: RequestLoop) -> None:
-        if weights_hash(parameters_of(loop.module)) != self.context.start.weights_hash:
-            raise RequestError(
-                "Starting a fit changed the model's weights. Make its setup() and configure_model() leave existing "
-                "layers alone, and repair in the precision of the training run."
-            )
+        require_weights(loop.module, self.context.start.weights_hash)
+        loop.trainer.fit_loop.max_epochs = 1  # Lightning has copied the timeline's
         optimizers.match_the_run(loop.trainer, self.context.run)
         self.rates = optimizers.Rates(loop.trainer, repair_rates(self.context))
         loop.patches += optimizers.hold_still(loop.trainer.lr_scheduler_configs)

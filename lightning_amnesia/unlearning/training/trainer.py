@@ -1,5 +1,6 @@
 """Making a request's Trainer: the recorded run's options and the user's, and none of their side effects."""
 
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -60,6 +61,8 @@ def make_trainer(request: Request, run: TrainingRun, from_scratch: bool, scratch
     if any(isinstance(plugin, lightning.plugins.Precision) for plugin in _as_list(given.get("plugins"))):
         del options["precision"]
     options |= _placement(run, given) | given
+    if not isinstance(options.get("strategy", ""), str):  # a Trainer uses it up, and a request may need several
+        options["strategy"] = copy.copy(options["strategy"])
     options |= _distribution(model, run, options)
     if not from_scratch:
         options = {name: value for name, value in options.items() if name not in _LENGTHS} | {"max_epochs": 1}

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning_utilities import is_overridden
 from torch import Tensor
@@ -110,7 +110,10 @@ def open_validator(trainer: Trainer, context: Context, ranks: Ranks) -> Validato
     """On the request's validation data, or else the DataModule's, the module's or the last Trainer's."""
     request = context.request
     try:
-        loader = _first_loader(_find(trainer, context))
+        owners = trainers.datamodule_of(trainer), request.data
+        loader = first_loader(
+            validation_data(request.validation, owners, context.last_validation, trainer.lightning_module)
+        )
         if loader is not None:
             validator = Validator(trainer, context, loader, ranks)
             validator.choose_step()
@@ -130,23 +133,23 @@ def open_validator(trainer: Trainer, context: Context, ranks: Ranks) -> Validato
     return None
 
 
-def _find(trainer: Trainer, context: Context) -> Any:
-    given, module, running = context.request.validation, trainer.lightning_module, trainers.datamodule_of(trainer)
+def validation_data(given: Any, owners: Iterable[Any], last: Any, module: LightningModule) -> Any:
+    """`given`, or else that of a DataModule among `owners`, the `last` Trainer's, or the module's own."""
     if given is not None and not is_datamodule(given):
         return given
     lightning = namespace_of(module)
-    for owner in (given, running, context.request.data):
+    for owner in (given, *owners):
         if is_datamodule(owner) and is_overridden("val_dataloader", owner, lightning.LightningDataModule):
             if owner.trainer is None:  # no Trainer has set it up yet
                 owner.prepare_data()
                 owner.setup("fit")
             return owner.val_dataloader()
-    if context.last_validation is not None:
-        return context.last_validation
+    if last is not None:
+        return last
     return module.val_dataloader() if is_overridden("val_dataloader", module, lightning.LightningModule) else None
 
 
-def _first_loader(found: Any) -> Any:
+def first_loader(found: Any) -> Any:
     parts = getattr(found, "flattened", None) or (list(found.values()) if isinstance(found, dict) else found)
     if isinstance(parts, (list, tuple)) and all(isinstance(part, DataLoader) for part in parts):
         return parts[0] if parts else None

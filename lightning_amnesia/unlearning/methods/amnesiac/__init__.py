@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from lightning_amnesia.internals.request_trainer import RequestTrainer
     from lightning_amnesia.store.manifest import Manifest
     from lightning_amnesia.unlearning.context import Context, Outcome
+    from lightning_amnesia.unlearning.plan import Plan
     from lightning_amnesia.unlearning.request import Request
 
 
 class Amnesiac(Method):
     name = "amnesiac"
+    description = "The data's recorded contribution was subtracted, and the model was repaired without it"
     options = ("repair", "strength", "fade")
     subtracts = True
 
@@ -23,6 +25,9 @@ class Amnesiac(Method):
         super().check(request)
         if request.strength == 0:
             raise RequestError("strength=0 would erase the samples' rows and subtract nothing. Use method='finetune'.")
+
+    def require(self, plan: Plan, request: Request | None) -> None:
+        plan.require_subtraction()
 
     def trains(self, request: Request, manifest: Manifest) -> bool:
         """Gradients are recomputed inside a Trainer even without a repair."""
@@ -32,10 +37,9 @@ class Amnesiac(Method):
         from lightning_amnesia.unlearning.methods.amnesiac.repair import subtract
 
         plan = context.plan
-        plan.require_subtraction()
         outcome = subtract(context, trainer)
         notices = plan.subtraction_notices
-        if plan.recommended != self.name and all(notice.code != "low-coverage" for notice in notices):
+        if plan.too_large and all(notice.code != "low-coverage" for notice in notices):
             notices = [*notices, Notice("retrain-advised", plan.advice)]
         outcome.notices[:0] = notices
         outcome.details |= {"steps": plan.steps, "batch_mates": plan.batch_mates}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia import defaults
-from lightning_amnesia.recording.weights import load_tensors, parameters_of
 from lightning_amnesia.unlearning.training.loop import RequestLoop
 from lightning_amnesia.unlearning.training.loss import fitting_batch_norm, keeping_tensors, probe_loss
+from lightning_amnesia.weights import load_tensors, parameters_of
 
 _DEPTHS = 4  # that are tried, in equal steps up to the deepest
 _BATCHES = 8  # for each loss; the same ones every time, so that their noise cancels

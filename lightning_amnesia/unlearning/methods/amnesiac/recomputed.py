@@ -13,10 +13,11 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.trainers import prepare_batch
-from lightning_amnesia.recording.weights import load_tensors, parameters_of
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.registry import listed
@@ -24,16 +25,13 @@ from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.methods.amnesiac.sources import OldModelVisitor
 from lightning_amnesia.unlearning.training.loss import (
     fitting_batch_norm,
-    keeping_attributes,
-    muted,
     training_loss,
     without_steps,
 )
 from lightning_amnesia.unlearning.training.retained import Source
+from lightning_amnesia.weights import load_tensors, parameters_of
 
-_FLOOR = 0.01  # of the gradient's own square, added to Adam's second moment: keeps an update finite where that is tiny
-_DAMPING = 0.8  # a power below 1, because a batch's gradient grows faster than that of one sample in it
-_WORN = 0.5
+_WORN = 0.5  # the damping at which the receipt warns
 _VANISHED = 1e-30  # float32 holds no smaller sums
 
 
@@ -72,7 +70,8 @@ class RecomputedUpdates:
                 self._load(state)
                 self._damping = 1.0
                 if snapshot.gradient and before + after:
-                    self._damping = min(1.0, snapshot.gradient / (self._settle() or snapshot.gradient)) ** _DAMPING
+                    growth = (self._settle() or snapshot.gradient) / snapshot.gradient
+                    self._damping = max(1.0, growth) ** -defaults.DAMPING
                     self._worn |= self._damping < _WORN
                 elif snapshot.gradient is None and self.context.request.commit and (self._total or before):
                     snapshot.gradient = self._settle()
@@ -151,7 +150,7 @@ class RecomputedUpdates:
                         continue
                     update = gradient.to_dense().float().reshape(-1)
                     if slot in state.denominators:
-                        own = update * (_FLOOR**0.5 * count / size**0.5 / float(np.mean(sizes)))
+                        own = update * (defaults.FLOOR**0.5 * count / size**0.5 / float(np.mean(sizes)))
                         update = update / torch.hypot(state.denominators[slot].to(own), own, out=own)
                     if name not in self._total:
                         self._total[name] = torch.zeros(gradient.shape, dtype=torch.float32, device=update.device)
@@ -172,8 +171,7 @@ class RecomputedUpdates:
         except Exception:
             if not self.context.fixed_batches:
                 raise
-            step = self.context.step_sizes[-1]
-            self._full_size = int(step["samples"] // step["batches"]) // (self.context.run.processes or 1)
+            self._full_size = self.context.batch_size
             return False
         return abs(losses[1]) > 1.5 * abs(losses[0])
 

@@ -11,8 +11,9 @@ from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.unlearning.context import Context, Outcome
+from lightning_amnesia.unlearning.methods.amnesiac.old_models import source_for
+from lightning_amnesia.unlearning.methods.amnesiac.own_rows import OwnRows, find_own_rows, not_reset, tables_of
 from lightning_amnesia.unlearning.methods.amnesiac.pull import PullProbe
-from lightning_amnesia.unlearning.methods.amnesiac.recomputed import RecomputedUpdates
 from lightning_amnesia.unlearning.methods.amnesiac.sources import StoredUpdates
 from lightning_amnesia.unlearning.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.unlearning.training.fit import fit, validating
@@ -36,12 +37,14 @@ def subtract(context: Context, trainer: RequestTrainer | None) -> Outcome:
     model = context.request.model
     if trainer:
         return fit(trainer, model, SubtractingRepair(context))
-    subtraction = Subtraction(context, model, StoredUpdates(context))
+    subtraction = Subtraction(context, model, StoredUpdates(context), OwnRows())
+    tables = tables_of(model, context)
+    notices = [_NO_REPAIR, *[not_reset(tables, "finding them takes the data and a repair.")] * bool(tables)]
     details = {"strength": subtraction.strength, "strength_reason": subtraction.reason}
     with validating(context) as figures:
         subtraction.all_at_once()
         reset_followers(model, context.run)
-    return Outcome(context.transaction, context.progress, 0, [_NO_REPAIR], details | {"validation": figures or None})
+    return Outcome(context.transaction, context.progress, 0, notices, details | {"validation": figures or None})
 
 
 class SubtractingRepair(Repair):
@@ -52,9 +55,8 @@ class SubtractingRepair(Repair):
     def on_start(self, loop: RequestLoop) -> None:
         super().on_start(loop)
         context = self.context
-        recomputed = context.transaction.manifest.keep == "snapshots"
-        source = RecomputedUpdates(loop.module, context, loop.sources[0]) if recomputed else StoredUpdates(context)
-        subtraction = self._subtraction = Subtraction(context, loop.module, source, loop.ranks.rank)
+        own = find_own_rows(loop)
+        subtraction = self._subtraction = Subtraction(context, loop.module, source_for(loop), own, loop.ranks.rank)
         self.notices += subtraction.notices
         self._turns = max(1, round(defaults.SPREAD * self.steps))
         self._subtracted = 0  # turns
@@ -91,6 +93,7 @@ class SubtractingRepair(Repair):
             name: flat.view(parameters[name].shape).to(parameters[name].device) for name, flat in pulled.items()
         }
         subtraction.amounts, subtraction.anchor = {}, {}
+        subtraction.own.reset(parameters)
 
     def before_step(self, loop: RequestLoop, step: int) -> None:
         super().before_step(loop, step)
@@ -131,6 +134,7 @@ class SubtractingRepair(Repair):
             )
         if subtraction.auto_strength:
             self._refuse_a_wreck(loop)
+        subtraction.own.reset(subtraction.parameters)  # again, after the repair's weight decay
         super().on_end(loop)
         if done < 1:
             self._reasons[0] = "as much as the repair could keep up with"
@@ -141,7 +145,7 @@ class SubtractingRepair(Repair):
             )
             self.notices.append(Notice("partly-subtracted", text))
         found: dict[str, Any] = {"strength": subtraction.strength * done, "fade": round(self._depth, 2)}
-        self.details |= found | {"strength_reason": "; ".join(self._reasons)}
+        self.details |= found | {"strength_reason": "; ".join(self._reasons), "reset_rows": len(subtraction.own)}
 
     def _refuse_a_wreck(self, loop: RequestLoop) -> None:
         """A commit cannot be undone, so our own strength must not commit a model that is worse than an untrained one.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 class Relabel(Method):
     name = "relabel"
+    description = "The model was trained on with wrong labels for the data"
     options = ("repair", "copies", "predict")
     blocks_subtraction = True
 

@@ -14,12 +14,12 @@ from lightning_amnesia.frameworks import evaluating
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.store.registry import listed
 from lightning_amnesia.unlearning.context import Context
+from lightning_amnesia.unlearning.methods.amnesiac.old_models import ScrubbingRepair
 from lightning_amnesia.unlearning.training.loop import RequestLoop
-from lightning_amnesia.unlearning.training.repair import Repair
 from lightning_amnesia.unlearning.training.retained import Source
 
 
-class Relabelling(Repair):
+class Relabelling(ScrubbingRepair):
     """Gives a sample another wrong label at each visit. The user's batch is copied, never changed."""
 
     title = "Relabelling"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.unlearning.methods.base import Method
+from lightning_amnesia.unlearning.methods.base import Method, stored_updates
 
 if TYPE_CHECKING:
     from lightning_amnesia.internals.request_trainer import RequestTrainer
@@ -19,17 +19,29 @@ if TYPE_CHECKING:
 
 class Retrain(Method):
     name = "retrain"
+    description = "The model was trained again from the start, without the data"
     options = ("model_factory",)
-    from_scratch = True
+    from_scratch = exact = True
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if not callable(request.model_factory):
-            raise RequestError("method='retrain' needs model_factory=..., a function that makes the untrained model.")
+        if request.model_factory is not None and not callable(request.model_factory):
+            raise RequestError("model_factory must be a function that makes the untrained model.")
+
+    def require(self, plan: Plan, request: Request | None) -> None:
+        if request and request.model_factory is None and not plan.can_restart:
+            raise RequestError(
+                "This store has no restore point from before its first step, so method='retrain' needs "
+                "model_factory=..., a function that makes the untrained model."
+            )
+
+    def adds_to(self, earlier: Method) -> bool:
+        """It may follow a rewind, which repeats choices that were made with the samples."""
+        return earlier != self
 
     def erases(self, store: DeltaStore, plan: Plan) -> np.ndarray:
         """Everything: no old update has anything to do with the new weights."""
-        return np.setdiff1d(store.index.updates(np.arange(store.manifest.steps))["serial"], store.manifest.erased)
+        return stored_updates(store)
 
     def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
         from lightning_amnesia.unlearning.methods.retrain.restart import retrain

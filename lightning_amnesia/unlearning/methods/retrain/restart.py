@@ -1,4 +1,4 @@
-"""The recorded recipe once more, on a model from the user's factory."""
+"""The recorded recipe once more, from the first restore point or on a model from the user's factory."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -6,59 +6,41 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording.description import kind_of
 from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.weights import borrowing, load_tensors, parameters_of, tensors_of, weights_hash
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.registry import listed
 from lightning_amnesia.unlearning.context import Context, Outcome
+from lightning_amnesia.unlearning.methods.restoring import restore
+from lightning_amnesia.unlearning.methods.retrain.factory import check_new, check_shapes
+from lightning_amnesia.unlearning.route import unrestorable
 from lightning_amnesia.unlearning.training import optimizers
 from lightning_amnesia.unlearning.training.fit import fit
 from lightning_amnesia.unlearning.training.hooks import Hooks
 from lightning_amnesia.unlearning.training.loop import RequestLoop
 from lightning_amnesia.unlearning.training.retained import Source
+from lightning_amnesia.weights import borrowing, load_tensors, parameters_of, tensors_of
 
 
 def retrain(context: Context, trainer: RequestTrainer | None) -> Outcome:
-    model, transaction = context.request.model, context.transaction
-    assert context.request.model_factory
-    new = context.request.model_factory()
-    _check_new(context, new)
-    transaction.manifest.head, transaction.manifest.snapshots = -1, []
-    transaction.altered = transaction.averaged = False
+    request, point = context.request, context.plan.route.first_point
+    if request.model_factory is None:
+        assert point
+        notices = unrestorable(context.transaction.manifest, point) + restore(context, point)
+        outcome = fit(trainer, request.model, Restart(context))
+        outcome.notices[:0] = notices
+        return outcome
+    new = request.model_factory()
+    check_new(context, new)
+    context.transaction.go_back_to(None)
     outcome = fit(trainer, new, Restart(context))
-    _check_shapes(model, new, complete=True)
-    load_tensors(model, tensors_of(new))
+    check_shapes(request.model, new, complete=True)
+    load_tensors(request.model, tensors_of(new))
     return outcome
-
-
-def _check_new(context: Context, new: LightningModule) -> None:
-    model = context.request.model
-    if not isinstance(new, namespace_of(model).LightningModule):
-        raise RequestError(f"model_factory returned a {type(new).__name__}. It must make the recorded LightningModule.")
-    given = {tensor.data_ptr() for tensor in parameters_of(model).values() if tensor.requires_grad}
-    if given & {tensor.data_ptr() for tensor in parameters_of(new).values()}:
-        raise RequestError("model_factory returned the trained model or parts of it. It must make a new one.")
-    if context.transaction.manifest.find_weights(weights_hash(parameters_of(new))):
-        raise RequestError("model_factory returned trained weights. It must make the model as it was before training.")
-    _check_shapes(model, new, complete=False)
-
-
-def _check_shapes(model: LightningModule, new: LightningModule, complete: bool) -> None:
-    """Lazy modules, and layers that `setup` makes, are only complete after training."""
-    expected, found = ({name: t.shape for name, t in tensors_of(either).items()} for either in (model, new))
-    if differing := [
-        name for name in (expected | found if complete else found) if expected.get(name) != found.get(name)
-    ]:
-        raise RequestError(
-            f"model_factory made a model of another shape: {differing[0]} differs. It must make the one that "
-            "was recorded."
-        )
 
 
 class Restart(Hooks):
@@ -71,6 +53,8 @@ class Restart(Hooks):
         if not {"max_epochs", "max_steps"} & self.context.request.trainer_kwargs.keys():
             trainer.fit_loop.max_epochs = max(1, self.context.run.epochs)
             trainer.fit_loop.epoch_loop.max_steps = self.context.plan.training_steps
+            self.notices += self.context.plan.retraining_doubts
+            trainer.steered_by = ["EarlyStopping"] * bool(self.context.plan.retraining_doubts)
 
     def given_weights(self, module: LightningModule) -> AbstractContextManager[None]:
         return borrowing(module, self.context.original)

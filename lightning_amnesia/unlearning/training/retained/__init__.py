@@ -12,7 +12,7 @@ from lightning_amnesia.internals.loader_hook import why_opaque
 from lightning_amnesia.recording import datasets, probes
 from lightning_amnesia.recording.samples import NOT_CHECKED, SampleIds, check_unique
 from lightning_amnesia.store.transaction import Transaction
-from lightning_amnesia.unlearning.context import Context
+from lightning_amnesia.unlearning.context import Selection
 from lightning_amnesia.unlearning.training.retained.indexed import Indexed
 from lightning_amnesia.unlearning.training.retained.source import Source
 from lightning_amnesia.unlearning.training.retained.stream import Stream
@@ -47,12 +47,12 @@ def recombine(combined: Any, sources: list[Source], loaders: list[Any]) -> Any:
     return combined
 
 
-def open_sources(combined: Any, context: Context) -> list[Source]:
+def open_sources(combined: Any, selection: Selection) -> list[Source]:
     """One source per loader of a CombinedLoader. Refuses data whose samples we cannot name with certainty."""
-    loaders, ids, transaction, excluded = combined.flattened, context.request.ids, context.transaction, context.excluded
+    loaders, ids, transaction, excluded = combined.flattened, selection.ids, selection.transaction, selection.excluded
     if ids.ids_from_batch is not None:
         whole = loaders[0] if combined.iterables is loaders[0] else _WholeBatches(combined)
-        return [Stream(whole, ids.ids_from_batch, transaction.registry, excluded, context.fixed_batches)]
+        return [Stream(whole, ids.ids_from_batch, selection)]
     if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
         raise RequestError(f"Cannot see into `data`: {opaque[0]}. Pass the training DataLoader, or ids_from_batch=...")
     positions = datasets.Positions(loaders)
@@ -74,10 +74,7 @@ def open_sources(combined: Any, context: Context) -> list[Source]:
         numbers = np.arange(positions.size)
     by_loader = [numbers[known] for known in positions.maps]
     checked = _check_samples(loaders, by_loader, positions.size, ids, transaction, excluded)
-    sources: list[Source] = [
-        Indexed(*pair, excluded, context.untrained, context.fixed_batches)
-        for pair in zip(loaders, by_loader, strict=True)
-    ]
+    sources: list[Source] = [Indexed(*pair, selection) for pair in zip(loaders, by_loader, strict=True)]
     sources[0].notices += [] if checked else [_UNCHECKED]
     return sources
 

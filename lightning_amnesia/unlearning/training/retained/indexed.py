@@ -6,12 +6,21 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.trainers import wrapped_sampler
 from lightning_amnesia.recording import datasets
-from lightning_amnesia.unlearning.training.retained.source import NOTHING_LEFT, Epochs, Source, filled
+from lightning_amnesia.unlearning.context import Selection
+from lightning_amnesia.unlearning.training.retained.source import (
+    NOTHING_LEFT,
+    STRANGERS,
+    Epochs,
+    Source,
+    draws_lists,
+    filled,
+    loader_like,
+)
 
 _COPIES = 4
 _MOST_OF_A_BATCH = 0.25
@@ -23,13 +32,15 @@ def copies_for(samples: int, drawn: int, dataset: int) -> int:
 
 
 class Indexed(Source):
-    def __init__(
-        self, loader: Any, numbers: np.ndarray, excluded: set[int], untrained: np.ndarray, fixed: bool
-    ) -> None:
-        super().__init__(loader, fixed)
+    def __init__(self, loader: Any, numbers: np.ndarray, selection: Selection) -> None:
+        super().__init__(loader, selection.fixed_batches)
         self.numbers = numbers  # by the loader's own index
-        self.allowed = ~np.isin(numbers, list(excluded))
-        trained = self.allowed & ~np.isin(numbers, untrained)  # a split that is drawn anew holds validation samples
+        self.allowed = ~np.isin(numbers, list(selection.excluded))
+        if selection.vouched is not None:
+            strangers = self.allowed & ~np.isin(numbers, selection.vouched.nonzero()[0])
+            self.allowed &= ~strangers
+            self.notices += [STRANGERS] * bool(strangers.any())
+        trained = self.allowed & ~np.isin(numbers, selection.untrained)  # a split drawn anew holds validation samples
         self.allowed = trained if trained.any() else self.allowed
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
         self._index_of: dict[int, int] = {}
@@ -98,31 +109,38 @@ class Indexed(Source):
             draws = self.draws(count * world, seed + 1000 * number)
             return (self._with_guests(draws, seed) if self._guests else draws)[rank::world]
 
-        draws = Epochs(epoch, count)
-        original = self.original
-        shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
-        options = {name: getattr(original, name) for name in shared}
-        options |= (
-            {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
-        )
-        loader = DataLoader(original.dataset, **options)
-        vars(loader)["batch_size"] = original.batch_size  # for hooks that read it; the iterator does not
-        return loader
+        return loader_like(self.original, Epochs(epoch, count))
+
+    def _size(self) -> int:
+        return self.batch_size or getattr(self.original.sampler, "batch_size", 1)
+
+    def pass_length(self) -> int:
+        return math.ceil(self.allowed.sum() / self._size())
+
+    def whole_pass(self, batches: int) -> Any:
+        indices = np.resize(np.flatnonzero(self.allowed), (batches, self._size()))
+        return loader_like(self.original, (indices if draws_lists(self.original) else indices[:, 0]).tolist())
+
+    def present(self) -> np.ndarray:
+        return self.numbers
+
+    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+        places = np.flatnonzero(np.isin(self.numbers, numbers))
+        return dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
 
     def _epoch_length(self) -> float:
         return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        places = np.flatnonzero(np.isin(self.numbers, numbers))
-        self._index_of = dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
-        return np.setdiff1d(numbers, self.numbers[places])
+        self._index_of = self.keys_of(numbers)
+        return np.setdiff1d(numbers, list(self._index_of))
 
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
         loader, indices = self.original, [self._index_of[number] for number in numbers]
         if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
             yield from ((1, datasets.fetch_batch(loader, index)) for index in indices)
             return
-        size = self.batch_size or getattr(loader.sampler, "batch_size", 1)
+        size = self._size()
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
             yield len(part), datasets.fetch_batch(loader, part)

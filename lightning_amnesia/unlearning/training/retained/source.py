@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice
 
 NOTHING_LEFT = "No training sample is left once the forgotten ones are out. Pass data with others, or repair=0."
+STRANGERS = Notice(
+    "unlabelled",
+    "`data` has samples that are new to the store. They could belong to a forgotten group, so they were left out.",
+)
 
 
 class Source(ABC):
@@ -27,6 +32,22 @@ class Source(ABC):
     @abstractmethod
     def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
         """This rank's loader of retained samples: `batches` batches of them, or with None an epoch."""
+
+    @abstractmethod
+    def pass_length(self) -> int | None:
+        """The batches that hold every retained sample, if that is known."""
+
+    @abstractmethod
+    def whole_pass(self, batches: int) -> Any:
+        """A loader of at most this many batches, that goes through the retained samples in order."""
+
+    @abstractmethod
+    def present(self) -> np.ndarray:
+        """The samples that the data is known to hold."""
+
+    @abstractmethod
+    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+        """The dataset's index of each of these samples, as far as it still has them. Raises if it has no indices."""
 
     @abstractmethod
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
@@ -44,6 +65,21 @@ class Source(ABC):
         """A batch of one gathered sample, with the very same values each time if such a batch can be made."""
         copies = select_samples(next(self.batches_of([number]))[1], [0] * times, 1)
         return next(self.batches_of([number] * times))[1] if copies is None else copies
+
+
+def loader_like(original: DataLoader, draws: Any) -> DataLoader:
+    """The user's loader with our draws: lists of indices, or single ones if it makes no batches itself."""
+    shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+    options = {name: getattr(original, name) for name in shared}
+    options |= {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
+    loader = DataLoader(original.dataset, **options)
+    vars(loader)["batch_size"] = original.batch_size  # for hooks that read it; the iterator does not
+    return loader
+
+
+def draws_lists(loader: DataLoader) -> bool:
+    """Whether it makes a batch from a list of indices, and not from one."""
+    return loader.batch_sampler is not None or isinstance(next(iter(loader.sampler), None), (list, np.ndarray, Tensor))
 
 
 def filled(kept: list[int], places: Iterable[bool]) -> list[int]:

@@ -1,0 +1,84 @@
+"""Train week by week, and forget a recent customer exactly: python -m examples.weekly
+
+Each of twelve weeks brings new, made-up customers, and the model trains on those.
+"""
+
+import argparse
+import copy
+import statistics
+import tempfile
+import time
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from examples.classifier import QUIET, Classifier, accuracy, quieten
+from examples.datasets import Rows, batches
+from lightning_amnesia import AmnesiacCallback, Unlearner
+
+WEEKS, CUSTOMERS, ROWS = 12, 400, 8  # customers a week, and rows a customer
+WEEK = CUSTOMERS * ROWS
+
+
+def customers(count):
+    x = torch.randn(count, 32)
+    risk = 1.5 * x[:, 0] * x[:, 1] + 2 * x[:, 2:6].mean(1) + x[:, 6].abs() - x[:, 7].relu() - 0.5
+    return Rows(x, torch.bernoulli((2 * risk).sigmoid()).long())
+
+
+def train(data, seed, without=(), callbacks=list):
+    torch.manual_seed(seed)
+    hidden = [(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1)) for width in (32, 256)]
+    model = Classifier(nn.Sequential(*hidden[0], *hidden[1], nn.Linear(256, 2)))
+    for week in range(WEEKS):
+        rows = [row for row in range(week * WEEK, (week + 1) * WEEK) if row not in without]
+        L.Trainer(max_epochs=4, callbacks=callbacks(), devices=1, **QUIET).fit(
+            model, batches(Subset(data, rows), 64, True)
+        )
+    return model
+
+
+def timed(work):
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=3, choices=range(1, 21), metavar="N", help="of retraining")
+    parser.add_argument("--curve", action="store_true", help="also time a trial rewind for each week")
+    args = parser.parse_args()
+    quieten()
+    torch.manual_seed(0)
+    data, test = customers(WEEKS * WEEK), customers(20_000).tensors
+    names, everything = [f"customer-{row // ROWS}" for row in range(len(data))], batches(data)
+    own = range(10 * WEEK, 10 * WEEK + ROWS)
+    with tempfile.TemporaryDirectory() as store:
+        model = train(data, 0, callbacks=lambda: [AmnesiacCallback(store, groups=names, keep="snapshots")])
+        runs = [timed(lambda seed=seed: train(data, seed, own)) for seed in range(1, args.seeds + 1)]
+        retraining, unlearner = statistics.median(seconds for _, seconds in runs), Unlearner(store)
+        for week in range(WEEKS) if args.curve else ():
+            options = {"groups": names[week * WEEK], "method": "rewind"}
+            trial = copy.deepcopy(model)
+            receipt = unlearner.unlearn(trial, data=everything, commit=False, progress=False, **options)
+            steps, share = unlearner.plan(**options).rewind_share, receipt.seconds / retraining
+            print(
+                f"Week {week + 1:2}: {steps:4.0%} of the steps, {share:4.0%} of the time, "
+                f"accuracy {accuracy(trial, *test):.1%}"
+            )
+        print(unlearner.plan(groups=names[own[0]]))
+        receipt, seconds = timed(
+            lambda: unlearner.unlearn(model, groups=names[own[0]], data=everything, method="rewind")
+        )
+    print(receipt)
+    print(f"The rewind took {seconds:.1f} s: {seconds / retraining:.0%} of a retraining's {retraining:.1f} s.")
+    print(
+        f"Test accuracy: rewound {accuracy(model, *test):.1%}, retrained",
+        *(f"{accuracy(m, *test):.1%}" for m, _ in runs),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Zeroing some rows of embedding tables in every stored update.
+
+Momentum and weight decay carry a row's values into steps that never looked it up.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lightning_amnesia.store import disk
+from lightning_amnesia.store.format import BLOCK, BLOCK_BYTES, blocks
+from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.manifest import Manifest, Segment
+
+_ZERO = {"int8": 0, "int4": 8}  # a byte whose values are zero
+
+
+class Blanker:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self._places = [_places(manifest, layout, manifest.blanking) for layout in manifest.layouts]
+        self._erased = set(manifest.erased)
+
+    def checksum(self, serial: int, segment: int, row: int, before: int) -> int:
+        """That of an update, once it is blanked."""
+        found = self.manifest.segments[segment]
+        if serial in self._erased or not len(self._places[found.layout]):
+            return before
+        return disk.checksum(self._blanked(found, row, before)[1])
+
+    def finish(self) -> None:
+        """It can be cut short and repeated."""
+        rows: dict[int, list[int]] = {}
+        for chunk in Index(self.folder, self.manifest):
+            for serial, number, row, _ in chunk.updates.tolist():
+                if serial not in self._erased and len(self._places[self.manifest.segments[number].layout]):
+                    rows.setdefault(number, []).append(row)
+        for number, places in rows.items():
+            segment = self.manifest.segments[number]
+            disk.overwrite(self.folder / segment.name, self._changes(segment, places))
+
+    def _changes(self, segment: Segment, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        for row in rows:
+            old, new = self._blanked(segment, row, None)
+            if len(changed := np.flatnonzero(old != new)):
+                yield segment.offset(row) + int(changed[0]), new[changed[0] : changed[-1] + 1]
+
+    def _blanked(self, segment: Segment, row: int, checksum: int | None) -> tuple[np.ndarray, np.ndarray]:
+        span = segment.offset(row), segment.update_bytes
+        old = np.frombuffer(disk.read_span(self.folder / segment.name, segment.size, *span, checksum), "u1")
+        new, places, codec = old.copy(), self._places[segment.layout], self.manifest.codec
+        if codec == "float32":
+            new.view("<f4")[places] = 0
+            return old, new
+        count = len(new) // BLOCK_BYTES[codec]
+        scales, codes = new[: 4 * count].view("<f4"), new[4 * count :].reshape(count, -1)
+        block, place = np.divmod(places, BLOCK)
+        if codec == "int8":
+            codes[block, place] = 0
+        else:
+            high = place < BLOCK // 2
+            codes[block[high], place[high]] &= 0x0F
+            low = block[~high], place[~high] - BLOCK // 2
+            codes[low] = codes[low] & 0xF0 | _ZERO[codec]
+        touched = np.unique(block)
+        scales[touched[(codes[touched] == _ZERO[codec]).all(1)]] = 0
+        return old, new
+
+
+def _places(manifest: Manifest, layout: list[list[int]], rows: Mapping[str, Sequence[int]]) -> np.ndarray:
+    """Where the rows' values stand among an update's."""
+    found, first = [np.arange(0)], 0
+    for slot, start, count in layout:
+        name = manifest.slots[slot][1]
+        if name in rows:
+            width = math.prod(manifest.parameters[name][1:])
+            values = (np.array(rows[name])[:, None] * width + np.arange(width)).ravel() - start
+            found.append(first + values[(values >= 0) & (values < count)])
+        first += blocks(count) * BLOCK
+    return np.concatenate(found)

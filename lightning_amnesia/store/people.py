@@ -1,0 +1,25 @@
+"""Who must stay out of training, and what the ledger holds about them."""
+
+from pathlib import Path
+
+from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.store.receipt import read_chain
+from lightning_amnesia.store.registry import Id, SampleRegistry
+
+
+def forgotten_groups(folder: Path, manifest: Manifest) -> list[Id]:
+    """Those that a request named, or that were recorded as absent, and that have not been readmitted since."""
+    groups = [request.groups or [] for request in manifest.requests]
+    if any(request.groups is None for request in manifest.requests):
+        groups = [receipt.groups for receipt in read_chain(folder, manifest)]
+    events = [(number, True, labels) for number, labels in enumerate(groups, 1)]
+    events += [(entry.request, entry.kind == "absent", entry.groups) for entry in manifest.entries]
+    barred = {label: bars for _, bars, labels in sorted(events, key=lambda event: event[0]) for label in labels}
+    return [label for label, bars in barred.items() if bars]
+
+
+def barred_samples(folder: Path, manifest: Manifest, registry: SampleRegistry) -> set[int]:
+    """The samples of every request, and any that have come under a forgotten group's label since."""
+    absent = [key for entry in manifest.entries for key in entry.samples if key in registry]
+    later = (registry.groups.get(label, set()) for label in forgotten_groups(folder, manifest))
+    return manifest.forgotten().union(registry.numbers(absent).tolist(), *later)

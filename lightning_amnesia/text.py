@@ -1,0 +1,22 @@
+"""Text for people. What users gave us, such as a path or a note, must not be able to pose as a line of ours."""
+
+from collections.abc import Iterable
+from datetime import datetime, timezone
+
+
+def printable(text: object) -> str:
+    """Control characters and line breaks become their escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def table(title: str, rows: Iterable[tuple[str, object]]) -> str:
+    """Rows without a value are left out."""
+    return "\n".join([printable(title), *(f"  {name:16}{printable(value)}" for name, value in rows if value)])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -1,0 +1,41 @@
+"""Putting a restore point's tensors back into the model."""
+
+from torch import Tensor
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
+from lightning_amnesia.store import restore_points
+from lightning_amnesia.store.manifest import RestorePoint
+from lightning_amnesia.store.registry import listed
+from lightning_amnesia.unlearning.context import Context
+from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
+
+
+def tensors_at(context: Context, point: RestorePoint) -> dict[str, Tensor]:
+    """A parameter that only began to train later stood at its first value."""
+    transaction, found = context.transaction, dict[str, Tensor]()
+    for file in (*reversed(transaction.manifest.first_values), point):
+        if file is point or not set(file.parameters) <= set(point.parameters):
+            found |= restore_points.read(transaction.folder, file).tensors
+    return found
+
+
+def restore(context: Context, point: RestorePoint) -> list[Notice]:
+    """Make the point the model's weights and the store's head. The notices name what could not be put back."""
+    model, values = context.request.model, tensors_at(context, point)
+    load_tensors(model, values)
+    parameters = parameters_of(model)
+    followers = context.run.self_updated.items()
+    load_tensors(model, {name: parameters[leader] for name, leader in followers if leader and name not in values})
+    lost = {name for name, now in buffers_of(model).items() if name not in values or values[name].shape != now.shape}
+    for prefix, layer in model.named_modules():
+        own = {plain_name(name) for name, _ in layer.named_buffers(prefix, recurse=False)}
+        if is_batch_norm(layer) and own & lost:  # it was lazy
+            layer.reset_running_stats()  # type: ignore[operator]
+            lost -= own
+    context.transaction.go_back_to(point)
+    text = (
+        f"The buffers {listed(sorted(lost))} were made or resized after the restore point, so they may still hold the "
+        "samples. method='retrain' with a model_factory renews them."
+    )
+    return [Notice("not-exact", text)] if lost else []
