@@ -2,13 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check test-oldest
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+gpu-check: $(VENV)/installed-gpu
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
+	$(BIN)/python -m pytest -q tests/test_cuda.py
+	$(BIN)/python -m examples.benchmarks.overhead --accelerator cuda --parts resnet small sparse
+
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(PYTHON) tests/oldest.py > $(VENV)-oldest/constraints.txt
+	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/constraints.txt --editable ".[dev]"
+	$(VENV)-oldest/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

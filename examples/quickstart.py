@@ -1,9 +1,9 @@
-"""Train on digits, forget a few samples, and compare with a model that never saw them.
+"""Train on digits, forget one made-up person by name, and compare with a model that never saw them.
 
     python examples/quickstart.py                    # scikit-learn's digits: no download
     python examples/quickstart.py --data mnist.npz   # x_train, y_train, x_test, y_test as uint8
 
-The samples to forget are given wrong labels. A model can only get those "right" by memorising them, which makes
+That person's ten images are given wrong labels. A model can only get those "right" by memorising them, which makes
 forgetting plain to see.
 """
 
@@ -43,7 +43,8 @@ class Digits(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-3)
 
 
-def load(file: str | None) -> tuple[TensorDataset, TensorDataset]:
+def load(file: str | None) -> tuple[TensorDataset, TensorDataset, TensorDataset]:
+    """For training, validation and testing."""
     if file:
         arrays = np.load(file)
         parts = [(arrays[f"x_{part}"] / 255, arrays[f"y_{part}"]) for part in ("train", "test")]
@@ -53,7 +54,8 @@ def load(file: str | None) -> tuple[TensorDataset, TensorDataset]:
         images, labels = load_digits(return_X_y=True)
         parts = [(images[:1400] / 16, labels[:1400]), (images[1400:] / 16, labels[1400:])]
     train, test = (TensorDataset(torch.tensor(x).flatten(1).float(), torch.tensor(y).long()) for x, y in parts)
-    return train, test
+    cut = len(test) // 3
+    return train, TensorDataset(*test[:cut]), TensorDataset(*test[cut:])
 
 
 def main() -> None:
@@ -67,10 +69,11 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
 
-    train, test = load(args.data)
+    train, validation, test = load(args.data)
     inputs, labels = train.tensors
     forget = torch.randperm(len(train))[:10].tolist()
     labels[forget] = (labels[forget] + torch.randint(1, 10, (10,))) % 10
+    people = ["Alder" if row in forget else f"writer-{row // 10}" for row in range(len(train))]
     retain = sorted(set(range(len(train))) - set(forget))
     loader = DataLoader(train, 64 if args.data else 16, shuffle=True)
     metrics = ForgettingMetrics(DataLoader(Subset(train, forget), 512), DataLoader(Subset(train, retain[:2000]), 512))
@@ -82,17 +85,22 @@ def main() -> None:
         figures = f"{values['forget_accuracy']:17.0%}{values['forget_loss']:13.2f}{values['retain_accuracy']:15.1%}"
         return f"{name:10}{figures}{seconds:9.1f}"
 
-    print(f"Training on {len(train):,} images, ten of them mislabelled...")
+    print(f"Training on {len(train):,} images. Ten are Alder's, and mislabelled...")
     model, logger, start = Digits(inputs.shape[1]), TensorBoardLogger(args.out, name=""), time.perf_counter()
     store = f"{logger.log_dir}/amnesia"
-    L.Trainer(callbacks=[AmnesiacCallback(store, watch=forget), metrics], logger=logger, **options).fit(model, loader)
+    callback = AmnesiacCallback(store, groups=people, keep="snapshots")
+    L.Trainer(callbacks=[callback, metrics], logger=logger, **options).fit(model, loader)
     rows = [row("trained", model, time.perf_counter() - start)]
 
-    print(f"\n{Unlearner(store).plan(forget)}\n")
+    unlearner = Unlearner(store)
+    print(f"\nAlder asks to be forgotten.\n{unlearner.plan(groups='Alder')}\n")
     start = time.perf_counter()
-    receipt = Unlearner(store).unlearn(model, forget, data=loader, metrics=metrics)
+    receipt = unlearner.unlearn(
+        model, groups="Alder", data=loader, validation=DataLoader(validation, 512), metrics=metrics
+    )
     rows.append(row("unlearned", model, time.perf_counter() - start))
-    print(f"{receipt}\n\nRetraining without them, to compare...")
+    page = unlearner.certificate(f"{logger.log_dir}/certificate.html", group="Alder")
+    print(f"{receipt}\n\nAlder's certificate is {page.as_uri()}\n\nRetraining without Alder, to compare...")
 
     retrained, start = Digits(inputs.shape[1]), time.perf_counter()
     L.Trainer(logger=False, **options).fit(

@@ -4,10 +4,14 @@ Each of twelve weeks brings new, made-up customers, and the model trains on thos
 """
 
 import argparse
+import contextlib
 import copy
+import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -48,36 +52,38 @@ def timed(work):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 21), metavar="N", help="of retraining")
-    parser.add_argument("--curve", action="store_true", help="also time a trial rewind for each week")
+    parser.add_argument("--curve", action="store_true", help="also time a rewind for each week, on a copy")
     args = parser.parse_args()
     quieten()
     torch.manual_seed(0)
     data, test = customers(WEEKS * WEEK), customers(20_000).tensors
-    names, everything = [f"customer-{row // ROWS}" for row in range(len(data))], batches(data)
-    own = range(10 * WEEK, 10 * WEEK + ROWS)
-    with tempfile.TemporaryDirectory() as store:
-        model = train(data, 0, callbacks=lambda: [AmnesiacCallback(store, groups=names, keep="snapshots")])
-        runs = [timed(lambda seed=seed: train(data, seed, own)) for seed in range(1, args.seeds + 1)]
-        retraining, unlearner = statistics.median(seconds for _, seconds in runs), Unlearner(store)
-        for week in range(WEEKS) if args.curve else ():
-            options = {"groups": names[week * WEEK], "method": "rewind"}
+    names, own = [f"customer-{row // ROWS}" for row in range(len(data))], range(10 * WEEK, 10 * WEEK + ROWS)
+
+    def recorded(store: Path, seed: int, without=()):
+        with contextlib.redirect_stdout(None):  # a forecast a week
+            return train(data, seed, without, lambda: [AmnesiacCallback(store, groups=names, keep="snapshots")])
+
+    def rewind(store: Path, model, week: int):
+        options = {"groups": names[(week - 1) * WEEK], "data": batches(data), "method": "rewind", "progress": False}
+        return timed(lambda: Unlearner(store).unlearn(model, **options))
+
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store")
+        model = recorded(store, 0)
+        runs = [timed(partial(recorded, Path(folder, str(seed)), seed, own)) for seed in range(1, args.seeds + 1)]
+        retraining, bare = statistics.median(seconds for _, seconds in runs), timed(partial(train, data, 1, own))[1]
+        for week in range(1, WEEKS + 1) if args.curve else ():
             trial = copy.deepcopy(model)
-            receipt = unlearner.unlearn(trial, data=everything, commit=False, progress=False, **options)
-            steps, share = unlearner.plan(**options).rewind_share, receipt.seconds / retraining
-            print(
-                f"Week {week + 1:2}: {steps:4.0%} of the steps, {share:4.0%} of the time, "
-                f"accuracy {accuracy(trial, *test):.1%}"
-            )
-        print(unlearner.plan(groups=names[own[0]]))
-        receipt, seconds = timed(
-            lambda: unlearner.unlearn(model, groups=names[own[0]], data=everything, method="rewind")
-        )
+            receipt, seconds = rewind(shutil.copytree(store, Path(folder, f"week-{week}")), trial, week)
+            shares = f"{receipt.repair_steps / receipt.total_steps:4.0%} of the steps, {seconds / retraining:4.0%}"
+            print(f"Week {week:2}: {shares} of the time, accuracy {accuracy(trial, *test):.1%}")
+        print(Unlearner(store).plan(groups=names[own[0]]))
+        receipt, seconds = rewind(store, model, 11)
     print(receipt)
-    print(f"The rewind took {seconds:.1f} s: {seconds / retraining:.0%} of a retraining's {retraining:.1f} s.")
-    print(
-        f"Test accuracy: rewound {accuracy(model, *test):.1%}, retrained",
-        *(f"{accuracy(m, *test):.1%}" for m, _ in runs),
-    )
+    print(f"The rewind took {seconds:.1f} s, {seconds / retraining:.0%} of a retraining's {retraining:.1f} s.")
+    print(f"Against a retraining that records nothing for later requests, it is {seconds / bare:.0%}.")
+    others = (f"{accuracy(other, *test):.1%}" for other, _ in runs)
+    print(f"Test accuracy: rewound {accuracy(model, *test):.1%}, retrained", *others)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,14 @@ def seed_generators(seed: int) -> None:
         generator.manual_seed(seed)
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """Once a Trainer has started it. In a new process, an accelerator has no generator to seed before that."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
 @contextmanager
 def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
     """Put the global random generators back afterwards, and a `loader`'s own. With `seed`, start from that seed."""

@@ -4,14 +4,19 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from xxhash import xxh3_128_digest
 
 from lightning_amnesia.internals.tensors import local_part, plain_name
 from lightning_amnesia.store.disk import checksum
+from lightning_amnesia.store.manifest import KnownWeights, Manifest
+
+_BY_PARTS = "parts:"
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
@@ -48,13 +53,35 @@ def is_first_copy(tensor: Any, rank: int) -> bool:
 
 def weights_hash(parameters: Mapping[str, Tensor]) -> str:
     """SHA-256 of names and float32 values, so that a change of device or a widening cast does not show."""
-    digest = hashlib.sha256()
+    return hashes_of(parameters)[0]
+
+
+def hashes_of(parameters: Mapping[str, Tensor]) -> tuple[str, dict[str, bytes]]:
+    """In one reading: `weights_hash`, and each parameter's own digest."""
+    digest, parts = hashlib.sha256(), {}
     for name in sorted(parameters):
         tensor = whole(parameters[name])
-        digest.update(f"{name}{list(tensor.shape)}".encode())
+        title = f"{name}{list(tensor.shape)}".encode()
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        digest.update(values.to("cpu", torch.float32).contiguous().view(-1).numpy().data)
-    return digest.hexdigest()
+        data = values.to("cpu", torch.float32).contiguous().view(-1).numpy().data
+        digest.update(title)
+        digest.update(data)
+        parts[name] = title + xxh3_128_digest(data)
+    return digest.hexdigest(), parts
+
+
+def hash_of_parts(parts: Mapping[str, bytes]) -> str:
+    return _BY_PARTS + hashlib.sha256(b"".join(parts[name] for name in sorted(parts))).hexdigest()
+
+
+def find_known(
+    manifest: Manifest, parameters: Mapping[str, Tensor], hashed: str, parts: Mapping[str, bytes] | None = None
+) -> KnownWeights | None:
+    """The store's entry for these weights, whose `weights_hash` is `hashed`."""
+    known = manifest.find_weights(hashed)
+    if known is None and any(each.weights_hash.startswith(_BY_PARTS) for each in manifest.known_weights):
+        known = manifest.find_weights(hash_of_parts(parts or hashes_of(parameters)[1]))
+    return known and replace(known, weights_hash=hashed)
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:

@@ -59,3 +59,5 @@ def test_the_demo():
     assert result.returncode == 0, result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()[-5:-2]] == ["trained", "unlearned", "retrained"]
     assert list(Path("runs/quickstart").glob("version_0/events.*"))
+    assert "validation loss" in result.stdout
+    assert "Alder" in Path("runs/quickstart/version_0/certificate.html").read_text(encoding="utf-8")

@@ -1,36 +1,18 @@
-"""What recording adds to a training step.
-
-Whole runs on a shared machine differ by more than the 1% that we want to see. So each run times its own work
-(forward, backward and the optimiser's update) and everything else, and the figure is their ratio, less the same
-ratio of a plain run.
-"""
+"""Timing whole fits, with and without recording."""
 
 import os
 import pickle
+import statistics
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import lightning as L
 import torch
 
-from examples.classifier import QUIET, Classifier
-from examples.datasets import Rows, batches
-
-
-class Timed(Classifier):
-    work = 0.0
-
-    def training_step(self, batch, batch_idx):
-        self.started = time.perf_counter()
-        return super().training_step(batch, batch_idx)
-
-    def configure_optimizers(self):
-        optimizer = self.base_optimizer()
-        optimizer.register_step_post_hook(self.stop)  # runs before the recorder's hook
-        return optimizer
-
-    def stop(self, *_) -> None:
-        self.work += time.perf_counter() - self.started
+from examples.classifier import QUIET
+from examples.datasets import Rows
 
 
 class CloneAndPickle(L.Callback):
@@ -53,20 +35,39 @@ def noise(count: int, shape: tuple[int, ...], classes: int) -> Rows:
     return Rows(torch.randn(count, *shape), torch.randint(classes, (count,)))
 
 
-def timed_fit(network, data: Rows, callbacks, batch_size: int = 64, accelerator: str = "cpu", **options) -> dict:
-    """Seconds of the whole fit, of the model's own work within it, and of CPU time on other threads."""
-    model, loader = Timed(network), batches(data, batch_size, shuffle=True)
-    trainer = L.Trainer(accelerator=accelerator, devices=1, callbacks=callbacks, **QUIET, **options)
+def clock(accelerator: str) -> float:
+    """The CPU time of all threads, the kernel's writing included. On a GPU it is the time on the wall."""
+    if accelerator == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed_fit(model, loader, callbacks, accelerator: str = "cpu", **options) -> float:
+    trainer = L.Trainer(accelerator=accelerator, devices=1, callbacks=callbacks, **QUIET | options)
     os.sync()
-    start, others = time.perf_counter(), time.process_time() - time.thread_time()
+    start = clock(accelerator)
     trainer.fit(model, loader)
-    return {
-        "total": time.perf_counter() - start,
-        "work": model.work,
-        "other threads": time.process_time() - time.thread_time() - others,
-        "steps": trainer.global_step,
-    }
+    return clock(accelerator) - start
 
 
-def added(run: dict, plain: dict) -> float:
-    return (run["total"] / run["work"]) / (plain["total"] / plain["work"]) - 1
+def in_turns(args, make: Callable, loader, variants: dict[str, Callable], **options) -> dict[str, list[float]]:
+    """Seconds of each variant's fits. They take turns, so that a drift in the machine's speed falls on all alike."""
+    timed_fit(make(), loader, [], args.accelerator, max_steps=3)  # warms up
+    seconds: dict[str, list[float]] = {name: [] for name in variants}
+    for _ in range(args.repeats):
+        for name, callbacks in variants.items():
+            with tempfile.TemporaryDirectory(dir=args.out) as folder:
+                own = {"default_root_dir": folder} | options
+                seconds[name].append(timed_fit(make(), loader, callbacks(Path(folder)), args.accelerator, **own))
+    return seconds
+
+
+def show(title: str, seconds: dict[str, list[float]], steps: int) -> None:
+    plain = seconds["plain"]
+    print(f"\n{title}: {steps:,} steps of {1000 * statistics.median(plain) / steps:.2f} ms")
+    for name, own in list(seconds.items())[1:]:
+        added = [one / other - 1 for one, other in zip(own, plain, strict=True)]
+        spread = f"{min(added):.1%} to {max(added):.1%}"
+        each = 1000 * statistics.median(one - other for one, other in zip(own, plain, strict=True)) / steps
+        print(f"  {name:18}{statistics.median(added):6.1%} added ({spread}), {each:.2f} ms a step")

@@ -46,10 +46,11 @@ class EachEpoch(L.Callback):
     """A request's training is one long epoch, so this counts steps."""
 
     def __init__(self, steps: int) -> None:
-        self.steps, self.states = steps, []
+        self.steps, self.states, self.done = steps, [], 0
 
     def on_train_batch_end(self, trainer, module, *_) -> None:
-        if trainer.global_step % self.steps == 0:
+        self.done += 1
+        if self.done % self.steps == 0:
             self.states.append({name: value.to("cpu", copy=True) for name, value in module.state_dict().items()})
 
 

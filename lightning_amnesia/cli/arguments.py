@@ -111,5 +111,6 @@ def build_parser() -> ArgumentParser:
     audit.add_argument("--shadows", metavar=_IMPORT, help="a ShadowModels, for the shadow and LiRA attacks")
     audit.add_argument("--comeback", type=int, default=0, metavar="EPOCHS", help="fine-tune a copy and measure again")
     audit.add_argument("--out", type=Path, action="append", default=[], help="an .html or .json report to write")
+    audit.add_argument("--device", help="such as cpu or cuda:1; default: cuda if there is one")
     audit.add_argument("--tensorboard", type=Path, metavar="FOLDER", help="also log the figures there")
     return parser

@@ -16,9 +16,9 @@ from lightning_amnesia.cli.flags import with_flags
 from lightning_amnesia.cli.id_files import read_ids, read_text, typed
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, StoreBusyError, StoreError
 from lightning_amnesia.store.format import readable
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import Id, listed
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import counted, printable
 from lightning_amnesia.unlearning import auto, entries
@@ -223,6 +223,8 @@ def _receipts(args: Namespace) -> Answer:
 def _audit(args: Namespace) -> Answer:
     _require_model(args, args.checkpoint)
     _check_reports(args)
+    import torch
+
     from lightning_amnesia import audit
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
@@ -237,6 +239,7 @@ def _audit(args: Namespace) -> Answer:
         shadows=args.shadows and made(args.shadows),
         predict=args.predict and imported(args.predict),
         comeback=args.comeback,
+        device=args.device or ("cuda" if torch.cuda.is_available() else None),
     )
     if args.tensorboard:
         report.to_tensorboard(args.tensorboard)

@@ -15,7 +15,7 @@ _RULES = [
     ),
     (rf"\b({_OPTIONS})=(?=[-\d])", lambda found: f"{_flag(found[1])} "),
     (r"`(data|validation|forget|retain|unseen)`", r"--\1"),
-    (r"\b(sample_ids|ids_from_batch)\b(?!=)", lambda found: _flag(found[1])),
+    (r"(?<![\w/.-])(sample_ids|ids_from_batch)\b(?![=/]|\.\w)", lambda found: _flag(found[1])),
     (r"\bmodel_factory(=\.\.\.)?", "--model"),
     (r"\btrainer_kwargs\b", "trainer_kwargs (from Python)"),
     (r"\baudit\(\)", "`amnesia audit`"),

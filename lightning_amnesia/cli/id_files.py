@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.store.registry import Id, listed
+from lightning_amnesia.store.ids import Id, listed
 
 MAX_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"
@@ -17,6 +17,10 @@ _GROUPS = re.compile(r"(groups?|persons?|people|users?|customers?|tenants?)( ?(i
 _ROWS = re.compile(r"(row )?(index|key)|row id")
 _ID = re.compile(r"ids?")
 _ANY = re.compile(rf"(\w+ )?(ids?|index|key)|{_SAMPLES.pattern}|{_GROUPS.pattern}")
+_RIVAL = re.compile(  # beside a column `id`, these could be the one that is meant
+    r"^(sample|customer|user|person) ?(no|nr|number|idx)$"
+    r"|^(row|position|u?uid)$|( |^)(idx|no|nr|number)$|(account|row)id$"
+)
 _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
 _GROUPED = re.compile(r"\d{1,3}([,.\s']\d{3})+")
 Row = tuple[int, list[str]]  # (line number, cells)
@@ -28,7 +32,9 @@ def typed(text: str, known: Container[Id]) -> Id:
     number = int(whole[1]) if whole else None
     if number is not None and number in known and text in known:
         raise RequestError(f"{text} is ambiguous: the store knows it both as a number and as a string. Use Python.")
-    return text if number is None or text in known else number
+    if number is None or text in known or (number not in known and getattr(known, "has_only_strings", False)):
+        return text
+    return number
 
 
 def read_text(path: Path) -> str:
@@ -86,6 +92,11 @@ def _cell(cells: list[str], place: int) -> str:
     return cells[place] if place < len(cells) else ""
 
 
+def _is_pandas_header(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and filled == [str(number) for number in range(len(filled))]
+
+
 def _rows(text: str, separator: str, strict: bool) -> list[Row]:
     reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), [], 1
     try:
@@ -122,6 +133,10 @@ class _Reader:
                 f"no column is headed {self.column!r}. Its first row has {listed(rows[0][1] if rows else [])}."
             )
         filled = {place for _, cells in rows for place, cell in enumerate(cells) if cell}
+        if self._number is not None and len(rows) > 1 and _is_pandas_header(rows[0][1]):
+            raise ValueError(
+                f"is line {rows[0][0]} data, or the header that pandas gives unnamed columns? Head the id column 'id'."
+            )
         if self._number is not None or len(filled) == 1:
             place = min(filled) if self._number is None else self._number
             return self._unheaded([(line, _cell(cells, place)) for line, cells in rows])
@@ -183,7 +198,9 @@ class _Reader:
                 return self._number if self._number in likely else None
             places = [place for place in likely if (_GROUPS if self.of_groups else _SAMPLES).fullmatch(names[place])]
             if any(_ID.fullmatch(names[place]) for place in likely):
-                places = likely
+                places = [place for place, name in names.items() if place in likely or _RIVAL.search(name)]
+            if any(cell in self.known and not cell.isdecimal() for cell in cells):  # a row of data
+                return None
         if len(places) > 1:
             raise ValueError(
                 f"line {line} has several id columns, {listed(cells[p] for p in places)}. Which is meant? Use --column."

@@ -15,7 +15,7 @@ from lightning_amnesia.evaluation.fitting import fine_tuned_copy
 from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
 from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import rate_attack
-from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, hold, observe
+from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, observe
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
@@ -46,6 +46,7 @@ def audit(
     title: str = "Unlearning audit",
     seed: int = 0,
     progress: bool = True,
+    device: str | torch.device | None = None,
 ) -> AuditReport:
     """Test whether `model` still knows the forget set. No model and no random generator is changed.
 
@@ -63,6 +64,7 @@ def audit(
         tolerance: "consistent" needs each AUC's interval within this of 0.5.
         confidence: of all intervals. A model that never saw the samples is accused at most 1 − confidence of the time.
         seed: of the comeback's training.
+        device: where the models are scored; by default where `model` was last trained, or else where each one is.
     """
     retrained: list[Any] = (
         list(reference) if isinstance(reference, (list, tuple)) else [] if reference is None else [reference]
@@ -71,15 +73,15 @@ def audit(
     models |= {f"reference {number}": other for number, other in enumerate(retrained, 1)}
     inversions = {"model": inversions} if isinstance(inversions, Inversion) else inversions or {}
     _check(models, retain, shadows, comeback, inversions, tolerance, confidence)
-    alpha = 1 - confidence
+    alpha, device = 1 - confidence, device_for(model, device)
     predict = predict or (shadows.predict if shadows else None)
 
     sets: dict[str, Any] = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
-    samples, results = score(sets, models, predict, shadows is not None, progress)
+    samples, results = score(sets, models, predict, shadows is not None, progress, device)
     if comeback:
         with isolate_rng(seed, retain), torch.enable_grad():
             copy = fine_tuned_copy(model, retain, comeback, {"enable_progress_bar": progress, **(trainer_kwargs or {})})
-        results |= score(sets, {"after comeback": copy}, predict, False, progress)[1]
+        results |= score(sets, {"after comeback": copy}, predict, False, progress, device)[1]
     case = Case(samples, results, alpha)
     trials, notes = list(case.margin_trials()), list(_notes(case, forget))
     if shadows is not None:
@@ -289,13 +291,20 @@ def _check(
 
 
 def score(
-    sets: Mapping[str, Any], models: Mapping[str, Any], predict: Predict | None, softmax: bool, progress: bool
+    sets: Mapping[str, Any],
+    models: Mapping[str, Any],
+    predict: Predict | None,
+    softmax: bool,
+    progress: bool,
+    device: Any,
 ) -> tuple[dict[str, Samples], dict[str, Results]]:
     samples: dict[str, Samples] = {}
     results: dict[str, Results] = {name: {} for name in models}
     for name, batches in sets.items():
         wanted = softmax and name != "retain"
-        samples[name], outputs = observe(name, batches, [*models.values()], predict, softmax=wanted, progress=progress)
+        samples[name], outputs = observe(
+            name, batches, [*models.values()], predict, softmax=wanted, progress=progress, device=device
+        )
         for owner, found in zip(models, outputs, strict=True):
             results[owner][name] = found if owner == "model" else replace(found, softmax=None)
     return samples, results

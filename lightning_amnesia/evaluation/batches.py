@@ -70,8 +70,7 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
 
 def prediction(model: nn.Module, batch: Any, predict: Predict | None) -> Any:
     """What `scores_from` takes."""
-    batch = to_model(batch, model)
-    return interpreted(model, batch, (predict or default_predict)(model, batch), given=predict is not None)
+    return interpreted(model, to_model(batch, model), predict or default_predict, given=predict is not None)
 
 
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Any:

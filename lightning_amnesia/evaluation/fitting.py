@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning
+from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning, seed_device
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
 from lightning_amnesia.internals.trainers import set_root_folder
 
@@ -38,10 +39,11 @@ class _Batches:
         return len(self.batches)
 
 
-class _WithoutValidation(Callback):
-    """Lets a scheduler that watches a validation metric go without it."""
+class _Preparation(Callback):
+    """Seeds the accelerator as the CPU was, and lets a scheduler that watches a validation metric go without it."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        seed_device(trainer.strategy.root_device, torch.initial_seed())
         for config in trainer.lr_scheduler_configs:
             config.strict = False
 
@@ -52,7 +54,7 @@ def fit_quietly(model: Any, batches: Iterable[Any], trainer_kwargs: Mapping[str,
         raise AmnesiaError(f"{type(model).__name__} cannot be trained in a Trainer. Pass a LightningModule.")
     options: dict[str, Any] = {**_QUIET, **trainer_kwargs}
     callbacks = options.get("callbacks") or []
-    options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _WithoutValidation()]
+    options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _Preparation()]
     if not model.training:
         model.train()
     with quiet_lightning(), MethodPatch(model, "configure_callbacks", do_nothing), TemporaryDirectory() as scratch:

@@ -1,7 +1,7 @@
 """Reading a set of samples once, and what each of several models makes of them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, prediction, scores_from
 from lightning_amnesia.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.tensors import copy_tensors
+from lightning_amnesia.internals.trainers import attached_trainer
 
 SKETCH_SIZE = 256
 
@@ -51,6 +52,30 @@ def check_model(name: str, model: Any) -> None:
         raise AmnesiaError(f"`{name}` is a {type(model).__name__}. Pass a loaded torch module that has parameters.")
 
 
+def device_for(model: nn.Module, given: Any) -> torch.device | None:
+    """`given`, or else the accelerator that last trained `model`: Lightning has moved it back to the CPU since."""
+    if given is None:
+        trainer = attached_trainer(model)
+        device = trainer.strategy.root_device if trainer and next(model.parameters()).is_cpu else None
+        return device if device and device.type != "cpu" else None
+    try:
+        return torch.empty(0, device=given).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise AmnesiaError(f"Cannot use the device {given!r}: {error}. Pass one such as 'cuda:0' or 'cpu'.") from error
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+    home = next(model.parameters()).device
+    try:
+        if device not in (None, home):
+            model.to(device)
+        yield
+    finally:
+        if device not in (None, home):
+            model.to(home)
+
+
 def hold(name: str, batches: Iterable[Any]) -> list[Any]:
     """The batches in memory, so that later passes meet the same samples in the same order."""
     check_batches(name, batches)
@@ -66,8 +91,9 @@ def observe(
     *,
     softmax: bool = False,
     progress: bool = False,
+    device: torch.device | None = None,
 ) -> tuple[Samples, list[Outputs]]:
-    """One pass over the batches, in which every model sees every batch in eval mode."""
+    """One pass over the batches, in which every model sees every batch in eval mode, on `device` or else its own."""
     check_batches(name, batches)
     facts: list[tuple[Any, ...]] = []
     results: list[list[tuple[Any, ...]]] = [[] for _ in models]
@@ -76,6 +102,7 @@ def observe(
         stack.enter_context(torch.no_grad())
         for model in models:
             stack.enter_context(evaluating(model))
+            stack.enter_context(visiting(model, device))
         for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
             for model, rows in zip(models, results, strict=True):
                 predicted = prediction(model, copy_tensors(batch), predict)
@@ -83,7 +110,7 @@ def observe(
                 targets = None if isinstance(predicted, Tensor) else predicted[1]
                 classes = scores.correct is not None and targets is not None and targets.ndim == 1
                 probabilities = _softmax(predicted[0]) if softmax and classes else None
-                rows.append((scores.loss.double(), scores.margin.double(), scores.correct, probabilities))
+                rows.append((scores.loss.cpu().double(), scores.margin.cpu().double(), scores.correct, probabilities))
             size = len(scores.loss)
             values = None
             if targets is not None and targets.is_floating_point():

@@ -1,8 +1,8 @@
 """Outputs with one target each: a regression, or yes-or-no labels? The module's own loss function tells."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,29 +19,35 @@ from lightning_amnesia.internals.trainers import takes_batch_idx
 
 
 class Task(Enum):
-    LOGITS = "BinaryCrossEntropyWithLogits", "LogSigmoid"  # the operations that give each away
-    PROBABILITIES = ("BinaryCrossEntropy",)
-    CLASSES = ("LogSoftmax",)  # whose targets are one-hot, or smoothed
-    REGRESSION = "MseLoss", "SmoothL1Loss", "HuberLoss", "Pow", "Abs"
+    LOGITS = auto()
+    PROBABILITIES = auto()
+    CLASSES = auto()  # whose targets are one-hot, or smoothed
+    REGRESSION = auto()
 
 
+_BINARY = {"BinaryCrossEntropyWithLogits", "BinaryCrossEntropy", "LogSigmoid"}  # the operations that give each away
+_REGRESSION = {"MseLoss", "SmoothL1Loss", "HuberLoss"}
+_LOGARITHMS = {"Log", "Log1P", "Softplus"}  # a cross-entropy written by hand, such as a focal loss
+_RESHAPING = {"View", "UnsafeView", "Squeeze", "Unsqueeze", "Select", "Slice", "ReshapeAlias", "ToCopy", "Clone"}
 _TASKS: WeakKeyDictionary[nn.Module, Task | None] = WeakKeyDictionary()
 
 
-def interpreted(model: nn.Module, batch: Any, predicted: Any, given: bool) -> Any:
-    """`predicted`, with classes as logits and integer targets. It comes from the user's `predict` if `given`."""
+def interpreted(model: nn.Module, batch: Any, predict: Callable[[Any, Any], Any], given: bool) -> Any:
+    """What `predict` returns, with classes as logits and integer targets. It is the user's own if `given`."""
+    predicted = predict(model, batch)
     if isinstance(predicted, Tensor) or predicted[0].numel() != predicted[1].numel():
         return predicted
     outputs, targets = predicted[0].float().reshape(predicted[1].shape), predicted[1]
+    if not bool(((targets >= 0) & (targets <= 1)).all()):
+        _TASKS[model] = _TASKS.get(model) or (Task.REGRESSION if targets.is_floating_point() else None)
+        return predicted
     hard, within = bool(((targets == 0) | (targets == 1)).all()), bool(((outputs >= 0) & (outputs <= 1)).all())
     if model not in _TASKS:
-        _TASKS[model] = _task_of(model, batch)
+        _TASKS[model] = _task_of(model, batch, predict, hard)
     task = _TASKS[model] or _guess(model, outputs, targets, hard, given)
-    if task is Task.REGRESSION or not bool(((targets >= 0) & (targets <= 1)).all()):
+    if task is Task.REGRESSION or (task is Task.CLASSES and (not targets.is_floating_point() or targets.ndim < 2)):
         return predicted
     if task is Task.CLASSES:
-        if not targets.is_floating_point() or targets.ndim < 2:
-            return predicted
         return (
             (outputs, targets.argmax(1))
             if hard
@@ -57,15 +63,21 @@ def _each(losses: Tensor) -> Tensor:
     return losses.reshape(len(losses), -1).mean(1)
 
 
-def _task_of(model: Any, batch: Any) -> Task | None:
+def _task_of(model: Any, batch: Any, predict: Callable[[Any, Any], Any], hard: bool) -> Task | None:
     """None if there is no `training_step` that runs here and only returns a loss that we know."""
     if not getattr(model, "automatic_optimization", False):
         return None
     with suppress(Exception), torch.inference_mode(False), torch.enable_grad(), isolate_rng():
         with keeping_attributes(model), muted(model):
-            output = model.training_step(copy_tensors(batch), *[0] * takes_batch_idx(model.training_step))
-        names = {name for name, _ in last_operations(output["loss"] if isinstance(output, Mapping) else output)}
-        return next((task for task in Task if names.intersection(task.value)), None)
+            loss = model.training_step(copy_tensors(batch), *[0] * takes_batch_idx(model.training_step))
+            outputs = predict(model, copy_tensors(batch))[0]
+        names = {name for name, _ in last_operations(loss["loss"] if isinstance(loss, Mapping) else loss)}
+        last = next((name for name, _ in last_operations(outputs) if name not in _RESHAPING), None)
+        if not names & _BINARY and (names & _REGRESSION or "LogSoftmax" in names):
+            return Task.REGRESSION if names & _REGRESSION else Task.CLASSES
+        if names & _BINARY or (hard and names & _LOGARITHMS and last != "Softplus"):
+            return Task.PROBABILITIES if last == "Sigmoid" else Task.LOGITS
+        return Task.REGRESSION if names & {"Pow", "Abs"} and not names & {"Sigmoid", *_LOGARITHMS} else None
     return None
 
 

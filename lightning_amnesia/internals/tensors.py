@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
+import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
@@ -77,3 +78,31 @@ def all_ranks_arrive(seconds: float) -> bool:
         time.sleep(0.05)
         arrived = store.add(key, 0)
     return arrived >= distributed.get_world_size()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one call, and on an accelerator in one launch."""
+    torch._foreach_copy_(targets, sources)
+
+
+def version_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes with every in-place operation on the tensor, except through `.data`."""
+    return id(tensor), tensor._version, tensor.dtype
+
+
+def sparse_rows(gradient: Tensor) -> Tensor:
+    """The distinct rows of a sparse gradient, without the cost of summing its values."""
+    return gradient._indices()[0].unique()
+
+
+def parameter_layout(model: nn.Module) -> list[int]:
+    """Changes when a parameter is added, removed, replaced or made by a lazy module. Far cheaper than their names."""
+    modules, seen, found = [model], {id(model)}, list[int]()
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+        for parameter in module._parameters.values():
+            found += (id(parameter), id(type(parameter)))
+    return found

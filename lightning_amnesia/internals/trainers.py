@@ -47,9 +47,9 @@ def given_validation_loaders(trainer: Trainer) -> Any:
     return vars(trainer).get("_amnesia_validation") if source.is_module() else source.instance
 
 
-def wrapped_sampler(wrapper: Any) -> Any:
-    """The user's sampler inside Lightning's DistributedSamplerWrapper."""
-    return wrapper.dataset._sampler
+def own_sampler(sampler: Any) -> Any:
+    """The user's. Lightning wraps a custom one to split it among ranks."""
+    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
 
 
 def ddp_options(trainer: Trainer) -> dict[str, Any]:

@@ -5,14 +5,11 @@ update is `level after - beta * level before`. For plain diffs the level is the 
 """
 
 import math
-from dataclasses import dataclass
-from functools import cache
 from inspect import unwrap
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from lightning_amnesia.internals.tensors import local_part
@@ -30,9 +27,8 @@ class Terms(NamedTuple):
     decoupled: float = 0.0  # weight decay, as the fraction of the weights that the step removes directly
 
 
-@dataclass
-class Level:
-    """`gain * top / (sqrt(bottom) + eps) + decay * weights`, in flat tensors; without `bottom`, `gain * top`."""
+class Level(NamedTuple):
+    """`gain * top / (sqrt(bottom) + eps) + decay * weights`; without `bottom`, `gain * top`."""
 
     top: Tensor
     gain: float = 1.0
@@ -41,28 +37,11 @@ class Level:
     weights: Tensor | None = None
     decay: float = 0.0
 
-    def write(self, span: slice, out: Tensor) -> None:
-        """Put a span of the level into the float32 `out`."""
-        if self.bottom is None:
-            torch.mul(self.top[span].float(), self.gain, out=out)
-            return
-        bottom = self.bottom[span].float()
-        if out.is_cpu:  # ten times as fast as torch's on some processors
-            np.sqrt(bottom.numpy(), out=out.numpy())
-        else:
-            torch.sqrt(bottom, out=out)
-        torch.addcdiv(_zero(out.device), self.top[span].float(), out.add_(self.eps), value=self.gain, out=out)
-        if self.weights is not None:
-            out.add_(self.weights[span], alpha=self.decay)
 
-
-@cache
-def _zero(device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=torch.float32, device=device)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return local_part(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1)
+def _local(tensor: Tensor) -> Tensor:
+    if type(tensor) in (Tensor, Parameter) and not tensor.is_sparse:
+        return tensor
+    return local_part(tensor.to_dense() if tensor.is_sparse else tensor)
 
 
 def is_readable(optimizer: Optimizer) -> bool:
@@ -75,12 +54,15 @@ class PlainRule:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
+    def begin(self) -> None:
+        """Before the levels of a step are read, and again before its terms are."""
+
     def follows_weights(self, group: dict[str, Any]) -> bool:
         return True
 
     def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
         """None stands for zero."""
-        return Level(_flat(parameter))
+        return Level(_local(parameter))
 
     def momentum(self, parameter: Tensor) -> Tensor | None:
         """The tensor that the level is read from, if the optimiser has made it yet."""
@@ -105,7 +87,7 @@ class SGDRule(PlainRule):
         if self.follows_weights(group):
             return super().level(parameter, group)
         buffer = self.momentum(parameter)
-        return None if buffer is None else Level(_flat(buffer), -1.0)
+        return None if buffer is None else Level(_local(buffer), -1.0)
 
     def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
         if parameter.grad is None:
@@ -121,65 +103,87 @@ class SGDRule(PlainRule):
         return Terms(kept, rate, rate * kept, sign * taken, rate, decay * taken)
 
 
+class _AdamStep(NamedTuple):
+    """All that the parameters of a group share, if they have taken the same number of steps."""
+
+    terms: Terms
+    first_terms: Terms  # for one without earlier momentum
+    number: int
+    beta2: float
+    gain: float
+    eps: float
+    decay: float
+
+
 class AdamRule(PlainRule):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._last: dict[Tensor, tuple[Tensor, int, float, float, float]] = {}  # momentum, step, rate, beta1, beta2
+        self._last: dict[int, tuple[Tensor, _AdamStep]] = {}  # by the id of the parameter, with its momentum
+        self._shared: dict[tuple[int, int], _AdamStep] = {}  # by the id of the group, and the count
+
+    def begin(self) -> None:
+        self._shared = {}
 
     def follows_weights(self, group: dict[str, Any]) -> bool:
         return False
 
     def momentum(self, parameter: Tensor) -> Tensor | None:
-        return self.optimizer.state.get(parameter, {}).get("exp_avg")
+        state = self.optimizer.state.get(parameter)
+        return state.get("exp_avg") if state else None
 
-    def _settings(self, parameter: Tensor, group: dict[str, Any], stepped: int = 0) -> tuple[int, float, float, float]:
-        """(step, rate, beta1, beta2) of this parameter's last step. Counting here spares a GPU a wait per tensor."""
-        state, last = self.optimizer.state[parameter], self._last.get(parameter)
-        known = last is not None and last[0] is state["exp_avg"]
-        if last is not None and known and not stepped:
-            return last[1:]
-        step = last[1] + 1 if last is not None and known and state["step"].is_cuda else int(state["step"])
-        settings = step, float(group["lr"]), float(group["betas"][0]), float(group["betas"][1])
-        self._last[parameter] = state["exp_avg"], *settings
-        return settings
+    def _step(self, parameter: Tensor, state: dict[str, Any], group: dict[str, Any], stepped: bool) -> _AdamStep:
+        """This parameter's last step. Counting here spares an accelerator a wait per tensor."""
+        momentum, last = self._last.get(id(parameter), (None, None))
+        last = last if momentum is state["exp_avg"] else None
+        if last and not stepped:
+            return last
+        count = last.number + 1 if last and not state["step"].is_cpu else int(state["step"])
+        step = self._shared.get((id(group), count))
+        if step is None:
+            step = self._shared[id(group), count] = self._work_out(group, count)
+        self._last[id(parameter)] = state["exp_avg"], step
+        return step
 
-    def _second_moment(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
-        return self.optimizer.state[parameter]["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-
-    def _decoupled_decay(self, group: dict[str, Any]) -> float:
+    def _work_out(self, group: dict[str, Any], count: int) -> _AdamStep:
         """Adam's own `weight_decay` passes through the denominator, differently for each value, and is left out."""
+        rate, beta1, beta2, steps = (
+            float(group["lr"]),
+            float(group["betas"][0]),
+            float(group["betas"][1]),
+            max(count, 1),
+        )
         decoupled = isinstance(self.optimizer, AdamW) or group.get("decoupled_weight_decay")
-        return float(group["weight_decay"]) if decoupled else 0.0
+        decay, root = float(group["weight_decay"]) if decoupled else 0.0, math.sqrt(1 - beta2**steps)
+        lead, intake = rate / (1 - beta1**steps), (1 - beta1) * (1 if group.get("maximize") else -1)
+        terms = (Terms(kept, lead, lead * kept, intake, rate, 0.0, rate * decay) for kept in (beta1, 0.0))
+        shrink = 1 - rate * decay  # decay acted on the weights before the step; the level has those after it
+        level = -root / shrink, group["eps"] * root, -decay * (1 - beta1**steps) / shrink
+        return _AdamStep(next(terms), next(terms), count, beta2, *level)
 
     def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
-        momentum = self.momentum(parameter)
-        if momentum is None:
+        state = self.optimizer.state.get(parameter)
+        step = self._step(parameter, state, group, False) if state else None
+        if not state or not step or not step.number:
             return None
-        step, rate, beta1, beta2 = self._settings(parameter, group)
-        if step == 0:
-            return None
-        root = math.sqrt(1 - beta2**step)
-        level = Level(_flat(momentum), -root, _flat(self._second_moment(parameter, group)), group["eps"] * root)
-        if self._decoupled_decay(group):
-            # Decay acted on the weights before the step; this is the same amount in terms of those after it.
-            shrink = 1 - rate * group["weight_decay"]
-            level.gain /= shrink
-            level.weights, level.decay = _flat(parameter), -group["weight_decay"] * (1 - beta1**step) / shrink
-        return level
+        second, weights = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"], _local(parameter)
+        return Level(
+            _local(state["exp_avg"]), step.gain, _local(second), step.eps, weights if step.decay else None, step.decay
+        )
 
     def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
         if parameter.grad is None:
             return None
-        step, rate, beta1, _ = self._settings(parameter, group, stepped=1)
-        lead, kept = rate / (1 - beta1**step), beta1 if had_momentum else 0.0
-        intake = (1 - beta1) * (1 if group.get("maximize") else -1)
-        return Terms(kept, lead, lead * kept, intake, rate, 0.0, rate * self._decoupled_decay(group))
+        step = self._step(parameter, self.optimizer.state[parameter], group, True)
+        return step.terms if had_momentum else step.first_terms
 
     def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
-        if self.momentum(parameter) is None:
+        if not (state := self.optimizer.state.get(parameter)):
             return None
-        step, _, _, beta2 = self._settings(parameter, group)
-        return (self._second_moment(parameter, group).float() / (1 - beta2 ** max(step, 1))).sqrt_().add_(group["eps"])
+        step, second = (
+            self._step(parameter, state, group, False),
+            state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"],
+        )
+        return (second.float() / (1 - step.beta2 ** max(step.number, 1))).sqrt_().add_(group["eps"])
 
 
 class AdagradRule(PlainRule):
@@ -232,6 +236,12 @@ def _rule_type(optimizer: Optimizer) -> type[PlainRule]:
     step = unwrap(type(optimizer).step)  # torch wraps it on every subclass, for profiling
     known = (rule for kind, rule in _RULES.items() if isinstance(optimizer, kind) and step is unwrap(kind.step))
     return next(known, PlainRule)
+
+
+def moves_only_looked_up_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Given a sparse gradient."""
+    rule = _rule_type(optimizer)
+    return rule in (AdagradRule, SparseAdamRule) or (rule is SGDRule and not group["momentum"])
 
 
 def rule_for(optimizer: Optimizer, plain: bool) -> PlainRule:

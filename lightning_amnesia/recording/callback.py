@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -23,10 +24,10 @@ from lightning_amnesia.recording.samples import SampleIds, SampleTracker, check_
 from lightning_amnesia.store import people
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.registry import as_ids, as_labels, as_selection
+from lightning_amnesia.store.ids import as_ids, as_labels, as_selection
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.weights import parameters_of, weights_hash
+from lightning_amnesia.weights import find_known, hashes_of, parameters_of
 
 _CHOICES = {"attribution": ("momentum", "step"), "keep": ("steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
 _RESTORE_POINTS = 8
@@ -117,9 +118,11 @@ class AmnesiacCallback(Callback):
             raise SetupError("AmnesiacCallback was added after the fit began. Pass it in Trainer(callbacks=[...]).")
         ranks = Ranks(trainer.world_size > 1)
         problems = list(checks.problems_of(trainer, pl_module, self.options["keep"]))
-        weights = weights_hash(parameters_of(pl_module))
+        parameters = parameters_of(pl_module)
+        weights, parts = hashes_of(parameters)
+        find = partial(find_known, parameters=parameters, hashed=weights, parts=parts)
         try:
-            transaction = ranks.from_first(lambda: self._open(trainer, weights))
+            transaction = ranks.from_first(lambda: self._open(trainer, find))
         except SetupError as error:
             checks.refuse([*problems, str(error)])
         tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
@@ -140,9 +143,9 @@ class AmnesiacCallback(Callback):
         watched = None if watch is None else transaction.registry.watched
         schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
         self._recorder = Recorder(
-            trainer, transaction, tracker, ranks, watched=watched, schedule=schedule, resumes=resumes
+            trainer, transaction, tracker, ranks, watched=watched, schedule=schedule, resumes=resumes, parts=parts
         )
-        mark = transaction.manifest.find_weights(weights)
+        mark = find(transaction.manifest)
         self._logger_offset = mark.logger_step - trainer.global_step if mark else 0
         self._commit()
         self._next_commit, self._began = 0.0, time.monotonic()
@@ -153,9 +156,13 @@ class AmnesiacCallback(Callback):
         where = self.path, transaction.manifest
         return people.barred_samples(*where, transaction.registry), bool(people.forgotten_groups(*where))
 
-    def _open(self, trainer: Trainer, weights: str) -> Transaction:
+    def _open(self, trainer: Trainer, find: opening.Finder) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
-        return opening.open_transaction(self._writer, trainer, weights, self.options, self.ids.keyed)
+        return opening.open_transaction(self._writer, trainer, find, self.options, self.ids.keyed)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder and self._recorder.restore_points:
+            self._recorder.restore_points.after_start_hooks()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._recorder:
@@ -206,7 +213,7 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.transaction.manifest.unfinished = False
             self._recorder.finish()
-            self._note_weights()
+            self._note_weights(final=True)
             self._commit()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -235,10 +242,10 @@ class AmnesiacCallback(Callback):
         if stage == "fit":
             self._close()
 
-    def _note_weights(self, with_average: bool = True) -> None:
+    def _note_weights(self, with_average: bool = True, final: bool = False) -> None:
         assert self._recorder
         with self._recorder.shield:
-            self._recorder.note_weights(self._recorder.progress(self._logger_offset), with_average)
+            self._recorder.note_weights(self._recorder.progress(self._logger_offset), with_average, final)
 
     def _commit(self) -> None:
         assert self._recorder

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import WeightedRandomSampler
 
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.averaging import averaging_callbacks
@@ -81,9 +82,13 @@ def describe_stage(trainer: Trainer) -> dict[str, Any]:
 
 
 def _adaptive(trainer: Trainer) -> list[str]:
-    """What steers the run by how well the model does, and so by every sample."""
+    """What steers the run by the data or by how well the model does, and so by every sample."""
     plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
     own = ["ReduceLROnPlateau"] * plateau + ["EarlyStopping"] * bool(trainer.early_stopping_callbacks)
+    samplers = (getattr(loader, "sampler", None) for loader in trainers.training_loaders(trainer))
+    own += [
+        "WeightedRandomSampler" for each in samplers if isinstance(trainers.own_sampler(each), WeightedRandomSampler)
+    ]
     return sorted({*own, *getattr(trainer, "steered_by", ())})
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
 from lightning_amnesia.recording.guard import Change, Guard
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Transaction
 
 _ATTEMPTS = 20  # to find the parameter that a self-updated one follows

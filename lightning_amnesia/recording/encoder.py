@@ -1,45 +1,48 @@
 """The hot path: turning levels into a row, a cache-sized chunk at a time, in buffers that are made once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_amnesia.internals.tensors import copy_each
 from lightning_amnesia.recording.attribution import Level
 from lightning_amnesia.store import codecs
 from lightning_amnesia.store.format import BLOCK, blocks, update_bytes
 
-CPU_CHUNK = 1 << 18  # values
+CPU_CHUNK = 1 << 19  # values
 DEVICE_CHUNK = 1 << 24  # an accelerator pays per launch, not per cache miss
+_SMALL = 1 / 16  # of a chunk; smaller tensors are gathered, and share their arithmetic
 
 
 class _Part(NamedTuple):
     piece: int
     span: slice  # of the piece
-    before: Tensor
-    after: Tensor
-    update: Tensor
+    place: slice  # in the chunk
+    slots: tuple[Tensor, Tensor] | None  # for a small tensor: its place in the two buffers, in its own shape
 
 
 class _Chunk(NamedTuple):
     first: int  # block
     parts: list[_Part]
     gaps: Tensor | None  # the padding between its tensors
-    values: Tensor
-    scratch: Tensor
+    before: Tensor
 
 
 class UpdateEncoder:
     """Holds one float32 copy of the levels before the step."""
 
-    def __init__(self, counts: Sequence[int], codec: str, device: torch.device) -> None:
-        self.codec, self.device = codec, device
-        total = sum(map(blocks, counts)) * BLOCK
-        size = min(total, CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK)
+    def __init__(self, shapes: Sequence[torch.Size], codec: str, device: torch.device) -> None:
+        self.codec, self.device, counts = codec, device, [shape.numel() for shape in shapes]
+        total, on_host = sum(map(blocks, counts)) * BLOCK, device.type == "cpu"
+        most = CPU_CHUNK if on_host else DEVICE_CHUNK
+        size = min(total, most)
         before = torch.zeros(total, dtype=torch.float32, device=device)
-        self._values, scratch = torch.zeros(2, size, dtype=torch.float32, device=device)
-        on_host = device.type == "cpu"
+        self._values, self._after = torch.zeros(2, size, dtype=torch.float32, device=device)
+        self._zero = torch.zeros((), dtype=torch.float32, device=device)
         self._staging = None if on_host else torch.empty(update_bytes(counts, codec), dtype=torch.uint8, device=device)
         parts: list[list[_Part]] = [[] for _ in range(0, total, size)]
         gaps: list[list[int]] = [[] for _ in parts]
@@ -49,43 +52,88 @@ class UpdateEncoder:
             while start < count:
                 number, offset = divmod(position, size)
                 length = min(count - start, size - offset)
-                here, padded = slice(offset, offset + length), blocks(length) * BLOCK
-                views = before[position : position + length], scratch[here], self._values[here]
-                parts[number].append(_Part(piece, slice(start, start + length), *views))
+                place, padded, slots = slice(offset, offset + length), blocks(length) * BLOCK, None
+                if length == count <= _SMALL * most:
+                    slots = self._after[place].view(shapes[piece]), self._values[place].view(shapes[piece])
+                parts[number].append(_Part(piece, slice(start, start + length), place, slots))
                 gaps[number] += range(offset + length, offset + padded)
                 start, position = start + length, position + padded
-        self._chunks = []
-        for number, start in enumerate(range(0, total, size)):
-            padding = torch.tensor(gaps[number], device=device) if gaps[number] else None
-            work = (buffer[: total - start].view(-1, BLOCK) for buffer in (self._values, scratch))
-            self._chunks.append(_Chunk(start // BLOCK, parts[number], padding, *work))
+        self._chunks = [
+            _Chunk(start // BLOCK, own, torch.tensor(gap, device=device) if gap else None, before[start:][:size])
+            for start, own, gap in zip(range(0, total, size), parts, gaps, strict=True)
+        ]
 
+    @torch.no_grad()
     def read_before(self, levels: dict[int, Level | None]) -> None:
-        """Take these pieces' levels. The others keep the level that `write_row` last saw."""
+        """Take these pieces' levels. The others keep the level that `write_update` last saw."""
+        entries = {piece: level and (level, 0.0) for piece, level in levels.items()}
         for chunk in self._chunks if levels else ():
-            for part in chunk.parts:
-                if part.piece in levels:
-                    level = levels[part.piece]
-                    level.write(part.span, part.before) if level else part.before.zero_()
+            for stale, parts in groupby(chunk.parts, lambda part: part.piece in levels):
+                for place, beta in self._levels(parts, entries) if stale else ():
+                    chunk.before[place] = 0 if beta is None else self._after[place]
 
+    @torch.no_grad()
     def write_update(self, levels: Sequence[tuple[Level, float] | None], update: Tensor) -> Any:
-        """Fill `row` from each piece's (level, beta); None for one that did not step. May return a CUDA event."""
+        """Fill `update` from each piece's (level, beta); None for one that did not step. May return a CUDA event."""
         target = update if self._staging is None else self._staging
         for chunk in self._chunks:
-            for piece, span, before, after, out in chunk.parts:
-                stepped = levels[piece]
-                if stepped is None:
-                    out.zero_()
+            for place, beta in self._levels(chunk.parts, levels):
+                if beta is None:
+                    self._values[place].zero_()
                     continue
-                level, beta = stepped
-                level.write(span, after)
-                torch.sub(after, before, alpha=beta, out=out)
+                after, before = self._after[place], chunk.before[place]
+                torch.sub(after, before, alpha=beta, out=self._values[place])
                 before.copy_(after)
             if chunk.gaps is not None:
                 self._values.index_fill_(0, chunk.gaps, 0)
-            codecs.encode(chunk.values, chunk.scratch, target, chunk.first, self.codec)
-        if self._staging is None:
-            return None
-        on_cuda = self.device.type == "cuda"
-        update.copy_(self._staging, non_blocking=on_cuda)
-        return torch.cuda.current_stream(self.device).record_event() if on_cuda else None
+            values, scratch = (buffer[: len(chunk.before)].view(-1, BLOCK) for buffer in (self._values, self._after))
+            codecs.encode(values, scratch, target, chunk.first, self.codec)
+        return None if self._staging is None else copy_to_host(self._staging, update)
+
+    def _levels(self, parts: Iterable[_Part], levels: Any) -> Iterable[tuple[slice, float | None]]:
+        """Puts each run of like parts' levels in `_after`, and gives its place and beta. Overwrites `_values` there."""
+
+        def likeness(part: _Part) -> Any:
+            if (entry := levels[part.piece]) is None:
+                return None
+            return (
+                entry[1],
+                entry[0].gain,
+                entry[0].eps,
+                entry[0].decay,
+                entry[0].bottom is None,
+                part.slots is None and part.piece + 1,
+            )
+
+        for like, group in groupby(parts, likeness):
+            run = list(group)
+            place = slice(run[0].place.start, run[-1].place.stop)
+            if like:
+                self._write(run, [levels[part.piece][0] for part in run], self._after[place], self._values[place])
+            yield place, like and like[0]
+
+    def _write(self, run: list[_Part], levels: list[Level], out: Tensor, spare: Tensor) -> None:
+        def read(field: str, buffer: int) -> Tensor:
+            if run[0].slots is None:
+                return getattr(levels[0], field).reshape(-1)[run[0].span].float()
+            copy_each([part.slots[buffer] for part in run if part.slots], [getattr(each, field) for each in levels])
+            return (out, spare)[buffer]
+
+        level = levels[0]
+        if level.bottom is None:
+            torch.mul(read("top", 0), level.gain, out=out)
+            return
+        if out.is_cpu:  # ten times as fast as torch's on some processors
+            with np.errstate(invalid="ignore"):  # the padding holds anything
+                np.sqrt(read("bottom", 1).numpy(), out=spare.numpy())
+        else:
+            torch.sqrt(read("bottom", 1), out=spare)
+        torch.addcdiv(self._zero, read("top", 0), spare.add_(level.eps), value=level.gain, out=out)
+        if level.weights is not None:
+            out.add_(read("weights", 1), alpha=level.decay)
+
+
+def copy_to_host(source: Tensor, target: Tensor) -> Any:
+    """From CUDA without waiting: the event says when the copy is done."""
+    target.copy_(source, non_blocking=source.is_cuda)
+    return torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None

@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.frameworks import isolate_rng
 from lightning_amnesia.recording.datasets import Positions
-from lightning_amnesia.recording.samples import SampleIds, ids_in
+from lightning_amnesia.recording.samples import IdsFromBatch, SampleIds, ids_in
 from lightning_amnesia.store import manifest
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.registry import Id
 
 
 def retained(dataset: Any, path: Path, ids: SampleIds) -> Subset[Any]:
@@ -47,7 +47,7 @@ def _names(dataset: Any, store: DeltaStore, ids: SampleIds) -> tuple[list[Id], l
         keys = [ids.sample_ids[place] for place in places]
     elif ids.ids_from_batch is not None:
         with isolate_rng():
-            keys = [ids_in(default_collate([dataset[i]]), ids.ids_from_batch)[0] for i in range(len(dataset))]
+            keys = [_id_of(dataset[index], ids.ids_from_batch) for index in range(len(dataset))]
     elif store.registry.keyed or store.manifest.dataset.get("size", positions.size) != positions.size:
         raise SetupError("This is not the dataset that the store numbered. Give the callback today's sample_ids.")
     else:
@@ -55,3 +55,10 @@ def _names(dataset: Any, store: DeltaStore, ids: SampleIds) -> tuple[list[Id], l
     if isinstance(groups, list):
         return keys, [groups[place] for place in places]
     return keys, [(groups or {}).get(key) for key in keys]
+
+
+def _id_of(item: Any, how: IdsFromBatch) -> Id:
+    try:
+        return ids_in(default_collate([item]) if callable(how) else item, how)[0]
+    except TypeError as error:
+        raise SetupError(f"Cannot read an id from one item ({error}). Give the callback sample_ids too.") from error

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import statistics
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
@@ -11,7 +10,9 @@ from torch.optim import SGD, Optimizer
 
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording import restore_points
+from lightning_amnesia.recording.attribution import moves_only_looked_up_rows
 from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.recording.sparse import sparse_tables
 from lightning_amnesia.store.format import (
     BATCH,
     BLOCK,
@@ -54,23 +55,33 @@ def _moments(optimizer: Optimizer) -> int:
     )
 
 
+def _sparse_tables(trainer: Trainer) -> set[int]:
+    """The ids of those that are stored by the rows that move."""
+    groups = (g for each in trainer.optimizers for g in each.param_groups if moves_only_looked_up_rows(each, g))
+    return sparse_tables(trainer.lightning_module).intersection(id(p) for group in groups for p in group["params"])
+
+
 def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) -> Forecast:
     manifest, schedule = transaction.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
-    counts = [p.numel() for p in parameters if p.requires_grad and not is_lazy(p)]
+    trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
+    counts = [p.numel() for p in trained]
     batchers = (getattr(loader, "batch_sampler", loader) for loader in training_loaders(trainer))
     per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
     index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
     index += BATCH.itemsize * trainer.accumulate_grad_batches * trainer.world_size
-    update = update_bytes(counts, manifest.codec)
+    sparse = _sparse_tables(trainer)
+    moved = (min(p.numel(), 2 * per_step * (p.shape[1] + 1)) if id(p) in sparse else p.numel() for p in trained)
+    update = update_bytes(moved, manifest.codec)
     weights = sum(count * (2 + 4 / BLOCK if count >= SMALLEST_PACKED else 4) for count in counts)  # in an old model
     large, small = (sum(count for count in counts if (count >= SMALLEST_PACKED) == side) for side in (True, False))
     snapshot = weights + (1 + 8 / BLOCK) * large + 2 * small
     free = shutil.disk_usage(transaction.folder).free
     start = f"Amnesia: the store {printable(transaction.folder)} will"
     end = f"; {readable(free)} is free." + (" Lazy modules will add to it." if any(map(is_lazy, parameters)) else "")
+    end += " That allows for a row or two of each sparse table a sample." * bool(sparse and manifest.keep == "steps")
     most = manifest.training.restore_points
     point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
     kept_moments = max(map(_moments, trainer.optimizers), default=0)
@@ -95,7 +106,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     if size > max(_LARGE, 2 * as_snapshots):
         message += f" With every sample forgettable, {hint}."
     if manifest.keep == "steps" and transaction.registry.groups:
-        typical = statistics.median(map(len, transaction.registry.groups.values())) / transaction.registry.size
+        typical = transaction.registry.groups.typical_size() / transaction.registry.size
         if (share := 1 - (1 - typical) ** per_step) > _CROWDED:
             message += (
                 f" A typical group is in {share:.0%} of the steps, and a request takes those from everyone in them. "

@@ -1,6 +1,6 @@
 """Noticing when something other than an optimiser changes a parameter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
@@ -42,19 +42,20 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self._key: list[tuple[int, int]] = []
+        self._key: list[int] = []
         self._views: dict[str, Tensor] = {}
         self._scattered = False  # over several devices
         self._seen: Tensor | None = None
         self._late: list[tuple[Tensor, Tensor, bool, Any]] = []
-        self._pinned: list[int] | None = None
+        self._pinned: dict[str, int] | None = None
 
     def remember(self, parameters: Mapping[str, Tensor]) -> None:
         self._seen, self._pinned = self._probe(parameters), None
 
-    def pin(self, parameters: Mapping[str, Tensor]) -> None:
-        """Until the next `remember`, compare every value. For the ends of epochs, where one-off edits happen."""
-        self._pinned = checksums(parameters.values())
+    def pin(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
+        """Until the next `remember`, compare every value of these. For the ends of epochs, where edits happen."""
+        names = [name for name in names if name in parameters]
+        self._pinned = dict(zip(names, checksums(parameters[name] for name in names), strict=True))
 
     def changes(
         self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True
@@ -78,8 +79,9 @@ class Guard:
             if not torch.equal(first.view(torch.int32), second.view(torch.int32)):  # as bits, NaN equals NaN
                 found.append(self._describe(first, second, inside))
         if self._pinned:
-            pinned, self._pinned = self._pinned, checksums(parameters.values())
-            if names := [name for name, old, new in zip(parameters, pinned, self._pinned, strict=False) if old != new]:
+            pinned = self._pinned
+            self.pin(parameters, pinned)
+            if names := [name for name, value in self._pinned.items() if value != pinned[name]]:
                 found.append(self._describe(before.cpu(), now.cpu(), inside_step)._replace(names=names))
         return found
 
@@ -93,7 +95,7 @@ class Guard:
 
     def _probe(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
         tensors = [p if type(p) is nn.Parameter else local_part(p) for p in parameters.values()]
-        key = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
+        key = [tensor.data_ptr() for tensor in tensors]
         if key != self._key:
             self._key = key
             self._views = {name: _spread(tensor.detach()) for name, tensor in zip(parameters, tensors, strict=True)}

@@ -1,23 +1,26 @@
 """Deciding whether a fit starts a store, continues one, or must leave it alone."""
 
 import os
+from collections.abc import Callable
 from uuid import uuid4
 
 from lightning.pytorch import Trainer
 
 from lightning_amnesia.errors import SetupError
-from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.store.manifest import KnownWeights, Manifest
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 
+Finder = Callable[[Manifest], KnownWeights | None]
+
 
 def open_transaction(
-    writer: StoreWriter, trainer: Trainer, weights: str, options: dict[str, str], keyed: bool
+    writer: StoreWriter, trainer: Trainer, find: Finder, options: dict[str, str], keyed: bool
 ) -> Transaction:
-    """A transaction whose head is the step that the model's `weights` stand at."""
+    """A transaction whose head is the step that the model's weights stand at, as far as `find` knows them."""
     trial = bool(vars(trainer)["fast_dev_run"])
     folder, current = writer.folder, writer.recover()
-    mark = current.find_weights(weights) if current else None
+    mark = find(current) if current else None
     if current is None or (
         mark is None and not current.requests and not current.entries and (current.trial or not current.steps)
     ):

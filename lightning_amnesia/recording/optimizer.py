@@ -1,14 +1,15 @@
 """Following one optimiser through its steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals.tensors import local_part
-from lightning_amnesia.recording.attribution import Level, Terms, rule_for
+from lightning_amnesia.recording.attribution import Level, Terms, moves_only_looked_up_rows, rule_for
 from lightning_amnesia.recording.encoder import UpdateEncoder
+from lightning_amnesia.recording.sparse import SparseTable
 from lightning_amnesia.store.segments import Lane, UpdateWriter
 from lightning_amnesia.weights import is_first_copy, shard_start
 
@@ -31,48 +32,71 @@ class OptimizerRecorder:
         self._output: tuple[Lane, UpdateEncoder] | None = None
         self._current: list[Tensor | None] | None = None  # the momenta whose levels the encoder holds
         self._wanted = False
+        self._tables: list[SparseTable] = []  # the members that are written apart
+        self._key: tuple[list[Any], ...] = [], [], []  # what `members` was made from
 
-    def begin(self, names: Mapping[int, str], wanted: bool) -> None:
-        """Just before the update. `names` is by the id of the parameter."""
+    def begin(self, names: Mapping[int, str], sparse: Collection[int], wanted: bool) -> None:
+        """Just before the update. `names` is by the id of the parameter, and `sparse` has the ids of sparse tables."""
+        self.rule.begin()
+        groups = self.optimizer.param_groups
         members = [
-            Member(names[id(parameter)], parameter, group)
-            for group in self.optimizer.param_groups
+            (parameter, group)
+            for group in groups
             for parameter in group["params"]
             if id(parameter) in names and (parameter.requires_grad or parameter.grad is not None)
         ]
-        if [id(member.parameter) for member in members] != [id(member.parameter) for member in self.members]:
-            if self._output:
-                self.writer.retire(self._output[0])
-            self._output = self._current = None
-            self._mine = [
-                place
-                for place, (_, parameter, _) in enumerate(members)
-                if is_first_copy(parameter, self.rank) and local_part(parameter).numel()
-            ]
-        self.members, self._wanted = members, wanted and bool(self._mine)
-        self._momenta = [self.rule.momentum(member.parameter) for member in members]
+        lazy = [moves_only_looked_up_rows(self.optimizer, group) for group in groups] if sparse else []
+        key = [id(parameter) for parameter, _ in members], [(id(group), len(group["params"])) for group in groups], lazy
+        if key != self._key:
+            changed, self._key = (key[0], key[2]) != (self._key[0], self._key[2]), key
+            self.members = [Member(names[id(parameter)], parameter, group) for parameter, group in members]
+            if changed:
+                self._lay_out(sparse)
+        self._wanted, momentum = wanted, self.rule.momentum
+        self._momenta = [momentum(parameter) for parameter, _ in members]
         current, self._current = self._current, None
-        if not self._wanted:
+        if not wanted or not self._mine:
             return
         self._output = self._output or self._make_output()
         stale = {}
         for piece, place in enumerate(self._mine):
-            _, parameter, group = members[place]
+            parameter, group = members[place]
             if current is None or current[place] is not self._momenta[place] or self.rule.follows_weights(group):
                 stale[piece] = self.rule.level(parameter, group)
         self._output[1].read_before(stale)
 
+    def _lay_out(self, sparse: Collection[int]) -> None:
+        if self._output:
+            self.writer.retire(self._output[0])
+        for table in self._tables:
+            table.retire()
+        self._output, self._current, self._mine, self._tables = None, None, [], []
+        for place, (name, parameter, group) in enumerate(self.members):
+            if not is_first_copy(parameter, self.rank) or not local_part(parameter).numel():
+                continue
+            if id(parameter) in sparse and moves_only_looked_up_rows(self.optimizer, group):
+                self._tables.append(SparseTable(self.number, name, parameter, self.writer))
+            else:
+                self._mine.append(place)
+
     def finish(self, serial: int) -> list[Terms | None]:
         """Just after the update: each member's terms."""
+        rule, members = self.rule, self.members
+        rule.begin()
         terms = [
-            self.rule.terms(parameter, group, momentum is not None)
-            for (_, parameter, group), momentum in zip(self.members, self._momenta, strict=True)
+            rule.terms(parameter, group, momentum is not None)
+            for (_, parameter, group), momentum in zip(members, self._momenta, strict=True)
         ]
+        for table in self._tables:
+            table.after_step(serial, self._wanted)
         if self._wanted and self._output:
             lane, encoder = self._output
-            levels = [self._level_after(self.members[place], terms[place]) for place in self._mine]
+            levels = [self._level_after(members[place], terms[place]) for place in self._mine]
             self.writer.add(lane, serial, encoder.write_update(levels, self.writer.next_update(lane)))
-            self._current = [self.rule.momentum(member.parameter) for member in self.members]
+            self._current = [
+                rule.momentum(member.parameter) if momentum is None else momentum
+                for member, momentum in zip(members, self._momenta, strict=True)
+            ]
         return terms
 
     def denominators(self) -> Iterator[tuple[str, Tensor]]:
@@ -90,5 +114,5 @@ class OptimizerRecorder:
         mine = [self.members[place] for place in self._mine]
         layout = tuple((self.number, name, shard_start(p), local_part(p).numel()) for name, p, _ in mine)
         device = mine[0].parameter.device
-        encoder = UpdateEncoder([piece[3] for piece in layout], self.writer.codec, device)
+        encoder = UpdateEncoder([local_part(p).shape for _, p, _ in mine], self.writer.codec, device)
         return self.writer.lane(layout, pinned=device.type == "cuda"), encoder

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
-from lightning_amnesia.internals.tensors import step_was_skipped
+from lightning_amnesia.internals.tensors import parameter_layout, step_was_skipped
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.averaging import AveragingObserver
@@ -21,6 +21,7 @@ from lightning_amnesia.recording.batch_log import BatchLog
 from lightning_amnesia.recording.clipping import ClippingObserver
 from lightning_amnesia.recording.description import describe_optimizer
 from lightning_amnesia.recording.edits import EditTracker
+from lightning_amnesia.recording.hasher import Hasher
 from lightning_amnesia.recording.interrupts import SignalShield
 from lightning_amnesia.recording.old_models import OldModels
 from lightning_amnesia.recording.optimizer import OptimizerRecorder
@@ -28,11 +29,12 @@ from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.restore_points import RestorePoints
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.recording.sparse import sparse_tables
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import TRAINING, Starts
 from lightning_amnesia.store.segments import UpdateWriter
 from lightning_amnesia.store.transaction import Progress, Term, Transaction
-from lightning_amnesia.weights import buffers_of, checksums, is_sharded, parameters_of, weights_hash, whole
+from lightning_amnesia.weights import buffers_of, is_sharded, parameters_of, weights_hash, whole
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 
@@ -70,10 +72,11 @@ class Recorder:
         kind: int = TRAINING,
         withheld: Collection[int] = (),
         resumes: bool = False,
+        parts: dict[str, bytes] | None = None,
     ) -> None:
         """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one.
 
-        A fit that `resumes` has the optimiser state of the steps before it.
+        A fit that `resumes` has the optimiser state of the steps before it. `parts` are as for Hasher.
         """
         self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
         self.tracker, self.ranks, self.kind = tracker, ranks, kind
@@ -88,6 +91,8 @@ class Recorder:
         self.restore_points = RestorePoints(trainer, transaction, ranks, schedule) if kind == TRAINING else None
         self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
+        self._sparse: set[int] = set()  # the ids of tables with sparse gradients
+        self._layout: list[int] = []  # what `parameters` was made from
         self.shield = SignalShield(trainer)
         self.edits = EditTracker(transaction)
         self._updating = False
@@ -95,9 +100,10 @@ class Recorder:
         self._clipping = None if self.keeps_updates else ClippingObserver(trainer)
         self._in_batch = self._closure_ran = self._stepped = False
         self._epoch = trainer.current_epoch  # of the last batch
-        self._hashed: tuple[list[int], str] = [], ""
+        self.hasher = Hasher(transaction.manifest.training, parts or {})
         self._look_at_parameters()
         self.edits.guard.remember(self.parameters)
+        self.hasher.remember(self.parameters)
         self.sharded = any(map(is_sharded, self.parameters.values()))
         self._follow_optimizers()
         observers = (
@@ -149,6 +155,8 @@ class Recorder:
         if not self._in_batch:
             self.tracker.pass_over()
         self._in_batch = False
+        if self.restore_points:
+            self.restore_points.after_batch(self.steps)
         trainer = self.trainer
         last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
         if self.kind == TRAINING and not self._stepped:
@@ -158,7 +166,7 @@ class Recorder:
             names = [name for name, p in self.parameters.items() if id(p) in held and p.requires_grad]
             self.edits.expect_a_step(self.parameters, names, trainer.accumulate_grad_batches, last)
         elif self.kind == TRAINING and last:
-            self.edits.guard.pin(self.parameters)
+            self.edits.guard.pin(self.parameters, self.hasher.changing(self.parameters))
 
     def before_clipping(self) -> None:
         """Lightning's `on_before_optimizer_step`: the gradients are ready and lazy modules have their weights."""
@@ -202,8 +210,9 @@ class Recorder:
         if not self._updating:
             self._updating = True
             self.shield.hold()
-        state.recorder.begin(self._names, self.keeps_updates and self._is_wanted(state.batches))
-        if self.restore_points:
+        members = state.recorder.members
+        state.recorder.begin(self._names, self._sparse, self.keeps_updates and self._is_wanted(state.batches))
+        if self.restore_points and state.recorder.members is not members:
             self.restore_points.before_update({name: parameter for name, parameter, _ in state.recorder.members})
 
     def _is_wanted(self, batches: list[np.ndarray]) -> bool:
@@ -246,13 +255,12 @@ class Recorder:
     def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:
         """Neighbouring slots with equal terms share one entry."""
         clipped = self._clipping.take(recorder.optimizer) if self._clipping else 1.0
-        runs: list[list[Any]] = []
+        runs: list[list[Any]] = [[-1, 0, None]]
+        self.edits.trained.update(member.name for member, term in zip(recorder.members, terms, strict=True) if term)
         for member, term in zip(recorder.members, terms, strict=True):
-            slot = self.transaction.slot(recorder.number, member.name)
-            if term:
-                self.edits.trained.add(member.name)
-            if runs and runs[-1][2] == term and runs[-1][0] + runs[-1][1] == slot:
-                runs[-1][1] += 1
+            slot, last = self.transaction.slot(recorder.number, member.name), runs[-1]
+            if last[0] + last[1] == slot and (last[2] is term or last[2] == term):
+                last[1] += 1
             else:
                 runs.append([slot, 1, term])
         # A step that moved nothing still needs an entry, so that readers find its reach to be zero.
@@ -260,7 +268,11 @@ class Recorder:
         return found or [(0, 0, *Terms(0.0, 0.0, 0.0, 0.0, 0.0))]
 
     def _look_at_parameters(self) -> None:
-        now = parameters_of(self.module)
+        layout = parameter_layout(self.module)
+        if layout == self._layout:
+            return
+        self._layout, now = layout, parameters_of(self.module)
+        self._sparse = sparse_tables(self.module) if self.keeps_updates else set()
         if list(map(id, now.values())) == list(self._names) and now.keys() == self.parameters.keys():
             return
         for name, parameter in now.items():
@@ -295,20 +307,18 @@ class Recorder:
     def progress(self, logger_offset: int) -> Progress:
         return Progress(logger_offset + self.trainer.global_step, self.trainer.global_step, self._epoch)
 
-    def note_weights(self, progress: Progress, with_average: bool = False) -> None:
+    def note_weights(self, progress: Progress, with_average: bool = False, final: bool = False) -> None:
         """Let the store recognise the present weights. With sharded parameters every rank must call this."""
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
         self.old_models.ensure(self.steps)
         self._look_at_parameters()
         self.edits.look(self.parameters, warn=not self._updating)  # an error may have cut an update short
-        quick = checksums(self.parameters.values())  # an epoch's end, its checkpoint and the fit's end need one hash
-        if self.sharded or quick != self._hashed[0]:
-            self._hashed = quick, weights_hash(self.parameters)
+        hashed = self.hasher.hash(self.parameters, final)
         swapped = bool(self._averaging and self._averaging.swapped)
         if self._averaging and with_average:
             self.transaction.add_known_weights(weights_hash(self._averaging.other_weights()), progress, not swapped)
-        self.transaction.add_known_weights(self._hashed[1], progress, swapped)
+        self.transaction.add_known_weights(hashed, progress, swapped)
 
     def seal(self) -> None:
         """Make the steps so far durable and enter them in the transaction. With sharded parameters, on every rank."""

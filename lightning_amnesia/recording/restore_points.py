@@ -5,17 +5,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.internals import trainers
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.store.transaction import Transaction
-from lightning_amnesia.weights import buffers_of, parameters_of, whole
+from lightning_amnesia.weights import buffers_of, checksums, parameters_of, whole
 
+_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _PER_PASS = 4
 _SMALLEST_SAVING = 1 / 8  # of the fit; over many epochs, a point in the first saves next to nothing
 _SHORTEST_GAP = 20  # steps; writing a point takes as long as several
@@ -34,12 +38,17 @@ def count(schedule: SnapshotSchedule, most: int) -> int:
     return min(most, math.ceil(min(schedule.per_epoch, schedule.total) / gap(schedule, 0)))
 
 
-def least_useful(ages: list[int]) -> int:
-    """The place of the point without which a rewind grows by the smallest factor. `ages` are in steps, oldest first."""
+def least_useful(ages: list[int], served: list[int]) -> int:
+    """The place of the point whose samples' rewinds grow least without it, by their factors multiplied.
+
+    `ages` are in steps, oldest first. `served` counts the samples for which each point is the one to go back to.
+    """
     cheap = 1 + _SMALLEST_SAVING * ages[0]  # differences among rewinds as short as this do not matter
-    return min(
-        range(1, len(ages) - 1), key=lambda at: (ages[at - 1] + cheap) / (ages[at + 1] + cheap), default=len(ages) - 1
-    )
+
+    def loss(at: int) -> float:
+        return served[at] * math.log((ages[at - 1] + cheap) / (ages[at] + cheap))
+
+    return min(range(1, len(ages) - 1), key=loss, default=len(ages) - 1)
 
 
 class RestorePoints:
@@ -55,6 +64,23 @@ class RestorePoints:
         self._due = 0.0
         self._opening: RestorePoint | None = None  # this fit's first, until it proves useful
         self._covered = manifest.training.trained() | {name for _, name in manifest.slots}
+        self._buffers = self._copy_buffers() if self.most else None  # from before any hook met the next batch
+        is_overridden = namespace_of(trainer).utilities.model_helpers.is_overridden
+        owners = trainer.lightning_module, trainers.datamodule_of(trainer)
+        self._hooks_meet_batches = any(owner and is_overridden(hook, owner) for owner in owners for hook in _TRANSFER)
+
+    def _copy_buffers(self) -> dict[str, Tensor]:
+        return {name: buffer.detach().clone() for name, buffer in buffers_of(self.trainer.lightning_module).items()}
+
+    def after_start_hooks(self) -> None:
+        """A buffer that the module's `on_train_start` has set may be a statistic of all its data."""
+        if self._buffers and not self._due:
+            run, now = self.transaction.manifest.training, buffers_of(self.trainer.lightning_module)
+            moved = (name for name, old in self._buffers.items() if name in now and _differ(old, now[name]))
+            run.start_buffers = sorted({*run.start_buffers, *moved})
+
+    def after_batch(self, steps: int) -> None:
+        self._buffers = self._copy_buffers() if self.most and self._hooks_meet_batches and steps >= self._due else None
 
     def before_batch(self, numbers: np.ndarray, steps: int, between_steps: bool, resumes: bool) -> None:
         if not self.most:
@@ -65,7 +91,7 @@ class RestorePoints:
             met = self.transaction.met = np.concatenate(
                 [met, np.zeros(max(len(met), self.transaction.registry.size), bool)]
             )
-        new = not met[numbers].all()
+        new = int((~met[numbers]).sum())
         if not self._due:
             self._opening = self._take(steps, with_optimizers=resumes)
         elif new and between_steps and steps >= self._due:
@@ -73,6 +99,7 @@ class RestorePoints:
             self._take(steps, with_optimizers=True)
         if new:
             self._opening, met[numbers] = None, True
+            self.transaction.manifest.restore_points[-1].served += new
             self._thin()
 
     def before_update(self, parameters: Mapping[str, Tensor]) -> None:
@@ -91,13 +118,15 @@ class RestorePoints:
         self._due = steps + gap(self.schedule, steps)
         module, manifest = self.trainer.lightning_module, self.transaction.manifest
         for older in [point for point in manifest.restore_points if point.serial == manifest.head]:
+            older.served = 0  # they arrive again
             self._drop(older)
         held = {id(p) for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]}
         parameters = parameters_of(module)
         if not manifest.restore_points:  # otherwise an earlier point lacks them too
             self._covered |= {name for name, p in parameters.items() if id(p) in held and p.requires_grad}
         changing = self._covered | manifest.training.self_updated.keys()
-        tensors = {name: whole(p) for name, p in parameters.items() if name in changing} | buffers_of(module)
+        tensors = {name: whole(p) for name, p in parameters.items() if name in changing}
+        tensors |= buffers_of(module) if self._buffers is None else self._buffers
         optimizers = list(self._optimizer_states(parameters)) if with_optimizers else []
         manifest.restore_points.append(self._write(State(tensors, optimizers), manifest.head))
         return manifest.restore_points[-1]
@@ -130,8 +159,14 @@ class RestorePoints:
             lineage = self._lineage()
             abandoned = [point for point in points if point.serial >= 0 and point.serial not in lineage]
             ages = [int((lineage > point.serial).sum()) for point in points]
-            self._drop(abandoned[0] if abandoned else points[least_useful(ages)])
+            self._drop(abandoned[0] if abandoned else points[least_useful(ages, [point.served for point in points])])
 
     def _drop(self, point: RestorePoint) -> None:
-        self.transaction.manifest.restore_points.remove(point)
+        points = self.transaction.manifest.restore_points
+        points[max(points.index(point) - 1, 0)].served += point.served
+        points.remove(point)
         self.transaction.dropped.append(point.name)
+
+
+def _differ(old: Tensor, new: Tensor) -> bool:
+    return old.layout == torch.strided and checksums([old]) != checksums([new])

@@ -11,7 +11,7 @@ from lightning_amnesia.internals.loader_hook import LoaderHook, why_opaque
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording import datasets, probes
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.store.registry import Id, as_ids, listed
+from lightning_amnesia.store.ids import Id, as_ids, listed
 from lightning_amnesia.store.transaction import Transaction
 
 IdsFromBatch = str | int | Callable[[Any], Any]
@@ -36,8 +36,11 @@ class SampleIds:
 
 
 def check_unique(sample_ids: list[Id]) -> None:
-    seen: set[Id] = set()
-    for key in sample_ids:
+    """Only ids that share a hash are compared: a set of them all would take more memory than they do."""
+    hashes = np.fromiter(map(hash, sample_ids), np.int64, len(sample_ids))
+    hashes.sort()
+    shared, seen = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()), set[Id]()
+    for key in (key for key in sample_ids if hash(key) in shared) if shared else ():
         if key in seen:
             raise SetupError(
                 f"sample_ids holds {key!r} more than once. Give each row its own id; rows of one person go in groups."
@@ -148,7 +151,7 @@ class SampleTracker:
         streamed = self.ids.ids_from_batch is not None and self._numbers is None
         if isinstance(groups, dict):
             numbers = registry.enrol(list(groups)) if streamed else registry.numbers(list(groups))
-            registry.label(zip(numbers.tolist(), groups.values(), strict=True))
+            registry.label(numbers, list(groups.values()))
         elif groups is not None:
             if streamed:
                 raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
@@ -158,7 +161,7 @@ class SampleTracker:
                     f"groups has {len(groups):,} labels, but the dataset beneath any Subset has {size:,} rows. "
                     "Give one label per row."
                 )
-            registry.label(zip(range(size) if self._numbers is None else self._numbers.tolist(), groups, strict=True))
+            registry.label(np.arange(size) if self._numbers is None else self._numbers, groups)
 
     def _enrol_watched(self) -> None:
         registry, watch = self.transaction.registry, self.ids.watch

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_amnesia.store import disk
-from lightning_amnesia.store.format import BLOCK, BLOCK_BYTES, blocks
+from lightning_amnesia.store.format import BLOCK, BLOCK_BYTES, ROW_NUMBER, SPARSE, blocks
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import Manifest, Segment
 
@@ -50,10 +50,16 @@ class Blanker:
     def _blanked(self, segment: Segment, row: int, checksum: int | None) -> tuple[np.ndarray, np.ndarray]:
         span = segment.offset(row), segment.update_bytes
         old = np.frombuffer(disk.read_span(self.folder / segment.name, segment.size, *span, checksum), "u1")
-        new, places, codec = old.copy(), self._places[segment.layout], self.manifest.codec
+        whole, places, codec = old.copy(), self._places[segment.layout], self.manifest.codec
+        new = whole[: len(whole) - self.manifest.row_numbers(segment.layout) * ROW_NUMBER.itemsize]
+        if len(numbers := whole[len(new) :].view(ROW_NUMBER)):
+            name = self.manifest.slots[self.manifest.layouts[segment.layout][0][0]][1]
+            places = np.flatnonzero(
+                np.repeat(np.isin(numbers, self.manifest.blanking[name]), self.manifest.parameters[name][1])
+            )
         if codec == "float32":
             new.view("<f4")[places] = 0
-            return old, new
+            return old, whole
         count = len(new) // BLOCK_BYTES[codec]
         scales, codes = new[: 4 * count].view("<f4"), new[4 * count :].reshape(count, -1)
         block, place = np.divmod(places, BLOCK)
@@ -66,7 +72,7 @@ class Blanker:
             codes[low] = codes[low] & 0xF0 | _ZERO[codec]
         touched = np.unique(block)
         scales[touched[(codes[touched] == _ZERO[codec]).all(1)]] = 0
-        return old, new
+        return old, whole
 
 
 def _places(manifest: Manifest, layout: list[list[int]], rows: Mapping[str, Sequence[int]]) -> np.ndarray:
@@ -74,6 +80,8 @@ def _places(manifest: Manifest, layout: list[list[int]], rows: Mapping[str, Sequ
     found, first = [np.arange(0)], 0
     for slot, start, count in layout:
         name = manifest.slots[slot][1]
+        if name in rows and start == SPARSE:
+            return np.arange(count)  # any of them; each update says which
         if name in rows:
             width = math.prod(manifest.parameters[name][1:])
             values = (np.array(rows[name])[:, None] * width + np.arange(width)).ravel() - start

@@ -10,6 +10,9 @@ BLOCK = 256  # values that share a scale; every tensor starts on a block
 SMALLEST_PACKED = 1 << 14  # values; in old models, smaller tensors keep their precision
 BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}
 
+SPARSE = -1  # as the start of a layout's only piece: it holds some rows of a table, and then their numbers
+ROW_NUMBER = np.dtype("<i4")
+
 TRAINING, REPAIR = 0, 1
 STEP = np.dtype([("samples", "<u4"), ("batches", "<u4"), ("kind", "<u4")])
 SAMPLE = np.dtype("<u4")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 
 from lightning_amnesia.errors import DamagedStoreError, StoreError
 from lightning_amnesia.store import disk
-from lightning_amnesia.store.format import BLOCK_BYTES, VERSION, update_bytes
+from lightning_amnesia.store.format import BLOCK_BYTES, ROW_NUMBER, SPARSE, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
 
@@ -19,7 +20,7 @@ MAX_BYTES = 1 << 28
 COUNTER = re.compile(r"commits-(\d{8,})")
 COUNTER_TEXT = b"This file's name counts the store's commits.\n"
 OWN_FILE = re.compile(
-    r"(rows|index|snapshot|restore)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
+    r"(rows|index|snapshot|restore|roster)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
     r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
 )
 
@@ -67,9 +68,10 @@ class RestorePoint(File):
     altered: bool = False  # as for KnownWeights
     averaged: bool = False
     metrics: dict[str, float] = field(default_factory=dict)  # as for TrainingRun
+    served: int = 0  # how many samples first came between it and the next
 
 
-@dataclass
+@dataclass(frozen=True)
 class KnownWeights:
     """Weights that we recognise, and where in the history they stand."""
 
@@ -97,7 +99,7 @@ class Request:
 class Entry:
     """Something that the operator put on record, and that changed no weights."""
 
-    kind: str  # "absent", "readmitted" or "deleted"
+    kind: str  # "absent", "barred", "readmitted" or "deleted"
     time: str
     request: int  # how many requests had been served
     samples: list[int | str] = field(default_factory=list)  # ids
@@ -149,15 +151,31 @@ class Manifest:
         files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
         return files + ([self.checkpoint] if self.checkpoint else [])
 
+    def row_numbers(self, layout: int) -> int:
+        """How many end an update of this layout; 0 unless it is sparse."""
+        (slot, start, count), *others = self.layouts[layout]
+        return count // self.parameters[self.slots[slot][1]][1] if start == SPARSE and not others else 0
+
     def forgotten(self) -> set[int]:
         return {number for request in self.requests for number in request.samples}
 
     def find_weights(self, weights_hash: str) -> KnownWeights | None:
         return next((known for known in reversed(self.known_weights) if known.weights_hash == weights_hash), None)
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, encoded: dict[str, tuple[list[Any], str]] | None = None) -> bytes:
+        """A writer keeps `encoded` between commits, so that lists which only grow are encoded once."""
+        encoded = {} if encoded is None else encoded
+        encode = json.JSONEncoder(default=_stored, separators=(",", ":")).encode
         fields = {name: value for name, value in _stored(self).items() if name != "format"}
-        body = json.dumps(fields, default=_stored, separators=(",", ":")).encode()
+        lists = []
+        for name in ("marks", "indexes", "segments"):
+            entries, (known, text) = fields.pop(name), encoded.get(name, ([], ""))
+            if len(known) > len(entries) or not all(map(operator.is_, known, entries)):
+                known, text = [], ""
+            text = ",".join(filter(None, [text, encode(entries[len(known) :])[1:-1]]))
+            encoded[name] = list(entries), text
+            lists.append(f',"{name}":[{text}]')
+        body = "".join([encode(fields)[:-1], *lists, "}"]).encode()
         return b'{"format":%d,"checksum":"%016x","store":%s}' % (VERSION, disk.checksum(body), body)
 
 
@@ -247,9 +265,15 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     if not -1 <= manifest.head < manifest.steps or any(parent >= serial for serial, parent in manifest.branches):
         raise ValueError("its history is impossible")
     for slot, start, count in (piece for layout in manifest.layouts for piece in layout):
-        if start + count > math.prod(manifest.parameters[manifest.slots[slot][1]]):
+        if start < SPARSE or (
+            start + count > math.prod(manifest.parameters[manifest.slots[slot][1]]) and start != SPARSE
+        ):
             raise ValueError("a layout is larger than its parameter")
-    widths = [update_bytes((count for _, _, count in layout), manifest.codec) for layout in manifest.layouts]
+    widths = [
+        update_bytes((count for _, _, count in layout), manifest.codec)
+        + manifest.row_numbers(number) * ROW_NUMBER.itemsize
+        for number, layout in enumerate(manifest.layouts)
+    ]
     for segment in manifest.segments:
         if segment.header > MAX_HEADER_BYTES or segment.size != segment.header + segment.rows * widths[segment.layout]:
             raise ValueError(f"the declared size of {segment.name} does not fit its rows")

@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
+
+from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.receipt import read_chain
-from lightning_amnesia.store.registry import Id, SampleRegistry
+from lightning_amnesia.store.registry import SampleRegistry
 
 
 def forgotten_groups(folder: Path, manifest: Manifest) -> list[Id]:
@@ -13,7 +17,7 @@ def forgotten_groups(folder: Path, manifest: Manifest) -> list[Id]:
     if any(request.groups is None for request in manifest.requests):
         groups = [receipt.groups for receipt in read_chain(folder, manifest)]
     events = [(number, True, labels) for number, labels in enumerate(groups, 1)]
-    events += [(entry.request, entry.kind == "absent", entry.groups) for entry in manifest.entries]
+    events += [(entry.request, entry.kind != "readmitted", entry.groups) for entry in manifest.entries]
     barred = {label: bars for _, bars, labels in sorted(events, key=lambda event: event[0]) for label in labels}
     return [label for label, bars in barred.items() if bars]
 
@@ -23,3 +27,9 @@ def barred_samples(folder: Path, manifest: Manifest, registry: SampleRegistry) -
     absent = [key for entry in manifest.entries for key in entry.samples if key in registry]
     later = (registry.groups.get(label, set()) for label in forgotten_groups(folder, manifest))
     return manifest.forgotten().union(registry.numbers(absent).tolist(), *later)
+
+
+def unlabelled(index: Index, registry: SampleRegistry) -> int:
+    """How many samples were trained on without a group, and so could be anybody's."""
+    met = index.met(np.arange(index.manifest.steps), registry.size)
+    return int((met & (registry.groups.of_samples(registry.size) < 0)).sum())

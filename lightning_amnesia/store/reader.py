@@ -16,8 +16,9 @@ from tqdm.auto import tqdm
 from lightning_amnesia.errors import RequestError, StoreError
 from lightning_amnesia.store import disk, history, manifest, people, receipt
 from lightning_amnesia.store.format import REPAIR
+from lightning_amnesia.store.ids import Id, as_ids
 from lightning_amnesia.store.manifest import Segment
-from lightning_amnesia.store.registry import Id, SampleRegistry, as_ids
+from lightning_amnesia.store.registry import SampleRegistry
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.store import disk
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
-from lightning_amnesia.store.registry import Id, listed
 from lightning_amnesia.text import counted, table
 
 
@@ -83,7 +83,7 @@ class Receipt:
     def __str__(self) -> str:
         absent = [("not in the data", listed([*self.absent_groups, *self.absent_samples])), ("note", self.note)]
         if not self.samples:
-            return table(f"Nothing to unlearn, {self.time}", absent)
+            return table(f"Nothing to unlearn, {self.time}", [*absent, *(("warning", w) for w in self.warnings)])
         title = "Trial request, not committed" if self.number is None else f"Request {self.number}"
         rows: list[tuple[str, object]] = [
             ("method", self.method),

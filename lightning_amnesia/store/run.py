@@ -51,6 +51,7 @@ class TrainingRun:
     validated: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     adaptive: list[str] = field(default_factory=list)
+    start_buffers: list[str] = field(default_factory=list)
     restore_points: int = 0
     fitted_start: bool | None = None
     seconds_per_step: float | None = None

@@ -51,9 +51,9 @@ class _Buffer:
 class Lane:
     """The buffers and the open segment of one layout."""
 
-    def __init__(self, layout: Layout, codec: str, pinned: bool) -> None:
+    def __init__(self, layout: Layout, codec: str, pinned: bool, extra: int) -> None:
         self.layout, self.pinned = layout, pinned
-        self.width = update_bytes((piece[3] for piece in layout), codec)
+        self.width = update_bytes((piece[3] for piece in layout), codec) + extra
         self.free: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
         self.made = 0
         self.filling: _Buffer | None = None
@@ -78,8 +78,9 @@ class UpdateWriter:
         self._thread = threading.Thread(target=self._serve, name="amnesia-writer", daemon=True)
         self._thread.start()
 
-    def lane(self, layout: Layout, pinned: bool = False) -> Lane:
-        self._lanes.append(Lane(layout, self.codec, pinned))
+    def lane(self, layout: Layout, pinned: bool = False, extra: int = 0) -> Lane:
+        """Its rows have `extra` bytes after their values."""
+        self._lanes.append(Lane(layout, self.codec, pinned, extra))
         return self._lanes[-1]
 
     def retire(self, lane: Lane) -> None:

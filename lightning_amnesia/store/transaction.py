@@ -1,6 +1,8 @@
 """The next version of a store, while it is being built. Readers see nothing of it until it is committed."""
 
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -15,6 +17,7 @@ from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, Resto
 from lightning_amnesia.store.registry import SampleRegistry
 from lightning_amnesia.store.segments import Written
 
+_JOINED_BYTES = 1 << 20
 Term = tuple[float, ...]  # a TERM without its serial, and then its RATE
 
 
@@ -116,13 +119,18 @@ class Transaction:
         self.drop_abandoned_models()
         manifest.restore_points = [one for one in manifest.restore_points if point and one.serial <= point.serial]
         manifest.first_values = manifest.first_values if point else []
-        manifest.training.metrics = dict(point.metrics) if point else {}
+        self.drop_metrics(point.metrics if point else {})
         if manifest.head < 0:
             manifest.training.first_loss = None
         if point is None:
             manifest.training.fitted_start = None
-        if manifest.training.checkpointing:
-            manifest.training.checkpointing["best_model_score"] = None
+
+    def drop_metrics(self, but: Mapping[str, float]) -> None:
+        """The others become 1, since hooks that read them must still find them."""
+        run = self.manifest.training
+        run.metrics = dict.fromkeys(run.metrics, 1.0) | dict(but)
+        if run.checkpointing:
+            run.checkpointing["best_model_score"] = None
 
     def drop_abandoned_models(self) -> None:
         kept = lineage_of(self.manifest, self.manifest.head)
@@ -136,7 +144,7 @@ class Transaction:
         """
         manifest, index = self.manifest, Index(self.folder, self.manifest)
         for number in index.updates(serials)["segment"].tolist():
-            manifest.segments[number].erased += 1
+            manifest.segments[number] = replace(manifest.segments[number], erased=manifest.segments[number].erased + 1)
         manifest.erasing = serials.tolist()
         manifest.erased += manifest.erasing
         erased, lineage = np.array(manifest.erased), lineage_of(manifest, manifest.head)
@@ -150,6 +158,16 @@ class Transaction:
             if stripped or not np.array_equal(updates, chunk.updates):
                 tables = chunk.tables(lineage if stripped else None) | {"rows": updates}
                 manifest.indexes[number] = self._write_index(chunk.first, tables)
+
+    def join_last_indexes(self) -> None:
+        """Every request reads every index file several times, so small ones must not pile up."""
+        manifest, index = self.manifest, Index(self.folder, self.manifest)
+        count = len(manifest.indexes)
+        if count > 1 and sum(file.size for file in manifest.indexes[-2:]) < _JOINED_BYTES:
+            chunks = index.chunk(count - 2), index.chunk(count - 1)
+            older, newer = (chunk.tables(None) for chunk in chunks)
+            joined = {name: np.concatenate([older[name], newer[name]]) for name in older}
+            manifest.indexes[-2:] = [self._write_index(chunks[0].first, joined)]
 
     def add_known_weights(self, weights_hash: str, progress: Progress, averaged: bool = False) -> None:
         manifest = self.manifest
@@ -171,9 +189,13 @@ class Transaction:
     def seal(self, segments: Iterable[Written]) -> None:
         """Write the pending steps and registry changes, and enter them and `segments` in the manifest."""
         manifest = self.manifest
-        if changes := self.registry.take_changes():
-            path = self.new_path("roster", len(manifest.rosters), "json")
-            manifest.rosters.append(File(path.name, *disk.write_file(path, [changes])))
+        for change in self.registry.take_changes():
+            in_bulk = any(isinstance(value, np.ndarray) for value in change.values())
+            path = self.new_path("roster", len(manifest.rosters), "h5" if in_bulk else "json")
+            parts, datasets = (
+                hdf5.pack({k: [v] for k, v in change.items()}) if in_bulk else ([json.dumps(change).encode()], {})
+            )
+            manifest.rosters.append(File(path.name, *disk.write_file(path, parts), datasets))
         if not self._steps and not self._averaging and not self._batches:
             return
         rows = []

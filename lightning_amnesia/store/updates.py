@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import codecs, disk
-from lightning_amnesia.store.format import BLOCK, blocks
-from lightning_amnesia.store.manifest import Manifest
+from lightning_amnesia.store.format import BLOCK, ROW_NUMBER, blocks
+from lightning_amnesia.store.manifest import Manifest, Segment
 
 _CHUNK = 512  # blocks decoded at once: small enough for the cache
 
@@ -40,6 +40,19 @@ def _chunks(manifest: Manifest, layout: int, total: dict[str, Tensor]) -> list[_
     return chunks
 
 
+def _add_rows(
+    total: dict[str, Tensor], manifest: Manifest, segment: Segment, update: Tensor, factors: list[float]
+) -> None:
+    ((slot, _, count),), room = manifest.layouts[segment.layout], manifest.row_numbers(segment.layout)
+    name, end = manifest.slots[slot][1], len(update) - room * ROW_NUMBER.itemsize
+    if name not in total:
+        total[name] = torch.zeros(math.prod(manifest.parameters[name]), dtype=torch.float64)
+    values = torch.empty(blocks(count), BLOCK, dtype=torch.float64)
+    codecs.decode(update[:end], 0, values, manifest.codec)
+    table = total[name].view(manifest.parameters[name])
+    table.index_add_(0, update[end:].view(torch.int32), values.view(-1)[:count].view(room, -1), alpha=factors[slot])
+
+
 def sum_updates(
     folder: Path, manifest: Manifest, updates: np.ndarray, factors: Iterable[tuple[int, np.ndarray]]
 ) -> dict[str, Tensor]:
@@ -57,6 +70,9 @@ def sum_updates(
                 folder / segment.name, segment.size, segment.offset(place), segment.update_bytes, checksum
             )
             update = torch.frombuffer(data, dtype=torch.uint8)
+            if manifest.row_numbers(segment.layout):
+                _add_rows(total, manifest, segment, update, by_slot)
+                continue
             for first, values, pieces in chunks(segment.layout):
                 codecs.decode(update, first, values, manifest.codec)
                 for slot, source, target in pieces:

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -21,6 +22,8 @@ class StoreWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._counters: dict[int, str] = {}
+        self._encoded: dict[str, Any] = {}
         self._lock = FileLock(folder / LOCK, thread_local=False)
         try:
             with disk.writing(folder):
@@ -67,16 +70,18 @@ class StoreWriter:
 
     def commit(self, new: Manifest) -> None:
         """Make `new` the store, in one rename."""
-        counters = manifest.counters(self.folder)
+        counters = self._counters = self._counters or manifest.counters(self.folder)
         new.commits = max([new.commits, *counters]) + 1
-        staged = self._stage(new.to_bytes())
+        staged = self._stage(new.to_bytes(self._encoded))
         disk.sync_folder(self.folder)  # the files that it names must be there first
         with disk.writing(self.folder / NAME):
             os.replace(staged, self.folder / NAME)
         disk.sync_folder(self.folder)
         with disk.writing(self.folder):
             counter = self.folder / counters[max(counters)] if counters else self._stage(manifest.COUNTER_TEXT)
-            os.replace(counter, self.folder / f"commits-{new.commits:08d}")
+            name, self._counters = f"commits-{new.commits:08d}", {}
+            os.replace(counter, self.folder / name)
+        self._counters = {new.commits: name}
 
     def _stage(self, data: bytes) -> Path:
         path = self.folder / f"staged-{uuid4().hex}.json"

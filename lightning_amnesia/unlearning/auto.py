@@ -17,6 +17,8 @@ def candidates(plan: Plan, request: Request) -> list[tuple[Method, Request]]:
     choices = {choice.method: choice for choice in plan.choices}
     exact: list[Method] = [Rewind()] * (Rewind.name in choices)
     exact += [Retrain()] * (plan.can_restart or request.model_factory is not None)
+    if request.model_factory and "fitted-start" in plan.warning_codes:  # only a new model escapes that
+        exact.reverse()
     approximate: list[Method] = [Amnesiac()] * (Amnesiac.name in choices or not exact)
     if exact and is_cheap(choices[exact[0].name], choices.get(Amnesiac.name)):
         order = [exact[0], *approximate, *exact[1:]]

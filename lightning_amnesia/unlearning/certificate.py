@@ -3,6 +3,7 @@
 import os
 import re
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.store import rehearsals
+from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.disk import local_path
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import Id
 from lightning_amnesia.text import counted, now, printable
 from lightning_amnesia.unlearning.methods import METHODS
 from lightning_amnesia.version import __version__
@@ -86,6 +87,7 @@ class _Person:
             "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
             "entries": [{"kind": e.kind, "time": e.time, "note": self._note(e.note)} for e in entries],
             "rehearsal": last and self._rehearsal(last),
+            "unlabelled": people.unlabelled(store.index, store.registry) if self.groups else 0,
             "kept_out": bool(set(self.groups) & set(store.forgotten_groups)),
             "rows": self._rows_left(latest),
             "old_models": 0 if not met[list(latest)].any() else len(content.snapshots),
@@ -112,10 +114,15 @@ class _Person:
         if not note:
             return None
         registry, entries = self.store.registry, self.store.manifest.entries
-        others = {*registry.groups, *(key for entry in entries for key in (*entry.groups, *entry.samples))}
-        others |= set(registry.ids(set(range(registry.size)) - self.numbers)) if registry.keyed else set()
-        text = note.casefold()
-        names = (key.casefold() for key in others - {*self.groups, *self.samples} if isinstance(key, str) and key)
+        everyone = chain(registry.groups, registry.keys, *((*entry.groups, *entry.samples) for entry in entries))
+        own, text = {*self.groups, *self.samples, *registry.ids(self.numbers)}, note.casefold()
+        names = (key.casefold() for key in everyone if isinstance(key, str) and key and key not in own)
+        batches: list[Any] = [
+            *self.store.receipts(),
+            *entries,
+        ]  # a number is only taken for a name if it was in a request
+        named = (key for batch in batches for key in batch.groups or batch.samples if key not in own)
+        names = chain(names, (str(key) for key in named if isinstance(key, int)))  # type: ignore[assignment]
         if any(name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in names):
             return "(withheld, since it names someone else)"
         return "\n".join(map(printable, note.splitlines()))

@@ -1,23 +1,29 @@
 """What an operator puts on record besides requests: absent people, people who have come back, deleted checkpoints."""
 
 import os
-from collections.abc import Callable, Collection
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from lightning_amnesia.errors import RequestError
-from lightning_amnesia.store import manifest
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.store import manifest, people
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import Id, listed
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now, table
 from lightning_amnesia.unlearning.request import Request, check_note
 from lightning_amnesia.version import __version__
+
+_EXPONENT = re.compile(r"\d[.,]\d+[eE]\+\d+")
+_BETWEEN = re.compile(r"[,;|\s]+")  # several names that were given as one
+_UNSEEN = ("C", "Z", "Mn", "Pi", "Pf")  # Unicode's categories
 
 
 def without_absent(store: DeltaStore, request: Request) -> Request:
@@ -38,6 +44,7 @@ def record_absence(path: Path, request: Request, method: str) -> Receipt:
     receipt = replace(
         receipt, note=request.note, version=__version__, absent_samples=absent[0], absent_groups=absent[1]
     )
+    receipt.warn(*unlabelled_notices(DeltaStore(path), request))
     if request.confirm and not request.confirm(receipt):
         raise RequestError("The request was not confirmed, so nothing changed.")
 
@@ -57,7 +64,7 @@ def find_absent(store: DeltaStore, samples: list[Id], groups: list[Id]) -> tuple
     if groups and not registry.groups:
         registry.members(groups[0])
     _refuse_near_misses([label for label in groups if label not in registry.groups], registry.groups, "group")
-    _refuse_near_misses([key for key in samples if key not in registry], registry.ids(range(registry.size)), "sample")
+    _refuse_near_misses([key for key in samples if key not in registry], registry.all_ids(), "sample")
     met = store.index.met(np.arange(store.manifest.steps), registry.size)
     return (
         [key for key in dict.fromkeys(samples) if key not in registry or not met[registry.numbers([key])[0]]],
@@ -65,17 +72,32 @@ def find_absent(store: DeltaStore, samples: list[Id], groups: list[Id]) -> tuple
     )
 
 
-def _refuse_near_misses(unknown: list[Id], known: Collection[Id], noun: str) -> None:
-    def plain(key: Id) -> str:
-        return "".join(str(key).casefold().split()).removesuffix(".0").lstrip("0")
+def _plain(key: Id) -> str:
+    """Without letter case, accents, spaces, quotation marks, invisible characters and a spreadsheet's zeros."""
+    letters = unicodedata.normalize("NFKD", str(key)).casefold()
+    kept = (each for each in letters if each not in "'\"" and not unicodedata.category(each).startswith(_UNSEEN))
+    return "".join(kept).removesuffix(".0").lstrip("0")
 
-    forms = set(map(plain, known)) if unknown else set()
-    if near := [key for key in unknown if plain(key) in forms]:
-        raise RequestError(
-            f"The store has no {noun} {listed(near)}, but one that differs only in letter case, spaces, leading zeros "
-            "or type. Give it as it was given at training."
-        )
-    if wrong := [key for key in unknown if not any(type(key) is type(other) for other in known)]:
+
+def unlabelled_notices(store: DeltaStore, request: Request) -> list[Notice]:
+    count = people.unlabelled(store.index, store.registry) if request.groups or request.absent_groups else 0
+    text = f"{count:,} samples were trained on without a group label. If any are these people's, name them by id."
+    return [Notice("unlabelled", text)] if count else []
+
+
+def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> None:
+    if wrong := [key for key in unknown if _EXPONENT.fullmatch(str(key))]:
+        raise RequestError(f"A spreadsheet has rounded {listed(wrong)}. Format the column as text, and save it again.")
+    forms = {form: key for key in unknown for part in (key, *_BETWEEN.split(str(key))) if (form := _plain(part))}
+    forms, kinds = forms | {_plain(key): key for key in unknown}, set()
+    for key in known if unknown else ():
+        kinds.add(type(key))
+        if _plain(key) in forms:
+            raise RequestError(
+                f"The store has no {noun} {listed([forms[_plain(key)]])}, but one that is a part of it, or differs "
+                "only in how it is written. Give each name by itself, as it was given at training."
+            )
+    if wrong := [key for key in unknown if type(key) not in kinds]:
         raise RequestError(f"No {noun} in the store is of the type of {listed(wrong)}. Give it as it was at training.")
 
 
@@ -125,6 +147,7 @@ def record_deletion(store: DeltaStore, note: str | None) -> None:
 def describe(entry: Entry) -> str:
     what = {
         "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
+        "barred": f"Already forgotten, and kept out from now on: {listed(entry.groups)}",
         "readmitted": f"Readmitted, for new samples: {listed(entry.groups)}",
         "deleted": (
             f"The checkpoints of requests up to {entry.request} are deleted: {len(entry.checked):,} seen to be gone, "

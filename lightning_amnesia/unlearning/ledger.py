@@ -13,22 +13,22 @@ from lightning_amnesia.recording.probes import drop_samples
 from lightning_amnesia.store import disk, manifest
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import Index, lineage_of
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import KnownWeights, Request
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, digest
-from lightning_amnesia.store.registry import listed
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning.checkpoint import write_checkpoint
 from lightning_amnesia.unlearning.context import Outcome
 from lightning_amnesia.unlearning.entries import add_absence
 from lightning_amnesia.unlearning.plan import Plan
-from lightning_amnesia.weights import parameters_of
+from lightning_amnesia.weights import find_known, parameters_of
 
 
 def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights:
     """Where the model stands in the store's history. Refuses foreign and stale weights."""
-    known, requests = store.manifest.find_weights(weights), len(store.manifest.requests)
+    known, requests = find_known(store.manifest, parameters_of(model), weights), len(store.manifest.requests)
     if known and known.request == requests:
         return known
     if known:
@@ -68,6 +68,7 @@ def commit(
     receipt.number = len(content.requests) + 1
     receipt.previous = content.requests[-1].receipt_hash if content.requests else None
     transaction.seal([])
+    transaction.join_last_indexes()
     _drop_losses(transaction, numbers)
     transaction.erase(erase, strip=exact)
     receipt.erased_rows = len(erase)

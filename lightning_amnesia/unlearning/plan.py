@@ -10,10 +10,10 @@ import numpy as np
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.store import history
 from lightning_amnesia.store.format import TRAINING, readable
+from lightning_amnesia.store.ids import Id, as_selection, listed, refuse_a_mask
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
-from lightning_amnesia.store.registry import Id, as_selection, listed, refuse_a_mask
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.text import counted, table
 from lightning_amnesia.unlearning.check import drift
@@ -122,6 +122,7 @@ def already_served(store: DeltaStore, method: Method) -> set[int]:
     """Samples to which `method` would add nothing: they have had it, or a stronger one."""
     served = _served_by(store, lambda earlier: not method.adds_to(earlier))
     asked = {label for request in store.manifest.requests for label in request.groups or ()}
+    asked |= {label for entry in store.manifest.entries if entry.kind == "barred" for label in entry.groups}
     later = {
         number for label in asked & set(store.forgotten_groups) for number in store.registry.groups[label]
     } - served

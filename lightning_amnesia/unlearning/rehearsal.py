@@ -10,26 +10,28 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 from lightning_utilities import is_overridden
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
 from lightning_amnesia.evaluation.auditor import Case, Results, conclude, score
-from lightning_amnesia.evaluation.observation import Outputs, hold
+from lightning_amnesia.evaluation.observation import Outputs, device_for, hold
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.frameworks import isolate_rng, namespace_of
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.recording.samples import SampleIds
 from lightning_amnesia.store import rehearsals
 from lightning_amnesia.store.history import lineage_of
+from lightning_amnesia.store.ids import as_ids
 from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import as_ids
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.text import counted
 from lightning_amnesia.unlearning.context import Selection
 from lightning_amnesia.unlearning.ledger import recognise
+from lightning_amnesia.unlearning.methods import METHODS
 from lightning_amnesia.unlearning.training import data as finding
 from lightning_amnesia.unlearning.training.retained import Source, open_sources
 from lightning_amnesia.unlearning.training.validation import check_validation, first_loader, validation_data
@@ -61,6 +63,8 @@ class Rehearsal:
             raise RequestError(f"A rehearsal chooses its own samples and commits nothing. Leave {min(ours)} out.")
         store = self.store = DeltaStore(self.unlearner.path)
         start = recognise(store, self.model, weights_hash(parameters_of(self.model)))
+        on_cuda = store.manifest.training.device == "cuda" and torch.cuda.is_available()
+        self._device = device_for(self.model, "cuda" if on_cuda else None)
         with isolate_rng(seed):
             source, unseen = self._open_data(), self._unseen()
             forget, retain = self._choose(source, start.serial, count, np.random.default_rng(seed))
@@ -69,10 +73,9 @@ class Rehearsal:
                 "retain": [batch for _, batch in source.batches_of(retain.tolist())],
                 "unseen": unseen,
             }
-        typical = statistics.median_high(map(len, store.registry.groups.values())) if store.registry.groups else 1
-        size = size or max(typical, math.ceil(len(forget) / _MOST_REQUESTS))
+        size = size or max(store.registry.groups.typical_size(), math.ceil(len(forget) / _MOST_REQUESTS))
         requests = np.array_split(forget, math.ceil(len(forget) / size))
-        samples, found = score(sets, {"original": self.model}, self.predict, False, False)
+        samples, found = score(sets, {"original": self.model}, self.predict, False, False, self._device)
         if len(found["original"]["forget"].loss) != len(forget):
             raise RequestError("A rehearsal needs one score for each sample. Pass a predict=... that gives that.")
         bar = tqdm(requests, "Rehearsing", unit="request", delay=1, disable=not self.progress)
@@ -137,10 +140,12 @@ class Rehearsal:
     def _try(self, numbers: np.ndarray, sets: dict[str, Any]) -> tuple[Receipt, Results]:
         model = copy.deepcopy(self.model)
         options = self.options | {"data": self.data, "validation": self.validation, "commit": False, "progress": False}
+        method = METHODS.get(self.options.get("method", ""))
+        options |= {"predict": self.predict} if method and "predict" in method.options else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AmnesiaWarning)  # the report counts them
             receipt = self.unlearner.unlearn(model, self.store.registry.ids(numbers.tolist()), **options)
-        return receipt, score(sets, {"model": model}, self.predict, False, False)[1]["model"]
+        return receipt, score(sets, {"model": model}, self.predict, False, False, self._device)[1]["model"]
 
     def _complete(self, report: AuditReport, receipts: list[Receipt]) -> AuditReport:
         before, after = report.controls["loss"], report.attacks["loss"].auc

@@ -6,9 +6,9 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Manifest, RestorePoint
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.registry import listed
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def find_route(store: DeltaStore, lineage: np.ndarray, kinds: np.ndarray, number
         if (store.path / point.name).exists()
     ]
     if met is None:
-        return Route(points, None, lineage, lineage[:0], None, [])
+        return Route(points, None, lineage, lineage[:0], None, _steered(store, lineage, lineage[:0], numbers))
     if not points:
         cause = "The store has no restore point from before the samples: they were turned off, or its format had none."
         return Route(points, None, lineage, lineage[:0], cause, [])
@@ -45,16 +45,21 @@ def find_route(store: DeltaStore, lineage: np.ndarray, kinds: np.ndarray, number
         cause = f"{listed(lacking)} began to train while restore points were turned off."
         return Route(points, None, lineage, lineage[:0], cause, [])
     replayed = lineage[(lineage > point.serial) & (kinds == TRAINING)]
-    doubts = []
-    if steering := steered_by(store, replayed):
-        text = (
-            f"{' and '.join(steering)} chose the recorded rates or the run's length from a model that knew the "
-            "samples. A rewind repeats those choices, so it is not exact in that respect."
-        )
-        doubts.append(Notice("not-exact", text))
-    return Route(
-        points, point, lineage[lineage <= point.serial], replayed, None, doubts + unrestorable(manifest, point)
+    doubts = _steered(store, lineage, replayed, numbers) + unrestorable(manifest, point)
+    return Route(points, point, lineage[lineage <= point.serial], replayed, None, doubts)
+
+
+def _steered(store: DeltaStore, lineage: np.ndarray, replayed: np.ndarray, numbers: np.ndarray) -> list[Notice]:
+    """A sample that was never trained on may have been validated on all along."""
+    if not steered_by(store, lineage):
+        return []
+    unmet = not store.index.met(lineage, store.registry.size)[numbers].all()
+    steering = steered_by(store, lineage if unmet else replayed)
+    text = (
+        f"{' and '.join(steering)} shaped the recorded run, and may have gone by the samples. A rewind keeps those "
+        "choices, so it is not exact in that respect."
     )
+    return [Notice("not-exact", text)] if steering else []
 
 
 def restorable(manifest: Manifest, point: RestorePoint) -> set[str]:
@@ -69,11 +74,15 @@ def unrestorable(manifest: Manifest, point: RestorePoint) -> list[Notice]:
         f"The module changes {listed(names)} outside the optimiser, and the restore point lacks them, so they may "
         "still hold the samples. method='retrain' with a model_factory renews them."
     )
-    return [Notice("not-exact", text)] if names else []
+    notices = [Notice("not-exact", text)] if names else []
+    if fitted := manifest.training.start_buffers:
+        text = f"The module sets {listed(fitted)} as a fit starts. If it goes by its data, they may hold the samples."
+        notices.append(Notice("not-exact", text))
+    return notices
 
 
 def steered_by(store: DeltaStore, serials: np.ndarray) -> list[str]:
-    """What adapted these steps to how well the model did."""
+    """What adapted these steps to the data, or to how well the model did."""
     stages = store.manifest.stages
     if not any(stage["adaptive"] for stage in stages):
         return []

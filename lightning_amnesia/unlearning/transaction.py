@@ -19,23 +19,22 @@ from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store import manifest
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import listed
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now
-from lightning_amnesia.unlearning import ledger
+from lightning_amnesia.unlearning import ledger, repeats
 from lightning_amnesia.unlearning.check import judge
 from lightning_amnesia.unlearning.checkpoint import checkpoint_of
 from lightning_amnesia.unlearning.context import Context, Outcome
-from lightning_amnesia.unlearning.entries import add_absence
+from lightning_amnesia.unlearning.entries import unlabelled_notices
 from lightning_amnesia.unlearning.methods.base import Method
 from lightning_amnesia.unlearning.plan import (
     Plan,
-    already_served,
     fitted_start_notices,
     make_plan,
     resolve,
@@ -85,9 +84,10 @@ class Attempt:
                 "method='retrain'."
             )
         start = self._locate(given)
-        fresh = np.setdiff1d(numbers, list(already_served(store, self.method)))
+        fresh = repeats.unserved(store, numbers, self.method, request)
         if not len(fresh):
-            return self._repeated(numbers, given)
+            ledger.recognise(store, request.model, given)
+            return repeats.repeat(store, self.writer, request, numbers, groups)
         if self.trainer:
             self.request = request = replace(request, ids=sample_ids(request.model, request.data, request.ids, store))
         ignored = list(self.method.ignored(request, store.manifest))
@@ -104,7 +104,9 @@ class Attempt:
             failed = [text for code, text in receipt.notices if code in _FAILED_CHECKS]
             if self.strict and failed:
                 raise RequestError(failed[0])
-            receipt.warn(*ignored, *self.notices, *_moved_files(store, discarded, receipt))
+            receipt.warn(
+                *ignored, *self.notices, *unlabelled_notices(store, request), *_moved_files(store, discarded, receipt)
+            )
             receipt.seconds = round(time.perf_counter() - began, 3)
             ranks = Ranks(self.together)
             ranks.gather(None)  # nothing is erased while another rank may still be reading
@@ -121,25 +123,10 @@ class Attempt:
 
     def _locate(self, given: str) -> KnownWeights:
         content = self.store.manifest
-        if (
-            self.method.from_scratch and self.request.model_factory
-        ):  # the old weights are only overwritten, so any will do
+        if self.method.from_scratch and self.request.model_factory:  # it only overwrites them, so any weights will do
             logger_step = content.known_weights[-1].logger_step if content.known_weights else 0
             return KnownWeights(given, content.head, len(content.requests), logger_step)
         return ledger.recognise(self.store, self.request.model, given)
-
-    def _repeated(self, numbers: np.ndarray, given: str) -> Receipt:
-        store = self.store
-        ledger.recognise(store, self.request.model, given)
-        pairs = zip(store.manifest.requests, store.receipts(), strict=True)
-        last = [receipt for entry, receipt in pairs if np.isin(numbers, entry.samples).any()][-1]
-        absent = self.request.absent_samples, self.request.absent_groups
-        if self.writer and any(absent):
-            add_absence(store.manifest, *absent, self.request.note)
-            self.writer.commit(store.manifest)
-        return replace(
-            last, repeated=True, checkpoint=store.checkpoint, absent_samples=absent[0], absent_groups=absent[1]
-        )
 
     def _context(self, plan: Plan, start: KnownWeights) -> Context:
         request, store = self.request, self.store
@@ -152,7 +139,7 @@ class Attempt:
         if plan.groups or request.absent_groups or store.forgotten_groups:
             vouched = np.ones(store.registry.size, dtype=bool)
             vouched[unvisited] = False
-            vouched[[number for members in store.registry.groups.values() for number in members]] = True
+            vouched |= store.registry.groups.of_samples(store.registry.size) >= 0
         return Context(
             request=request,
             plan=plan,

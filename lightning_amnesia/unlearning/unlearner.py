@@ -20,10 +20,10 @@ from lightning_amnesia.errors import (
 )
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.disk import local_path
+from lightning_amnesia.store.ids import as_ids, as_selection
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.registry import as_ids, as_selection
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.unlearning import auto, entries
 from lightning_amnesia.unlearning.methods import METHODS, Method

@@ -62,6 +62,8 @@ def test_string_ids_keep_their_form(tmp_path):
         ("17;42", "several columns"),
         ("5,Bob\nid,name\n17,Eve", "line 1 has an id above the header"),
         ("id,sample_index\n1,2", "Which is meant"),
+        ("id,sample_idx\n1,2", "Which is meant"),
+        ("ID,Customer Number\n1,2", "Which is meant"),
         ("id,user_id\n1,2", "Which is meant"),
         ("id,ID\n1,2\n", "several id columns"),
         ("17\n".encode("utf-16"), "CSV UTF-8"),
@@ -80,6 +82,10 @@ def test_a_column_by_number_is_never_taken_for_a_header(tmp_path):
     assert read(tmp_path, 'id,note\n0,"two\nlines"\n17,') == [0, 17]
     with pytest.raises(RequestError, match="pandas"):
         read(tmp_path, ",0\n0,17\n1,42", column="2")
+    with pytest.raises(RequestError, match="pandas"):
+        read(tmp_path, "0,1\n17,5\n42,3", column="2")
+    with pytest.raises(RequestError, match="several columns"):
+        read(tmp_path, "email,type\np1,customer\np2,staff", {"p1", "p2"}, of_groups=True, unknown_too=True)
 
 
 def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):

@@ -38,6 +38,8 @@ class Headed(Net):
         (functional.binary_cross_entropy, YES.long(), (nn.Sigmoid(),), True),
         (functional.cross_entropy, torch.eye(3)[dataset().tensors[1]], (), True),
         (functional.mse_loss, YES[:, 0], (), False),
+        (lambda x, y: (x - y).pow(2).mean(), YES[:, 0], (), False),
+        (lambda x, y: (functional.softplus(x) - x * y).mean() + 0 * x.pow(2).sum(), YES[:, 0], (), True),
     ],
 )
 def test_the_loss_is_the_modules_own(loss, targets, last, classes):
@@ -47,6 +49,15 @@ def test_the_loss_is_the_modules_own(loss, targets, last, classes):
     assert (found["forget_loss"], "forget_accuracy" in found) == (pytest.approx(expected, rel=1e-4), classes)
     report = audit(model, forget=data, retain=data, unseen=data)
     assert report.performance["model"]["unseen_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_forward_that_adds_a_sigmoid_to_what_was_trained():
+    model, data = Headed(None, 1, nn.Sigmoid()), loader(TensorDataset(INPUTS, YES[:, :1]))
+    model.training_step = lambda batch, _: functional.binary_cross_entropy_with_logits(
+        model.layers[0](batch[0]), batch[1]
+    )
+    expected = float(model.training_step((INPUTS, YES[:, :1]), 0).detach())
+    assert ForgettingMetrics(data, data).evaluate(model)["forget_loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_without_a_known_loss_only_plain_logits_are_accepted():

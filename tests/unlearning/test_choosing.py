@@ -1,5 +1,7 @@
 """The plan's choices, method="auto", and where a retraining starts."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -85,3 +87,17 @@ def test_a_factory_with_trained_layers_is_refused(path, points, noise):
     for seed in range(5):  # the first is the model that training began with, as a pretrained one would be
         new = {"model_factory": lambda seed=seed: Net(width=64, seed=seed), "commit": False}
         assert rewind(path, reloaded(model), 3, dataset(), method="retrain", **new).exact
+
+
+def test_trained_values_are_noticed_in_batch_norm_and_beside_a_blank_model(tmp_path):
+    def keeping(model, layer):
+        new = Noisy(width=64, seed=1)
+        new.layers[layer].load_state_dict(model.layers[layer].state_dict())
+        return new
+
+    for points, layer in ((0, 1), (8, 0)):
+        model, path = Noisy(width=64), tmp_path / str(points)
+        fit(model, loader(), AmnesiacCallback(path, restore_points=points, keep="snapshots"))
+        given = Noisy(width=64, seed=2) if points else model
+        with pytest.raises(RequestError, match="still hold trained values"):
+            rewind(path, given, 3, dataset(), method="retrain", model_factory=partial(keeping, model, layer))

@@ -44,6 +44,8 @@ def test_tables_and_masks(path):
         plan(pd.DataFrame([[17, 42]]))
     with pytest.raises(RequestError, match="mask"):
         AmnesiacCallback(path, watch=mask.astype(np.uint8))
+    with pytest.raises(RequestError, match="in another order"):
+        AmnesiacCallback(path, groups=pd.DataFrame({"user": range(48)}).sample(frac=1, random_state=0)["user"])
     with pytest.raises(RequestError, match="Only a part of the index"):
         AmnesiacCallback(path, sample_ids=KEYS, groups=pd.Series(0, ["other", *KEYS[1:]]))
 

@@ -126,6 +126,31 @@ def test_users_whom_the_data_lacks_keep_their_rows(path):
     assert set(initial_rows(model)["users.weight"]) <= {0}
 
 
+@pytest.mark.parametrize(
+    ("look_up", "reset"),
+    [
+        (lambda table, rows: table[rows, :], 1),
+        (lambda table, rows: table.index_select(0, rows), 1),
+        (lambda table, rows: torch.cat([table, table])[rows], 0),
+    ],
+)
+def test_other_ways_to_look_a_row_up(path, look_up, reset):
+    model = Factors()
+    model.users.forward = lambda rows: look_up(model.users.weight, rows)
+    record(path, model)
+    receipt = Unlearner(path).unlearn(model, groups="user-4")
+    assert (receipt.reset_rows, "rows-not-reset" in receipt.warning_codes) == (reset, not reset)
+
+
+def test_random_lookups_do_not_make_a_row_look_unshared(path):
+    model = Factors()
+    model.items = nn.EmbeddingBag(300, 24)
+    model.items.register_forward_pre_hook(lambda _, given: torch.randint_like(given[0], 300))
+    record(path, model)
+    receipt = Unlearner(path).unlearn(model, groups="user-0", data=loader(Subset(ratings(), range(EACH, USERS * EACH))))
+    assert (receipt.reset_rows, "rows-not-reset" in receipt.warning_codes) == (1, True)
+
+
 def test_what_cannot_be_reset_is_on_the_receipt(tmp_path):
     class Tied(Factors):
         def training_step(self, batch, batch_idx):

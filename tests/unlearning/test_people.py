@@ -85,7 +85,7 @@ def test_unknown_people_are_recorded_and_kept_out(path):
         with pytest.raises(RequestError, match="Unknown") as error:
             Unlearner(path).unlearn(model, **request)
         assert not any(name in str(error.value) for name in NAMES)
-    for near in ("alder", " Alder", 7):
+    for near in ("alder", " Alder", "\ufeffAlder", "'A\u0301lder'", "Alder,Elm", 7):
         with pytest.raises(RequestError, match="as it was"):
             Unlearner(path).unlearn(model, groups=near, record_unknown=True)
     before, receipt = weights(model), Unlearner(path).unlearn(model, 77, groups="Oak", record_unknown=True)
@@ -97,6 +97,17 @@ def test_unknown_people_are_recorded_and_kept_out(path):
     assert sorted(DeltaStore(path).forgotten_groups) == ["Elm", "Oak", "Pine"]
     later = AmnesiacCallback(path, sample_ids=[77, 78, 79], groups=["Fir", "Oak", "Fir"])
     assert later.retained(dataset(3)).indices == [2]
+
+
+def test_a_group_that_asks_again_is_barred_again(path, tmp_path):
+    model = Net()
+    fit(model, loader(), AmnesiacCallback(path, groups={row: 1001 + row % 6 for row in range(42)}))
+    assert "6 samples were trained on without" in str(Unlearner(path).unlearn(model, groups=[1001, 1002], note="1002"))
+    Unlearner(path).readmit(1001)
+    assert Unlearner(path).unlearn(model, groups=1001).repeated
+    assert DeltaStore(path).forgotten_groups == [1001, 1002]
+    page = Page(Unlearner(path).certificate(tmp_path / "page.html", group=1001)).text
+    assert all(text in page for text in ("withheld", "asked again", "6 samples without any name"))
 
 
 def test_the_deletion_of_checkpoints_is_checked(path, tmp_path):

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientA
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
 from tests.kit import At, Net, Seen, assert_close, contents, dataset, fit, loader, reloaded, throw, weights
@@ -74,6 +74,19 @@ class Taught(Noisy):
         return super().training_step(batch, batch_idx) + (self.layers[-1].weight - self.teacher).square().sum()
 
 
+class Centred(Noisy):
+    """Keeps a running mean of its inputs, before any batch hook runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(8))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.training:
+            self.mean.lerp_(batch[0].mean(0), 0.1)
+        return [batch[0] - self.mean, *batch[1:]]
+
+
 class Unfreeze(BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.layers[0])
@@ -96,13 +109,14 @@ SETUPS = {
     "ids from batches": (Noisy, list, {"callback": {"ids_from_batch": 2}}),
     "nothing watched": (Noisy, list, {"callback": {"watch": [0]}}),
     "two optimisers": (Manual, list, {}),
+    "a transfer hook": (Centred, list, {}),
     "lazy": (Lazy, list, {}),
     "teacher": (Taught, list, {}),
     "unfreezing": (Tuned, lambda: [Unfreeze()], {}),
 }
 
 
-@pytest.mark.parametrize("samples", [[3], LATE], ids=["first", "late"])
+@pytest.mark.parametrize("samples", [[3], range(WEEK, WEEK + 20)], ids=["first", "late"])
 @pytest.mark.parametrize("setup", SETUPS)
 def test_nothing_depends_on_the_contents_of_the_samples(tmp_path, setup, samples):
     (kind, callbacks, options), models, stores = SETUPS[setup], [], []
@@ -195,6 +209,8 @@ def test_the_last_fits_data_is_not_taken_for_all_of_it(path):
     model = train_weekly(Net(), path, rows())
     with pytest.raises(RequestError, match="lacks 30 of the 30 samples"):
         Unlearner(path).unlearn(model, LATE, method="rewind")
+    with pytest.raises(RequestError, match="lacks 62 of the 94 samples"):
+        Unlearner(path).unlearn(model, LATE, method="retrain")
     with pytest.warns(AmnesiaWarning, match="lacks 30 of the 30 samples"):
         assert rewind(path, model, LATE, Subset(rows(), range(2 * WEEK, 3 * WEEK))).skipped_samples == 30
 
@@ -279,6 +295,27 @@ def test_choices_made_with_the_samples_are_not_exact(path, kind, callbacks, retr
     assert rewind(path, model, 3, dataset(), method="retrain", trainer_kwargs={"max_epochs": 2}).exact
 
 
+def test_other_things_that_went_by_the_samples(tmp_path):
+    class Fitting(Centred):
+        def on_train_start(self):
+            self.mean += 1
+
+    weighted = DataLoader(dataset(), 8, sampler=WeightedRandomSampler(dataset().tensors[1] + 1, 48))
+    cases = [(Fitting(), loader(), 1), (Net(), weighted, 1), (Plateau(), loader(Subset(dataset(), range(40))), 45)]
+    for number, (model, data, sample) in enumerate(cases):
+        fit(model, data, AmnesiacCallback(tmp_path / str(number)))
+        assert "not-exact" in rewind(tmp_path / str(number), model, sample, dataset()).warning_codes
+
+
+def test_a_repeated_request_is_only_as_exact_as_its_weakest_part(path):
+    model = train_weekly(Net(), path, rows(2), EarlyStopping("loss"), weeks=[0])
+    train_weekly(model, path, rows(2), weeks=[1])
+    assert [rewind(path, model, sample, rows(2)).exact for sample in (3, 40, [3, 40], 40)] == [False, True, False, True]
+    assert not rewind(path, model, 3, rows(2), method="retrain").exact
+    assert rewind(path, model, 3, rows(2), method="retrain").repeated
+    assert rewind(path, model, 3, rows(2), method="retrain", trainer_kwargs={"max_epochs": 1}).exact
+
+
 @pytest.mark.parametrize("method", ["amnesiac", "rewind", "retrain"])
 def test_unrecorded_training_is_noticed(path, method):
     model = Net(width=64)
@@ -307,6 +344,14 @@ def test_restore_points_are_bounded_and_recent_ones_stay_close(path):
         assert Unlearner(path).plan(week * WEEK).rewind_share <= 3 * (16 - week) / 16
     train_weekly(model, path, rows(16), callback={"restore_points": 5}, weeks=[15])
     assert Unlearner(path).plan(15 * WEEK).rewind_share == 3 / 18  # a fit without new samples keeps none
+
+
+def test_a_fits_start_outlasts_the_points_in_its_first_pass(path):
+    model, data = Net(), dataset(6 * 40)
+    for week in range(6):
+        part = loader(Subset(data, range(40 * week, 40 * week + 40)), batch_size=1, shuffle=False)
+        fit(model, part, AmnesiacCallback(path, restore_points=5), max_epochs=3)
+    assert [Unlearner(path).plan(40 * week).rewind_share for week in (4, 5)] == [2 / 6, 1 / 6]
 
 
 def test_restore_points_can_be_turned_off(path, capsys):

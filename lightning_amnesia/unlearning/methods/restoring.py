@@ -1,14 +1,29 @@
-"""Putting a restore point's tensors back into the model."""
+"""What the exact methods share: going back to a restore point, and noticing data that is missing."""
 
 from torch import Tensor
 
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.store import restore_points
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import RestorePoint
-from lightning_amnesia.store.registry import listed
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
+
+_MOST_MISSING = 0.1  # of the samples; more than that is seldom meant
+
+
+def missing_notices(context: Context, missing: int, needed: int, what: str) -> list[Notice]:
+    """The last Trainer's data may be only that of the last fit, so we refuse to take it for all."""
+    if missing <= _MOST_MISSING * needed:
+        return []
+    lack = f"lacks {missing:,} of the {needed:,} samples of {what}"
+    if context.request.data is None:
+        raise RequestError(
+            f"The model's own data {lack}. Pass data=<a loader of all samples that you still have, from every fit>."
+        )
+    text = f"`data` {lack}, so the model is without them too. It should hold the samples of every fit."
+    return [Notice("many-skipped", text)]
 
 
 def tensors_at(context: Context, point: RestorePoint) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice
-from lightning_amnesia.frameworks import Callback, isolate_rng, namespace_of
+from lightning_amnesia.frameworks import Callback, isolate_rng, namespace_of, seed_device
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.loader_hook import LoaderHook
@@ -29,7 +29,7 @@ from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.store.format import TRAINING
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.unlearning.context import Outcome
 from lightning_amnesia.unlearning.training import retained
@@ -126,6 +126,7 @@ class RequestLoop(Callback):
         self._restore_metrics()  # the sanity check drops them
         self.ranks = Ranks(trainer.world_size > 1)
         torch.default_generator.manual_seed(context.seed + trainer.global_rank)
+        seed_device(trainer.strategy.root_device, context.seed + trainer.global_rank)
         forgotten = context.excluded - hooks.admitted
         self._tracker = SampleTracker(context.request.ids, transaction, self._loader_hook, self.ranks, forgotten)
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)

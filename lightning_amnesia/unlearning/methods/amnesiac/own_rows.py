@@ -18,7 +18,7 @@ from lightning_amnesia.errors import Notice
 from lightning_amnesia.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.attributes import keeping_attributes
 from lightning_amnesia.internals.trainers import prepare_batch
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.methods.restoring import tensors_at
 from lightning_amnesia.unlearning.training.loop import RequestLoop
@@ -27,6 +27,7 @@ from lightning_amnesia.weights import parameters_of
 
 Masks = dict[str, Tensor]  # by table: a bool for each row
 _PARALLEL = 1 - 1e-4  # a cosine
+_MOST_PASSES = 8  # over the data, where lookups are random; no more than training had
 
 
 def tables_of(module: nn.Module, context: Context) -> dict[str, Tensor]:
@@ -103,13 +104,19 @@ class _Lookups(TorchFunctionMode):
         self.seen = {name: torch.zeros(len(table), dtype=torch.bool) for name, table in tables.items()}
         self.calls: list[str] = []
         self.stop_after: set[str] = set()
+        self.wholly: set[str] = set()  # the tables that some other operation took
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         table = rows = None
         if func in (functional.embedding, functional.embedding_bag):
             rows, table = args[:2]
         elif func is Tensor.__getitem__:
-            table, rows = args
+            table, rows = args[0], args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        elif func in (torch.index_select, Tensor.index_select) and args[1:2] == (0,) and len(args) == 3:
+            table, _, rows = args
+        elif getattr(func, "__name__", "") != "__get__":
+            given = (each for arg in args for each in (arg if isinstance(arg, (list, tuple)) else (arg,)))
+            self.wholly.update(self.names[id(each)] for each in given if id(each) in self.names)
         if id(table) in self.names and isinstance(rows, Tensor):
             self.seen[self.names[id(table)]][(rows.values() if rows.is_nested else rows).cpu()] = True
             self.calls.append(self.names[id(table)])
@@ -139,14 +146,18 @@ class _Search:
         known = masks is not None
         retained = _Lookups(self.tables)
         masks = self._untied(self._moved() if masks is None else masks, retained)
+        if opaque := sorted(retained.wholly - set(retained.calls)):
+            self.notices.append(not_reset(opaque, "the step uses them whole, so we cannot see whose a row is."))
+        masks = {name: mask for name, mask in masks.items() if name not in opaque}
         with evaluating(self.loop.module):
-            for batch in self.loop.every_retained_batch() if masks else ():
-                self._look(batch, retained)
-                if not (masks := _without(masks, retained.seen)):
-                    break
-                if len(retained.calls) == len(set(retained.calls)) and not retained.stop_after:
-                    retained.stop_after = set(masks)  # a step looks each table up once
+            varying = self._varying() if masks else set()
+            masks = self._pass(masks, retained)
+            for _ in range(min(self.context.run.epochs, _MOST_PASSES) - 1 if known else 0):
+                masks = self._pass(masks, retained) if varying & masks.keys() else masks
         masks = _without(masks, self._on_any_rank(retained.seen))
+        if not known and (unsure := varying & masks.keys()):
+            self.notices.append(not_reset(sorted(unsure), "they have left the data, and lookups are random."))
+            masks = {name: mask for name, mask in masks.items() if name not in unsure}
         lacking = self._lacking() if masks else 0
         if lacking and not known:
             self.notices.append(
@@ -157,6 +168,24 @@ class _Search:
             text = f"`data` lacks {lacking:,} trained samples, so embedding rows that those share may have been reset."
             self.notices.append(Notice("data-incomplete", text))
         return masks
+
+    def _pass(self, masks: Masks, retained: _Lookups) -> Masks:
+        for batch in self.loop.every_retained_batch() if masks else ():
+            self._look(batch, retained)
+            if not (masks := _without(masks, retained.seen)):
+                break
+            if len(retained.calls) == len(set(retained.calls)) and not retained.stop_after:
+                retained.stop_after = set(masks)  # a step looks each table up once
+        return masks
+
+    def _varying(self) -> set[str]:
+        """Tables of which the same samples look up other rows each time, through random crops or negatives."""
+        if self.loop.sources[0].pass_length() is None:  # a stream gives other samples each time
+            return set()
+        tries = _Lookups(self.tables), _Lookups(self.tables)
+        for lookups in tries:
+            self._look(next(self.loop.every_retained_batch()), lookups)
+        return {name for name in self.tables if not torch.equal(tries[0].seen[name], tries[1].seen[name])}
 
     def _of_the_samples(self) -> Masks | None:
         """None if they have left the data, or a batch combines several loaders."""

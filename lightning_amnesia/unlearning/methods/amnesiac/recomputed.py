@@ -20,7 +20,7 @@ from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.trainers import prepare_batch
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.methods.amnesiac.sources import OldModelVisitor
 from lightning_amnesia.unlearning.training.loss import (

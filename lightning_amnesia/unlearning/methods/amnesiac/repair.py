@@ -86,7 +86,7 @@ class SubtractingRepair(Repair):
                 self._limit = first + defaults.BRAKE * (anchors - first) if anchors > first else math.inf
         parameters = subtraction.parameters
         self._amounts = {
-            name: amount.to(parameters[name].device, torch.float32) for name, amount in subtraction.amounts.items()
+            name: amount.float().to(parameters[name].device) for name, amount in subtraction.amounts.items()
         }
         pulled = subtraction.anchor if self._depth else {}
         self._anchor = {

@@ -11,6 +11,7 @@ from lightning_amnesia import defaults
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.recording.schedule import nearest_anchor
 from lightning_amnesia.store import snapshots
+from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.unlearning.context import Context
@@ -20,6 +21,7 @@ from lightning_amnesia.unlearning.methods.amnesiac.sources import StoredUpdates,
 from lightning_amnesia.unlearning.plan import LOW_COVERAGE
 from lightning_amnesia.weights import parameters_of
 
+_REPAIR_SNAPSHOTS = 12  # the latest are kept, so that a request's cost stops growing
 _UNVISITED = 1e-8  # Adam's denominator for a row that never had a gradient
 
 
@@ -43,7 +45,11 @@ class Subtraction:
         total = source.total(self._scrub, self._progress)
         if gone := total.keys() - self.parameters.keys():
             raise RequestError(f"The recorded steps changed {min(gone)}, which this model no longer has. Retrain it.")
-        manifest.snapshots = self._kept  # those of abandoned branches go
+        kinds = context.step_sizes["kind"]
+        repairs = [one for one in self._kept if kinds[np.searchsorted(plan.lineage, one.serial)] == REPAIR]
+        manifest.snapshots = [
+            one for one in self._kept if one not in repairs[:-_REPAIR_SNAPSHOTS]
+        ]  # nor abandoned ones
         manifest.blanking = {name: rows.tolist() for name, rows in own.rows.items()}
         self.amounts = {name: self._amount(name, total.pop(name), self.strength) for name in list(total)}
         self.notices = [*source.notices, *own.notices]
@@ -61,7 +67,7 @@ class Subtraction:
         return capped(update, strength, self._limits.get(name))
 
     def _scrub(self, snapshot: Snapshot, state: snapshots.State, updates: Iterator[tuple[str, Tensor]]) -> None:
-        is_anchor, changed = snapshot is self._anchor, False
+        is_anchor, changed = snapshot is self._anchor and self.context.request.repair != 0, False
         strength = self.strength * (defaults.SCRUB if self.auto_strength else 1)
         for name, update in updates if (self._writes or is_anchor) and not self._scrubbed else ():
             if name in state.weights and name in self.parameters:

@@ -12,7 +12,7 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.evaluation.batches import IGNORED, default_predict, labels_of
 from lightning_amnesia.frameworks import evaluating
 from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.methods.amnesiac.old_models import ScrubbingRepair
 from lightning_amnesia.unlearning.training.loop import RequestLoop

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
+from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.unlearning.context import Context
 from lightning_amnesia.unlearning.methods.restoring import tensors_at
-from lightning_amnesia.weights import parameters_of, tensors_of, weights_hash
+from lightning_amnesia.weights import find_known, parameters_of, tensors_of, weights_hash
 
 _ALIKE = 0.3  # a correlation; a fresh layer's with the change that training made is near 0
 _CHANCE = 6  # standard errors of a correlation
@@ -25,7 +27,7 @@ def check_new(context: Context, new: LightningModule) -> None:
     given = {tensor.data_ptr() for tensor in parameters_of(model).values() if tensor.requires_grad}
     if given & {tensor.data_ptr() for tensor in parameters_of(new).values()}:
         raise RequestError("model_factory returned the trained model or parts of it. It must make a new one.")
-    known = context.transaction.manifest.find_weights(weights_hash(parameters_of(new)))
+    known = find_known(context.transaction.manifest, parameters_of(new), weights_hash(parameters_of(new)))
     if known and known.serial >= 0:
         raise RequestError("model_factory returned trained weights. It must make the model as it was before training.")
     check_shapes(model, new, complete=False)
@@ -51,16 +53,23 @@ def check_shapes(model: LightningModule, new: LightningModule, complete: bool) -
 
 def _trained_tensors(context: Context, new: LightningModule) -> list[str]:
     """Without the first restore point, only unchanged copies can be told from pretrained layers."""
-    manifest, trained = context.transaction.manifest, context.original
-    if not manifest.find_weights(context.start.weights_hash):  # the given model is only there to be overwritten
-        return []
-    fresh = {name: tensor.detach().cpu() for name, tensor in tensors_of(new).items()}
+    folder, manifest, model = context.transaction.folder, context.transaction.manifest, context.request.model
+    fresh, trained = {name: tensor.detach().cpu() for name, tensor in tensors_of(new).items()}, context.original
+    if not find_known(manifest, parameters_of(model), context.start.weights_hash):  # it is only there to be overwritten
+        there = [snapshot for snapshot in manifest.snapshots if (folder / snapshot.name).exists()]
+        saved = snapshots.read(folder, manifest, there[-1]).weights if there else {}
+        trained = {name: flat.view(manifest.parameters[name]) for name, flat in saved.items()}
     if point := context.plan.route.first_point:
         first = tensors_at(context, point)
-        return [name for name in first if name in fresh and _has_learnt(fresh[name], trained[name], first[name])]
-    rates = Index(context.transaction.folder, manifest).mean_rates(context.plan.lineage)
-    moved = dict.fromkeys(name for (_, name), rate in zip(manifest.slots, rates, strict=True) if rate and name in fresh)
-    return [name for name in moved if trained[name].ndim > 1 and _same(fresh[name], trained[name])]
+        both = [name for name in first if name in fresh and name in trained]
+        return [name for name in both if _has_learnt(fresh[name], trained[name], first[name])]
+    rates = Index(folder, manifest).mean_rates(context.plan.lineage)
+    moved = [name for (_, name), rate in zip(manifest.slots, rates, strict=True) if rate]
+    for prefix, layer in model.named_modules():
+        if is_batch_norm(layer) and plain_name(prefix) not in context.run.eval_mode:
+            moved += [plain_name(name) for name, _ in layer.named_buffers(prefix)]
+    both = [name for name in dict.fromkeys(moved) if name in fresh and name in trained]
+    return [name for name in both if _same(fresh[name], trained[name]) and len(trained[name].unique()) > 1]
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -13,9 +14,9 @@ from lightning_amnesia.recording.description import kind_of
 from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store.format import TRAINING
-from lightning_amnesia.store.registry import listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.unlearning.context import Context, Outcome
-from lightning_amnesia.unlearning.methods.restoring import restore
+from lightning_amnesia.unlearning.methods.restoring import missing_notices, restore
 from lightning_amnesia.unlearning.methods.retrain.factory import check_new, check_shapes
 from lightning_amnesia.unlearning.route import unrestorable
 from lightning_amnesia.unlearning.training import optimizers
@@ -63,6 +64,11 @@ class Restart(Hooks):
         optimizers.freeze_untrained(module, self.context.run)
 
     def loaders(self, sources: list[Source], trainer: RequestTrainer) -> list[Any]:
+        if sources[0].pass_length() is not None:  # a stream does not say what it holds
+            needed = np.setdiff1d(self.context.met.nonzero()[0], list(self.context.excluded))
+            missing = len(np.setdiff1d(needed, np.concatenate([source.present() for source in sources])))
+            self.details["skipped_samples"] = missing
+            self.notices += missing_notices(self.context, missing, len(needed), "the recorded training")
         place = trainer.global_rank, trainer.world_size
         return [source.loader(None, *place, self.context.seed + number) for number, source in enumerate(sources)]
 
@@ -73,6 +79,12 @@ class Restart(Hooks):
         trainer, run = loop.trainer, self.context.run
         self.steps = schedule_of(trainer).total
         waiting = [config for config in trainer.lr_scheduler_configs if isinstance(config.scheduler, ReduceLROnPlateau)]
+        if waiting and trainer.enable_validation and not self.context.met[self.context.plan.numbers].all():
+            text = (
+                "Some of the samples were never trained on. If they are in the validation data, ReduceLROnPlateau "
+                "has used them again. Take them out of it."
+            )
+            self.notices.append(Notice("not-exact", text))
         if waiting and not trainer.enable_validation and (run.validated or not run.optimizers):
             loop.patches += optimizers.hold_still(waiting)
             text = (

@@ -19,7 +19,7 @@ from lightning_amnesia.store import restore_points
 from lightning_amnesia.store.format import TRAINING, Starts
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.unlearning.context import Context, Outcome
-from lightning_amnesia.unlearning.methods.restoring import restore
+from lightning_amnesia.unlearning.methods.restoring import missing_notices, restore
 from lightning_amnesia.unlearning.methods.rewind.script import Dealer, Epoch, Window, read_fits
 from lightning_amnesia.unlearning.methods.rewind.stages import Stager, run_at
 from lightning_amnesia.unlearning.training import optimizers
@@ -33,7 +33,6 @@ from lightning_amnesia.unlearning.training.retained.source import draws_lists, f
 from lightning_amnesia.unlearning.training.trainer import make_trainer
 from lightning_amnesia.weights import borrowing, parameters_of, weights_hash
 
-_MOST_MISSING = 0.1  # of a fit's samples; more than that is seldom meant
 _VALIDATION_BATCHES = 2  # each epoch: the validation loop only runs for the hooks' sake
 
 
@@ -45,6 +44,8 @@ def rewind(context: Context) -> Outcome:
         notices += restore(context, route.point)
     else:
         transaction.drop_abandoned_models()
+        if len(route.kept) < transaction.manifest.steps:  # they may be from an abandoned branch
+            transaction.drop_metrics({})
     steps, skipped = 0, set[int]()
     for number, windows in enumerate(fits):
         replay = Replay(context, windows, number, len(fits))
@@ -168,15 +169,7 @@ class Replay(Hooks):
             self._keys.append(source.keys_of(numbers))
             needed, missing = needed + len(numbers), missing | (set(numbers.tolist()) - self._keys[-1].keys())
         self.details["skipped"] = sorted(missing)
-        if len(missing) > _MOST_MISSING * needed:
-            lack = f"lacks {len(missing):,} of the {needed:,} samples of a fit to replay"
-            if self.context.request.data is None:
-                raise RequestError(
-                    f"The model's own data {lack}. Pass data=<a loader of all samples that you still have, from "
-                    "every fit>."
-                )
-            text = f"`data` {lack}, so the model is without them too. It should hold the samples of every fit."
-            self.notices.append(Notice("many-skipped", text))
+        self.notices += missing_notices(self.context, len(missing), needed, "a fit to replay")
 
     def given_weights(self, module: LightningModule) -> AbstractContextManager[None]:
         return borrowing(module, self.context.original)

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.internals.trainers import wrapped_sampler
+from lightning_amnesia.internals.trainers import own_sampler
 from lightning_amnesia.recording import datasets
 from lightning_amnesia.unlearning.context import Selection
 from lightning_amnesia.unlearning.training.retained.source import (
@@ -60,7 +60,7 @@ class Indexed(Source):
         batcher = self.original.batch_sampler
         sampler = self.original.sampler if batcher is None else batcher
         sampler = sampler.sampler if type(batcher) is BatchSampler else sampler
-        sampler = _undistributed(sampler)
+        sampler = own_sampler(sampler)  # we split the draws ourselves
         while True:
             if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
                 # A short repair in a fixed order would see only the start of the data.
@@ -144,9 +144,3 @@ class Indexed(Source):
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
             yield len(part), datasets.fetch_batch(loader, part)
-
-
-def _undistributed(sampler: Any) -> Any:
-    """Lightning wraps a custom sampler to split it among ranks; we split the draws ourselves."""
-    wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"
-    return wrapped_sampler(sampler) if wrapped else sampler

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.recording.datasets import fetch_batch
 from lightning_amnesia.recording.samples import IdsFromBatch, ids_in
-from lightning_amnesia.store.registry import Id
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.unlearning.context import Selection
 from lightning_amnesia.unlearning.training.retained.source import (
     NOTHING_LEFT,
@@ -40,7 +40,7 @@ class Stream(Source):
         self._present: set[Id] = set()
         self._samples: dict[int, Any] = {}
         self._enrolled = self.registry.size
-        self._types = set(map(type, registry.ids(range(registry.size))))
+        self._types = registry.keys.kinds() if registry.keyed else {int}
         self._recognised: bool | None = None
 
     def confirm(self) -> None:

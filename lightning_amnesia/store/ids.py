@@ -1,0 +1,80 @@
+"""Users' sample ids and group labels, in whatever container they come."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.store.keys import Id as Id
+
+
+def as_ids(given: Any, what: str = "samples") -> list[Id]:
+    """Plain ints and strings from one id, or any iterable, array or tensor of them."""
+    if hasattr(given, "columns"):  # a DataFrame, which iterates over its columns' names
+        if len(given.columns) != 1:
+            raise RequestError(f"`{what}` is a table of {len(given.columns)} columns. Pass the one that holds the ids.")
+        given = np.asarray(given)[:, 0]
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+        values = [values]
+    ids: list[Id] = []
+    for value in values:
+        if type(value) not in (int, str):
+            value = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(value, bool):
+                raise RequestError(f"`{what}` is a boolean mask. Pass the ids, for instance numpy.flatnonzero(mask).")
+            if not isinstance(value, (Integral, str)):
+                raise RequestError(
+                    f"`{what}` holds {listed([value])}, a {type(value).__name__}. Pass a flat list of ints or strings."
+                )
+            value = value if isinstance(value, str) else int(value)
+        ids.append(value)
+    return ids
+
+
+def as_selection(given: Any, what: str) -> list[Id]:
+    """As `as_ids`, where the ids choose some of the samples, and so could be mistaken for a mask."""
+    ids = as_ids(() if given is None else given, what)
+    if str(getattr(given, "dtype", "")).lower().endswith("int8"):
+        refuse_a_mask(ids, what)
+    return ids
+
+
+def refuse_a_mask(ids: list[Id], what: str) -> None:
+    if len(ids) > 2 and set(ids) <= {0, 1}:
+        raise RequestError(f"`{what}` is a mask of zeros and ones. Pass the ids, for instance numpy.flatnonzero(mask).")
+
+
+def as_labels(groups: Any, sample_ids: Any) -> list[Id] | dict[Id, Id]:
+    """A label per sample: by position, or by id if `groups` is a mapping or a pandas Series indexed by the ids."""
+    if isinstance(groups, Mapping):
+        return dict(zip(as_ids(groups.keys(), "groups"), as_ids(groups.values(), "groups"), strict=True))
+    labels, index = as_ids(groups, "groups"), getattr(groups, "index", None)
+    if index is None or callable(index) or not index.is_unique or index.equals(getattr(sample_ids, "index", None)):
+        return labels
+    keys = index.tolist()
+    if index.name is None and keys == list(range(len(keys))):  # pandas' own numbering
+        return labels
+    ids = list(range(len(keys))) if sample_ids is None else as_ids(sample_ids, "sample_ids")
+    if (known := set(ids)).issuperset(keys):
+        if index.name is None and getattr(groups, "name", None) is not None and keys != ids and type(keys[0]) is int:
+            raise RequestError(
+                "`groups` is a column whose index is in another order than the samples. Pass groups.to_dict() if the "
+                "index holds sample ids, or groups.to_numpy() if the table was shuffled and its rows are the dataset's."
+            )
+        return dict(zip(keys, labels, strict=True))
+    if sample_ids is not None and not known.isdisjoint(keys):
+        raise RequestError(
+            "Only a part of the index of `groups` is in sample_ids. Pass groups.to_dict() if it holds ids, or "
+            "groups.to_numpy() if the labels are in the order of the rows."
+        )
+    return labels
+
+
+def listed(values: Iterable[Any], most: int = 8) -> str:
+    """A few values for a message."""
+    values = list(values)
+    shown = ", ".join(repr(value)[:80] for value in values[:most])
+    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")

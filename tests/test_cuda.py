@@ -1,0 +1,132 @@
+"""The GPU path: on a CUDA device if there is one, and otherwise on an imitation."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit
+from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
+from tests.unlearning.test_own_rows import LABELS, Factors, ratings
+from tests.unlearning.weekly import Noisy
+
+ON_GPU = {"accelerator": "cuda", "devices": 1}
+REAL = torch.cuda.is_available()
+pytestmark = pytest.mark.skipif(not REAL and torch.__version__ < "2.10", reason="the imitation needs a recent torch")
+imitated = pytest.mark.skipif(REAL, reason="only the imitation counts waits, or lacks float64")
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if REAL:
+        yield None
+        return
+    from tests.pretend_gpu import pretend_gpu
+
+    with pretend_gpu() as device:
+        yield device
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_steps_are_exact_with_pinned_loaders(path, precision):
+    check_exact(path, Net, lambda: loader(pin_memory=True, num_workers=2), precision=precision, **ON_GPU)
+
+
+@pytest.mark.parametrize(("codec", "tolerance"), [("float32", 1e-5), ("int8", 5e-3), ("int4", 8e-2)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_rows_quantised_on_the_device_sum_to_what_a_cpu_records(path, codec, tolerance, fused, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.store.segments.BUFFER_BYTES", 1)  # every pinned buffer is reused
+    model, twin = Net("AdamW", {"fused": fused}), Net("AdamW")
+    fit(model, loader(), AmnesiacCallback(path, codec=codec), **ON_GPU)
+    fit(twin, loader(), AmnesiacCallback("cpu", codec="float32"))
+    Unlearner(path).unlearn(model.cuda(), range(48), repair=0, strength=1)
+    Unlearner("cpu").unlearn(twin, range(48), repair=0, strength=1)
+    assert_close(model, weights(twin), tolerance)
+
+
+@pytest.mark.parametrize("keep", ["steps", "snapshots"])
+def test_repair_runs_on_the_gpu_and_the_model_comes_back(path, keep):
+    model, devices = Net(), []
+    fit(model, loader(), AmnesiacCallback(path, keep=keep), **ON_GPU)
+    watcher = At(13, lambda _, module: devices.append(module.device.type))
+    Unlearner(path).unlearn(model, 3, trainer_kwargs={"callbacks": [watcher]})
+    assert (devices, model.device.type) == (["cuda"], "cpu")
+    DeltaStore(path).verify()
+
+
+def test_the_guard_notices_a_change_without_waiting_for_it(path):
+    with pytest.warns(AmnesiaWarning, match="Something other than"):
+        fit(Net(), loader(), AmnesiacCallback(path), At(3, lambda _, m: m.layers[0].weight.data.mul_(0.9)), **ON_GPU)
+
+
+@pytest.mark.parametrize("keep", ["steps", "snapshots"])
+@pytest.mark.parametrize("method", ["amnesiac", "relabel", "finetune", "rewind", "retrain"])
+def test_every_method_follows_its_seed_and_needs_no_float64(path, gpu, method, keep):
+    model = Noisy()
+    fit(model, loader(), AmnesiacCallback(path, keep=keep), **ON_GPU)
+    results = []
+    for commit in (False, True):
+        torch.cuda.manual_seed_all(int(commit))
+        if gpu:
+            gpu.started, gpu.float64 = False, False  # as in a new process, and as on Apple's MPS
+        options = {"data": loader(), "validation": loader(), "metrics": ForgettingMetrics(loader(), loader())}
+        results.append(copy.deepcopy(model))
+        Unlearner(path).unlearn(results[-1], 3, method=method, seed=1, commit=commit, tolerance=1, **options)
+    assert_same(results[0], weights(results[1]))
+    DeltaStore(path).verify()
+
+
+def test_own_rows_are_reset(path):
+    model = Factors()
+    fit(model, loader(ratings()), AmnesiacCallback(path, groups=LABELS), **ON_GPU)
+    assert Unlearner(path).unlearn(model, groups="user-4").reset_rows == 1
+
+
+def test_an_audit_runs_where_the_model_was_trained(path, gpu):
+    model, devices = Net(), []
+    fit(model, loader(), AmnesiacCallback(path), **ON_GPU)
+    model.register_forward_hook(lambda module, inputs, _: devices.append(inputs[0].device.type))
+    if gpu:
+        gpu.float64 = False
+    sets = {name: loader(dataset(seed=seed)) for seed, name in enumerate(("forget", "retain", "unseen"))}
+    found = audit(model, **sets, reference=Net())
+    assert (set(devices), model.device.type) == ({"cuda"}, "cpu")
+    assert found.membership_auc == pytest.approx(audit(model, **sets, device="cpu").membership_auc, abs=0.01)
+    assert devices[-1] == "cpu"
+
+
+class Deep(Net):
+    def __init__(self, depth, **options):
+        super().__init__("AdamW", options)
+        self.layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)), self.layers)
+
+
+@imitated
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=["foreach", "fused"])
+def test_a_step_waits_for_nothing_and_its_launches_do_not_grow_with_the_tensors(tmp_path, gpu, options):
+    def per_step(depth):
+        seen = []
+        notes = [At(step, lambda *_: seen.append(gpu.counts.copy())) for step in (12, 20)]
+        fit(
+            Deep(depth, **options),
+            loader(batch_size=2),
+            AmnesiacCallback(tmp_path / str(depth), restore_points=1),
+            *notes,
+            max_epochs=1,
+            **ON_GPU,
+        )
+        return {name: (seen[1][name] - seen[0][name]) / 8 for name in ("waits", "launches")}
+
+    few, many = per_step(2), per_step(20)
+    assert few == many
+    assert few["waits"] <= 2  # each for a copy that was started a step earlier
+
+
+@imitated
+def test_a_frozen_base_is_read_twice_in_a_fit(path, gpu):
+    model = Net(width=20_000)
+    model.layers[0].requires_grad_(False)
+    model.layers[2].weight.requires_grad_(False)
+    fit(model, loader(), AmnesiacCallback(path), max_epochs=5, enable_checkpointing=True, **ON_GPU)
+    assert gpu.counts["bytes"] / sum(p.nbytes for p in model.parameters()) == pytest.approx(2, abs=0.2)
