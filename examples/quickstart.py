@@ -54,8 +54,7 @@ def load(file: str | None) -> tuple[TensorDataset, TensorDataset, TensorDataset]
         images, labels = load_digits(return_X_y=True)
         parts = [(images[:1400] / 16, labels[:1400]), (images[1400:] / 16, labels[1400:])]
     train, test = (TensorDataset(torch.tensor(x).flatten(1).float(), torch.tensor(y).long()) for x, y in parts)
-    cut = len(test) // 3
-    return train, TensorDataset(*test[:cut]), TensorDataset(*test[cut:])
+    return train, TensorDataset(*test[::2]), TensorDataset(*test[1::2])
 
 
 def main() -> None:
@@ -83,7 +82,8 @@ def main() -> None:
     def row(name: str, model: Digits, seconds: float) -> str:
         values = ForgettingMetrics(metrics.sets["forget"], DataLoader(test, 512)).evaluate(model)
         figures = f"{values['forget_accuracy']:17.0%}{values['forget_loss']:13.2f}{values['retain_accuracy']:15.1%}"
-        return f"{name:10}{figures}{seconds:9.1f}"
+        loss = ForgettingMetrics(metrics.sets["forget"], DataLoader(validation, 512)).evaluate(model)["retain_loss"]
+        return f"{name:10}{figures}{loss:17.2f}{seconds:9.1f}"
 
     print(f"Training on {len(train):,} images. Ten are Alder's, and mislabelled...")
     model, logger, start = Digits(inputs.shape[1]), TensorBoardLogger(args.out, name=""), time.perf_counter()
@@ -107,7 +107,8 @@ def main() -> None:
         retrained, DataLoader(Subset(train, retain), loader.batch_size, shuffle=True)
     )
     rows.append(row("retrained", retrained, time.perf_counter() - start))
-    print(f"\n{'':10}{'forget accuracy':>17}{'forget loss':>13}{'test accuracy':>15}{'seconds':>9}", *rows, sep="\n")
+    titles = f"{'forget accuracy':>17}{'forget loss':>13}{'test accuracy':>15}{'validation loss':>17}{'seconds':>9}"
+    print(f"\n{'':10}{titles}", *rows, sep="\n")
     print(f"\nSee the curves with: {Path(sys.executable).with_name('tensorboard')} --logdir {args.out}")
 
 

@@ -73,8 +73,8 @@ def as_labels(groups: Any, sample_ids: Any) -> list[Id] | dict[Id, Id]:
     return labels
 
 
-def listed(values: Iterable[Any], most: int = 8) -> str:
-    """A few values for a message."""
+def listed(values: Iterable[Any], most: int = 8, longest: int | None = 80) -> str:
+    """A few values for a message, each cut to its `longest`. A path is of no use without its end."""
     values = list(values)
-    shown = ", ".join(repr(value)[:80] for value in values[:most])
+    shown = ", ".join(repr(value)[:longest] for value in values[:most])
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")

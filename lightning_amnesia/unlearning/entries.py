@@ -137,7 +137,7 @@ def record_deletion(store: DeltaStore, note: str | None) -> None:
     heads = {known.request: known.serial for known in reversed(content.known_weights)}  # just after each request
     old = [path for path, number in listed_by.items() if content.checkpoints.get(path, -1) <= heads[number]]
     if left := [path for path in old if "://" not in path and os.path.exists(path)]:
-        names = ", ".join(map(repr, left))
+        names = listed(left, len(left), longest=None)
         raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them first.")
     content.checkpoints = {path: serial for path, serial in content.checkpoints.items() if path not in old}
     checked, unchecked = ([path for path in listed_by if ("://" in path) == remote] for remote in (False, True))

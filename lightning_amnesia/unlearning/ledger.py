@@ -48,7 +48,7 @@ def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights
     raise RequestError(
         f"The store {store.path} does not know these weights (hash {weights[:12]}): they are another run's, or were "
         "changed after they were recorded (averaging, pruning, a cast, a trial request). Load weights that this run "
-        "saved" + (f", such as {listed(map(str, files[-1:]))}." if files else ".")
+        "saved" + (f", such as {listed(map(str, files[-1:]), longest=None)}." if files else ".")
     )
 
 

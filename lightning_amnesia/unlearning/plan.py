@@ -16,11 +16,10 @@ from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.text import counted, table
-from lightning_amnesia.unlearning.check import drift
+from lightning_amnesia.unlearning.advice import advise, why_too_large, why_worn
 from lightning_amnesia.unlearning.choices import (
     Choice,
     choice,
-    is_cheap,
     optimizer_count,
     repair_steps,
     subtraction_work,
@@ -29,9 +28,6 @@ from lightning_amnesia.unlearning.methods import METHODS, Amnesiac, Method, Retr
 from lightning_amnesia.unlearning.route import Route, find_route, restorable, steered_by
 
 LOW_COVERAGE = 0.8
-_MOST_STEPS = 0.9  # beyond this fraction of the steps, subtraction is little more than starting again
-_MOST_SAMPLES = 0.05  # of the dataset
-_WORN = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 _STOPPED_EARLY = Notice(
     "not-exact",
     "EarlyStopping chose the run's length from a model that knew the samples, and this run is as long. To be exact, "
@@ -257,9 +253,9 @@ def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: K
             )
         )
     choices.append(choice(manifest, Retrain.name, not stopped_early, len(training) / each))
-    too_large = _why_too_large(fraction * (manifest.keep == "steps"), len(numbers) / registry.size)
+    too_large = why_too_large(fraction * (manifest.keep == "steps"), len(numbers) / registry.size)
     missing = "Subtraction would miss a good part of these samples." if low.any() else None
-    recommended, advice = _advise(obstacle or too_large or missing or _why_worn(store, start), choices, rewind_share)
+    recommended, advice = advise(obstacle or too_large or missing or why_worn(store, start), choices, rewind_share)
     ids = registry.ids(numbers.tolist())
     return Plan(
         samples=ids,
@@ -299,16 +295,6 @@ def _subtracted(store: DeltaStore) -> np.ndarray:
     return store.index.visits(np.array(list(_served_by(store, lambda earlier: earlier.subtracts)), np.int64))[0]
 
 
-def _why_worn(store: DeltaStore, start: KnownWeights | None) -> str | None:
-    """Goes by the validation losses on the receipts since the model was last trained."""
-    newest = start is None and store.checkpoint_is_newest
-    receipts = store.receipts()
-    if not receipts or not (newest or (start and start.weights_hash == receipts[-1].weights_after)):
-        return None
-    count, rise = drift(receipts)
-    return f"The last {counted(count, 'request')} raised the validation loss by {rise:.0%}." if rise > _WORN else None
-
-
 def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
     shared = np.zeros(store.registry.size, dtype=bool)
     for chunk in store.index:
@@ -316,26 +302,3 @@ def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int
         shared[chunk.samples[np.repeat(is_hit, chunk.steps["samples"])]] = True
     shared[numbers] = False
     return int(shared.sum())
-
-
-def _why_too_large(fraction_of_steps: float, fraction_of_samples: float) -> str | None:
-    if fraction_of_steps <= _MOST_STEPS and fraction_of_samples <= _MOST_SAMPLES:
-        return None
-    by_steps = fraction_of_steps > _MOST_STEPS
-    size = f"{fraction_of_steps:.0%} of the steps" if by_steps else f"{fraction_of_samples:.0%} of the data"
-    return (
-        f"At {size}, this request is too large for subtraction with a short repair. "
-        "For a whole class, method='relabel' is a cheaper way out."
-    )
-
-
-def _advise(trouble: str | None, choices: list[Choice], rewind_share: float | None) -> tuple[str, str]:
-    """`trouble` says what speaks against subtraction."""
-    if trouble:
-        return Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name, trouble
-    if is_cheap(choices[1], choices[0]):
-        return choices[1].method, "It costs at most twice as much as subtraction and a repair."
-    return (
-        Amnesiac.name,
-        f"Subtraction and a repair take about {choices[0].work / choices[1].work:.0%} of the exact way's time.",
-    )

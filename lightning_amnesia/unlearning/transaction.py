@@ -240,8 +240,8 @@ def _moved_files(store: DeltaStore, discarded: set[str], receipt: Receipt) -> It
     if gone := [name for name in live if not (store.path / name).exists()] + receipt.missing_checkpoints:
         yield Notice(
             "moved-files",
-            f"{listed(map(os.path.basename, gone))} held the samples, and are no longer where they were written. If "
-            "they were moved and not deleted, delete them where they are now.",
+            f"{listed(map(os.path.basename, gone), longest=None)} held the samples, and are no longer where they were "
+            "written. If they were moved and not deleted, delete them where they are now.",
         )
 
 

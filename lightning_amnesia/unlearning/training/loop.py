@@ -288,6 +288,6 @@ def kept_files(guard: FileGuard) -> Iterator[Notice]:
     if guard.diverted:
         yield Notice(
             "files-kept",
-            f"Hooks tried to overwrite {listed(guard.diverted)}. The files were left as they were, so any weights in "
-            "them still hold the samples.",
+            f"Hooks tried to overwrite {listed(guard.diverted, longest=None)}. The files were left as they were, "
+            "so any weights in them still hold the samples.",
         )
