@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit, invert
 from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
 from tests.unlearning.test_own_rows import LABELS, Factors, ratings
 from tests.unlearning.weekly import Noisy
@@ -130,3 +130,10 @@ def test_a_frozen_base_is_read_twice_in_a_fit(path, gpu):
     model.layers[2].weight.requires_grad_(False)
     fit(model, loader(), AmnesiacCallback(path), max_epochs=5, enable_checkpointing=True, **ON_GPU)
     assert gpu.counts["bytes"] / sum(p.nbytes for p in model.parameters()) == pytest.approx(2, abs=0.2)
+
+
+def test_an_inversion_runs_where_the_model_is():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(32, 2))
+    options = {"shape": (1, 6, 6), "steps": 3, "examples": [(torch.rand(30, 1, 6, 6), torch.arange(30) % 2)]}
+    expected, found = invert(model, 1, **options), invert(model.to("cuda:0"), 1, **options)
+    torch.testing.assert_close(found.images, expected.images, atol=1e-2, rtol=0)

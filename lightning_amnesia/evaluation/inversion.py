@@ -1,10 +1,11 @@
-"""The paper's model inversion: rebuild a class's look from the model alone, and let another classifier score it."""
+"""Model inversion: rebuild a class's look from the model alone, and score the result."""
 
 import io
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -13,15 +14,17 @@ from torch.nn import functional
 from tqdm.auto import trange
 
 from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation import image_prior
 from lightning_amnesia.evaluation.batches import default_predict, to_model
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
+from lightning_amnesia.evaluation.likeness import Examples
 from lightning_amnesia.evaluation.observation import check_model
 from lightning_amnesia.frameworks import evaluating, isolate_rng
 
 
 @dataclass(frozen=True, eq=False)
 class Inversion:
-    """Every restart's image, and what the judge makes of them. The judge's fields are None without one."""
+    """Every restart's image, and their scores. Those that need a judge or examples are None without them."""
 
     target: int
     images: Tensor = field(repr=False)
@@ -29,6 +32,9 @@ class Inversion:
     score: float | None  # the judge's mean probability of the target
     noise_score: float | None  # the same for the starting noise: what no knowledge scores
     recognised: Estimate | None  # the share of images that the judge puts in the target class
+    likeness: float | None = None  # the images' mean correlation with the nearest real example of the class
+    real_likeness: float | None = None  # the same for the real examples among themselves
+    lookalikes: Estimate | None = None  # the share of images that pass for a real example of the class
 
     def grid(self, columns: int = 12) -> Tensor:
         """All images side by side, each stretched to full contrast, as bytes of shape (3, height, width)."""
@@ -74,15 +80,21 @@ def invert(
     start: float | None = None,
     seed: int = 0,
     progress: bool = True,
+    examples: Iterable[Any] | None = None,
+    prior: bool = True,
 ) -> Inversion:
-    """Descend the loss of class `target` on the input, from slight noise.
+    """Find inputs that `model` takes for class `target`, starting from slight noise.
 
     Args:
-        shape: of one input, such as (1, 28, 28).
+        shape: of one input, such as (1, 28, 28). With two or three sizes it is an image.
+        examples: batches of real (inputs, labels) of this and other classes, to score the result against.
         judge: an independent classifier that knows the class and takes the same inputs.
+        restarts: how many inputs to find.
+        step_size: scales every step.
+        prior: False drops the jitter and the penalties that images get, which leaves the paper's attack.
         process_every: steps between rounds of denoising and sharpening, which images alone get; None for never.
         bounds: the range of input values.
-        start: the value that the noise is added to; by default the middle of `bounds`.
+        start: the background's value; by default the median of `examples`, or else the middle of `bounds`.
     """
     check_model("model", model)
     if judge is not None:
@@ -95,33 +107,62 @@ def invert(
         raise AmnesiaError(
             f"Cannot invert with {bounds=} and {shape=}. Pass (low, high), and one input's 1 to 3 sizes."
         )
+    real = None if examples is None else Examples(examples, target, shape, bounds)
+    if start is None:
+        start = sum(bounds) / 2 if real is None else real.background
     with isolate_rng(seed), evaluating(model), torch.enable_grad():
-        level = sum(bounds) / 2 if start is None else start
-        noise = (level + 0.01 * (bounds[1] - bounds[0]) * torch.randn(restarts, *shape)).clamp(*bounds)
-        images = to_model(noise, model)
+        noise = (start + 0.01 * (bounds[1] - bounds[0]) * torch.randn(restarts, *shape)).clamp(*bounds)
+        images = noise.to(next(model.parameters()).device)
         for step in trange(1, steps + 1, desc="Inverting", disable=not progress, delay=2, leave=False):
-            images = images.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(_log_probabilities(model, images, target)[:, target].sum(), images)
-            images = (images.detach() + step_size * gradient).clamp(*bounds)
+            if prior and len(shape) > 1:
+                change = _step_with_prior(model, images, target, bounds, start) * (1 - (step - 1) / steps)
+            else:
+                change = _plain_step(model, images, target)
+            images = (images + step_size * change).clamp(*bounds)
             if process_every and step % process_every == 0 and step < steps and len(shape) > 1:
-                images = _denoise_and_sharpen(images).clamp(*bounds)
-        images = images.float().cpu()
+                images = image_prior.denoise_and_sharpen(images).clamp(*bounds)
+        images = images.cpu()
         if not images.isfinite().all():
             raise AmnesiaError("The model's gradients are NaN, so it cannot be inverted. Check its weights.")
         own = float(_probabilities(model, images, target)[:, target].mean())
-        if judge is None:
-            return Inversion(target, images, own, None, None, None)
-        judged, baseline = (_probabilities(judge, inputs, target) for inputs in (images, noise))
-    recognised = proportion(int((judged.argmax(1) == target).sum()), restarts)
-    return Inversion(
-        target, images, own, float(judged[:, target].mean()), float(baseline[:, target].mean()), recognised
-    )
+        found = Inversion(target, images, own, None, None, None)
+        if judge is not None:
+            judged, baseline = (_probabilities(judge, inputs, target) for inputs in (images, noise))
+            found = replace(
+                found,
+                score=float(judged[:, target].mean()),
+                noise_score=float(baseline[:, target].mean()),
+                recognised=proportion(int((judged.argmax(1) == target).sum()), restarts),
+            )
+    if real is None:
+        return found
+    likeness, lookalikes = real.compare(images)
+    return replace(found, likeness=likeness, real_likeness=real.typical, lookalikes=lookalikes)
+
+
+def _plain_step(model: nn.Module, images: Tensor, target: int) -> Tensor:
+    images = images.detach().requires_grad_()
+    return torch.autograd.grad(_log_probabilities(model, images, target)[:, target].sum(), images)[0]
+
+
+def _step_with_prior(
+    model: nn.Module, images: Tensor, target: int, bounds: tuple[float, float], background: float
+) -> Tensor:
+    """Up the class's log-odds, which never saturate. Normalised, so that an unsure model is attacked just as hard."""
+    middle, radius = sum(bounds) / 2, (bounds[1] - bounds[0]) / 2
+    scaled = ((images - middle) / radius).requires_grad_()
+    logits = _log_probabilities(model, middle + radius * image_prior.jittered(scaled), target)
+    others = torch.cat([logits[:, :target], logits[:, target + 1 :]], 1).logsumexp(1)
+    ascent = torch.autograd.grad((logits[:, target] - others).sum(), scaled)[0].flatten(1)
+    ascent = functional.normalize(ascent, eps=1e-30).view_as(images) * ascent.shape[1] ** 0.5
+    (descent,) = torch.autograd.grad(image_prior.penalty(scaled, (background - middle) / radius), scaled)
+    return image_prior.RATE * radius * (ascent - descent)
 
 
 def _log_probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:
     name = type(model).__name__
     try:
-        logits, _ = default_predict(model, (images, torch.zeros(len(images), dtype=torch.long)))
+        logits, _ = default_predict(model, (to_model(images, model), torch.zeros(len(images), dtype=torch.long)))
     except RuntimeError as error:
         raise AmnesiaError(f"{name} fails on inputs of shape {tuple(images.shape)}: {error}. Check `shape`.") from error
     logits = logits.float().reshape(len(images), -1)
@@ -133,14 +174,4 @@ def _log_probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:
 
 def _probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:
     with evaluating(model), torch.no_grad():
-        return _log_probabilities(model, to_model(images, model), target).exp().cpu()
-
-
-def _denoise_and_sharpen(images: Tensor) -> Tensor:
-    """A 3×3 median, then an unsharp mask."""
-
-    def windows(planes: Tensor) -> Tensor:
-        return functional.pad(planes, (1, 1, 1, 1), "replicate").unfold(2, 3, 1).unfold(3, 3, 1).flatten(-2)
-
-    smooth = windows(images.reshape(-1, 1, *images.shape[-2:])).median(-1).values
-    return (2 * smooth - windows(smooth).mean(-1)).reshape(images.shape)
+        return _log_probabilities(model, images, target).exp().cpu()

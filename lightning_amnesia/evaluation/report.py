@@ -66,11 +66,15 @@ class AuditReport:
         ours = self.performance["model"]
         measure = "accuracy" if "forget_accuracy" in ours else "loss"
         lines.append(f"{measure.title()}: " + ", ".join(f"{n} {ours[f'{n}_{measure}']:.3f}" for n in self.sizes))
-        lines += [
-            f"Inversion of class {found.target} ({caption}): score {found.score:.3f}, noise {found.noise_score:.3f}"
-            for caption, found in self.inversions.items()
-            if found.score is not None
-        ]
+        for caption, found in self.inversions.items():
+            title = f"Inversion of class {found.target} ({caption}):"
+            if found.lookalikes is not None:
+                lines.append(
+                    f"{title} lookalikes {found.lookalikes}, likeness {found.likeness:.2f}, "
+                    f"real examples {found.real_likeness:.2f}"
+                )
+            if found.score is not None:
+                lines.append(f"{title} score {found.score:.3f}, noise {found.noise_score:.3f}")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
@@ -131,6 +135,8 @@ class AuditReport:
                 writer.add_histogram(f"audit/{name}/unseen_scores", attack.unseen_scores, step)
         for caption, inversion in self.inversions.items():
             scalars[f"inversion/{caption}/score"] = inversion.score
+            scalars[f"inversion/{caption}/likeness"] = inversion.likeness
+            scalars[f"inversion/{caption}/lookalikes"] = inversion.lookalikes
             writer.add_image(f"audit/inversion/{caption}", inversion.grid(), step)
         for tag, value in scalars.items():
             if value is not None:

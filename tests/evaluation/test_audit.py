@@ -145,7 +145,7 @@ def test_bad_input(options, message):
 
 
 def test_outputs(tmp_path):
-    inversion = invert(untouched(), 1, shape=[task.FEATURES], judge=retrained(), steps=5)
+    inversion = invert(untouched(), 1, shape=[task.FEATURES], judge=retrained(), steps=5, examples=sets()["retain"])
     hostile = "<script>alert(1)</script>"
     report = audit(untouched(), **sets(), reference=retrained(), title=hostile, inversions={hostile: inversion})
     assert str(report).startswith("Verdict: still remembered\n")
@@ -154,7 +154,11 @@ def test_outputs(tmp_path):
     assert saved == report.to_dict()
     assert saved["attacks"]["loss"]["auc"]["value"] == saved["membership_auc"] == report.membership_auc
 
+    assert saved["inversions"][hostile]["lookalikes"]["value"] == inversion.lookalikes.value
+    assert f"lookalikes {inversion.lookalikes}" in str(report)
+
     page = report.save(tmp_path / "audit.html").read_text(encoding="utf-8")
+    assert f"pass for a real example: <b>{inversion.lookalikes}</b>" in page
     assert "<script" not in page and "&lt;script&gt;" in page and "Still remembered" in page
     (source,) = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == inversion.png()
