@@ -27,7 +27,7 @@ def main() -> None:
         curves = {method: {epoch: values[name] for epoch, values in results[method].items()} for method in METHODS}
         draw_timelines(axis, curves, retrained[name], f"Top-{setup.top} test accuracy, {title}")
     figure.legend(*axis.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    share = round(Unlearner(folder / "paper").plan(members).share, 3)
+    share = round(Unlearner(folder / "diffs").plan(members).share, 3)
     setup.report(
         "accuracy", results | {"retrained": retrained, "samples": len(members), "share of steps": share}, figure
     )

@@ -1,57 +1,73 @@
-"""Experiment 3: model inversion of the digit 3, scored by another classifier. python -m examples.paper.inversion"""
+"""Experiment 3: model inversion of the digit 3, scored against real digits. python -m examples.paper.inversion"""
+
+from functools import partial
 
 import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from examples.classifier import Classifier, accuracy, cached
+from examples.classifier import Classifier, cached
 from examples.paper.runs import METHODS, Setup, arguments
 from lightning_amnesia import invert
 
 
-def make_judge() -> Classifier:
+def small_cnn() -> Classifier:
     layers = nn.Conv2d(1, 16, 5, 2), nn.ReLU(), nn.Conv2d(16, 32, 5, 2), nn.ReLU(), nn.Flatten(), nn.Linear(512, 10)
     return Classifier(nn.Sequential(*layers))
 
 
 def main() -> None:
     parser = arguments(__doc__, ("mnist",))
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--restarts", type=int, default=12)
     args = parser.parse_args()
-    setup, judge = Setup(args), make_judge()
+    setup = Setup(args)
+
+    def trained_cnn(name: str, seed: int, rows: list[int]) -> Classifier:
+        torch.manual_seed(seed)
+        model = small_cnn()
+        model.load_state_dict(cached(setup.folder / f"{name}.pt", lambda: setup.fit(model, rows, 1).state_dict()))
+        return model
+
     everything = setup.members + setup.retained
-    judge.load_state_dict(
-        cached(setup.folder / "judge.pt", lambda: setup.fit(make_judge(), everything, 10).state_dict())
-    )
+    options = {"shape": (1, 28, 28), "steps": args.steps, "restarts": args.restarts}
+    options |= {"examples": list(setup.test.values()), "judge": trained_cnn("judge", 0, everything)}
 
-    def attack(name: str, state: dict) -> dict:
-        def run() -> dict:
-            options = {"steps": args.steps, "restarts": args.restarts, "process_every": min(500, args.steps // 2)}
-            found = invert(setup.model(state), 3, shape=(1, 28, 28), judge=judge, start=-1, **options)
-            return {"images": found.images, "score": found.score, "noise": found.noise_score}
+    def scored(model: nn.Module, prior: bool) -> dict:
+        found = invert(model, 3, prior=prior, **options)
+        scores = {"lookalikes": found.lookalikes.value, "likeness": found.likeness, "real": found.real_likeness}
+        return {"images": found.images, "scores": scores | {"judge": found.recognised.value}}
 
-        return cached(setup.folder / f"inversion-{args.steps}-{args.restarts}" / f"{name}.pt", run)
-
-    rows = {}
+    cnn = trained_cnn("cnn", 1, everything)
+    models = {
+        "small CNN": cnn,
+        "small CNN that never saw a three": trained_cnn("cnn-retrained", 2, setup.retained),
+        "ResNet-18": setup.model(setup.timeline("naive")["0"]),
+        "ResNet-18 that never saw a three": setup.model(setup.retrained),
+    }
     for method, title in METHODS.items():
         timeline = setup.timeline(method)
-        if method in ("finetune", "paper"):
-            folder, members, _ = setup.run_for(method)
-            rows[f"trained on {len(members)} threes"] = attack(folder.name, timeline["0"])
-        for epoch in sorted({1, min(5, args.after), args.after}):
-            rows[f"{title}, epoch {epoch}"] = attack(f"{method}-{epoch}", timeline[str(epoch)])
-    rows["retrained without threes"] = attack("retrained", setup.retrained)
+        if method == "paper":
+            models[f"trained on {args.threes} threes"] = setup.model(timeline["0"])
+        epochs = [epoch for epoch in timeline if epoch not in ("0", "0'")]
+        for epoch in dict.fromkeys([epochs[0], epochs[-1]]):
+            models[f"{title}, epoch {epoch}"] = setup.model(timeline[epoch])
 
-    figure = Figure((4.2 + 0.42 * args.restarts, 0.45 * len(rows)), layout="constrained")
-    for axis, (title, row) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
-        axis.imshow(torch.cat(list(row["images"][:, 0]), 1), cmap="gray", vmin=-1, vmax=1)
-        axis.set(xticks=[], yticks=[])
-        axis.set_ylabel(f"{title}: {row['score']:.2f}", rotation=0, ha="right", va="center")
-    results = {title: round(row["score"], 2) for title, row in rows.items()} | {"noise": round(row["noise"], 2)}
-    setup.report(
-        "inversion", results | {"judge's accuracy on threes": accuracy(judge, *setup.test["forgotten"])}, figure
-    )
+    results, pictures = {}, {}
+    for title, model in models.items():
+        for prior, attack in ((True, "our prior"), (False, "the paper's attack")):
+            file = setup.folder / f"inversion-{args.steps}-{args.restarts}" / f"{title}, {attack}.pt".replace('"', "")
+            found = cached(file, partial(scored, model, prior))
+            results.setdefault(title, {})[attack] = {name: round(value, 2) for name, value in found["scores"].items()}
+            pictures[title, attack] = torch.cat(list(found["images"][:, 0]), 1)
+
+    figure = Figure((4 + 0.8 * args.restarts, 0.46 * len(models)), layout="constrained")
+    for axis, ((title, attack), picture) in zip(figure.subplots(len(models), 2).flat, pictures.items(), strict=True):
+        axis.imshow(picture, cmap="gray", vmin=-1, vmax=1)
+        place, share = axis.get_subplotspec(), f"{results[title][attack]['lookalikes']:4.0%}"
+        axis.set(xticks=[], yticks=[], title=f"With {attack}" if place.is_first_row() else "")
+        axis.set_ylabel(f"{title}: {share}" if place.is_first_col() else share, rotation=0, ha="right", va="center")
+    setup.report("inversion", results, figure)
 
 
 if __name__ == "__main__":

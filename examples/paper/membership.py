@@ -17,7 +17,7 @@ def main() -> None:
         TensorDataset(*setup.rows.tensors),
         cache=setup.folder / "shadows",
         count=args.shadows,
-        trainer_kwargs={"max_epochs": args.epochs, "devices": 1},
+        trainer_kwargs={"max_epochs": args.epochs} | setup.trainer_kwargs,
     )
     forget = DataLoader(TensorDataset(*setup.rows[setup.members]), 64)
     unseen = DataLoader(TensorDataset(*setup.test["forgotten"]), 64)

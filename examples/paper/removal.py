@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 from examples.classifier import accuracy, cached
-from examples.paper.runs import COLOURS, Setup, arguments
+from examples.paper.runs import Setup, arguments
 from lightning_amnesia import DeltaStore
 
 SHARES = (0.01, 0.05, 0.1, 0.2)
@@ -18,7 +18,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     setup = Setup(args)
-    folder, _, trained = setup.run_for("paper")
+    folder, _, run = setup.run_for("paper")
+    trained = run["weights"]
     before = accuracy(setup.model(trained), *setup.test["others"], top=setup.top)
 
     @torch.no_grad()
@@ -35,12 +36,12 @@ def main() -> None:
 
     results, figure = {"accuracy before": round(before, 3), "shares": SHARES}, Figure((5, 3.2), layout="constrained")
     axis, percents = figure.subplots(), [100 * share for share in SHARES]
-    for name, label in (("paper", "plain diffs"), ("ours", "momentum attribution")):
+    for name, label, colour in (("diffs", "plain diffs", "C3"), ("momentum", "momentum attribution", "C0")):
         files = [setup.folder / f"removal-{name}-{args.test_samples}-{repeat}.pt" for repeat in range(args.repeats)]
         lost = torch.tensor([cached(file, lambda n=name, r=r: losses(n, r)) for r, file in enumerate(files)])
         results[label] = [round(value, 2) for value in lost.mean(0).tolist()]
-        axis.plot(percents, lost.mean(0), "o-", color=COLOURS[name], label=label)
-        axis.fill_between(percents, lost.amin(0), lost.amax(0), color=COLOURS[name], alpha=0.15)
+        axis.plot(percents, lost.mean(0), "o-", color=colour, label=label)
+        axis.fill_between(percents, lost.amin(0), lost.amax(0), color=colour, alpha=0.15)
     axis.plot(percents, PUBLISHED[args.dataset], "k:", label="published")
     axis.set(xlabel="batches removed (%)", ylabel=f"top-{setup.top} accuracy lost", title=args.dataset, xticks=percents)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)

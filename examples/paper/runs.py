@@ -11,17 +11,19 @@ import lightning as L
 import torch
 from torch.utils.data import Subset
 
-from examples.classifier import QUIET, Classifier, cached, quieten, resnet18
+from examples.classifier import QUIET, cached, quieten, resnet18
 from examples.datasets import DATA_HELP, Rows, batches, images
+from examples.paper.network import ResNet, without_idle_weights
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
 
 METHODS = {
-    "finetune": "naive retraining",
+    "naive": "naive retraining",
     "relabel": "relabelling",
     "paper": "amnesiac, the paper's",
-    "ours": "amnesiac, our default",
+    "amnesiac": "our default request",
+    "finetune": 'our method="finetune"',
 }
-COLOURS = {"finetune": "C1", "relabel": "C2", "paper": "C3", "ours": "C0"}
+COLOURS = {"naive": "C1", "relabel": "C2", "paper": "C3", "amnesiac": "C0", "finetune": "C4"}
 
 
 def arguments(description: str, datasets=("mnist", "cifar100")) -> argparse.ArgumentParser:
@@ -32,14 +34,14 @@ def arguments(description: str, datasets=("mnist", "cifar100")) -> argparse.Argu
     parser.add_argument("--test-samples", type=int, default=10_000, help="test images of the other classes")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--after", type=int, default=10, help="epochs after the removal")
-    parser.add_argument("--threes", type=int, default=100, help="MNIST's amnesiac runs train on only this many")
+    parser.add_argument("--threes", type=int, default=100, help="MNIST's amnesiac run trains on only this many")
+    parser.add_argument("--precision", default="32-true", help="for the Trainer; bf16-mixed is faster on a recent CPU")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"))
     return parser
 
 
-class ResNet(Classifier):
-    def base_optimizer(self):
-        return torch.optim.Adam(self.parameters(), 1e-3, fused=True)
+def weights_of(model: torch.nn.Module) -> dict:
+    return {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 
 
 class EachEpoch(L.Callback):
@@ -51,7 +53,7 @@ class EachEpoch(L.Callback):
     def on_train_batch_end(self, trainer, module, *_) -> None:
         self.done += 1
         if self.done % self.steps == 0:
-            self.states.append({name: value.to("cpu", copy=True) for name, value in module.state_dict().items()})
+            self.states.append(weights_of(module))
 
 
 class Setup:
@@ -71,39 +73,38 @@ class Setup:
         }
         self.members = (self.labels == self.target).nonzero()[:, 0].tolist()
         self.retained = (self.labels != self.target).nonzero()[:, 0].tolist()
-        self.probes = self.retained[
-            : max(1, len(self.labels) // 200)
-        ]  # watched so that 27% of steps are kept at random
+        self.probes = self.retained[: max(1, len(self.labels) // 200)]  # watched, to keep a random 27% of the steps
+        self.trainer_kwargs = {"devices": 1, "precision": args.precision}
         scale = f"{len(self.labels)}x{args.epochs}+{args.after}" + f"-{args.threes}" * self.mnist
-        self.folder = args.out / f"{args.dataset}-{scale}"
+        self.folder = args.out / f"{args.dataset}-{scale}-{args.precision}"
 
     def model(self, state=None) -> ResNet:
-        model = ResNet(resnet18(10, 1) if self.mnist else resnet18(100))
+        model = ResNet(without_idle_weights(resnet18(10, 1) if self.mnist else resnet18(100)))
         if state:
             model.load_state_dict(state)
         return model
 
     def fit(self, model, rows: list[int], epochs: int, *callbacks):
-        trainer = L.Trainer(max_epochs=epochs, devices=1, callbacks=list(callbacks), **QUIET)
+        trainer = L.Trainer(max_epochs=epochs, callbacks=list(callbacks), **self.trainer_kwargs, **QUIET)
         trainer.fit(model, batches(Subset(self.rows, rows), shuffle=True))
         return model.cpu()
 
     def run_for(self, method: str) -> tuple[Path, list[int], dict]:
-        """The stores' folder, the class's training samples and the trained weights that a method starts from."""
-        few = self.mnist and method in ("paper", "ours")  # with every three, nearly every batch would go
-        members, folder = (
-            self.members[: self.args.threes] if few else self.members,
-            self.folder / ("few" if few else "all"),
-        )
+        """The stores' folder, the class's training samples, and the "weights" and "adam" that a method starts from."""
+        few = self.mnist and method == "paper"  # with every three, nearly every batch would go
+        members = self.members[: self.args.threes] if few else self.members
+        folder = self.folder / ("few" if few else "all")
 
         def train() -> dict:
             shutil.rmtree(folder, ignore_errors=True)
             torch.manual_seed(0)
-            watch = members + self.probes
-            callbacks = [AmnesiacCallback(folder / "ours", watch=members[:1] if self.mnist and not few else watch)]
+            stores = {} if few else {"snapshots": {"keep": "snapshots"}}
             if few or not self.mnist:
-                callbacks.append(AmnesiacCallback(folder / "paper", watch=watch, attribution="step"))
-            return self.fit(self.model(), members + self.retained, self.args.epochs, *callbacks).state_dict()
+                stores["diffs"] = {"watch": members + self.probes, "attribution": "step"}
+                stores["momentum"] = {"watch": self.probes}
+            callbacks = [AmnesiacCallback(folder / name, restore_points=0, **how) for name, how in stores.items()]
+            model = self.fit(self.model(), members + self.retained, self.args.epochs, *callbacks)
+            return {"weights": model.state_dict(), "adam": model.trainer.optimizers[0].state_dict()}
 
         return folder, members, cached(folder.with_suffix(".pt"), train)
 
@@ -116,36 +117,30 @@ class Setup:
         return cached(self.folder / "retrained.pt", train)
 
     def timeline(self, method: str) -> dict[str, dict]:
-        """Weights by epoch: "0" before the request, "0'" straight after a sudden subtraction, then "1", "2", ..."""
+        """Weights by epochs of training after the request. "0" is before it, and "0'" straight after a subtraction."""
         folder, members, trained = self.run_for(method)
 
         def unlearn() -> dict:
             torch.manual_seed(2)
-            model, states, unlearner = (
-                self.model(trained),
-                {},
-                Unlearner(folder / ("paper" if method == "paper" else "ours")),
-            )
+            model, states, after = self.model(trained["weights"]), {}, self.args.after
             keeper = EachEpoch(len(batches(Subset(self.rows, self.retained), shuffle=True)))
             data = batches(Subset(self.rows, members + self.retained), shuffle=True)
+            options = {"data": data, "method": method, "trainer_kwargs": {"callbacks": [keeper]}, "commit": False}
             if method == "paper":
-                unlearner.unlearn(model, members, repair=0, commit=False)
-                states["0'"] = {name: value.clone() for name, value in model.state_dict().items()}
-                self.fit(model, self.retained, self.args.after, keeper)
+                Unlearner(folder / "diffs").unlearn(model, members, repair=0, commit=False)
+                states["0'"] = weights_of(model)
+            if method in ("naive", "paper"):  # the paper trains on with the same optimiser
+                model.adam = trained["adam"]
+                self.fit(model, self.retained, after, keeper)
+            elif method == "relabel":  # as in the paper, each relabelled sample comes once an epoch
+                repair = after * keeper.steps / (self.args.epochs * len(data))
+                Unlearner(folder / "snapshots").unlearn(model, members, repair=repair, copies=after, **options)
             else:
-                unlearner.unlearn(
-                    model,
-                    members,
-                    data=data,
-                    method="amnesiac" if method == "ours" else method,
-                    repair=self.args.after * keeper.steps / (self.args.epochs * len(data)),
-                    copies=self.args.after,  # as in the paper, each relabelled sample comes once an epoch
-                    trainer_kwargs={"callbacks": [keeper]},
-                    commit=False,
-                )
+                print(Unlearner(folder / "snapshots").unlearn(model, members, **options))
+                return {f"{keeper.done / len(data):.2g}": weights_of(model)}
             return states | {str(epoch): state for epoch, state in enumerate(keeper.states, 1)}
 
-        return {"0": trained} | cached(self.folder / f"{method}.pt", unlearn)
+        return {"0": trained["weights"]} | cached(self.folder / f"{method}.pt", unlearn)
 
     def report(self, name: str, results: dict, figure) -> None:
         path = self.folder / f"{name}-{self.args.dataset}"
@@ -156,7 +151,7 @@ class Setup:
 
 def draw_timelines(axis, curves: dict[str, dict[str, float]], retrained: float, title: str) -> None:
     for method, curve in curves.items():
-        epochs = [0.15 if epoch == "0'" else int(epoch) for epoch in curve]
+        epochs = [0.15 if epoch == "0'" else float(epoch) for epoch in curve]
         axis.plot(epochs, list(curve.values()), "o-", color=COLOURS[method], label=METHODS[method], markersize=4)
     axis.axhline(retrained, color="black", linestyle=":", label="retrained without them")
     axis.set(title=title, xlabel="epochs after the request", ylim=(-0.04, 1.04))
