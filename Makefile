@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check test-oldest
+.PHONY: demo test lint reference gpu-check test-oldest
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+reference: $(VENV)/installed-dev
+	$(BIN)/python -m tests.reference
 
 gpu-check: $(VENV)/installed-gpu
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"

@@ -1,7 +1,6 @@
 """Every snippet in the README and docs/ runs, and every link between the pages leads somewhere."""
 
 import dataclasses
-import inspect
 import re
 import shlex
 import sys
@@ -15,7 +14,7 @@ from torch.utils.data import Subset
 
 import lightning_amnesia
 from lightning_amnesia.cli import commands, main
-from tests import kit
+from tests import kit, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,14 +61,16 @@ def test_command_lines(tmp_path, monkeypatch):
     assert lightning_amnesia.DeltaStore("amnesia").forgotten == [2, 3, 17, 42]
 
 
-def test_the_pages_name_every_argument_field_and_command():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    api = lightning_amnesia
-    functions = api.AmnesiacCallback, api.Unlearner.unlearn, api.Unlearner.rehearse
-    names = {name for function in functions for name in inspect.signature(function).parameters}
-    names |= {field.name for kind in (api.Plan, api.Receipt) for field in dataclasses.fields(kind) if field.repr}
-    assert [name for name in names - {"self", "path", "model", "options"} if not re.search(f"`{name}[`=]", text)] == []
-    assert [name for name in commands._COMMANDS if f"$ amnesia {name} " not in text] == []
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "Run `make reference`."
+
+
+def test_the_pages_explain_every_field_and_command():
+    requests, cli = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("requests.md", "cli.md"))
+    kinds = lightning_amnesia.Plan, lightning_amnesia.Receipt
+    names = {field.name for kind in kinds for field in dataclasses.fields(kind) if field.repr}
+    assert [name for name in names if not re.search(f"`{name}[`=]", requests)] == []
+    assert [name for name in commands._COMMANDS if f"$ amnesia {name} " not in cli] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

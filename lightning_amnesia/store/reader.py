@@ -139,6 +139,7 @@ class DeltaStore:
 
     @_steady
     def has_delta(self, step: int) -> bool:
+        """Whether the store has this step's row."""
         serial = self._serial(step)
         return serial not in self._erased and len(self._updates_of(serial)) > 0
 
@@ -160,6 +161,7 @@ class DeltaStore:
         return {name: tensor.float() for name, tensor in total.items()}
 
     def receipts(self) -> list[receipt.Receipt]:
+        """Every committed request's receipt, oldest first."""
         return receipt.read_chain(self.path, self.manifest)
 
     @_steady

@@ -15,7 +15,7 @@ from lightning_amnesia.text import counted, table
 
 @dataclass
 class Receipt:
-    """docs/requests.md describes each field."""
+    """What a request applied. docs/requests.md describes each field."""
 
     number: int | None
     time: str

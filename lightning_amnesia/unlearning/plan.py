@@ -37,7 +37,7 @@ _STOPPED_EARLY = Notice(
 
 @dataclass
 class Plan:
-    """docs/requests.md describes each field."""
+    """What a request would take. docs/requests.md describes each field."""
 
     samples: list[Id]
     groups: list[Id]
@@ -79,6 +79,7 @@ class Plan:
             )
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain JSON types. `coverage` becomes a list beside `samples`."""
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
         return plain | {"coverage": list(self.coverage.values()), "choices": [each._asdict() for each in self.choices]}
 
