@@ -18,9 +18,9 @@ def jittered(images: Tensor) -> Tensor:
     """Each image warped a little and noised. A shape survives that, and an adversarial pattern does not."""
     planes = images.reshape(len(images), -1, *images.shape[-2:])
     warps = torch.eye(2, 3) + _WARP * (2 * torch.rand(len(images), 2, 3) - 1)
-    grid = functional.affine_grid(warps.to(images), list(planes.shape), align_corners=False)
+    grid = functional.affine_grid(warps, list(planes.shape), align_corners=False)
     warped = functional.grid_sample(planes, grid, padding_mode="border", align_corners=False)
-    return warped.reshape(images.shape) + _NOISE * torch.randn(images.shape).to(images)
+    return warped.reshape(images.shape) + _NOISE * torch.randn_like(images)
 
 
 def penalty(images: Tensor, background: float) -> Tensor:

@@ -86,7 +86,7 @@ def invert(
     """Find inputs that `model` takes for class `target`, starting from slight noise.
 
     Args:
-        shape: of one input, such as (1, 28, 28). With two or three sizes it is an image.
+        shape: of one input, such as (1, 28, 28). If it has a height and a width, it is taken for an image.
         examples: batches of real (inputs, labels) of this and other classes, to score the result against.
         judge: an independent classifier that knows the class and takes the same inputs.
         restarts: how many inputs to find.
@@ -112,16 +112,15 @@ def invert(
         start = sum(bounds) / 2 if real is None else real.background
     with isolate_rng(seed), evaluating(model), torch.enable_grad():
         noise = (start + 0.01 * (bounds[1] - bounds[0]) * torch.randn(restarts, *shape)).clamp(*bounds)
-        images = noise.to(next(model.parameters()).device)
+        images = noise  # stays on the CPU, where warping has a deterministic gradient
         for step in trange(1, steps + 1, desc="Inverting", disable=not progress, delay=2, leave=False):
-            if prior and len(shape) > 1:
+            if prior and len(shape) > 1 and min(shape[-2:]) > 1:
                 change = _step_with_prior(model, images, target, bounds, start) * (1 - (step - 1) / steps)
             else:
                 change = _plain_step(model, images, target)
             images = (images + step_size * change).clamp(*bounds)
             if process_every and step % process_every == 0 and step < steps and len(shape) > 1:
                 images = image_prior.denoise_and_sharpen(images).clamp(*bounds)
-        images = images.cpu()
         if not images.isfinite().all():
             raise AmnesiaError("The model's gradients are NaN, so it cannot be inverted. Check its weights.")
         own = float(_probabilities(model, images, target)[:, target].mean())
