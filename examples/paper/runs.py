@@ -33,7 +33,8 @@ def arguments(description: str, datasets=("mnist", "cifar100")) -> argparse.Argu
     parser.add_argument("--samples", type=int, default=60_000, help="use only the first training images")
     parser.add_argument("--test-samples", type=int, default=10_000, help="test images of the other classes")
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--after", type=int, default=10, help="epochs after the removal")
+    parser.add_argument("--after", type=int, default=10, help="epochs of naive retraining")
+    parser.add_argument("--repair", type=int, help="epochs of the paper's other two methods; by default as many")
     parser.add_argument("--threes", type=int, default=100, help="MNIST's amnesiac run trains on only this many")
     parser.add_argument("--precision", default="32-true", help="for the Trainer; bf16-mixed is faster on a recent CPU")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"))
@@ -75,7 +76,8 @@ class Setup:
         self.retained = (self.labels != self.target).nonzero()[:, 0].tolist()
         self.probes = self.retained[: max(1, len(self.labels) // 200)]  # watched, to keep a random 27% of the steps
         self.trainer_kwargs = {"devices": 1, "precision": args.precision}
-        scale = f"{len(self.labels)}x{args.epochs}+{args.after}" + f"-{args.threes}" * self.mnist
+        self.repair = args.repair or args.after
+        scale = f"{len(self.labels)}x{args.epochs}+{args.after}+{self.repair}" + f"-{args.threes}" * self.mnist
         self.folder = args.out / f"{args.dataset}-{scale}-{args.precision}"
 
     def model(self, state=None) -> ResNet:
@@ -122,7 +124,8 @@ class Setup:
 
         def unlearn() -> dict:
             torch.manual_seed(2)
-            model, states, after = self.model(trained["weights"]), {}, self.args.after
+            model, states = self.model(trained["weights"]), {}
+            after = self.args.after if method == "naive" else self.repair
             keeper = EachEpoch(len(batches(Subset(self.rows, self.retained), shuffle=True)))
             data = batches(Subset(self.rows, members + self.retained), shuffle=True)
             options = {"data": data, "method": method, "trainer_kwargs": {"callbacks": [keeper]}, "commit": False}
