@@ -65,6 +65,7 @@ def main() -> None:
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make a small model crawl
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
 
