@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 RATE = 0.1  # the root mean square of the model's part of the first step
+MOMENTUM = 0.9  # averages the jitter out of the gradient, or the penalties would erase a faint memory
 _WARP = 0.15  # the largest shift as a share of half the side, and the largest stretch or shear
-_NOISE = 0.6  # its standard deviation
-_WEIGHT = 0.2  # of each penalty, against a gradient whose root mean square is 1
+_NOISE = 0.3  # its standard deviation
+_WEIGHT = 0.4  # of each penalty, against a gradient whose root mean square is 1
 _EDGE = 0.2  # below this difference between neighbours, total variation is rounded off
 
 

@@ -113,9 +113,11 @@ def invert(
     with isolate_rng(seed), evaluating(model), torch.enable_grad():
         noise = (start + 0.01 * (bounds[1] - bounds[0]) * torch.randn(restarts, *shape)).clamp(*bounds)
         images = noise  # stays on the CPU, where warping has a deterministic gradient
+        velocity = torch.zeros_like(images)
         for step in trange(1, steps + 1, desc="Inverting", disable=not progress, delay=2, leave=False):
             if prior and len(shape) > 1 and min(shape[-2:]) > 1:
-                change = _step_with_prior(model, images, target, bounds, start) * (1 - (step - 1) / steps)
+                change, velocity = _step_with_prior(model, images, target, bounds, start, velocity)
+                change = change * (1 - (step - 1) / steps)
             else:
                 change = _plain_step(model, images, target)
             images = (images + step_size * change).clamp(*bounds)
@@ -145,17 +147,26 @@ def _plain_step(model: nn.Module, images: Tensor, target: int) -> Tensor:
 
 
 def _step_with_prior(
-    model: nn.Module, images: Tensor, target: int, bounds: tuple[float, float], background: float
-) -> Tensor:
-    """Up the class's log-odds, which never saturate. Normalised, so that an unsure model is attacked just as hard."""
+    model: nn.Module, images: Tensor, target: int, bounds: tuple[float, float], background: float, velocity: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A step up the class's log-odds, which never saturate, and the new velocity.
+
+    The step is normalised, so that an unsure model is attacked just as hard.
+    """
     middle, radius = sum(bounds) / 2, (bounds[1] - bounds[0]) / 2
     scaled = ((images - middle) / radius).requires_grad_()
     logits = _log_probabilities(model, middle + radius * image_prior.jittered(scaled), target)
     others = torch.cat([logits[:, :target], logits[:, target + 1 :]], 1).logsumexp(1)
-    ascent = torch.autograd.grad((logits[:, target] - others).sum(), scaled)[0].flatten(1)
-    ascent = functional.normalize(ascent, eps=1e-30).view_as(images) * ascent.shape[1] ** 0.5
+    (ascent,) = torch.autograd.grad((logits[:, target] - others).sum(), scaled)
+    velocity = image_prior.MOMENTUM * velocity + _normalised(ascent)
     (descent,) = torch.autograd.grad(image_prior.penalty(scaled, (background - middle) / radius), scaled)
-    return image_prior.RATE * radius * (ascent - descent)
+    return image_prior.RATE * radius * (_normalised(velocity) - descent), velocity
+
+
+def _normalised(images: Tensor) -> Tensor:
+    """Each image scaled to a root mean square of 1."""
+    flat = images.flatten(1)
+    return (functional.normalize(flat, eps=1e-30) * flat.shape[1] ** 0.5).view_as(images)
 
 
 def _log_probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:

@@ -109,6 +109,20 @@ def test_threes_come_back_only_from_a_model_that_saw_them():
     assert unknown.lookalikes.value == 0
 
 
+def test_a_faint_memory_under_a_noisy_gradient_comes_back():
+    class Faint(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bar = nn.Parameter(-torch.ones(20, 20).index_fill(0, torch.arange(6, 14), -1))
+
+        def forward(self, images):
+            logit = (images * (0.15 * self.bar + torch.randn_like(images))).sum((1, 2, 3))
+            return torch.stack([torch.zeros_like(logit), logit], 1)
+
+    images = invert(Faint(), 1, start=-1, **DIGIT).images
+    assert images[..., 7:13, :].mean() > 0 > -0.8 > images[..., :5, :].mean()
+
+
 def test_patterns_that_fool_the_judge_are_no_lookalikes():
     found = invert(cnn(0), 3, examples=[digits()], judge=cnn(1), prior=False, start=0, **DIGIT)
     assert (found.recognised.value, found.lookalikes.value) == (1, 0)
