@@ -34,7 +34,7 @@ class Inversion:
     recognised: Estimate | None  # the share of images that the judge puts in the target class
     likeness: float | None = None  # the images' mean correlation with the nearest real example of the class
     real_likeness: float | None = None  # the same for the real examples among themselves
-    lookalikes: Estimate | None = None  # the share of images that pass for a real example of the class
+    lookalikes: Estimate | None = None  # the share of images that resemble real examples of the class
 
     def grid(self, columns: int = 12) -> Tensor:
         """All images side by side, each stretched to full contrast, as bytes of shape (3, height, width)."""

@@ -1,5 +1,6 @@
 """How much an inversion looks like real examples of its class. No network is asked, so none can be fooled."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import product
@@ -14,13 +15,12 @@ from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.observation import hold
 
 _SHIFT = 2  # pixels each way
-_ODDEST = 0.01  # the share of real examples that would not pass as lookalikes for being too far from any other
 _STRAY = 0.1  # of the bounds' width; examples that are further outside on average have another scale
-_CALIBRATION = 300  # examples of the class that are compared with the rest
+_CALIBRATION = 300  # examples of the class, and as many of the others, that are compared with the class
 
 
 class Examples:
-    """Real, labelled inputs, and how near those of class `target` are to each other."""
+    """Real, labelled inputs, and how near they are to those of class `target`."""
 
     def __init__(self, batches: Iterable[Any], target: int, shape: Sequence[int], bounds: tuple[float, float]) -> None:
         held = hold("examples", batches)
@@ -50,10 +50,14 @@ class Examples:
         self._units = self._views(inputs)
         among = self._correlations(inputs[self.members][:_CALIBRATION], self._units[:, self.members])
         nearest = among.masked_fill(among > 1 - 1e-4, -1).amax(1)  # not itself, nor a copy
-        self.typical, self._least = float(nearest.mean()), float(nearest.quantile(_ODDEST))
+        self.typical = float(nearest.mean())
+        others = inputs[~self.members]
+        others = others[:: math.ceil(len(others) / _CALIBRATION)]  # spread out, since they may be sorted by class
+        # Even noise is nearest to some class, so a lookalike must also be as near as the other classes typically are.
+        self._least = float(self._correlations(others, self._units[:, self.members]).amax(1).median())
 
     def compare(self, inputs: Tensor) -> tuple[float, Estimate]:
-        """The mean correlation with the nearest example of the class, and the share of inputs that pass for one."""
+        """The mean correlation with the nearest example of the class, and the share of inputs that resemble one."""
         correlations = self._correlations(inputs, self._units)
         own, other = correlations[:, self.members].amax(1), correlations[:, ~self.members].amax(1)
         return float(own.mean()), proportion(int(((own > other) & (own >= self._least)).sum()), len(inputs))

@@ -158,7 +158,7 @@ def test_outputs(tmp_path):
     assert f"lookalikes {inversion.lookalikes}" in str(report)
 
     page = report.save(tmp_path / "audit.html").read_text(encoding="utf-8")
-    assert f"pass for a real example: <b>{inversion.lookalikes}</b>" in page
+    assert f"resemble the class: <b>{inversion.lookalikes}</b>" in page
     assert "<script" not in page and "&lt;script&gt;" in page and "Still remembered" in page
     (source,) = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert base64.b64decode(source.removeprefix("data:image/png;base64,")) == inversion.png()

@@ -123,9 +123,9 @@ def test_a_faint_memory_under_a_noisy_gradient_comes_back():
     assert images[..., 7:13, :].mean() > 0 > -0.8 > images[..., :5, :].mean()
 
 
-def test_patterns_that_fool_the_judge_are_no_lookalikes():
+def test_patterns_that_fool_the_judge_are_seldom_lookalikes():
     found = invert(cnn(0), 3, examples=[digits()], judge=cnn(1), prior=False, start=0, **DIGIT)
-    assert (found.recognised.value, found.lookalikes.value) == (1, 0)
+    assert found.recognised.value == 1 and found.lookalikes.value < 0.2
 
 
 def test_real_threes_pass_and_other_digits_do_not():
@@ -135,6 +135,15 @@ def test_real_threes_pass_and_other_digits_do_not():
     assert examples.compare(images[labels == 3])[1].value > 0.9
     assert examples.compare(images[labels != 3])[1].value < 0.02
     assert examples.compare(images.mean(0, keepdim=True) + 0.01 * torch.randn(9, 1, 20, 20))[1].value == 0
+
+
+def test_noisy_threes_pass_and_noise_alone_does_not():
+    images, labels = digits()
+    examples = Examples([(images[::2], labels[::2])], 3, (1, 20, 20), (-1, 1))
+    threes = images[1::2][labels[1::2] == 3]
+    noise = 0.5 * torch.randn(threes.shape, generator=torch.manual_seed(0))
+    assert examples.compare(threes + noise)[1].value > 0.5
+    assert examples.compare(noise)[1].value == 0
 
 
 def test_likeness_is_the_lower_of_two_correlations_at_the_best_example_and_shift():
