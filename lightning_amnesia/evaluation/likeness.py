@@ -48,13 +48,14 @@ class Examples:
         self.background = float(inputs.median())
         self._average = functional.normalize(_centred(inputs).mean(0), dim=0)
         self._units = self._views(inputs)
-        among = self._correlations(inputs[self.members][:_CALIBRATION], self._units[:, self.members])
+        own = self._units[:, self.members]
+        among = self._correlations(inputs[self.members][:_CALIBRATION], own)
         nearest = among.masked_fill(among > 1 - 1e-4, -1).amax(1)  # not itself, nor a copy
         self.typical = float(nearest.mean())
-        others = inputs[~self.members]
+        others = (~self.members).nonzero()[:, 0]
         others = others[:: math.ceil(len(others) / _CALIBRATION)]  # spread out, since they may be sorted by class
         # Even noise is nearest to some class, so a lookalike must also be as near as the other classes typically are.
-        self._least = float(self._correlations(others, self._units[:, self.members]).amax(1).median())
+        self._least = float(self._correlations(inputs[others], own).amax(1).median())
 
     def compare(self, inputs: Tensor) -> tuple[float, Estimate]:
         """The mean correlation with the nearest example of the class, and the share of inputs that resemble one."""
