@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from lightning_amnesia.evaluation.shadows import ShadowModels
     from lightning_amnesia.evaluation.verdict import Verdict
     from lightning_amnesia.recording.callback import AmnesiacCallback
+    from lightning_amnesia.requests.plan import Plan
     from lightning_amnesia.store.reader import DeltaStore
     from lightning_amnesia.store.receipt import Receipt
-    from lightning_amnesia.unlearning.plan import Plan
-    from lightning_amnesia.unlearning.unlearner import Unlearner
+    from lightning_amnesia.unlearner import Unlearner
 
 # Imported on first use, so that the command line answers without loading Lightning.
 _HOMES = {
@@ -38,10 +38,10 @@ _HOMES = {
     "Estimate": "evaluation.intervals",
     "ForgettingMetrics": "evaluation.metrics",
     "Inversion": "evaluation.inversion",
-    "Plan": "unlearning.plan",
+    "Plan": "requests.plan",
     "Receipt": "store.receipt",
     "ShadowModels": "evaluation.shadows",
-    "Unlearner": "unlearning.unlearner",
+    "Unlearner": "unlearner",
     "Verdict": "evaluation.verdict",
     "audit": "evaluation.auditor",
     "invert": "evaluation.inversion",

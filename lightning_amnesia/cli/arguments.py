@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
-from lightning_amnesia.unlearning.auto import AUTO
-from lightning_amnesia.unlearning.methods import METHODS
+from lightning_amnesia.methods import METHODS
+from lightning_amnesia.requests.auto import AUTO
 
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store

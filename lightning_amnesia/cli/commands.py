@@ -15,16 +15,16 @@ from lightning_amnesia.cli.arguments import build_parser
 from lightning_amnesia.cli.flags import with_flags
 from lightning_amnesia.cli.id_files import read_ids, read_text, typed
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, StoreBusyError, StoreError
+from lightning_amnesia.methods import METHODS
+from lightning_amnesia.requests import auto, entries
+from lightning_amnesia.requests.plan import resolve
 from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import counted, printable
-from lightning_amnesia.unlearning import auto, entries
-from lightning_amnesia.unlearning.methods import METHODS
-from lightning_amnesia.unlearning.plan import resolve
-from lightning_amnesia.unlearning.unlearner import Unlearner
+from lightning_amnesia.unlearner import Unlearner
 
 
 class NotConfirmed(AmnesiaError):

@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.frameworks import NAMESPACES
+from lightning_amnesia.internals.frameworks import NAMESPACES
 
 _MODULES = tuple(space.LightningModule for space in NAMESPACES)
 

@@ -20,7 +20,7 @@ from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, decide
-from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.text import now
 from lightning_amnesia.weights import parameters_of, weights_hash
 

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning, seed_device
+from lightning_amnesia.internals.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning, seed_device
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
 from lightning_amnesia.internals.trainers import set_root_folder
 

@@ -19,7 +19,7 @@ from lightning_amnesia.evaluation.batches import default_predict, to_model
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.likeness import Examples
 from lightning_amnesia.evaluation.observation import check_model
-from lightning_amnesia.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 
 
 @dataclass(frozen=True, eq=False)

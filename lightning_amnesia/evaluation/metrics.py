@@ -11,7 +11,7 @@ from torchmetrics import MeanMetric
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, labels_of, score_batches
-from lightning_amnesia.frameworks import Callback, evaluating, isolate_rng
+from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate_rng
 
 
 class ForgettingMetrics(Callback):

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, prediction, scores_from
-from lightning_amnesia.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.tensors import copy_tensors
 from lightning_amnesia.internals.trainers import attached_trainer
 

@@ -20,7 +20,7 @@ from lightning_amnesia.evaluation.membership import Attack, rate_attack
 from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
-from lightning_amnesia.frameworks import isolate_rng
+from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.store.disk import local_path
 
 _NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.frameworks import isolate_rng
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
+from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.losses import last_operations
 from lightning_amnesia.internals.tensors import copy_tensors
 from lightning_amnesia.internals.trainers import takes_batch_idx

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_amnesia.frameworks import callback_types
+from lightning_amnesia.internals.frameworks import callback_types
 from lightning_amnesia.internals.patch import MethodPatch, private
 from lightning_amnesia.internals.trainers import callbacks_of
 

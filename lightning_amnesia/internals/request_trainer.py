@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 
-from lightning_amnesia.frameworks import namespace_of, pytorch_lightning
+from lightning_amnesia.internals.frameworks import namespace_of, pytorch_lightning
 
 
 @dataclass

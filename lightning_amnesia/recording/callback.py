@@ -12,15 +12,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
-from lightning_amnesia.frameworks import Callback
+from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.losses import FITTED, share_of_guessing
 from lightning_amnesia.internals.trainers import training_loaders
-from lightning_amnesia.recording import checks, description, filtering, opening
+from lightning_amnesia.recording import checks, description, opening
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
-from lightning_amnesia.recording.samples import SampleIds, SampleTracker, check_unique
+from lightning_amnesia.recording.tracker import SampleTracker
+from lightning_amnesia.samples import filtering
+from lightning_amnesia.samples.ids import SampleIds, check_unique
 from lightning_amnesia.store import people
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.format import BLOCK_BYTES

@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
-from lightning_amnesia.frameworks import callback_types, namespace_of
 from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.frameworks import callback_types, namespace_of
 from lightning_amnesia.internals.tensors import has_step_hooks
 from lightning_amnesia.internals.trainers import callbacks_of, training_loaders
 from lightning_amnesia.recording.attribution import is_readable

@@ -8,7 +8,7 @@ from lightning_utilities import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amnesia.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import namespace_of
 from lightning_amnesia.internals.tensors import local_part
 from lightning_amnesia.internals.trainers import patch_clipping
 

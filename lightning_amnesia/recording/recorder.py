@@ -27,9 +27,9 @@ from lightning_amnesia.recording.old_models import OldModels
 from lightning_amnesia.recording.optimizer import OptimizerRecorder
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.restore_points import RestorePoints
-from lightning_amnesia.recording.samples import SampleTracker
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.sparse import sparse_tables
+from lightning_amnesia.recording.tracker import SampleTracker
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import TRAINING, Starts
 from lightning_amnesia.store.segments import UpdateWriter

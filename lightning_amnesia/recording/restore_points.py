@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_amnesia.frameworks import namespace_of
 from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import namespace_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store.history import Index, lineage_of
@@ -58,9 +58,9 @@ class RestorePoints:
         self.trainer, self.transaction, self.ranks, self.schedule = trainer, transaction, ranks, schedule
         manifest = transaction.manifest
         self.most = manifest.training.restore_points
-        if self.most and transaction.met is None:
+        if self.most and transaction.seen is None:
             index = Index(transaction.folder, manifest)
-            transaction.met = ranks.from_first(lambda: index.met(self._lineage(), transaction.registry.size))
+            transaction.seen = ranks.from_first(lambda: index.seen(self._lineage(), transaction.registry.size))
         self._due = 0.0
         self._opening: RestorePoint | None = None  # this fit's first, until it proves useful
         self._covered = manifest.training.trained() | {name for _, name in manifest.slots}
@@ -85,10 +85,10 @@ class RestorePoints:
     def before_batch(self, numbers: np.ndarray, steps: int, between_steps: bool, resumes: bool) -> None:
         if not self.most:
             return
-        met = self.transaction.met
+        met = self.transaction.seen
         assert met is not None
         if len(met) < self.transaction.registry.size:
-            met = self.transaction.met = np.concatenate(
+            met = self.transaction.seen = np.concatenate(
                 [met, np.zeros(max(len(met), self.transaction.registry.size), bool)]
             )
         new = int((~met[numbers]).sum())

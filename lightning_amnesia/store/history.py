@@ -52,7 +52,7 @@ class Chunk:
         """Usually they are those of the steps, and are then not stored twice."""
         return self.batch_samples if len(self.batch_samples) or not len(self.batches) else self.samples
 
-    def meetings(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def uses(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(serials, samples) of all that the model saw, in batches that took no step too."""
         yield np.repeat(self.first + np.arange(len(self.steps)), self.steps["samples"]), self.samples
         if len(self.batch_samples):
@@ -132,17 +132,17 @@ class Index:
                 samples.append(chunk.samples[places])
         return np.concatenate(serials), np.concatenate(samples)
 
-    def met(self, lineage: np.ndarray, size: int) -> np.ndarray:
+    def seen(self, lineage: np.ndarray, size: int) -> np.ndarray:
         """By sample number, whether the weights at the end of `lineage` have met the sample."""
         met = np.zeros(size, dtype=bool)
-        for serials, samples in (pair for chunk in self for pair in chunk.meetings()):
+        for serials, samples in (pair for chunk in self for pair in chunk.uses()):
             met[samples[np.isin(serials, lineage)]] = True
         return met
 
-    def first_meeting(self, lineage: np.ndarray, numbers: np.ndarray) -> int | None:
+    def first_use(self, lineage: np.ndarray, numbers: np.ndarray) -> int | None:
         """The first serial on `lineage` after which the weights have met any of these samples."""
         for chunk in self:
-            found = [serials[np.isin(samples, numbers)] for serials, samples in chunk.meetings()]
+            found = [serials[np.isin(samples, numbers)] for serials, samples in chunk.uses()]
             if len(serials := np.intersect1d(np.concatenate(found), lineage)):
                 return int(serials[0])
         return None

@@ -31,5 +31,5 @@ def barred_samples(folder: Path, manifest: Manifest, registry: SampleRegistry) -
 
 def unlabelled(index: Index, registry: SampleRegistry) -> int:
     """How many samples were trained on without a group, and so could be anybody's."""
-    met = index.met(np.arange(index.manifest.steps), registry.size)
+    met = index.seen(np.arange(index.manifest.steps), registry.size)
     return int((met & (registry.groups.of_samples(registry.size) < 0)).sum())

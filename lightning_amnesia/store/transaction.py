@@ -39,7 +39,7 @@ class Transaction:
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
         self.averaged = False  # since the head step, the weights were replaced by their moving average
         self.dropped: list[str] = []  # files to delete once a manifest without them is committed
-        self.met: np.ndarray | None = None  # once it is needed: by sample number, whether the head has met it
+        self.seen: np.ndarray | None = None  # once it is needed: by sample number, whether the head has met it
         self._batches: list[tuple[int, ...]] = []
         self._batch_samples: list[np.ndarray] = []
         self._settings: list[tuple[float, ...]] = []
@@ -114,7 +114,7 @@ class Transaction:
     def go_back_to(self, point: RestorePoint | None) -> None:
         """Make a restore point the head, or with None the start. Nothing computed off its lineage stays."""
         manifest = self.manifest
-        manifest.head, self.met = point.serial if point else -1, None
+        manifest.head, self.seen = point.serial if point else -1, None
         self.altered, self.averaged = (point.altered, point.averaged) if point else (False, False)
         self.drop_abandoned_models()
         manifest.restore_points = [one for one in manifest.restore_points if point and one.serial <= point.serial]

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
 from lightning_amnesia.cli import main
+from lightning_amnesia.requests import checkpoint as saving
 from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.unlearning import checkpoint as saving
 from tests.kit import Net, Witness, assert_close, assert_same, contents, exact, fit, loader, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
@@ -142,7 +142,7 @@ from itertools import count
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_amnesia import Unlearner
 from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.unlearning import checkpoint, transaction
+from lightning_amnesia.requests import checkpoint, transaction
 from tests.kit import Net, exact, fit, loader
 
 class Killing:

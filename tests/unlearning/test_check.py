@@ -70,14 +70,14 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
 
 
 def test_a_model_that_does_not_recover_trains_on_to_a_quarter_and_warns(path, model, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
     with pytest.warns(AmnesiaWarning, match=r"has not recovered.*longer repair=.*retrain"):
         receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1, fade=0.8)
     assert receipt.repair_steps == 100
 
 
 def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
     assert Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1e-6).repair_steps == 40
 
 

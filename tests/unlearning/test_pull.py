@@ -11,7 +11,7 @@ from tests.kit import At, Net, Witness, assert_close, dataset, fit, loader, weig
 
 @pytest.fixture
 def no_learning(monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
+from lightning_amnesia.methods.amnesiac.cap import capped
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import manifest
-from lightning_amnesia.unlearning.methods.amnesiac.cap import capped
 from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
 
 

@@ -143,7 +143,7 @@ def test_repair_trains_on_all_but_the_forgotten_and_leaves_the_rest_alone(path, 
 def test_spread_over_a_repair_the_whole_amount_is_subtracted(path, run, monkeypatch):
     model, witness = run
     expected = witness.without(model, [5])
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 0.0)
+    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
     Unlearner(path).unlearn(model, 5, repair=2)
     assert_close(model, expected)
 
@@ -287,7 +287,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     model = Net()
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
-    monkeypatch.setattr("lightning_amnesia.unlearning.training.repair.rate_factor", lambda *_: 3000)
+    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 3000)
     with pytest.raises(RequestError, match="before any training, so the request was undone"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)

@@ -1,0 +1,178 @@
+"""Which samples each training batch holds."""
+
+from typing import Any
+
+import numpy as np
+
+from lightning_amnesia.errors import AmnesiaError, SetupError
+from lightning_amnesia.internals.loader_hook import LoaderHook, why_opaque
+from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.samples import probes
+from lightning_amnesia.samples.ids import NOT_CHECKED, SampleIds, ids_in
+from lightning_amnesia.samples.positions import Positions
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.transaction import Transaction
+
+
+class SampleTracker:
+    """Numbers the samples of each batch, over all ranks, and keeps the forgotten ones out."""
+
+    def __init__(
+        self,
+        ids: SampleIds,
+        transaction: Transaction,
+        loader_hook: LoaderHook,
+        ranks: Ranks,
+        forgotten: set[int],
+    ) -> None:
+        self.ids, self.transaction, self.loader_hook, self.ranks = ids, transaction, loader_hook, ranks
+        self.forgotten = forgotten
+        self._absent = [key for entry in transaction.manifest.entries for key in entry.samples]
+        self.local = np.arange(0)  # this rank's part of the current batch
+        self.parts: list[dict[int, np.ndarray]] = []  # of the current batch: each rank's, by loader
+        self._loaders: list[Any] = []
+        self._positions: Positions | None = None
+        self._numbers: np.ndarray | None = None  # by position
+        self._probing, self._probed = False, 0
+
+    def start(self, loaders: list[Any], trusted: bool) -> list[str]:
+        """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
+        registry, ids = self.transaction.registry, self.ids
+        if registry.keyed and not ids.keyed:
+            return ["This store knows its samples by id. Pass sample_ids=... or ids_from_batch=... as before."]
+        problems = []
+        try:
+            if ids.ids_from_batch is not None and registry.keyed:  # so that they have numbers to be kept out by
+                self.forgotten.update(registry.enrol(self._absent).tolist())
+            if ids.sample_ids is not None:
+                self._numbers = registry.enrol(ids.sample_ids)
+            self._follow(loaders, trusted)
+        except AmnesiaError as error:
+            problems.append(str(error))
+        for step in (
+            (self._enrol_groups, self._enrol_watched) if not trusted and (registry.size or not problems) else ()
+        ):
+            try:
+                step()
+            except AmnesiaError as error:
+                problems.append(str(error))
+        return problems
+
+    def _follow(self, loaders: list[Any], trusted: bool) -> None:
+        self._loaders = list(loaders)
+        if self.ids.ids_from_batch is not None:
+            return
+        if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
+            raise SetupError(
+                f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
+                "ids_from_batch=... (a key, an index or a function of the batch)."
+            )
+        positions = self._positions = Positions(loaders)
+        recorded = self.transaction.manifest.dataset
+        if self._numbers is not None:
+            if len(self._numbers) != positions.size:
+                raise SetupError(
+                    f"sample_ids has {len(self._numbers):,} ids, but the dataset beneath any Subset has "
+                    f"{positions.size:,} rows. Give one id per row; several datasets count end to end."
+                )
+        elif positions.ambiguous:
+            raise SetupError(
+                "Training draws from several base datasets, so a position does not name one sample. "
+                f"Pass sample_ids=... with {positions.size:,} ids: one per row of each whole dataset, end to end."
+            )
+        elif not recorded:
+            self.transaction.registry.grow(positions.size)
+            recorded["size"] = positions.size
+        if trusted:
+            return
+        by_id = self._numbers is not None
+        reason = None if by_id else probes.why_resized(recorded, positions.size)
+        if not reason and self.ids.check_data:
+            numbers = [known if self._numbers is None else self._numbers[known] for known in positions.maps]
+            found = probes.compare(recorded.get("probes", []), loaders, numbers, self.forgotten)
+            reason = probes.why_changed(*found, by_id)
+        if reason:
+            raise SetupError(
+                f"This is not the dataset that the store numbered: {reason}. Pass sample_ids=... with each row's id "
+                "or original position (new rows take new numbers), or ids_from_batch=... if the data changes between "
+                f"epochs. {NOT_CHECKED}"
+            )
+        if "probes" not in recorded:
+            recorded["probes"], self._probing, self.loader_hook.note = [], True, self._note
+
+    def _enrol_groups(self) -> None:
+        registry, groups = self.transaction.registry, self.ids.groups
+        streamed = self.ids.ids_from_batch is not None and self._numbers is None
+        if isinstance(groups, dict):
+            numbers = registry.enrol(list(groups)) if streamed else registry.numbers(list(groups))
+            registry.label(numbers, list(groups.values()))
+        elif groups is not None:
+            if streamed:
+                raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
+            size = self._positions.size if self._positions else len(self.ids.sample_ids or ())
+            if len(groups) != size:
+                raise SetupError(
+                    f"groups has {len(groups):,} labels, but the dataset beneath any Subset has {size:,} rows. "
+                    "Give one label per row."
+                )
+            registry.label(np.arange(size) if self._numbers is None else self._numbers, groups)
+
+    def _enrol_watched(self) -> None:
+        registry, watch = self.transaction.registry, self.ids.watch
+        number = registry.enrol if self.ids.ids_from_batch is not None and self._numbers is None else registry.numbers
+        try:
+            registry.watch(None if watch is None else number(watch).tolist())
+        except AmnesiaError as error:
+            raise SetupError(f"watch: {error}") from error
+
+    def _note(self, number: int, drawn: Any, batch: Any) -> dict[str, Any] | None:
+        wanted = self._probing and (
+            self._probed < probes.ROWS or number == self.loader_hook.trainer.num_training_batches - 1
+        )
+        return probes.noted(batch, drawn) if wanted else None
+
+    def end_epoch(self) -> None:
+        self._probing = False
+
+    def pass_over(self) -> None:
+        """A loader gave None instead of a batch."""
+        if self.ids.ids_from_batch is None:
+            self.loader_hook.fetches()
+
+    def numbers(self, batch: Any) -> np.ndarray:
+        """The samples of the batch that is starting."""
+        if self.ids.ids_from_batch is not None:
+            self.parts = [
+                {0: self.transaction.registry.enrol(ids)}
+                for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
+            ]
+        else:
+            self.parts = self.ranks.gather(self._drawn())
+        parts = [np.concatenate(list(loaders.values())) for loaders in self.parts]
+        self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
+        if self.forgotten and (met := self.forgotten.intersection(numbers.tolist())):
+            raise SetupError(
+                f"Training met forgotten samples, {listed(self.transaction.registry.ids(sorted(met)))}, and "
+                "stopped before "
+                "learning from them. Train on callback.retained(dataset), which leaves out DeltaStore(path).forgotten. "
+                "If a forgotten group has come back, call Unlearner(path).readmit(groups=...)."
+            )
+        return numbers
+
+    def _drawn(self) -> dict[int, np.ndarray]:
+        loaders = training_loaders(self.loader_hook.trainer)
+        if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
+            self._follow(loaders, trusted=False)
+        assert self._positions is not None
+        parts = {}
+        for fetch in self.loader_hook.fetches():
+            positions = self._positions.of(fetch.leaf, fetch.index)
+            parts[fetch.leaf] = positions if self._numbers is None else self._numbers[positions]
+            if self._probing and fetch.noted:
+                self._probed += len(positions)
+                probe = {"loader": fetch.leaf, "single": np.ndim(fetch.index) == 0} | fetch.noted
+                self.transaction.manifest.dataset["probes"].append(
+                    probe | {"numbers": parts[fetch.leaf][: probes.ROWS].tolist()}
+                )
+        return parts

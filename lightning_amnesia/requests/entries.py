@@ -1,0 +1,157 @@
+"""What an operator puts on record besides requests: absent people, people who have come back, deleted checkpoints."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.requests.request import Request, check_note
+from lightning_amnesia.store import manifest, people
+from lightning_amnesia.store.ids import Id, listed
+from lightning_amnesia.store.manifest import Entry
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.text import now, table
+from lightning_amnesia.version import __version__
+
+_EXPONENT = re.compile(r"\d[.,]\d+[eE]\+\d+")
+_BETWEEN = re.compile(r"[,;|\s]+")  # several names that were given as one
+_UNSEEN = ("C", "Z", "Mn", "Pi", "Pf")  # Unicode's categories
+
+
+def without_absent(store: DeltaStore, request: Request) -> Request:
+    samples, groups = find_absent(store, request.samples, request.groups)
+    present = _without(request.samples, samples), _without(request.groups, groups)
+    return replace(request, samples=present[0], groups=present[1], absent_samples=samples, absent_groups=groups)
+
+
+def _without(ids: list[Id], absent: list[Id]) -> list[Id]:
+    unwanted = set(absent)
+    return [key for key in ids if key not in unwanted]
+
+
+def record_absence(path: Path, request: Request, method: str) -> Receipt:
+    """For a request that names nobody who was trained on. Its receipt has no number, as no weights change."""
+    absent = request.absent_samples, request.absent_groups
+    receipt = Receipt(None, now(), method, [], [], [], 0, {}, 0, None, "", 0, 0.0, "", "")
+    receipt = replace(
+        receipt, note=request.note, version=__version__, absent_samples=absent[0], absent_groups=absent[1]
+    )
+    receipt.warn(*unlabelled_notices(DeltaStore(path), request))
+    if request.confirm and not request.confirm(receipt):
+        raise RequestError("The request was not confirmed, so nothing changed.")
+
+    def change(store: DeltaStore) -> None:
+        if find_absent(store, *absent) != absent:
+            raise RequestError("A fit has trained on some of these samples meanwhile. Repeat the request.")
+        add_absence(store.manifest, *absent, request.note)
+
+    if request.commit:
+        amend(path, change)
+    return receipt
+
+
+def find_absent(store: DeltaStore, samples: list[Id], groups: list[Id]) -> tuple[list[Id], list[Id]]:
+    """Those that no recorded step has held. To say so of a misspelt person would be a false receipt."""
+    registry = store.registry
+    if groups and not registry.groups:
+        registry.members(groups[0])
+    _refuse_near_misses([label for label in groups if label not in registry.groups], registry.groups, "group")
+    _refuse_near_misses([key for key in samples if key not in registry], registry.all_ids(), "sample")
+    met = store.index.seen(np.arange(store.manifest.steps), registry.size)
+    return (
+        [key for key in dict.fromkeys(samples) if key not in registry or not met[registry.numbers([key])[0]]],
+        [label for label in dict.fromkeys(groups) if not met[list(registry.groups.get(label, ()))].any()],
+    )
+
+
+def _plain(key: Id) -> str:
+    """Without letter case, accents, spaces, quotation marks, invisible characters and a spreadsheet's zeros."""
+    letters = unicodedata.normalize("NFKD", str(key)).casefold()
+    kept = (each for each in letters if each not in "'\"" and not unicodedata.category(each).startswith(_UNSEEN))
+    return "".join(kept).removesuffix(".0").lstrip("0")
+
+
+def unlabelled_notices(store: DeltaStore, request: Request) -> list[Notice]:
+    count = people.unlabelled(store.index, store.registry) if request.groups or request.absent_groups else 0
+    text = f"{count:,} samples were trained on without a group label. If any are these people's, name them by id."
+    return [Notice("unlabelled", text)] if count else []
+
+
+def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> None:
+    if wrong := [key for key in unknown if _EXPONENT.fullmatch(str(key))]:
+        raise RequestError(f"A spreadsheet has rounded {listed(wrong)}. Format the column as text, and save it again.")
+    forms = {form: key for key in unknown for part in (key, *_BETWEEN.split(str(key))) if (form := _plain(part))}
+    forms, kinds = forms | {_plain(key): key for key in unknown}, set()
+    for key in known if unknown else ():
+        kinds.add(type(key))
+        if _plain(key) in forms:
+            raise RequestError(
+                f"The store has no {noun} {listed([forms[_plain(key)]])}, but one that is a part of it, or differs "
+                "only in how it is written. Give each name by itself, as it was given at training."
+            )
+    if wrong := [key for key in unknown if type(key) not in kinds]:
+        raise RequestError(f"No {noun} in the store is of the type of {listed(wrong)}. Give it as it was at training.")
+
+
+def add_absence(content: manifest.Manifest, samples: list[Id], groups: list[Id], note: str | None) -> None:
+    if samples or groups:
+        content.entries.append(Entry("absent", now(), len(content.requests), samples, groups, note))
+
+
+def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:
+    """Commit what `change` does to a store's manifest, and return its last entry."""
+    with closing(StoreWriter(path)) as writer:
+        writer.recover()
+        store = DeltaStore(path)
+        change(store)
+        writer.commit(store.manifest)
+        return store.manifest.entries[-1]
+
+
+def readmit(store: DeltaStore, groups: list[Id], note: str | None) -> None:
+    check_note(note)
+    if not groups:
+        raise RequestError("Name at least one group to readmit.")
+    if wrong := [label for label in groups if label not in store.forgotten_groups]:
+        raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
+    store.manifest.entries.append(Entry("readmitted", now(), len(store.manifest.requests), [], groups, note))
+
+
+def record_deletion(store: DeltaStore, note: str | None) -> None:
+    """A file that a later fit has saved anew under the same name no longer holds the old weights."""
+    check_note(note)
+    content, listed_by = store.manifest, dict[str, int]()
+    if not content.requests:
+        raise RequestError("No request has been served, so no checkpoint is listed for deletion.")
+    done = max((entry.request for entry in content.entries if entry.kind == "deleted"), default=0)
+    for receipt in store.receipts()[done:]:
+        listed_by |= dict.fromkeys([*receipt.remaining_checkpoints, *receipt.missing_checkpoints], receipt.number or 0)
+    heads = {known.request: known.serial for known in reversed(content.known_weights)}  # just after each request
+    old = [path for path, number in listed_by.items() if content.checkpoints.get(path, -1) <= heads[number]]
+    if left := [path for path in old if "://" not in path and os.path.exists(path)]:
+        names = listed(left, len(left), longest=None)
+        raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them first.")
+    content.checkpoints = {path: serial for path, serial in content.checkpoints.items() if path not in old}
+    checked, unchecked = ([path for path in listed_by if ("://" in path) == remote] for remote in (False, True))
+    content.entries.append(Entry("deleted", now(), len(content.requests), [], [], note, checked, unchecked))
+
+
+def describe(entry: Entry) -> str:
+    what = {
+        "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
+        "barred": f"Already forgotten, and kept out from now on: {listed(entry.groups)}",
+        "readmitted": f"Readmitted, for new samples: {listed(entry.groups)}",
+        "deleted": (
+            f"The checkpoints of requests up to {entry.request} are deleted: {len(entry.checked):,} seen to be gone, "
+            f"and {len(entry.unchecked):,} on the operator's word"
+        ),
+    }
+    return table(f"{what[entry.kind]}, {entry.time}", [("note", entry.note)])

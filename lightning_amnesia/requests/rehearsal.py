@@ -1,0 +1,197 @@
+"""Trying requests out on copies of the model, with enough random samples for an audit to tell."""
+
+import copy
+import math
+import statistics
+import warnings
+from collections import Counter
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import is_overridden
+from tqdm.auto import tqdm
+
+from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
+from lightning_amnesia.evaluation.auditor import Case, Results, conclude, score
+from lightning_amnesia.evaluation.observation import Outputs, device_for, hold
+from lightning_amnesia.evaluation.report import AuditReport
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
+from lightning_amnesia.methods import METHODS
+from lightning_amnesia.requests.ledger import recognise
+from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.samples.loaders import open_sources
+from lightning_amnesia.samples.source import Selection, Source
+from lightning_amnesia.store import rehearsals
+from lightning_amnesia.store.history import lineage_of
+from lightning_amnesia.store.ids import as_ids
+from lightning_amnesia.store.people import barred_samples
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.text import counted
+from lightning_amnesia.training import data as finding
+from lightning_amnesia.training.validation import check_validation, first_loader, validation_data
+from lightning_amnesia.weights import parameters_of, weights_hash
+
+_MOST_REQUESTS = 10  # by default; about one retraining in all
+_RETAINED = 500  # samples that are audited beside the forgotten ones
+_UNSEEN_BATCHES = 100
+_OURS = {"samples", "groups", "commit", "confirm", "metrics", "note", "record_unknown"}
+
+
+@dataclass
+class Rehearsal:
+    """Each request starts from the given weights, so that none is helped by another's repair."""
+
+    unlearner: Any
+    model: Any
+    data: Any
+    validation: Any
+    predict: Any
+    progress: bool
+    options: dict[str, Any]
+
+    def run(self, count: int, size: int | None, seed: int) -> AuditReport:
+        for name, value in (("count", count), ("size", 1 if size is None else size)):
+            if type(value) is not int or value < 1:
+                raise RequestError(f"{name}={value!r} is not a number of samples. Pass 1 or more.")
+        if ours := _OURS & self.options.keys():
+            raise RequestError(f"A rehearsal chooses its own samples and commits nothing. Leave {min(ours)} out.")
+        store = self.store = DeltaStore(self.unlearner.path)
+        start = recognise(store, self.model, weights_hash(parameters_of(self.model)))
+        on_cuda = store.manifest.training.device == "cuda" and torch.cuda.is_available()
+        self._device = device_for(self.model, "cuda" if on_cuda else None)
+        with isolate_rng(seed):
+            source, unseen = self._open_data(), self._unseen()
+            forget, retain = self._choose(source, start.serial, count, np.random.default_rng(seed))
+            sets = {
+                "forget": [batch for _, batch in source.batches_of(forget.tolist())],
+                "retain": [batch for _, batch in source.batches_of(retain.tolist())],
+                "unseen": unseen,
+            }
+        size = size or max(store.registry.groups.typical_size(), math.ceil(len(forget) / _MOST_REQUESTS))
+        requests = np.array_split(forget, math.ceil(len(forget) / size))
+        samples, found = score(sets, {"original": self.model}, self.predict, False, False, self._device)
+        if len(found["original"]["forget"].loss) != len(forget):
+            raise RequestError("A rehearsal needs one score for each sample. Pass a predict=... that gives that.")
+        bar = tqdm(requests, "Rehearsing", unit="request", delay=1, disable=not self.progress)
+        receipts, results = zip(*(self._try(numbers, sets) for numbers in bar), strict=True)
+        case = Case(samples, {"model": _pooled(results, requests)} | found, 0.05)
+        report = conclude(case, list(case.margin_trials()), self.model, [])
+        return self._complete(report, list(receipts))
+
+    def _open_data(self) -> Source:
+        model, store, given = self.model, self.store, self.options.get("sample_ids")
+        own = SampleIds(None if given is None else as_ids(given, "sample_ids"), self.options.get("ids_from_batch"))
+        ids = finding.sample_ids(model, self.data, replace(own, check_data=self.options.get("check_data", True)), store)
+        self.options |= {"sample_ids": ids.sample_ids, "ids_from_batch": ids.ids_from_batch}
+        owner = self.data = finding.training_data(model, self.data, ids)
+        lightning = namespace_of(model)
+        if finding.is_datamodule(owner) and owner.trainer is None:
+            owner.prepare_data()
+            owner.setup("fit")
+        loader = model.train_dataloader() if owner is None else owner
+        loader = loader.train_dataloader() if finding.is_datamodule(loader) else loader
+        if finding.is_datamodule(owner) and not is_overridden("teardown", owner, lightning.LightningDataModule):
+            last = trainers.attached_trainer(model)
+            self.data = loader if last and trainers.datamodule_of(last) is owner else owner  # no second setup()
+        combine = lightning.utilities.CombinedLoader
+        barred = barred_samples(store.path, store.manifest, store.registry)
+        selection = Selection(ids, Transaction(store.path, store.manifest), barred, np.arange(0), None, False)
+        source, *others = open_sources(loader if isinstance(loader, combine) else combine(loader), selection)
+        if others:
+            raise RequestError("A rehearsal scores single samples, so it needs a single loader.")
+        self._barred, self._owner = barred, owner
+        return source
+
+    def _unseen(self) -> list[Any]:
+        check_validation(self.validation)
+        last = trainers.attached_trainer(self.model)
+        owners = self._owner, last and trainers.datamodule_of(last)
+        found = validation_data(self.validation, owners, finding.validation_loaders(self.model), self.model)
+        self.validation = first_loader(found)
+        if self.validation is None:
+            raise RequestError("A rehearsal audits against unseen samples. Pass validation=<a DataLoader of them>.")
+        return hold("validation", islice(self.validation, _UNSEEN_BATCHES))
+
+    def _choose(
+        self, source: Source, head: int, count: int, chance: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Samples to forget and to keep, among those that were trained on and are in the data."""
+        store, registry = self.store, self.store.registry
+        trained = store.index.seen(lineage_of(store.manifest, head), registry.size)
+        trained[list(self._barred)] = False
+        pool = chance.permutation(np.flatnonzero(trained))
+        pool = pool[np.isin(pool, source.present())] if source.pass_length() is not None else pool
+        exact = self.options.get("method", "amnesiac") != "amnesiac"
+        servable = np.isin(pool, list(registry.watched)) | registry.watch_all | exact | (store.manifest.keep != "steps")
+        forget = pool[servable][: min(count, len(pool) // 2)]
+        retain = pool[~np.isin(pool, forget)][:_RETAINED]
+        missing = source.gather(np.concatenate([forget, retain]))
+        forget, retain = (numbers[~np.isin(numbers, missing)] for numbers in (forget, retain))
+        if not len(forget) or not len(retain):
+            raise RequestError("`data` holds too few samples that were trained on. Pass the training data.")
+        return forget, retain
+
+    def _try(self, numbers: np.ndarray, sets: dict[str, Any]) -> tuple[Receipt, Results]:
+        model = copy.deepcopy(self.model)
+        options = self.options | {"data": self.data, "validation": self.validation, "commit": False, "progress": False}
+        method = METHODS.get(self.options.get("method", ""))
+        options |= {"predict": self.predict} if method and "predict" in method.options else {}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AmnesiaWarning)  # the report counts them
+            receipt = self.unlearner.unlearn(model, self.store.registry.ids(numbers.tolist()), **options)
+        return receipt, score(sets, {"model": model}, self.predict, False, False, self._device)[1]["model"]
+
+    def _complete(self, report: AuditReport, receipts: list[Receipt]) -> AuditReport:
+        before, after = report.controls["loss"], report.attacks["loss"].auc
+        share = statistics.fmean(receipt.repair_steps / max(receipt.total_steps, 1) for receipt in receipts)
+        summary = {
+            "method": self.options.get("method", "amnesiac"),
+            "options": {
+                key: float(self.options[key])
+                for key in ("repair", "strength", "fade")
+                if self.options.get(key) is not None
+            },
+            "time": report.time,
+            "weights_hash": report.weights_hash,
+            "verdict": report.verdict.value,
+            "samples": report.sizes["forget"],
+            "requests": len(receipts),
+            "auc_before": [before.value, before.low, before.high],
+            "auc_after": [after.value, after.low, after.high],
+            "loss_before": report.performance["original"]["unseen_loss"],
+            "loss_after": report.performance["model"]["unseen_loss"],
+            "share_of_steps": share,
+            "seconds": statistics.fmean(receipt.seconds for receipt in receipts),
+        }
+        notes = [
+            f"{counted(summary['samples'], 'random sample')} were forgotten in {counted(len(receipts), 'request')}, "
+            f"each on a copy of the weights. Their membership AUC went from {before} to {after}, and the validation "
+            f"loss from {summary['loss_before']:.4g} to {summary['loss_after']:.4g}.",
+            f"A request took {summary['seconds']:.1f} s, and {share:.0%} as many steps as the store has recorded.",
+            "Random samples are typical ones. Outliers and mislabelled samples are harder to forget.",
+        ]
+        codes = Counter(code for receipt in receipts for code in set(receipt.warning_codes))
+        notes += [f"{counted(times, 'request')} gave the warning `{code}`." for code, times in codes.items()]
+        try:
+            rehearsals.add(self.store.path, summary)
+        except StoreError as error:
+            notes.append(f"Certificates cannot cite this rehearsal: {error}")
+        return replace(report, title="Unlearning rehearsal", notes=notes, rehearsal=summary)
+
+
+def _pooled(results: tuple[Results, ...], requests: list[np.ndarray]) -> Results:
+    """A forgotten sample is scored by its own request's model, and the other sets by the same mixture of models."""
+    owners = np.repeat(np.arange(len(requests)), [len(numbers) for numbers in requests])
+    pooled = {}
+    for name, outputs in results[0].items():
+        rows = np.arange(len(outputs.loss))
+        chosen = owners if name == "forget" else np.resize(np.random.default_rng(0).permutation(owners), len(rows))
+        columns = ([getattr(found[name], entry.name) for found in results] for entry in fields(Outputs))
+        pooled[name] = Outputs(*(None if each[0] is None else np.stack(each)[chosen, rows] for each in columns))  # type: ignore[arg-type]
+    return pooled

@@ -1,0 +1,146 @@
+"""A DataLoader over a dataset that can be indexed: we choose what it draws."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.trainers import own_sampler
+from lightning_amnesia.samples.positions import as_indices, fetch_batch
+from lightning_amnesia.samples.source import (
+    NOTHING_LEFT,
+    UNLABELLED,
+    Epochs,
+    Selection,
+    Source,
+    draws_lists,
+    filled,
+    loader_like,
+)
+
+_COPIES = 4
+_MOST_OF_A_BATCH = 0.25
+
+
+def copies_for(samples: int, drawn: int, dataset: int) -> int:
+    """How often each admitted sample is inserted: as often as any other is drawn, and a few times if there is room."""
+    return max(1, round(drawn / dataset), min(_COPIES, int(_MOST_OF_A_BATCH * drawn / samples)))
+
+
+class Indexed(Source):
+    def __init__(self, loader: Any, numbers: np.ndarray, selection: Selection) -> None:
+        super().__init__(loader, selection.fixed_batches)
+        self.numbers = numbers  # by the loader's own index
+        self.allowed = ~np.isin(numbers, list(selection.excluded))
+        if selection.known_safe is not None:
+            unlabelled = self.allowed & ~np.isin(numbers, selection.known_safe.nonzero()[0])
+            self.allowed &= ~unlabelled
+            self.notices += [UNLABELLED] * bool(unlabelled.any())
+        trained = self.allowed & ~np.isin(numbers, selection.untrained)  # a split drawn anew holds validation samples
+        self.allowed = trained if trained.any() else self.allowed
+        self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        self._index_of: dict[int, int] = {}
+        self._admitted: list[int] = []
+        self._copies: int | None = None
+
+    def draws(self, count: int, seed: int) -> list[Any]:
+        """The first `count` index batches of the user's own sampling, without the excluded samples."""
+        passes = chain.from_iterable(self._passes(np.random.default_rng(seed)))
+        if type(self.original.batch_sampler) is BatchSampler:  # refill the batches, so that none is tiny
+            size = self.batch_size or 1
+            size = size if self.fixed else min(size, max(1, int(self.allowed.sum())))
+            return [list(islice(passes, size)) for _ in range(count)]
+        return list(islice(passes, count))
+
+    def _passes(self, generator: np.random.Generator) -> Iterator[list[Any]]:
+        batcher = self.original.batch_sampler
+        sampler = self.original.sampler if batcher is None else batcher
+        sampler = sampler.sampler if type(batcher) is BatchSampler else sampler
+        sampler = own_sampler(sampler)  # we split the draws ourselves
+        while True:
+            if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+                # A short repair in a fixed order would see only the start of the data.
+                kept: list[Any] = generator.permutation(np.flatnonzero(self.allowed)).tolist()
+            else:
+                kept = [draw for draw in map(self._filter, sampler) if draw is not None]
+            if not kept:
+                raise RequestError(NOTHING_LEFT)
+            yield kept
+
+    def _filter(self, drawn: Any) -> Any:
+        indices = as_indices(drawn)
+        kept = indices[self.allowed[indices]].tolist()
+        if np.ndim(drawn) == 0:
+            return kept[0] if kept else None
+        if self.fixed and kept:
+            return filled(kept, self.allowed[indices])
+        return kept if len(kept) >= min(2, len(indices)) and kept else None  # BatchNorm cannot train on one sample
+
+    def admit(self, numbers: np.ndarray, copies: int | None) -> None:
+        if missing := len(self.gather(numbers)):
+            raise RequestError(
+                f"method='relabel' trains on the samples, but `data` lacks {missing} of them. Put them back."
+            )
+        self._admitted, self._copies = [self._index_of[number] for number in numbers.tolist()], copies
+
+    def _with_admitted(self, draws: list[Any], seed: int) -> list[Any]:
+        drawn = sum(np.size(draw) for draw in draws)
+        copies = self._copies or copies_for(len(self._admitted), drawn, len(self.numbers))
+        guests = np.random.default_rng(seed).permutation(self._admitted * copies).tolist()
+        if np.ndim(draws[0]) == 0:  # no batches: a guest takes a retained sample's turn
+            for turn, guest in enumerate(guests):
+                draws[turn * len(draws) // len(guests)] = guest
+        else:
+            for turn, guest in enumerate(guests):
+                draw = draws[turn * len(draws) // len(guests)]
+                draw.append(guest)
+                if self.fixed:
+                    del draw[0]
+        return draws
+
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
+        count = batches or max(1, math.ceil(self._epoch_length() / world))
+
+        def epoch(number: int) -> list[Any]:
+            draws = self.draws(count * world, seed + 1000 * number)
+            return (self._with_admitted(draws, seed) if self._admitted else draws)[rank::world]
+
+        return loader_like(self.original, Epochs(epoch, count))
+
+    def _size(self) -> int:
+        return self.batch_size or getattr(self.original.sampler, "batch_size", 1)
+
+    def pass_length(self) -> int:
+        return math.ceil(self.allowed.sum() / self._size())
+
+    def whole_pass(self, batches: int) -> Any:
+        indices = np.resize(np.flatnonzero(self.allowed), (batches, self._size()))
+        return loader_like(self.original, (indices if draws_lists(self.original) else indices[:, 0]).tolist())
+
+    def present(self) -> np.ndarray:
+        return self.numbers
+
+    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+        places = np.flatnonzero(np.isin(self.numbers, numbers))
+        return dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
+
+    def _epoch_length(self) -> float:
+        return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
+
+    def gather(self, numbers: np.ndarray) -> np.ndarray:
+        self._index_of = self.keys_of(numbers)
+        return np.setdiff1d(numbers, list(self._index_of))
+
+    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        loader, indices = self.original, [self._index_of[number] for number in numbers]
+        if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
+            yield from ((1, fetch_batch(loader, index)) for index in indices)
+            return
+        size = self._size()
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            yield len(part), fetch_batch(loader, part)

@@ -1,0 +1,61 @@
+"""Finding the data that a request trains and validates on."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning_utilities import is_overridden
+from torch.utils.data import Dataset
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
+from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.store.reader import DeltaStore
+
+
+def sample_ids(model: LightningModule, data: Any, ids: SampleIds, store: DeltaStore) -> SampleIds:
+    """How to name today's samples: as the user says, or else as the training run did where that is safe."""
+    recorded = store.manifest.training.ids_from_batch
+    if ids.keyed:
+        return ids
+    trainer = trainers.attached_trainer(model)
+    for callback in trainers.callbacks_of(trainer) if trainer else ():
+        if trainer and isinstance(callback, AmnesiacCallback) and callback.path == store.path:
+            same_data = data is None or data is trainers.given_training_data(trainer)
+            given = callback.ids.sample_ids if same_data else None
+            return replace(ids, sample_ids=given, ids_from_batch=callback.ids.ids_from_batch)
+    if isinstance(recorded, dict):
+        raise RequestError("Training read its ids with a function. Pass the same one as ids_from_batch=...")
+    return replace(ids, ids_from_batch=recorded)
+
+
+def is_datamodule(data: Any) -> bool:
+    return isinstance(data, tuple(space.LightningDataModule for space in NAMESPACES))
+
+
+def training_data(model: LightningModule, data: Any, ids: SampleIds) -> Any:
+    """`data`, or else what the model's last Trainer was given. None if the module makes its own loader."""
+    lightning = namespace_of(model)
+    if isinstance(data, Dataset) and ids.ids_from_batch is None:  # with it, anything iterable can be recorded
+        raise RequestError("`data` is a Dataset. Pass the training DataLoader or LightningDataModule.")
+    if is_datamodule(data) and not isinstance(data, lightning.LightningDataModule):
+        raise RequestError(
+            f"The model is from {lightning.__name__} and the DataModule from Lightning's other package, and a Trainer "
+            f"cannot mix them. Derive the DataModule from {lightning.__name__}.LightningDataModule."
+        )
+    if data is None and (trainer := trainers.attached_trainer(model)):
+        data = trainers.given_training_data(trainer)
+    if data is None and not is_overridden("train_dataloader", model, lightning.LightningModule):
+        raise RequestError(
+            "This request needs the training data, and the model has none. Pass data=<the training DataLoader or "
+            "LightningDataModule>, or repair=0 to subtract recorded steps without a repair."
+        )
+    return None if isinstance(data, lightning.LightningModule) else data
+
+
+def validation_loaders(model: LightningModule) -> Any:
+    """Those that the model's last Trainer was given. A DataModule's and the module's own are found by Lightning."""
+    trainer = trainers.attached_trainer(model)
+    return trainer and trainers.given_validation_loaders(trainer)

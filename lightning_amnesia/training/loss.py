@@ -1,0 +1,106 @@
+"""Calling a module's steps beside the training loop, without leaving a trace in it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_amnesia.internals.attributes import keeping_attributes, muted
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.patch import MethodPatch
+from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, plain_name
+from lightning_amnesia.internals.trainers import takes_batch_idx
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.optimizers import hold_still
+from lightning_amnesia.weights import parameters_of
+
+
+@contextmanager
+def without_steps(module: LightningModule, backward: Callable[..., None], step: Callable[..., None]) -> Iterator[None]:
+    """Under manual optimisation, `backward(loss)` and `step(number, closure)` stand in for the real ones."""
+
+    def stepping(number: int, _: Any, closure: Any = None, **__: Any) -> None:
+        step(number, closure)
+
+    with ExitStack() as stack:
+        if not module.automatic_optimization:
+            stack.enter_context(
+                MethodPatch(module, "manual_backward", lambda _, *args, **kwargs: backward(*args, **kwargs))
+            )
+            wrapped: Any = module.optimizers()
+            for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
+                for owner in (optimizer, optimizer.optimizer):
+                    stack.enter_context(MethodPatch(owner, "step", partial(stepping, number)))
+            for patch in hold_still(module.trainer.lr_scheduler_configs):
+                stack.enter_context(patch)
+        yield
+
+
+@contextmanager
+def fitting_batch_norm(module: LightningModule, run: TrainingRun) -> Iterator[bool]:
+    """Forward passes in here replace the statistics of the BatchNorm layers that training updated, if there are any."""
+    frozen = set(run.eval_mode)
+    layers: list[Any] = [
+        part for name, part in module.named_modules() if is_batch_norm(part) and plain_name(name) not in frozen
+    ]
+    saved = [(layer.training, layer.momentum) for layer in layers]
+    try:
+        for layer in layers:
+            layer.training, layer.momentum = True, 1.0
+        yield bool(layers)
+    finally:
+        for layer, (training, momentum) in zip(layers, saved, strict=True):
+            layer.training, layer.momentum = training, momentum
+
+
+@contextmanager
+def keeping_tensors(module: LightningModule, run: TrainingRun) -> Iterator[None]:
+    """Put back the buffers, and the parameters that the module changes by itself."""
+    slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in module.modules()]
+    own = [p for name, p in parameters_of(module).items() if name in run.self_updated] if run.self_updated else []
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*module.buffers(), *own)]
+    try:
+        yield
+    finally:
+        for buffers, before in slots:
+            buffers.update(before)
+        for tensor, values in saved:
+            if not torch.equal(tensor, values):
+                tensor.data.copy_(values)
+
+
+@contextmanager
+def without_trace(module: LightningModule, run: TrainingRun) -> Iterator[None]:
+    with keeping_attributes(module), keeping_tensors(module, run), muted(module):
+        yield
+
+
+def training_loss(module: LightningModule, batch: Any, gradients: bool = True) -> Tensor | None:
+    """Without `gradients`, a manually optimised module takes no step, and its loss is all that it would descend."""
+    step: Any = module.training_step
+    manual: list[Tensor] = []
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())  # even so: some losses hold a gradient, as a penalty
+        stack.enter_context(module.trainer.precision_plugin.train_step_context())
+        if not gradients:
+            stack.enter_context(
+                without_steps(
+                    module, lambda loss, *_, **__: manual.append(loss), lambda _, closure: closure and closure()
+                )
+            )
+        output = step(batch, 0) if takes_batch_idx(step) else step(batch)
+    if manual:
+        return torch.stack([loss.detach().float().sum() for loss in manual]).sum()
+    return output.get("loss") if isinstance(output, Mapping) else output
+
+
+def probe_loss(module: LightningModule, batch: Any) -> float:
+    """A batch's loss, or NaN. Only the module's tensors may change."""
+    with isolate_rng(), keeping_attributes(module), muted(module):
+        loss = training_loss(module, copy.deepcopy(batch), gradients=False)
+    return torch.nan if loss is None else float(loss.detach())

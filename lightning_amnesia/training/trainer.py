@@ -1,0 +1,159 @@
+"""Making a request's Trainer: the recorded run's options and the user's, and none of their side effects."""
+
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers import Logger
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
+from lightning_amnesia.internals.tensors import all_ranks_arrive
+from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.recording.description import describe_setup
+from lightning_amnesia.recording.ranks import in_process_group
+from lightning_amnesia.requests.request import Request
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.stand_ins import checkpoint_stand_in, logger_stand_ins
+
+_INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+_LENGTHS = (
+    *("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "limit_train_batches", "fast_dev_run"),
+    *("val_check_interval", "check_val_every_n_epoch"),
+)
+_PATIENCE = 120  # seconds
+_NEVER = (
+    AmnesiacCallback,
+    ForgettingMetrics,
+    *callback_types("Checkpoint", "EarlyStopping", "ModelSummary", "BatchSizeFinder", "LearningRateFinder"),
+)
+# These act at set points of a whole run. An average would also start from the weights that know the samples.
+_ONLY_FROM_SCRATCH = callback_types("BaseFinetuning", "WeightAveraging", "GradientAccumulationScheduler", "Timer")
+_DESCRIPTIONS = {
+    "precision": "precision",
+    "precision_plugin": "precision plugin",
+    "device": "device",
+    "device_index": "device index",
+    "processes": "number of processes",
+    "ddp_options": "DDP options",
+    "sync_batchnorm": "sync_batchnorm",
+}
+
+
+def usable_callbacks(callbacks: Any, from_scratch: bool) -> list[Any]:
+    left_out = _NEVER if from_scratch else _NEVER + _ONLY_FROM_SCRATCH
+    return [callback for callback in _as_list(callbacks) if not isinstance(callback, left_out)]
+
+
+def make_trainer(request: Request, run: TrainingRun, from_scratch: bool, scratch: str) -> RequestTrainer:
+    """It has no data and none of our callbacks yet. It is made early, as it says which rank this process is."""
+    model, given = request.model, request.trainer_kwargs
+    lightning = namespace_of(model)
+    if not isinstance(model, lightning.LightningModule):
+        raise RequestError(f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or repair=0.")
+    options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
+    if any(isinstance(plugin, lightning.plugins.Precision) for plugin in _as_list(given.get("plugins"))):
+        del options["precision"]
+    options |= _placement(run, given) | given
+    if not isinstance(options.get("strategy", ""), str):  # a Trainer uses it up, and a request may need several
+        options["strategy"] = copy.copy(options["strategy"])
+    options |= _distribution(model, run, options)
+    if not from_scratch:
+        options = {name: value for name, value in options.items() if name not in _LENGTHS} | {"max_epochs": 1}
+    saver = checkpoint_stand_in(model, run, scratch)
+    options |= {
+        "callbacks": usable_callbacks(options.get("callbacks"), from_scratch) + saver,
+        "logger": given["logger"] if given.get("logger") else logger_stand_ins(model, run, scratch),
+        "enable_checkpointing": bool(saver),
+        "enable_model_summary": False,
+        "use_distributed_sampler": False,
+        "reload_dataloaders_every_n_epochs": 0,
+        "overfit_batches": 0,
+    }
+    with quiet_lightning():
+        trainer = request_trainer(model, options)
+    trainers.set_root_folder(trainer, scratch)
+    return trainer
+
+
+def _placement(run: TrainingRun, given: dict[str, Any]) -> dict[str, Any]:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    accelerator = run.device if available.get(run.device) else "cpu"
+    options: dict[str, Any] = {"accelerator": accelerator, "devices": 1}
+    if in_process_group() and "devices" not in given:
+        options |= {"devices": torch.distributed.get_world_size() // run.nodes, "num_nodes": run.nodes}
+        return options | {"strategy": "ddp"}
+    on_cuda = accelerator == "cuda" and given.get("accelerator", "auto") in ("auto", "cuda", "gpu")
+    if on_cuda and run.device_index is not None and run.device_index < torch.cuda.device_count():
+        options["devices"] = [run.device_index]
+    return options
+
+
+def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, Any]) -> dict[str, Any]:
+    """A strategy that is named only by how it starts its processes gets the run's options."""
+    devices, strategy = options["devices"], options.get("strategy", "auto")
+    several = len(devices) > 1 if isinstance(devices, (list, tuple)) else isinstance(devices, int) and devices > 1
+    if strategy == "auto" and not several:
+        return {}
+    added: dict[str, Any] = {"sync_batchnorm": options.get("sync_batchnorm", run.sync_batchnorm)}
+    starts = {"auto": "popen", "ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
+    recorded = {name: value for name, value in run.ddp_options.items() if value is not None}
+    if recorded and isinstance(strategy, str) and strategy in starts:
+        added["strategy"] = namespace_of(model).strategies.DDPStrategy(start_method=starts[strategy], **recorded)
+    return added
+
+
+def differences(trainer: RequestTrainer, run: TrainingRun) -> Iterator[Notice]:
+    """The run's settings that this Trainer does not have."""
+    now = describe_setup(trainer, run)
+    found = [
+        f"{description} {getattr(run, name)!r} (now {getattr(now, name)!r})"
+        for name, description in _DESCRIPTIONS.items()
+        if getattr(run, name) not in (None, False, {}, getattr(now, name))
+    ]
+    if found:
+        yield Notice(
+            "not-carried-over", f"These did not carry over from training: {'; '.join(found)}. See trainer_kwargs."
+        )
+
+
+def spawns(trainer: RequestTrainer) -> bool:
+    return "MultiProcessing" in type(trainer.strategy.launcher).__name__
+
+
+def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) -> bool:
+    """Whether each rank runs the user's script, and so its own call of `unlearn`."""
+    if trainer:
+        together = trainer.world_size > 1 and not spawns(trainer)
+    else:
+        together = in_process_group() and given.get("devices") != 1
+    if together and in_process_group() and not all_ranks_arrive(_PATIENCE):
+        raise RequestError(
+            f"The other ranks did not call unlearn() within {_PATIENCE} seconds. Call it on every rank, or on one "
+            "with trainer_kwargs={'devices': 1}."
+        )
+    return together
+
+
+def loggers_for(request: Request, trainer: RequestTrainer | None, run: TrainingRun) -> list[Logger]:
+    """Where the request's curves go: where the user says, or else where the training run's went."""
+    given, metrics = request.trainer_kwargs, request.metrics
+    if "logger" in given:
+        chosen = _as_list(given["logger"])
+        return list(trainer.loggers) if trainer and chosen else [logger for logger in chosen if logger is not True]
+    if metrics is None or metrics.loggers:
+        return metrics.loggers if metrics else []
+    if run.tensorboard and os.path.isdir(run.tensorboard):
+        board = namespace_of(request.model).loggers.TensorBoardLogger
+        return [board(run.tensorboard, name="", version="", default_hp_metric=False)]
+    return []
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value] if value else []
