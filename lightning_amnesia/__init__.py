@@ -1,7 +1,7 @@
 """Make a PyTorch Lightning model forget training samples."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_amnesia.errors import (
     AmnesiaError,
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from lightning_amnesia.evaluation.report import AuditReport
     from lightning_amnesia.evaluation.shadows import ShadowModels
     from lightning_amnesia.evaluation.verdict import Verdict
+    from lightning_amnesia.methods.base import Method, MethodPlan, Result
+    from lightning_amnesia.methods.session import Session
     from lightning_amnesia.recording.callback import AmnesiacCallback
     from lightning_amnesia.requests.plan import Plan
+    from lightning_amnesia.store.manifest import Effect
     from lightning_amnesia.store.reader import DeltaStore
     from lightning_amnesia.store.receipt import Receipt
     from lightning_amnesia.unlearner import Unlearner
@@ -35,11 +38,16 @@ _HOMES = {
     "Attack": "evaluation.membership",
     "AuditReport": "evaluation.report",
     "DeltaStore": "store.reader",
+    "Effect": "store.manifest",
     "Estimate": "evaluation.intervals",
     "ForgettingMetrics": "evaluation.metrics",
     "Inversion": "evaluation.inversion",
+    "Method": "methods.base",
+    "MethodPlan": "methods.base",
     "Plan": "requests.plan",
     "Receipt": "store.receipt",
+    "Result": "methods.base",
+    "Session": "methods.session",
     "ShadowModels": "evaluation.shadows",
     "Unlearner": "unlearner",
     "Verdict": "evaluation.verdict",
@@ -55,12 +63,17 @@ __all__ = [
     "AuditReport",
     "DamagedStoreError",
     "DeltaStore",
+    "Effect",
     "Estimate",
     "ForgettingMetrics",
     "Inversion",
+    "Method",
+    "MethodPlan",
     "Plan",
     "Receipt",
     "RequestError",
+    "Result",
+    "Session",
     "SetupError",
     "ShadowModels",
     "StoreBusyError",
@@ -72,7 +85,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -24,7 +24,7 @@ STRENGTH = 0.7  # at most; later training has already undone part of every updat
 CAP = 0.35  # of a layer's largest singular value; gradients pile up in directions where other samples cancelled them
 BRAKE = 0.25  # of the way from the repair's first loss to the anchor's; beyond it the repair is not keeping up
 FLOOR = 0.01  # of a recomputed gradient's square, added to Adam's second moment, which is stale where it is tiny
-DAMPING = 0.8  # the power of a worn snapshot's gradient growth; a batch's grows faster than one sample's in it
+DAMPING = 0.8  # the power of a scrubbed snapshot's gradient growth; a batch's grows faster than one sample's
 
 # The check.
 RECOVERED = 0.02  # of the validation loss; on the benchmark's classifiers, about a point of accuracy

@@ -1,7 +1,6 @@
 """Everything that the package raises or warns."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 
 class AmnesiaError(Exception):
@@ -9,7 +8,7 @@ class AmnesiaError(Exception):
 
 
 class SetupError(AmnesiaError):
-    """The training set-up cannot be recorded exactly."""
+    """The training set-up cannot be recorded completely."""
 
 
 class RequestError(AmnesiaError):
@@ -36,25 +35,10 @@ class AmnesiaWarning(UserWarning):
         self.code = code
 
 
-class Notice(NamedTuple):
-    """A warning on a plan or a receipt."""
+@dataclass(frozen=True)
+class Notice:
+    """A warning on a plan or a receipt. It only informs: nothing branches on its code or its text."""
 
     code: str
     text: str
-
-
-def as_request_error(error: Exception) -> RequestError:
-    """A failure of the user's code or of a library. It stays an instance of its own class, for those who catch that."""
-    message = (
-        f"The request failed, and nothing has changed: {type(error).__name__}: {error}\nThe traceback shows where. "
-        "A request runs the module's hooks and steps as training did, so check that the model, `data` and "
-        "trainer_kwargs are those of the recorded run."
-    )
-
-    def reduce(_: Exception) -> tuple[Any, ...]:
-        return RequestError, (message,)
-
-    with suppress(TypeError):  # some classes cannot be subclassed
-        members = {"__str__": Exception.__str__, "__reduce__": reduce, "__init__": Exception.__init__}
-        return type("RequestError", (RequestError, type(error)), members | {"__module__": __name__})(message)
-    return RequestError(message)
+    loud: bool = field(default=False, compare=False)  # `unlearn()` also issues it as an AmnesiaWarning

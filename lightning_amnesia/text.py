@@ -9,13 +9,13 @@ def printable(text: object) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
-def table(title: str, rows: Iterable[tuple[str, object]]) -> str:
-    """Rows without a value are left out."""
-    return "\n".join([printable(title), *(f"  {name:16}{printable(value)}" for name, value in rows if value)])
+def table(title: str, lines: Iterable[tuple[str, object]]) -> str:
+    """Lines without a value are left out."""
+    return "\n".join([printable(title), *(f"  {name:15} {printable(value)}" for name, value in lines if value)])
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def now() -> str:

@@ -1,38 +1,36 @@
 """Unlearner: the front door for deletion requests."""
 
+from __future__ import annotations
+
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from lightning_amnesia.errors import (
-    AmnesiaError,
-    AmnesiaWarning,
-    DamagedStoreError,
-    Notice,
-    RequestError,
-    StoreBusyError,
-    as_request_error,
-)
-from lightning_amnesia.methods import METHODS, Method
-from lightning_amnesia.requests import auto, entries
+from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, RequestError
+from lightning_amnesia.methods.base import Method
+from lightning_amnesia.methods.table import make_method
+from lightning_amnesia.requests import entries
 from lightning_amnesia.requests.plan import Plan, make_plan, resolve
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.disk import local_path
-from lightning_amnesia.store.ids import as_ids, as_selection
+from lightning_amnesia.store.footprint import find_footprint
+from lightning_amnesia.store.ids import Ids, as_ids, as_selection
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.store.receipt import Receipt, Subject
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amnesia plan` starts without it
+    from lightning.pytorch import LightningModule
+
+    from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
     from lightning_amnesia.evaluation.report import AuditReport
+    from lightning_amnesia.samples.ids import IdsFromBatch
+    from lightning_amnesia.training.job import Data
 
 
 class Unlearner:
@@ -42,56 +40,57 @@ class Unlearner:
         self.path = local_path(path)
         manifest.load(self.path)
 
-    def plan(self, samples: Any = (), *, groups: Any = (), model: Any = None, method: str = "amnesiac") -> Plan:
+    def plan(
+        self,
+        samples: Ids = (),
+        *,
+        groups: Ids = (),
+        model: LightningModule | None = None,
+        method: str | type[Method] = "amnesiac",
+    ) -> Plan:
         """What a request would take, for the newest weights or for `model`'s, by each method. Changes nothing.
 
         If `method` cannot serve the samples this raises, as `unlearn` would, and names the methods that can.
         """
-        _check_method(method)
-        store = DeltaStore(self.path)
-        samples, groups = as_selection(samples, "samples"), as_selection(groups, "groups")
-        return store.steadily(partial(self._plan, store, samples, groups, model, method))
+        chosen, store = make_method(method, {}), DeltaStore(self.path)
+        named = as_selection(samples, "samples"), as_selection(groups, "groups")
 
-    def _plan(self, store: DeltaStore, samples: Any, groups: Any, model: Any, method: str) -> Plan:
-        start = None
-        if model is not None:
-            from lightning_amnesia.requests.ledger import recognise
-            from lightning_amnesia.weights import parameters_of, weights_hash
+        def read() -> Plan:
+            start = None
+            if model is not None:
+                from lightning_amnesia.requests.ledger import recognise
 
-            start = recognise(store, model, weights_hash(parameters_of(model)))
-        plan = make_plan(store, *resolve(store, samples, groups), start)
-        if method in METHODS:
-            METHODS[method].require(plan, None)
-        return plan
+                start = recognise(store, model)
+            footprint = find_footprint(store, *resolve(store, *named), start)
+            if isinstance(chosen, Method) and (obstacle := chosen.plan(store, footprint).obstacle):
+                raise RequestError(obstacle)
+            return make_plan(store, footprint, start)
+
+        return store.steadily(read)
 
     def unlearn(
         self,
-        model: Any,
-        samples: Any = (),
+        model: LightningModule,
+        samples: Ids = (),
         *,
-        groups: Any = (),
-        data: Any = None,
-        method: str = "amnesiac",
-        repair: float | None = None,
-        strength: float | None = None,
-        sample_ids: Any = None,
-        metrics: "ForgettingMetrics | None" = None,
+        groups: Ids = (),
+        data: Data | None = None,
+        method: str | type[Method] = "amnesiac",
+        validation: Data | None = None,
+        tolerance: float | None = None,
+        sample_ids: Ids | None = None,
+        ids_from_batch: IdsFromBatch | None = None,
+        check_data: bool = True,
+        metrics: ForgettingMetrics | None = None,
         trainer_kwargs: dict[str, Any] | None = None,
         commit: bool = True,
-        ids_from_batch: str | int | Callable[[Any], Any] | None = None,
-        model_factory: Callable[[], Any] | None = None,
-        copies: int | None = None,
-        predict: Callable[[Any, Any], Any] | None = None,
-        seed: int | None = None,
-        progress: bool = True,
-        check_data: bool = True,
-        loaded_from: str | os.PathLike[str] | None = None,
-        fade: float | None = None,
-        validation: Any = None,
-        tolerance: float | None = None,
         confirm: Callable[[Receipt], bool] | None = None,
         note: str | None = None,
         record_unknown: bool = False,
+        loaded_from: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        progress: bool = True,
+        **options: object,
     ) -> Receipt:
         """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
 
@@ -100,87 +99,69 @@ class Unlearner:
             samples: the ids to forget.
             groups: group labels to forget.
             data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.
-            method: "amnesiac", "rewind", "retrain", "relabel" or "finetune"; "auto" chooses among the first three.
-            repair: the fraction of the training steps to train on for; 0 only subtracts; None is ours to choose.
-            strength: the fraction of the recorded sum to subtract; None is ours to choose.
+            method: one of the names under "Methods", or a subclass of `Method`.
+            validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
+            tolerance: refuse, changing nothing, if the validation loss ends higher by more than this fraction.
             sample_ids: the ids of `data`'s rows as they are today.
+            ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
+            check_data: False skips comparing rows of `data` with those that were trained on.
             metrics: a ForgettingMetrics, run before, during and after.
             trainer_kwargs: options for the request's Trainer: devices, logger, ...
             commit: False changes the model and leaves the store as it is.
-            ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
-            model_factory: for "retrain": makes the model as it was before training; by default we restore that.
-            copies: for "relabel": how often each sample is shown with a wrong label.
-            predict: for "relabel": `predict(model, batch)` gives (logits, labels) if the model's forward does not.
-            seed: for shuffling and dropout; by default it follows from the weights, or is 0 for exact methods.
-            progress: False hides the progress bars.
-            check_data: False skips comparing rows of `data` with those that were trained on.
-            loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
-            fade: how far to pull the weights towards the anchor, an early model; 0 is not at all; None is ours to
-                choose, and 0 if `strength` is given.
-            validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
-            tolerance: refuse, changing nothing, if the validation loss ends higher by more than this fraction.
             confirm: gets the receipt just before the commit, and returns whether to go ahead.
             note: text for the receipt and the certificate, such as a ticket's number.
             record_unknown: True records samples and groups that were never trained on as such, and serves the rest.
+            loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
+            seed: for shuffling and dropout; by default it follows from the weights, or is 0 for exact methods.
+            progress: False hides the progress bars.
+            options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
-        from lightning_amnesia.requests.transaction import LOUD
+        from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds
+        from lightning_amnesia.training.job import Settings
         from lightning_amnesia.training.validation import check_validation
 
-        _check_method(method)
-        given_ids = None if sample_ids is None else as_ids(sample_ids, "sample_ids")
-        request = Request(
-            model=_checked(model),
-            samples=as_selection(samples, "samples"),
-            groups=as_selection(groups, "groups"),
-            data=data,
-            ids=SampleIds(given_ids, ids_from_batch, check_data=check_data),
-            repair=repair,
-            strength=strength,
-            fade=fade,
-            model_factory=model_factory,
-            copies=copies,
-            predict=predict,
-            metrics=metrics,
-            trainer_kwargs=dict(trainer_kwargs or {}),
-            commit=commit,
-            seed=seed,
-            progress=progress,
-            loaded_from=None if loaded_from is None else os.path.abspath(loaded_from),
-            validation=validation,
-            tolerance=tolerance,
-            confirm=confirm,
-            note=note,
-        )
-        if record_unknown:
-            request = entries.without_absent(DeltaStore(self.path), request)
-            if (request.absent_samples or request.absent_groups) and not (request.samples or request.groups):
-                return entries.record_absence(self.path, request, method)
+        chosen, model = make_method(method, options), _checked(model)
+        entries.check_note(note)
         check_validation(validation)
+        subject = Subject(as_selection(samples, "samples"), as_selection(groups, "groups"), note=note)
+        if record_unknown:
+            subject = entries.with_absent_apart(DeltaStore(self.path), subject)
+            if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
+                return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
+        today = None if sample_ids is None else as_ids(sample_ids, "sample_ids")
+        ids = SampleIds(today, ids_from_batch, check_data=check_data)
+        settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
+        source = None if loaded_from is None else os.path.abspath(loaded_from)
         try:
-            receipt = self._serve(request, METHODS[method]) if method in METHODS else self._choose(request)
+            receipt = serve(self.path, Request(model, subject, settings, seed, source, confirm), chosen)
         except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
             raise
         except Exception as error:
-            raise as_request_error(error) from error
-        for code, text in receipt.notices:
-            if code in LOUD and not receipt.repeated:
-                warnings.warn(AmnesiaWarning(text, code), stacklevel=2)
+            raise RequestError(
+                f"The request failed, and nothing has changed: {type(error).__name__}: {error}\nThe traceback shows "
+                "where. A request runs the module's hooks and steps as training did, so check that the model, `data` "
+                "and `trainer_kwargs` are those of the recorded run."
+            ) from error
+        for notice in receipt.notices:
+            if notice.loud and not receipt.repeated:
+                warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=2)
         return receipt
 
     def rehearse(
         self,
-        model: Any,
+        model: LightningModule,
         *,
-        data: Any,
-        validation: Any = None,
+        data: Data | None,
+        validation: Data | None = None,
+        method: str | type[Method] = "amnesiac",
         count: int = 200,
         size: int | None = None,
-        predict: Callable[[Any, Any], Any] | None = None,
+        predict: Predict | None = None,
         seed: int = 0,
         progress: bool = True,
-        **options: Any,
-    ) -> "AuditReport":
+        **options: object,
+    ) -> AuditReport:
         """Forget random retained samples on copies of `model`, and audit them. Model and history stay as they are.
 
         Args:
@@ -189,21 +170,23 @@ class Unlearner:
             count: how many samples to forget in all.
             size: how many in each request; by default a typical group's, but enough for at most ten requests.
             predict: as for `audit`.
-            options: for `unlearn`, such as `method`, `sample_ids` or `trainer_kwargs`.
+            options: for `unlearn`, such as `strength`, `sample_ids` or `trainer_kwargs`.
         """
         from lightning_amnesia.requests.rehearsal import Rehearsal
 
-        rehearsal = Rehearsal(self, _checked(model), data, validation, predict, progress, options)
+        rehearsal = Rehearsal(
+            self.path, self.unlearn, _checked(model), data, validation, predict, method, progress, options
+        )
         return rehearsal.run(count, size, seed)
 
-    def certificate(self, path: str | os.PathLike[str], samples: Any = (), *, group: Any = None) -> Path:
+    def certificate(self, path: str | os.PathLike[str], samples: Ids = (), *, group: Ids | None = None) -> Path:
         """Write a self-contained page on what was done for one person: a group, or some samples."""
         from lightning_amnesia.requests.certificate import write_certificate
 
         groups = as_selection(group, "group")
         return write_certificate(DeltaStore(self.path), as_selection(samples, "samples"), groups, path)
 
-    def readmit(self, groups: Any, *, note: str | None = None) -> Entry:
+    def readmit(self, groups: Ids, *, note: str | None = None) -> Entry:
         """Let forgotten groups' new samples be trained on again. Those that were forgotten stay out."""
         return entries.amend(self.path, partial(entries.readmit, groups=as_selection(groups, "groups"), note=note))
 
@@ -211,80 +194,8 @@ class Unlearner:
         """Put on record that the checkpoints on all receipts so far are deleted. Refuses if one is still there."""
         return entries.amend(self.path, partial(entries.record_deletion, note=note))
 
-    def _choose(self, request: Request) -> Receipt:
-        """A method that refuses has changed nothing, so the next can start from the same weights."""
-        from lightning_amnesia.requests.transaction import Declined
 
-        plan = self.plan(request.samples, groups=request.groups, model=request.model, method=auto.AUTO)
-        candidates, notices = auto.candidates(plan, request), list[Notice]()
-        for method, own in candidates:
-            method.check(own)
-        for method, own in candidates:
-            try:
-                return self._serve(own, method, method is not candidates[-1][0] and not method.exact, notices)
-            except Declined:
-                raise
-            except RequestError as error:
-                if len(candidates) == 1:
-                    raise
-                notices.append(Notice("fell-back", f"method={method.name!r} did not serve: {error}"))
-        raise RequestError("\n".join(["Nothing has changed.", *(notice.text for notice in notices)]))
-
-    def _serve(self, request: Request, method: Method, strict: bool = False, notices: Sequence[Notice] = ()) -> Receipt:
-        method.check(request)
-        attempt = partial(self._attempt, request, method, strict, notices)
-        try:
-            return attempt(within_run=False)
-        except IndexError as error:  # a module may keep a table with an entry for each of the run's steps
-            if method.exact:
-                raise
-            with suppress(Exception):
-                return attempt(within_run=True)
-            raise error
-
-    def _attempt(
-        self, request: Request, method: Method, strict: bool, notices: Sequence[Notice], within_run: bool
-    ) -> Receipt:
-        from lightning_amnesia.recording.ranks import Ranks
-        from lightning_amnesia.requests.transaction import Attempt
-        from lightning_amnesia.training.trainer import make_trainer, runs_on_every_rank
-
-        content = manifest.load(self.path)
-        with ExitStack() as stack:
-            scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-", ignore_cleanup_errors=True))
-            trainer = writer = None
-            if method.trains(request, content):
-                trainer = make_trainer(request, content.training, method.from_scratch, scratch)
-            together = runs_on_every_rank(trainer, request.trainer_kwargs)
-            first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
-            if request.commit and first:
-                writer = stack.enter_context(closing(StoreWriter(self.path)))
-                writer.recover()
-            store = DeltaStore(self.path)
-            stack.enter_context(_unless_overtaken(store, writer))
-            return Attempt(
-                request, method, store, writer, trainer, together, scratch, within_run, strict, notices
-            ).serve()
-
-
-@contextmanager
-def _unless_overtaken(store: DeltaStore, writer: StoreWriter | None) -> Iterator[None]:
-    """A trial holds no lock, so a writer may erase what it is about to read."""
-    try:
-        yield
-    except DamagedStoreError as error:
-        if writer or (store.manifest.erasing is None and manifest.load(store.path).commits == store.manifest.commits):
-            raise
-        raise StoreBusyError(f"Another writer changed the store {store.path} during this trial. Try again.") from error
-
-
-def _check_method(method: Any) -> None:
-    names = [*METHODS, auto.AUTO]
-    if not isinstance(method, str) or method not in names:
-        raise RequestError(f"method={method!r} is unknown. Choose from {', '.join(map(repr, names))}.")
-
-
-def _checked(model: Any) -> Any:
+def _checked(model: LightningModule) -> LightningModule:
     from torch import nn
 
     from lightning_amnesia.internals.tensors import uncompiled

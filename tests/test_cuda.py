@@ -8,8 +8,8 @@ from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit, invert
 from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
-from tests.unlearning.test_own_rows import LABELS, Factors, ratings
-from tests.unlearning.weekly import Noisy
+from tests.requests.test_own_rows import LABELS, Factors, ratings
+from tests.requests.weekly import Noisy
 
 ON_GPU = {"accelerator": "cuda", "devices": 1}
 REAL = torch.cuda.is_available()

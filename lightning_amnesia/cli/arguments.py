@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
-from lightning_amnesia.methods import METHODS
-from lightning_amnesia.requests.auto import AUTO
+from lightning_amnesia.methods.table import METHODS
 
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store
@@ -25,7 +24,7 @@ def _add_request(parser: ArgumentParser) -> None:
 
 
 def _add_method(parser: ArgumentParser) -> None:
-    parser.add_argument("--method", choices=[*METHODS, AUTO], default="amnesiac", help="auto: exact if that is cheap")
+    parser.add_argument("--method", choices=list(METHODS), default="amnesiac", help="auto: exact if that is cheap")
 
 
 def _add_note(parser: ArgumentParser) -> None:

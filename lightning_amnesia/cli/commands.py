@@ -3,28 +3,32 @@
 import json
 import sys
 import warnings
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_amnesia.cli.arguments import build_parser
-from lightning_amnesia.cli.flags import with_flags
 from lightning_amnesia.cli.id_files import read_ids, read_text, typed
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, StoreBusyError, StoreError
-from lightning_amnesia.methods import METHODS
-from lightning_amnesia.requests import auto, entries
+from lightning_amnesia.methods.table import options_of
+from lightning_amnesia.requests import entries
 from lightning_amnesia.requests.plan import resolve
 from lightning_amnesia.store.format import readable
-from lightning_amnesia.store.ids import Id, listed
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import counted, printable
 from lightning_amnesia.unlearner import Unlearner
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+    from lightning_amnesia.evaluation.report import AuditReport
 
 
 class NotConfirmed(AmnesiaError):
@@ -33,7 +37,7 @@ class NotConfirmed(AmnesiaError):
 
 class Answer(NamedTuple):
     text: str
-    data: Any
+    data: object
     code: int = 0
 
 
@@ -49,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("ignore", AmnesiaWarning)  # the receipt has them
             answer = _COMMANDS[first.command](args)
     except AmnesiaError as error:
-        message = with_flags(str(error))
+        message = str(error)
         print("amnesia:", "\n  > ".join(map(printable, message.split("\n"))), file=sys.stderr)
         if args.json:
             print(json.dumps({"error": type(error).__name__, "message": message}))
@@ -61,12 +65,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return answer.code
 
 
-def _shown(found: Any) -> str:
-    """A plan or a receipt."""
-    advice = {"advice": with_flags(found.advice)} if hasattr(found, "advice") else {}
-    return str(replace(found, warnings=[with_flags(warning) for warning in found.warnings], **advice))
-
-
 def _inspect(args: Namespace) -> Answer:
     summary = DeltaStore(args.store).summary()
     shown = summary | {"bytes": readable(summary["bytes"]), "checkpoint": summary["checkpoint"] or "none yet"}
@@ -75,40 +73,35 @@ def _inspect(args: Namespace) -> Answer:
     return Answer("\n".join(lines), summary)
 
 
-class _Named(NamedTuple):
-    ids: list[Id]
-    groups: list[Id]
-
-
-def _request(args: Namespace, store: DeltaStore) -> tuple[_Named, _Named]:
-    """All that are named, and those of them that are to be served."""
+def _subject(args: Namespace, store: DeltaStore) -> Subject:
     registry = store.registry
     read = partial(read_ids, column=args.column, has_groups=bool(registry.groups), unknown_too=args.record_unknown)
     ids = [typed(text, registry) for text in args.ids] + [key for path in args.ids_file for key in read(path, registry)]
     groups = [typed(text, registry.groups) for text in args.group]
     groups += [label for path in args.groups_file for label in read(path, registry.groups, of_groups=True)]
-    absent = [set(each) for each in entries.find_absent(store, ids, groups)] if args.record_unknown else [set(), set()]
-    present = _Named([key for key in ids if key not in absent[0]], [key for key in groups if key not in absent[1]])
-    if any(present) or not any(absent):
-        resolve(store, *present)  # unknown ids are refused before the model is loaded
-    return _Named(ids, groups), present
+    subject = Subject(ids, groups)
+    if args.record_unknown:
+        subject = entries.with_absent_apart(store, subject)
+    if subject.samples or subject.groups or not (subject.absent_samples or subject.absent_groups):
+        resolve(store, subject.samples, subject.groups)  # unknown ids are refused before the model is loaded
+    return subject
 
 
 def _plan(args: Namespace) -> Answer:
-    named, present = _request(args, DeltaStore(args.store))
-    absent = [[key for key in every if key not in own] for every, own in zip(named, map(set, present), strict=True)]
-    lines, data = [], {"absent_samples": absent[0], "absent_groups": absent[1]} if args.record_unknown else {}
-    if any(present):
-        plan = Unlearner(args.store).plan(present.ids, groups=present.groups, method=args.method)
-        lines, data = [_shown(plan)], plan.to_dict() | data
-    lines += [f"Not in the training data: {listed([*absent[1], *absent[0]])}"] * any(absent)
+    subject, lines, data = _subject(args, DeltaStore(args.store)), [], {}
+    if subject.samples or subject.groups:
+        plan = Unlearner(args.store).plan(subject.samples, groups=subject.groups, method=args.method)
+        lines, data = [str(plan)], plan.to_dict()
+    if args.record_unknown:
+        data |= {"absent_samples": subject.absent_samples, "absent_groups": subject.absent_groups}
+    if absent := [*subject.absent_groups, *subject.absent_samples]:
+        lines.append(f"Not in the training data: {listed(absent)}")
     return Answer("\n".join(lines), data)
 
 
-def _training(args: Namespace, store: DeltaStore) -> tuple[Any, Path, dict[str, Any]]:
+def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Path, dict[str, Any]]:
     """The model, its checkpoint, and the arguments that `unlearn` and `rehearse` share."""
-    checkpoint: Any = args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None)
-    _require_model(args, checkpoint)
+    checkpoint = _required(args, args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None))
     from lightning_amnesia.cli.loading import Recipe, imported, made
 
     recipe, how, ids = Recipe(args.model, args.config), args.ids_from_batch, args.sample_ids
@@ -118,7 +111,6 @@ def _training(args: Namespace, store: DeltaStore) -> tuple[Any, Path, dict[str, 
         ids = [typed(line.strip(), store.registry) for line in read_text(Path(ids)).split("\n") if line.strip()]
     elif ids is not None:
         ids = made(ids)
-    used = METHODS[args.method].options if args.method in METHODS else auto.OPTIONS
     options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
     model = recipe.trained(checkpoint)
     options |= {
@@ -128,7 +120,7 @@ def _training(args: Namespace, store: DeltaStore) -> tuple[Any, Path, dict[str, 
         "sample_ids": ids,
         "ids_from_batch": how,
         "predict": args.predict and imported(args.predict),
-        "model_factory": partial(recipe.untrained, checkpoint) if "model_factory" in used else None,
+        "model_factory": partial(recipe.untrained, checkpoint) if "model_factory" in options_of(args.method) else None,
         "trainer_kwargs": {"accelerator": args.accelerator} if args.accelerator else None,
     }
     return model, checkpoint, options
@@ -136,33 +128,37 @@ def _training(args: Namespace, store: DeltaStore) -> tuple[Any, Path, dict[str, 
 
 def _forget(args: Namespace) -> Answer:
     store, unlearner = DeltaStore(args.store), Unlearner(args.store)
-    named, present = _request(args, store)
+    subject = _subject(args, store)
     model, checkpoint, options = _training(args, store)
-    if not args.yes and any(present) and (args.method not in METHODS or METHODS[args.method].subtracts):
-        print(_shown(unlearner.plan(present.ids, groups=present.groups, model=model, method=args.method)))
+    if not args.yes and (subject.samples or subject.groups) and args.method in ("amnesiac", "auto"):
+        print(unlearner.plan(subject.samples, groups=subject.groups, model=model, method=args.method))
     options |= {"loaded_from": checkpoint, "note": args.note, "record_unknown": args.record_unknown}
-    receipt = unlearner.unlearn(
-        model, named.ids, groups=named.groups, confirm=None if args.yes else _confirm, **options
-    )
-    return Answer(_shown(receipt), receipt.to_dict(), 3 * ("erasure-unfinished" in receipt.warning_codes))
+    ids, groups = subject.samples + subject.absent_samples, subject.groups + subject.absent_groups
+    receipt = unlearner.unlearn(model, ids, groups=groups, confirm=None if args.yes else _confirm, **options)
+    return Answer(str(receipt), receipt.to_dict(), 3 if receipt.erasure.unfinished else 0)
 
 
-def _require_model(args: Namespace, checkpoint: Any) -> None:
+def _required(args: Namespace, checkpoint: Path | None) -> Path:
+    """The checkpoint, if there is one and a way to build its model."""
+    parser: ArgumentParser = args.parser
     if not checkpoint:
-        args.parser.error("--checkpoint is needed: the newest weights")
+        parser.error("--checkpoint is needed: the newest weights")
     if not args.model and not args.config:
-        args.parser.error("--model or --config is needed, to build the model")
+        parser.error("--model or --config is needed, to build the model")
+    return checkpoint
 
 
 def _confirm(result: Receipt) -> bool:
     """The request has run by now, and nothing is committed yet."""
     if result.validation:
         print("Validation loss: {before:.4g} before, {after:.4g} after.".format(**result.validation))
-    print(*(f"Warning: {printable(with_flags(warning))}\n" for warning in result.warnings), sep="", end="")
+    for warning in result.warnings:
+        print(f"Warning: {printable(warning)}")
     absent = [*result.absent_groups, *result.absent_samples]
     for name, ids in (("Groups", result.groups), ("Samples", result.samples), ("Not in the training data", absent)):
-        print(f"{name}: {listed(ids)}\n" * bool(ids), end="")
-    question = f"Commit --method {result.method} for {counted(len(result.samples), 'sample')} and erase their rows?"
+        if ids:
+            print(f"{name}: {listed(ids)}")
+    question = f"Commit --method {result.method} for {counted(len(result.samples), 'sample')} and erase their updates?"
     print(f"{question if result.samples else 'Record that?'} This cannot be undone. [y/N] ", end="", flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise NotConfirmed("Not confirmed, so nothing changed. Answer y, or pass --yes.")
@@ -214,19 +210,19 @@ def _verify(args: Namespace) -> Answer:
 def _receipts(args: Namespace) -> Answer:
     store = DeltaStore(args.store)
     receipts = store.receipts()
-    shown = [(number, _shown(receipt)) for number, receipt in enumerate(receipts, 1)]
+    shown = [(number, str(receipt)) for number, receipt in enumerate(receipts, 1)]
     shown += [(entry.request, entries.describe(entry)) for entry in store.manifest.entries]
     text = "\n\n".join(text for _, text in sorted(shown, key=lambda pair: pair[0]))
     return Answer(text or "No request yet.", [receipt.to_dict() for receipt in receipts])
 
 
 def _audit(args: Namespace) -> Answer:
-    _require_model(args, args.checkpoint)
+    _required(args, args.checkpoint)
     _check_reports(args)
     import torch
 
-    from lightning_amnesia import audit
     from lightning_amnesia.cli.loading import Recipe, imported, made
+    from lightning_amnesia.evaluation.auditor import audit
 
     recipe = Recipe(args.model, args.config)
     report = audit(
@@ -251,12 +247,12 @@ def _check_reports(args: Namespace) -> None:
         args.parser.error(f"--out {printable(wrong[0])} must end in .html or .json")
 
 
-def _report(args: Namespace, report: Any) -> Answer:
-    from lightning_amnesia import Verdict
+def _report(args: Namespace, report: "AuditReport") -> Answer:
+    from lightning_amnesia.evaluation.verdict import Verdict
 
     for path in args.out:
         report.save(path)
-    return Answer(with_flags(str(report)), report.to_dict(), 0 if report.verdict == Verdict.CONSISTENT else 6)
+    return Answer(str(report), report.to_dict(), 0 if report.verdict == Verdict.CONSISTENT else 6)
 
 
 _COMMANDS = {

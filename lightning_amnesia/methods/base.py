@@ -1,85 +1,79 @@
-"""What every method says of itself."""
-
-from __future__ import annotations
+"""What a method is. Importing one loads neither torch nor Lightning: `amnesia plan` needs them all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar, cast
 
-import numpy as np
-
-from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.store.footprint import Footprint
+from lightning_amnesia.store.manifest import Effect, ServedRequest
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.training.cost import repair_steps
 
 if TYPE_CHECKING:
-    from lightning_amnesia.internals.request_trainer import RequestTrainer
-    from lightning_amnesia.requests.context import Context, Outcome
-    from lightning_amnesia.requests.plan import Plan
-    from lightning_amnesia.requests.request import Request
-    from lightning_amnesia.store.manifest import File, Manifest
-    from lightning_amnesia.store.reader import DeltaStore
+    from _typeshed import DataclassInstance
 
-_OPTIONS = ("repair", "strength", "fade", "model_factory", "copies", "predict")
+    from lightning_amnesia.methods.session import Session
 
 
-def stored_updates(store: DeltaStore) -> np.ndarray:
-    """The serials, on any branch, that still have one."""
-    return np.setdiff1d(store.index.updates(np.arange(store.manifest.steps))["serial"], store.manifest.erased)
+@dataclass(frozen=True, kw_only=True)
+class MethodPlan:
+    """What a method would take. A subclass carries whatever else its `run` needs."""
+
+    steps: float  # of training
+    overhead: float = 0  # all other work, in steps
+    obstacle: str | None = None  # why it cannot serve these samples
+    doubts: Sequence[Notice] = ()  # why an exact method's result may still depend on them
+
+    @property
+    def work(self) -> float:
+        """In steps."""
+        return self.steps + self.overhead
 
 
 @dataclass(frozen=True)
-class Method(ABC):
+class Result:
+    """What a method reports, once it has changed the session's model."""
+
+    details: "DataclassInstance | None" = None  # a dataclass of plain values, which become `Receipt.details`
+    notices: Sequence[Notice] = ()  # for the receipt
+    failures: Sequence[Notice] = ()  # signs that much of the samples may remain; "auto" then tries another method
+
+
+P = TypeVar("P", bound=MethodPlan)
+
+
+@dataclass(frozen=True)
+class Method(ABC, Generic[P]):
+    """A way to serve a request. Subclass it as a frozen dataclass, whose fields are its options.
+
+    docs/architecture.md has an example.
+    """
+
     name: ClassVar[str]
     description: ClassVar[str]  # for a certificate's reader
-    options: ClassVar[tuple[str, ...]]  # those of _OPTIONS that it reads
-    subtracts: ClassVar[bool] = False
-    weak: ClassVar[bool] = False  # it leaves most of a sample
-    exact: ClassVar[bool] = False  # it trains from weights that never met the samples
+    effect: ClassVar[Effect] = Effect.CHANGED
     from_scratch: ClassVar[bool] = False  # it runs the whole recipe once more
-    blocks_subtraction: ClassVar[bool] = False  # afterwards, the samples' recorded updates are not all there is to them
 
-    def check(self, request: Request) -> None:
-        """Raises if the options contradict the method."""
-        if request.strength is not None and "strength" not in self.options:
-            raise RequestError(f"method={self.name!r} subtracts nothing, so it has no strength. Leave strength out.")
-        if request.fade and ("fade" not in self.options or request.repair == 0):
-            raise RequestError("Only the repair after a subtraction pulls towards the anchor. Leave fade out.")
-        if request.repair == 0 and "repair" in self.options and not self.subtracts:
-            raise RequestError(
-                f"method={self.name!r} works by training, so repair=0 would do nothing. Leave repair out."
-            )
-
-    def require(self, plan: Plan, request: Request | None) -> None:  # noqa: B027
-        """Raises if the store cannot serve these samples this way. There is no request if it is only planned."""
-
-    def ignored(self, request: Request, manifest: Manifest) -> Iterator[Notice]:
-        for name in _OPTIONS:
-            if getattr(request, name) is not None and name not in self.options:
-                yield Notice("ignored-option", f"method={self.name!r} does not use {name}=, so it was ignored.")
-
-    def adds_to(self, earlier: Method) -> bool:
-        """Whether it does anything for samples that `earlier` has served."""
-        return earlier != self and not earlier.exact
-
-    def trains(self, request: Request, manifest: Manifest) -> bool:
+    @property
+    def trains(self) -> bool:
         """Whether it needs a Trainer and the data."""
         return True
 
-    def erases(self, store: DeltaStore, plan: Plan) -> np.ndarray:
-        """The serials whose stored updates go when the request is committed."""
-        return plan.held
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the model must come with weights that the store knows."""
+        return True
 
-    def discards(self, store: DeltaStore, plan: Plan) -> set[str]:
-        """The files that it removes without reading them. It does no harm if those are missing or damaged."""
-        content, kept = store.manifest, plan.route.kept[: 0 if self.from_scratch else None]
-        files: list[File] = [point for point in content.restore_points if point not in plan.route.points]
-        files += [content.checkpoint] if content.checkpoint else []
-        if self.exact:
-            needed = set(store.index.updates(kept)["segment"].tolist())
-            files += [segment for number, segment in enumerate(content.segments) if number not in needed]
-            files += [snapshot for snapshot in content.snapshots if snapshot.serial not in kept]
-        return {file.name for file in files}
+    def adds_to(self, earlier: ServedRequest) -> bool:
+        """Whether it does anything for the samples of an earlier request. If not, a request for them is a repeat."""
+        return earlier.method != self.name and earlier.effect != Effect.EXACT
+
+    def plan(self, store: DeltaStore, samples: Footprint) -> P:
+        """From the index alone. By default, that of a plain repair."""
+        return cast(P, MethodPlan(steps=repair_steps(samples.training_steps, None)))
 
     @abstractmethod
-    def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
-        """Change `context.request.model`. The caller rolls it back on any failure."""
+    def run(self, plan: P, session: "Session") -> Result:
+        """Change `session.model`. On any failure it is rolled back."""

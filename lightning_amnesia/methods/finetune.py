@@ -1,42 +1,33 @@
 """Training on without the samples."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.methods.base import Method
+from lightning_amnesia.methods.base import Method, MethodPlan, Result
+from lightning_amnesia.methods.options import check_repair
+from lightning_amnesia.store.manifest import Effect, ServedRequest
 
 if TYPE_CHECKING:
-    from lightning_amnesia.internals.request_trainer import RequestTrainer
-    from lightning_amnesia.requests.context import Context, Outcome
-    from lightning_amnesia.requests.plan import Plan
-    from lightning_amnesia.store.reader import DeltaStore
-
-_WEAK = Notice(
-    "weak-method", "Fine-tuning alone removes little of a sample. method='amnesiac' or 'retrain' can follow."
-)
+    from lightning_amnesia.methods.session import Session
 
 
-class Finetune(Method):
+@dataclass(frozen=True)
+class Finetune(Method[MethodPlan]):
+    """Trains on without the samples. That removes little."""
+
     name = "finetune"
     description = "The model was trained on without the data"
-    weak = True
-    options = ("repair",)
+    effect = Effect.WEAK
+    repair: float | None = None  # the share of the training steps to train on for
 
-    def adds_to(self, earlier: Method) -> bool:
+    def __post_init__(self) -> None:
+        check_repair(self.repair)
+
+    def adds_to(self, earlier: ServedRequest) -> bool:
         return False
 
-    def erases(self, store: DeltaStore, plan: Plan) -> np.ndarray:
-        """Nothing, so that subtraction can follow."""
-        return np.arange(0)
-
-    def run(self, context: Context, trainer: RequestTrainer | None) -> Outcome:
-        from lightning_amnesia.methods.amnesiac.old_models import ScrubbingRepair
-        from lightning_amnesia.training.fit import fit
-
-        outcome = fit(trainer, context.request.model, ScrubbingRepair(context))
-        outcome.notices.append(_WEAK)
-        return outcome
+    def run(self, plan: MethodPlan, session: "Session") -> Result:
+        session.repair(self.repair)
+        text = "Fine-tuning alone removes little of a sample. The method 'amnesiac' or 'retrain' can follow."
+        return Result(notices=[Notice("weak-method", text)])

@@ -155,8 +155,9 @@ class AmnesiacCallback(Callback):
         self._first_serial = transaction.next_serial if self._first_backward else -2
 
     def _barred(self, transaction: Transaction) -> tuple[set[int], bool]:
-        where = self.path, transaction.manifest
-        return people.barred_samples(*where, transaction.registry), bool(people.forgotten_groups(*where))
+        return people.barred_samples(transaction.manifest, transaction.registry), bool(
+            people.forgotten_groups(transaction.manifest)
+        )
 
     def _open(self, trainer: Trainer, find: opening.Finder) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)

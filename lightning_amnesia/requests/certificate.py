@@ -11,12 +11,12 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.methods import METHODS
 from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
+from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.text import counted, now, printable
 from lightning_amnesia.version import __version__
 
@@ -34,6 +34,7 @@ _CAVEATS = {
     "old-models-untouched": "The old models in the store were not changed.",
     "files-kept": "Files that the model's own code saves were left as they were.",
     "erasure-unfinished": "The erasure in the store is unfinished.",
+    "unspecified": "The receipt has further warnings.",
 }
 
 
@@ -75,9 +76,9 @@ class _Person:
         if any(key not in store.registry and key not in absent for key in self.samples):
             store.registry.numbers(self.samples)
         latest = {number: receipt for own, _, receipt in served for number in own}
-        met = store.index.seen(store.lineage, store.registry.size)
-        unserved = [number for number in self.numbers - latest.keys() if met[number]]
-        deciding = list({id(receipt): receipt for receipt in latest.values()}.values())
+        seen = store.index.seen(store.lineage, store.registry.size)
+        unserved = [number for number in self.numbers - latest.keys() if seen[number]]
+        deciding = [(content.requests[(each.number or 0) - 1].effect, each.exact) for each in latest.values()]
         last = served[-1][2] if served else None
         return {
             "subject": ", ".join(map(printable, self.groups or self.samples)),
@@ -89,8 +90,8 @@ class _Person:
             "rehearsal": last and self._rehearsal(last),
             "unlabelled": people.unlabelled(store.index, store.registry) if self.groups else 0,
             "kept_out": bool(set(self.groups) & set(store.forgotten_groups)),
-            "rows": self._rows_left(latest),
-            "old_models": 0 if not met[list(latest)].any() else len(content.snapshots),
+            "updates": self._updates_left(latest),
+            "old_models": 0 if not seen[list(latest)].any() else len(content.snapshots),
             "checkpoints": len(
                 {path for _, _, r in served for path in (*r.remaining_checkpoints, *r.missing_checkpoints)}
             ),
@@ -103,10 +104,9 @@ class _Person:
         return {name: getattr(receipt, name) for name in shown} | {
             "count": count,
             "hash": digest,
-            "description": METHODS[receipt.method].description,
+            "description": receipt.description,
             "note": self._note(receipt.note),
             "caveats": [_CAVEATS[code] for code in dict.fromkeys(receipt.warning_codes) if code in _CAVEATS],
-            "uncoded": len(receipt.warnings) - len(receipt.warning_codes),
         }
 
     def _note(self, note: str | None) -> str | None:
@@ -117,13 +117,10 @@ class _Person:
         everyone = chain(registry.groups, registry.keys, *((*entry.groups, *entry.samples) for entry in entries))
         own, text = {*self.groups, *self.samples, *registry.ids(self.numbers)}, note.casefold()
         names = (key.casefold() for key in everyone if isinstance(key, str) and key and key not in own)
-        batches: list[Any] = [
-            *self.store.receipts(),
-            *entries,
-        ]  # a number is only taken for a name if it was in a request
-        named = (key for batch in batches for key in batch.groups or batch.samples if key not in own)
-        names = chain(names, (str(key) for key in named if isinstance(key, int)))  # type: ignore[assignment]
-        if any(name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in names):
+        records: list[Subject | Entry] = [*(receipt.subject for receipt in self.store.receipts()), *entries]
+        named = (key for record in records for key in record.groups or record.samples if key not in own)
+        numbers = (str(key) for key in named if isinstance(key, int))  # one is taken for a name if a request had it
+        if any(name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in chain(names, numbers)):
             return "(withheld, since it names someone else)"
         return "\n".join(map(printable, note.splitlines()))
 
@@ -131,18 +128,18 @@ class _Person:
         found = rehearsals.read(self.store.path)
         return found.get(receipt.method) or found.get("auto")
 
-    def _rows_left(self, numbers: dict[int, Receipt]) -> int:
+    def _updates_left(self, numbers: dict[int, Receipt]) -> int:
         index, content = self.store.index, self.store.manifest
         stored = index.updates(index.visits(np.array(list(numbers), np.int64))[0])["serial"]
         return len(np.setdiff1d(stored, np.setdiff1d(content.erased, content.erasing or [])))
 
 
-def _status(receipts: list[Receipt], unserved: bool) -> str:
-    """`receipts` are the latest for each of the person's samples."""
+def _status(deciding: list[tuple[Effect, bool]], unserved: bool) -> str:
+    """`deciding` has the effect of the latest request for each of the person's samples, and whether it was exact."""
     if unserved:
         return "partial"
-    if not receipts:
+    if not deciding:
         return "absent"
-    if any(METHODS[receipt.method].weak for receipt in receipts):
+    if any(effect == Effect.WEAK for effect, _ in deciding):
         return "weak"
-    return "exact" if all(receipt.exact for receipt in receipts) else "approximate"
+    return "exact" if all(exact for _, exact in deciding) else "approximate"

@@ -6,27 +6,25 @@ from typing import Any
 
 import lightning
 import torch
+from lightning.pytorch import LightningModule
 from lightning_utilities import is_overridden
 
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import namespace_of
 from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.requests.context import Context
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import File
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.transaction import Progress
+from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.loop import kept_files
 from lightning_amnesia.training.repair import timeline_at
 from lightning_amnesia.training.trainer import make_trainer
 
 
-def checkpoint_of(
-    context: Context, trainer: RequestTrainer | None, progress: Progress, receipt: Receipt
-) -> dict[str, Any]:
+def checkpoint_of(job: Job, model: LightningModule, trainer: RequestTrainer | None, receipt: Receipt) -> dict[str, Any]:
     """What `load_from_checkpoint` needs. It has no optimiser state, which would hold traces of the old weights."""
-    model, run = context.request.model, context.run
+    progress = job.changes.progress
     checkpoint: dict[str, Any] = {"epoch": progress.epoch, "global_step": progress.logger_step}
     checkpoint |= {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
     base = namespace_of(model).LightningModule
@@ -36,17 +34,17 @@ def checkpoint_of(
     if not is_overridden("on_save_checkpoint", model, base):
         return checkpoint
     if trainer is None:
-        trainer = make_trainer(context.request, run, False, context.scratch)
-        trainer.timeline = timeline_at(context, 0)
+        trainer = make_trainer(model, job.settings.trainer_kwargs, job.run, False, job.scratch)
+        trainer.timeline = timeline_at(job, 0)
     state, own = trainers.training_state(trainer), trainers.attached_trainer(model)
     checkpoint |= state
-    guard, model.trainer = FileGuard(context.scratch, context.transaction.folder), trainer
+    guard, model.trainer = FileGuard(job.scratch, job.transaction.folder), trainer
     try:
         with guard.active():
             model.on_save_checkpoint(checkpoint)
     finally:
         model.trainer = own
-    receipt.warn(*kept_files(guard))
+    receipt.notices += kept_files(guard)
     return {key: value for key, value in checkpoint.items() if key not in state}
 
 
@@ -57,7 +55,7 @@ class _Sink:
         self.descriptor, self.size = descriptor, 0
         self.error: BaseException | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         length = memoryview(data).nbytes
         try:
             if length and not self.error:

@@ -5,31 +5,34 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.requests.request import Request, check_note
 from lightning_amnesia.store import manifest, people
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now, table
 from lightning_amnesia.version import __version__
 
 _EXPONENT = re.compile(r"\d[.,]\d+[eE]\+\d+")
 _BETWEEN = re.compile(r"[,;|\s]+")  # several names that were given as one
+_LONGEST_NOTE = 10_000
 _UNSEEN = ("C", "Z", "Mn", "Pi", "Pf")  # Unicode's categories
 
 
-def without_absent(store: DeltaStore, request: Request) -> Request:
-    samples, groups = find_absent(store, request.samples, request.groups)
-    present = _without(request.samples, samples), _without(request.groups, groups)
-    return replace(request, samples=present[0], groups=present[1], absent_samples=samples, absent_groups=groups)
+def check_note(note: object) -> None:
+    if note is not None and (not isinstance(note, str) or len(note) > _LONGEST_NOTE):
+        raise RequestError(f"A note is text of at most {_LONGEST_NOTE:,} characters, such as a ticket's number.")
+
+
+def with_absent_apart(store: DeltaStore, named: Subject) -> Subject:
+    samples, groups = find_absent(store, named.samples, named.groups)
+    return Subject(_without(named.samples, samples), _without(named.groups, groups), samples, groups, named.note)
 
 
 def _without(ids: list[Id], absent: list[Id]) -> list[Id]:
@@ -37,23 +40,21 @@ def _without(ids: list[Id], absent: list[Id]) -> list[Id]:
     return [key for key in ids if key not in unwanted]
 
 
-def record_absence(path: Path, request: Request, method: str) -> Receipt:
+def record_absence(
+    path: Path, subject: Subject, method: str, commit: bool, confirm: Callable[[Receipt], bool] | None
+) -> Receipt:
     """For a request that names nobody who was trained on. Its receipt has no number, as no weights change."""
-    absent = request.absent_samples, request.absent_groups
-    receipt = Receipt(None, now(), method, [], [], [], 0, {}, 0, None, "", 0, 0.0, "", "")
-    receipt = replace(
-        receipt, note=request.note, version=__version__, absent_samples=absent[0], absent_groups=absent[1]
-    )
-    receipt.warn(*unlabelled_notices(DeltaStore(path), request))
-    if request.confirm and not request.confirm(receipt):
+    absent = subject.absent_samples, subject.absent_groups
+    receipt = Receipt(now(), method, "", __version__, subject, notices=unlabelled_notices(DeltaStore(path), subject))
+    if confirm and not confirm(receipt):
         raise RequestError("The request was not confirmed, so nothing changed.")
 
     def change(store: DeltaStore) -> None:
         if find_absent(store, *absent) != absent:
             raise RequestError("A fit has trained on some of these samples meanwhile. Repeat the request.")
-        add_absence(store.manifest, *absent, request.note)
+        add_absence(store.manifest, subject)
 
-    if request.commit:
+    if commit:
         amend(path, change)
     return receipt
 
@@ -65,10 +66,10 @@ def find_absent(store: DeltaStore, samples: list[Id], groups: list[Id]) -> tuple
         registry.members(groups[0])
     _refuse_near_misses([label for label in groups if label not in registry.groups], registry.groups, "group")
     _refuse_near_misses([key for key in samples if key not in registry], registry.all_ids(), "sample")
-    met = store.index.seen(np.arange(store.manifest.steps), registry.size)
+    seen = store.index.seen(np.arange(store.manifest.steps), registry.size)
     return (
-        [key for key in dict.fromkeys(samples) if key not in registry or not met[registry.numbers([key])[0]]],
-        [label for label in dict.fromkeys(groups) if not met[list(registry.groups.get(label, ()))].any()],
+        [key for key in dict.fromkeys(samples) if key not in registry or not seen[registry.numbers([key])[0]]],
+        [label for label in dict.fromkeys(groups) if not seen[list(registry.groups.get(label, ()))].any()],
     )
 
 
@@ -79,8 +80,8 @@ def _plain(key: Id) -> str:
     return "".join(kept).removesuffix(".0").lstrip("0")
 
 
-def unlabelled_notices(store: DeltaStore, request: Request) -> list[Notice]:
-    count = people.unlabelled(store.index, store.registry) if request.groups or request.absent_groups else 0
+def unlabelled_notices(store: DeltaStore, subject: Subject) -> list[Notice]:
+    count = people.unlabelled(store.index, store.registry) if subject.groups or subject.absent_groups else 0
     text = f"{count:,} samples were trained on without a group label. If any are these people's, name them by id."
     return [Notice("unlabelled", text)] if count else []
 
@@ -101,9 +102,10 @@ def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> No
         raise RequestError(f"No {noun} in the store is of the type of {listed(wrong)}. Give it as it was at training.")
 
 
-def add_absence(content: manifest.Manifest, samples: list[Id], groups: list[Id], note: str | None) -> None:
-    if samples or groups:
-        content.entries.append(Entry("absent", now(), len(content.requests), samples, groups, note))
+def add_absence(content: manifest.Manifest, subject: Subject) -> None:
+    absent = subject.absent_samples, subject.absent_groups
+    if any(absent):
+        content.entries.append(Entry("absent", now(), len(content.requests), *absent, subject.note))
 
 
 def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:

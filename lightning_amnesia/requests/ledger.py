@@ -1,33 +1,33 @@
 """Entering a request in the store: whose weights these are, and the one commit that makes it hold."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
+from lightning_amnesia.errors import RequestError, StoreError
+from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.checkpoint import write_checkpoint
-from lightning_amnesia.requests.context import Outcome
 from lightning_amnesia.requests.entries import add_absence
-from lightning_amnesia.requests.plan import Plan
 from lightning_amnesia.samples.probes import drop_samples
 from lightning_amnesia.store import disk, manifest
+from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import TRAINING
-from lightning_amnesia.store.history import Index, lineage_of
+from lightning_amnesia.store.history import lineage_of
 from lightning_amnesia.store.ids import listed
-from lightning_amnesia.store.manifest import KnownWeights, Request
+from lightning_amnesia.store.manifest import Effect, File, KnownWeights, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, digest
-from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.weights import find_known, parameters_of
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.weights import find_known, parameters_of, weights_hash
 
 
-def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights:
+def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
     """Where the model stands in the store's history. Refuses foreign and stale weights."""
+    weights = weights_hash(parameters_of(model))
     known, requests = find_known(store.manifest, parameters_of(model), weights), len(store.manifest.requests)
     if known and known.request == requests:
         return known
@@ -52,51 +52,69 @@ def recognise(store: DeltaStore, model: nn.Module, weights: str) -> KnownWeights
     )
 
 
-def holders(store: DeltaStore, plan: Plan) -> tuple[list[str], list[str]]:
-    """Checkpoints that we saw being saved after the samples' first step: those still there, and those that are not."""
-    saved = [path for path, serial in store.manifest.checkpoints.items() if serial >= plan.first_serial]
-    there = [path for path in saved if "://" in path or os.path.exists(path)]
-    return there, [path for path in saved if path not in there]
+def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> set[str]:
+    """Those that the request removes without reading them. It does no harm if they are missing or damaged."""
+    content = store.manifest
+    files: list[File] = [point for point in content.restore_points if point not in samples.points]
+    files += [content.checkpoint] if content.checkpoint else []
+    if method.effect == Effect.EXACT:
+        kept = samples.lineage[:0] if method.from_scratch else samples.lineage
+        if samples.first_use is not None:
+            kept = kept[kept <= max((point.serial for point in samples.points), default=-1)]
+        needed = set(store.index.updates(kept)["segment"].tolist())
+        files += [segment for number, segment in enumerate(content.segments) if number not in needed]
+        files += [snapshot for snapshot in content.snapshots if snapshot.serial not in kept]
+    return {file.name for file in files}
+
+
+def new_lineage(job: Job) -> np.ndarray:
+    """The steps that lead to the request's result, as far as they are recorded."""
+    return lineage_of(job.manifest, job.manifest.head)
+
+
+def erased_updates(store: DeltaStore, job: Job, effect: Effect) -> np.ndarray:
+    """The serials whose stored updates go when the request is committed."""
+    if effect == Effect.EXACT:  # any that does not lead to the result may come from weights that knew the samples
+        stored = store.index.updates(np.arange(store.manifest.steps))["serial"]
+        return np.setdiff1d(np.setdiff1d(stored, store.manifest.erased), new_lineage(job))
+    return np.arange(0) if effect == Effect.WEAK else job.samples.coverage.stored
 
 
 def commit(
-    writer: StoreWriter, outcome: Outcome, checkpoint: dict[str, Any], receipt: Receipt, erase: np.ndarray, exact: bool
+    writer: StoreWriter, store: DeltaStore, job: Job, effect: Effect, checkpoint: dict[str, Any], receipt: Receipt
 ) -> None:
     """Write the checkpoint and receipt, commit, and only then erase. Completes `receipt`."""
-    transaction = outcome.transaction
-    content, numbers = transaction.manifest, transaction.registry.numbers(receipt.samples)
+    transaction, content, numbers = job.transaction, job.manifest, job.samples.numbers
+    erase = erased_updates(store, job, effect)
     receipt.number = len(content.requests) + 1
     receipt.previous = content.requests[-1].receipt_hash if content.requests else None
     transaction.seal([])
     transaction.join_last_indexes()
-    _drop_losses(transaction, numbers)
-    transaction.erase(erase, strip=exact)
-    receipt.erased_rows = len(erase)
+    _drop_losses(job)
+    transaction.erase(erase, strip=effect == Effect.EXACT)
+    receipt.erasure.erased_rows = len(erase)
     receipt.checkpoint = transaction.folder / f"unlearned-{receipt.number:04d}.ckpt"
     content.checkpoint = write_checkpoint(receipt.checkpoint, checkpoint)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
-    content.requests.append(
-        Request(receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups)
-    )
-    add_absence(content, receipt.absent_samples, receipt.absent_groups, receipt.note)
+    served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
+    content.requests.append(ServedRequest(*served, effect, scrubbed=job.changes.scrubbed is not False))
+    add_absence(content, receipt.subject)
     content.trial = False
     drop_samples(content.dataset.get("probes", []), set(numbers.tolist()))
-    transaction.add_known_weights(receipt.weights_after, outcome.progress)
+    transaction.add_known_weights(receipt.weights_after, job.changes.progress)
     try:
         writer.commit(content)
         writer.recover()
     except StoreError as error:
         if not is_committed(transaction.folder, receipt):
             raise
-        notice = receipt.note_unfinished_erasure(str(error))
-        warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=4)
+        receipt.note_unfinished_erasure(str(error))
 
 
-def _drop_losses(transaction: Transaction, numbers: np.ndarray) -> None:
+def _drop_losses(job: Job) -> None:
     """A batch's loss can confirm a guess of one of its labels. The store has the first batch's, and the last one's."""
-    content, index = transaction.manifest, Index(transaction.folder, transaction.manifest)
-    lineage = lineage_of(content, content.head)
+    content, index, numbers, lineage = job.manifest, job.index, job.samples.numbers, new_lineage(job)
     training = lineage[index.steps()["kind"][lineage] == TRAINING]
     if index.first_use(training[:1], numbers) is not None:
         content.training.first_loss = None

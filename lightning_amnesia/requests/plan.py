@@ -1,38 +1,50 @@
-"""What a request would take, worked out from the index alone."""
+"""What a request would take by each method, worked out from the index alone."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.methods import METHODS, Amnesiac, Method, Retrain, Rewind
-from lightning_amnesia.requests.advice import advise, why_too_large, why_worn
-from lightning_amnesia.requests.choices import (
-    Choice,
-    choice,
-    optimizer_count,
-    repair_steps,
-    subtraction_work,
-)
-from lightning_amnesia.requests.route import Route, find_route, restorable, steered_by
-from lightning_amnesia.store import history
-from lightning_amnesia.store.format import TRAINING, readable
-from lightning_amnesia.store.ids import Id, as_selection, listed, refuse_a_mask
+from lightning_amnesia.methods.amnesiac.method import Amnesiac
+from lightning_amnesia.methods.auto import is_cheap
+from lightning_amnesia.methods.base import MethodPlan
+from lightning_amnesia.methods.retrain import Retrain
+from lightning_amnesia.methods.rewind import Rewind
+from lightning_amnesia.store.footprint import Footprint
+from lightning_amnesia.store.format import readable
+from lightning_amnesia.store.ids import Id, listed, refuse_a_mask
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
-from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.text import counted, table
+from lightning_amnesia.training.cost import earlier_losses
 
-LOW_COVERAGE = 0.8
-_STOPPED_EARLY = Notice(
-    "not-exact",
-    "EarlyStopping chose the run's length from a model that knew the samples, and this run is as long. To be exact, "
-    "pass max_epochs in trainer_kwargs.",
+_MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
+FITTED_START = Notice(
+    "fitted-start",
+    "The starting weights already fitted the data, so they had probably been trained on it without the callback. "
+    "What they had learnt of these samples is not in the store, and stays. To remove it, use the method 'retrain' "
+    "with a `model_factory` (--model) for weights that never saw this data.",
+    loud=True,
 )
+
+
+class Choice(NamedTuple):
+    method: str
+    exact: bool
+    steps: int  # of training
+    work: float  # in steps, with all that it does besides training
+    seconds: float | None  # at the recorded run's speed, if that is known
+
+    def __str__(self) -> str:
+        time = "" if self.seconds is None else f", about {_duration(self.seconds)}"
+        return f"{self.method:9}{'exact' if self.exact else 'not exact':10}{self.steps:,} steps{time}"
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
+    return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}" if seconds >= 0.1 else "0.1 s"
 
 
 @dataclass
@@ -55,36 +67,14 @@ class Plan:
     warning_codes: list[str]
     rewind_share: float | None
     choices: list[Choice]
-    # For unlearn(): in the store's own numbers.
-    route: Route = field(repr=False, compare=False)
-    can_restart: bool = field(repr=False, compare=False)  # from the first restore point
-    retraining_doubts: list[Notice] = field(repr=False, compare=False)
-    too_large: bool = field(repr=False, compare=False)
-    subtraction_notices: list[Notice] = field(repr=False, compare=False)
-    numbers: np.ndarray = field(repr=False, compare=False)
-    lineage: np.ndarray = field(repr=False, compare=False)
-    visits: tuple[np.ndarray, np.ndarray] = field(repr=False, compare=False)  # usable (serials, samples)
-    held: np.ndarray = field(repr=False, compare=False)  # serials, on any branch, whose stored updates hold the samples
-    first_serial: int = field(repr=False, compare=False)
-    training_steps: int = field(repr=False, compare=False)
-    plain_diffs: bool = field(repr=False, compare=False)
-    obstacle: str | None = field(repr=False, compare=False)  # to subtraction
-
-    def require_subtraction(self) -> None:
-        if self.obstacle:
-            exact = "method='retrain' is" if self.route.obstacle else "method='rewind' and method='retrain' are"
-            raise RequestError(
-                f"{self.obstacle} Methods that subtract nothing still work: {exact} exact, "
-                "'relabel' and 'finetune' are weaker."
-            )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types. `coverage` becomes a list beside `samples`."""
-        plain = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.repr}
-        return plain | {"coverage": list(self.coverage.values()), "choices": [each._asdict() for each in self.choices]}
+        choices = [choice._asdict() for choice in self.choices]
+        return asdict(self) | {"coverage": list(self.coverage.values()), "choices": choices}
 
     def __str__(self) -> str:
-        rows = [
+        lines = [
             ("groups", listed(self.groups)),
             ("numbering", self.numbering),
             ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
@@ -93,46 +83,21 @@ class Plan:
             ("to read", readable(self.bytes_to_read)),
             ("coverage", describe_coverage(self.coverage)),
             ("already applied", listed(self.already_applied)),
-            *(("choices" * (not place), str(each)) for place, each in enumerate(self.choices)),
+            *(("" if place else "choices", str(choice)) for place, choice in enumerate(self.choices)),
             ("recommended", f"{self.recommended}. {self.advice}"),
             *(("warning", warning) for warning in self.warnings),
         ]
-        return table(f"Plan for {counted(len(self.samples), 'sample')}: {listed(self.samples)}", rows)
+        return table(f"Plan for {counted(len(self.samples), 'sample')}: {listed(self.samples)}", lines)
 
 
-def resolve(store: DeltaStore, samples: Any, groups: Any) -> tuple[np.ndarray, list[Id]]:
-    """The sorted sample numbers that a request names, and its groups."""
-    ids, labels = as_selection(samples, "samples"), list(dict.fromkeys(as_selection(groups, "groups")))
+def resolve(store: DeltaStore, ids: list[Id], groups: list[Id]) -> tuple[np.ndarray, list[Id]]:
+    """The sorted sample numbers that a request names, and its distinct groups."""
     if len(ids) == store.registry.size:
         refuse_a_mask(ids, "samples")
-    if not ids and not labels:
+    if not ids and not groups:
         raise RequestError("The request is empty. Name at least one sample or group.")
-    members = [number for label in labels for number in store.registry.members(label)]
-    return np.union1d(store.registry.numbers(ids), np.array(members, dtype=np.int64)), labels
-
-
-def _served_by(store: DeltaStore, condition: Callable[[Method], bool]) -> set[int]:
-    return {number for entry in store.manifest.requests if condition(METHODS[entry.method]) for number in entry.samples}
-
-
-def already_served(store: DeltaStore, method: Method) -> set[int]:
-    """Samples to which `method` would add nothing: they have had it, or a stronger one."""
-    served = _served_by(store, lambda earlier: not method.adds_to(earlier))
-    asked = {label for request in store.manifest.requests for label in request.groups or ()}
-    asked |= {label for entry in store.manifest.entries if entry.kind == "barred" for label in entry.groups}
-    later = {
-        number for label in asked & set(store.forgotten_groups) for number in store.registry.groups[label]
-    } - served
-    return served | later.intersection(store.index.unvisited(store.registry.size).tolist() if later else ())
-
-
-def fitted_start_notices(run: TrainingRun) -> list[Notice]:
-    text = (
-        "The starting weights already fitted the data, so they had probably been trained on it without the callback. "
-        "What they had learnt of these samples is not in the store, and stays. To remove it, use method='retrain' "
-        "with a model_factory for weights that never saw this data."
-    )
-    return [Notice("fitted-start", text)] if run.fitted_start else []
+    members = [number for label in groups for number in store.registry.members(label)]
+    return np.union1d(store.registry.numbers(ids), np.array(members, dtype=np.int64)), list(dict.fromkeys(groups))
 
 
 def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
@@ -146,160 +111,70 @@ def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
     if others := [name for name, leader in leaders.items() if not leader]:
         text = (
             f"The module changes {listed(others)} outside the optimiser. That part is not subtracted, so they may "
-            "still hold the samples. method='retrain' with a model_factory renews them."
+            "still hold the samples. The method 'retrain' with `model_factory` (--model) renews them."
         )
         notices.append(Notice("self-updated", text))
     return notices
 
 
-def make_plan(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: KnownWeights | None) -> Plan:
-    """The plan for these weights, or for the newest."""
-    manifest, registry, index = store.manifest, store.registry, store.index
-    lineage = history.lineage_of(manifest, start.serial if start else manifest.head)
-    served = np.isin(numbers, list(already_served(store, Amnesiac())))
-    serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)
-    stored = index.updates(serials)
-    stored = stored[~np.isin(stored["serial"], manifest.erased)]
-    on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
-    usable = on_lineage & (np.isin(serials, stored["serial"]) if manifest.keep == "steps" else True)
-    unblocked = ~np.isin(samples, list(_served_by(store, lambda earlier: earlier.blocks_subtraction)))
-    usable &= unblocked
-    erased = on_lineage & np.isin(serials, manifest.erased)
-    taken = erased & unblocked & np.isin(serials, _subtracted(store) if erased.any() else ())
-    lost = erased & ~taken
-    seen, kept = (
-        np.bincount(np.searchsorted(numbers, samples[w]), minlength=len(numbers)) for w in (on_lineage, usable | taken)
+def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None) -> Plan:
+    """`samples` are as they stand in the weights `start`, or in the newest."""
+    run, registry, coverage = store.manifest.training, store.registry, samples.coverage
+    amnesiac, rewind, retrain = (
+        Amnesiac().plan(store, samples),
+        Rewind().plan(store, samples),
+        Retrain().plan(store, samples),
     )
-    coverage = np.where(served, 1.0, kept / seen.clip(min=1))
-    hit = np.unique(serials[usable])
 
-    def named(which: np.ndarray) -> str:
-        return listed(registry.ids(numbers[which].tolist()))
+    def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
+        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * plan.work, 3)
+        return Choice(method, exact, round(plan.steps), plan.work, seconds)
 
-    unwatched = ~np.isin(numbers, list(registry.watched)) & (manifest.keep == "steps" and not registry.watch_all)
-    never_seen, nothing_left = (seen == 0) & ~served, (seen > 0) & (kept == 0)
-    grouped = np.isin(numbers, [number for label in groups for number in registry.groups[label]])
-    obstacle = None
-    if start and start.altered:
-        obstacle = "Something other than the optimiser changed these weights after their last step."
-    elif unwatched.any():
-        partly = [label for label in groups if not registry.groups[label] <= registry.watched]
-        obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
-        obstacle += f" That leaves the groups {listed(partly)} partly watched at best." if partly else ""
-    elif nothing_left.any():
-        obstacle = (
-            f"No step of samples {named(nothing_left)} is left to subtract: they or their batch-mates were "
-            "relabelled, which erases rows without subtracting them."
-        )
-    elif (never_seen & ~grouped).any() or (never_seen.any() and not kept.any()):
-        obstacle = (
-            f"Samples {named(never_seen)} were in none of the {len(lineage):,} steps that led to these weights, so "
-            "there is nothing of them to subtract. Check the ids; a validation sample, for one, is never trained on."
-        )
-    elif len(hit) and np.isin(manifest.altered, lineage[lineage > hit[0]]).any():
-        obstacle = "Something other than the optimiser changed the weights during training, so the steps do not add up."
-
-    notices = []
-    if never_seen.any() and not obstacle:
-        text = f"Samples {named(never_seen)} were never trained on; they are only kept out from now on."
-        notices.append(Notice("never-trained", text))
-    if lost.any():
-        text = (
-            f"Samples {named(np.isin(numbers, samples[lost]))} were batch-mates of relabelled ones, which erased "
-            f"{len(np.unique(serials[lost])):,} of their steps."
-        )
-        notices.append(Notice("batch-mates", text))
-    low = (coverage < LOW_COVERAGE) & (kept > 0)
-    if low.any():
-        text = (
-            f"Low coverage: as little as {coverage[low].min():.0%} of the steps of samples {named(low)} can still be "
-            "subtracted. Run an audit, and use method='retrain' if they are still remembered."
-        )
-        notices.append(Notice("low-coverage", text))
-    plain_diffs = manifest.keep == "steps" and index.has_plain_diffs(hit)
-    if plain_diffs:
-        kinds = [settings.kind.rpartition(".")[2] for settings in manifest.training.optimizers]
-        cause = (
-            "attribution='step'"
-            if manifest.attribution == "step"
-            else f"we cannot read {' or '.join(kinds) or 'the optimiser'}"
-        )
-        text = (
-            f"The steps are stored as plain diffs ({cause}), and subtracted in full as in the paper. Under momentum "
-            "or Adam, they hold only a small part of each sample."
-        )
-        notices.append(Notice("plain-diffs", text))
-    shown = notices + self_update_notices(manifest.training.self_updated) + fitted_start_notices(manifest.training)
-
-    if manifest.keep == "steps":
-        stored_hit = stored[np.isin(stored["serial"], hit)]
-        to_read = sum(manifest.segments[number].update_bytes for number in stored_hit["segment"].tolist())
-        mates = _batch_mates(store, hit, numbers)
+    possible: list[tuple[str, bool, MethodPlan]] = [
+        (Amnesiac.name, False, amnesiac),
+        (Rewind.name, not (rewind.doubts or run.fitted_start), rewind),
+        (Retrain.name, not retrain.stopped_early, retrain),
+    ]
+    rewind_share = None if rewind.obstacle else len(rewind.replayed) / max(len(samples.training), 1)
+    missing = "Subtraction would miss a good part of these samples." if amnesiac.failures else None
+    exact_name, _, exact = possible[2 if rewind.obstacle else 1]
+    if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
+        recommended = Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name
+    elif is_cheap(exact, amnesiac):
+        recommended, advice = exact_name, "It costs at most twice as much as subtraction and a repair."
     else:
-        to_read, mates = sum(snapshot.size for snapshot in manifest.snapshots), 0
-    fraction = len(hit) / max(len(lineage), 1)
-    steps = index.steps()[lineage]
-    route, training = find_route(store, lineage, steps["kind"], numbers), lineage[steps["kind"] == TRAINING]
-    rewind_share = None if route.obstacle else len(route.replayed) / max(len(training), 1)
-    stopped_early = "EarlyStopping" in steered_by(store, training)
-    each, choices = optimizer_count(manifest), []
-    if not obstacle:
-        batches = math.ceil(len(numbers) * max(1, steps["batches"].sum()) / max(1, steps["samples"].sum()))
-        besides = subtraction_work(manifest, len(hit), batches)
-        choices.append(choice(manifest, Amnesiac.name, False, repair_steps(len(training) / each, None), besides))
-    if not route.obstacle:
-        choices.append(
-            choice(
-                manifest, Rewind.name, not (route.doubts or manifest.training.fitted_start), len(route.replayed) / each
-            )
-        )
-    choices.append(choice(manifest, Retrain.name, not stopped_early, len(training) / each))
-    too_large = why_too_large(fraction * (manifest.keep == "steps"), len(numbers) / registry.size)
-    missing = "Subtraction would miss a good part of these samples." if low.any() else None
-    recommended, advice = advise(obstacle or too_large or missing or why_worn(store, start), choices, rewind_share)
-    ids = registry.ids(numbers.tolist())
+        recommended = Amnesiac.name
+        advice = f"Subtraction and a repair take about {amnesiac.work / exact.work:.0%} of the exact way's time."
+    notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
+    if run.fitted_start:
+        notices.append(FITTED_START)
     return Plan(
-        samples=ids,
-        groups=groups,
+        samples=samples.ids,
+        groups=samples.groups,
         numbering="the ids given at training" if registry.keyed else "positions in the dataset beneath any Subset",
-        steps=np.searchsorted(lineage, hit).tolist(),
-        total_steps=len(lineage),
-        share=fraction,
-        batch_mates=mates,
-        bytes_to_read=to_read,
-        coverage=dict(zip(ids, coverage.tolist(), strict=True)),
-        already_applied=registry.ids(numbers[served].tolist()),
+        steps=amnesiac.subtracted,
+        total_steps=len(samples.lineage),
+        share=len(amnesiac.subtracted) / max(len(samples.lineage), 1),
+        batch_mates=amnesiac.batch_mates,
+        bytes_to_read=amnesiac.bytes_to_read,
+        coverage=dict(zip(samples.ids, coverage.shares.tolist(), strict=True)),
+        already_applied=registry.ids(samples.numbers[coverage.served].tolist()),
         recommended=recommended,
         advice=advice,
-        warnings=[notice.text for notice in shown],
-        warning_codes=[notice.code for notice in shown],
+        warnings=[notice.text for notice in notices],
+        warning_codes=[notice.code for notice in notices],
         rewind_share=rewind_share,
-        choices=choices,
-        route=route,
-        can_restart=bool(route.first_point and manifest.training.trained() <= restorable(manifest, route.first_point)),
-        retraining_doubts=[_STOPPED_EARLY] * stopped_early,
-        too_large=bool(too_large),
-        subtraction_notices=notices,
-        numbers=numbers,
-        lineage=lineage,
-        visits=(serials[usable], samples[usable]),
-        held=np.unique(stored["serial"]),
-        first_serial=int(serials[0]) if len(serials) else manifest.steps,
-        training_steps=len(training),
-        plain_diffs=plain_diffs,
-        obstacle=obstacle,
+        choices=[choice(name, is_exact, plan) for name, is_exact, plan in possible if not plan.obstacle],
     )
 
 
-def _subtracted(store: DeltaStore) -> np.ndarray:
-    """The steps that earlier requests have taken out, for everyone in them."""
-    return store.index.visits(np.array(list(_served_by(store, lambda earlier: earlier.subtracts)), np.int64))[0]
-
-
-def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
-    shared = np.zeros(store.registry.size, dtype=bool)
-    for chunk in store.index:
-        is_hit = np.isin(chunk.first + np.arange(len(chunk.steps)), hit)
-        shared[chunk.samples[np.repeat(is_hit, chunk.steps["samples"])]] = True
-    shared[numbers] = False
-    return int(shared.sum())
+def _drift(store: DeltaStore, start: KnownWeights | None) -> str | None:
+    """Says so if the requests since the model was last trained have raised its validation loss by much."""
+    receipts = store.receipts()
+    if not receipts or not (start.weights_hash == receipts[-1].weights_after if start else store.checkpoint_is_newest):
+        return None
+    last = receipts[-1].change.validation
+    losses = list(earlier_losses(last["after"], receipts)) if last else []
+    rise = (last["after"] - losses[-1]) / abs(losses[-1]) if last and losses and losses[-1] else 0
+    text = f"The last {counted(len(losses), 'request')} raised the validation loss by {rise:.0%}."
+    return text if rise > _MOST_DRIFT else None

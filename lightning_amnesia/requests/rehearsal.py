@@ -5,23 +5,29 @@ import math
 import statistics
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities import is_overridden
+from lightning.pytorch import LightningModule
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
 from lightning_amnesia.evaluation.auditor import Case, Results, conclude, score
+from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.observation import Outputs, device_for, hold
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
-from lightning_amnesia.methods import METHODS
+from lightning_amnesia.methods.amnesiac.method import Amnesiac
+from lightning_amnesia.methods.base import Method
+from lightning_amnesia.methods.table import kind_of, options_of
 from lightning_amnesia.requests.ledger import recognise
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources
 from lightning_amnesia.samples.source import Selection, Source
@@ -34,8 +40,8 @@ from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.text import counted
 from lightning_amnesia.training import data as finding
+from lightning_amnesia.training.job import Data
 from lightning_amnesia.training.validation import check_validation, first_loader, validation_data
-from lightning_amnesia.weights import parameters_of, weights_hash
 
 _MOST_REQUESTS = 10  # by default; about one retraining in all
 _RETAINED = 500  # samples that are audited beside the forgotten ones
@@ -47,22 +53,24 @@ _OURS = {"samples", "groups", "commit", "confirm", "metrics", "note", "record_un
 class Rehearsal:
     """Each request starts from the given weights, so that none is helped by another's repair."""
 
-    unlearner: Any
-    model: Any
-    data: Any
-    validation: Any
-    predict: Any
+    path: Path
+    unlearn: Callable[..., Receipt]
+    model: LightningModule
+    data: Data | None
+    validation: Data | None
+    predict: Predict | None
+    method: str | type[Method]
     progress: bool
     options: dict[str, Any]
 
     def run(self, count: int, size: int | None, seed: int) -> AuditReport:
         for name, value in (("count", count), ("size", 1 if size is None else size)):
             if type(value) is not int or value < 1:
-                raise RequestError(f"{name}={value!r} is not a number of samples. Pass 1 or more.")
+                raise RequestError(f"`{name}` is {value!r}, which is not a number of samples. Pass 1 or more.")
         if ours := _OURS & self.options.keys():
             raise RequestError(f"A rehearsal chooses its own samples and commits nothing. Leave {min(ours)} out.")
-        store = self.store = DeltaStore(self.unlearner.path)
-        start = recognise(store, self.model, weights_hash(parameters_of(self.model)))
+        store = self.store = DeltaStore(self.path)
+        start = recognise(store, self.model)
         on_cuda = store.manifest.training.device == "cuda" and torch.cuda.is_available()
         self._device = device_for(self.model, "cuda" if on_cuda else None)
         with isolate_rng(seed):
@@ -77,7 +85,7 @@ class Rehearsal:
         requests = np.array_split(forget, math.ceil(len(forget) / size))
         samples, found = score(sets, {"original": self.model}, self.predict, False, False, self._device)
         if len(found["original"]["forget"].loss) != len(forget):
-            raise RequestError("A rehearsal needs one score for each sample. Pass a predict=... that gives that.")
+            raise RequestError("A rehearsal needs one score for each sample. Pass a `predict` that gives that.")
         bar = tqdm(requests, "Rehearsing", unit="request", delay=1, disable=not self.progress)
         receipts, results = zip(*(self._try(numbers, sets) for numbers in bar), strict=True)
         case = Case(samples, {"model": _pooled(results, requests)} | found, 0.05)
@@ -96,11 +104,10 @@ class Rehearsal:
             owner.setup("fit")
         loader = model.train_dataloader() if owner is None else owner
         loader = loader.train_dataloader() if finding.is_datamodule(loader) else loader
-        if finding.is_datamodule(owner) and not is_overridden("teardown", owner, lightning.LightningDataModule):
-            last = trainers.attached_trainer(model)
-            self.data = loader if last and trainers.datamodule_of(last) is owner else owner  # no second setup()
+        if finding.is_set_up(model, owner):
+            self.data = loader  # no second setup()
         combine = lightning.utilities.CombinedLoader
-        barred = barred_samples(store.path, store.manifest, store.registry)
+        barred = barred_samples(store.manifest, store.registry)
         selection = Selection(ids, Transaction(store.path, store.manifest), barred, np.arange(0), None, False)
         source, *others = open_sources(loader if isinstance(loader, combine) else combine(loader), selection)
         if others:
@@ -108,14 +115,14 @@ class Rehearsal:
         self._barred, self._owner = barred, owner
         return source
 
-    def _unseen(self) -> list[Any]:
+    def _unseen(self) -> list[Batch]:
         check_validation(self.validation)
         last = trainers.attached_trainer(self.model)
         owners = self._owner, last and trainers.datamodule_of(last)
         found = validation_data(self.validation, owners, finding.validation_loaders(self.model), self.model)
         self.validation = first_loader(found)
         if self.validation is None:
-            raise RequestError("A rehearsal audits against unseen samples. Pass validation=<a DataLoader of them>.")
+            raise RequestError("A rehearsal audits against unseen samples. Pass a loader of them as `validation`.")
         return hold("validation", islice(self.validation, _UNSEEN_BATCHES))
 
     def _choose(
@@ -127,8 +134,10 @@ class Rehearsal:
         trained[list(self._barred)] = False
         pool = chance.permutation(np.flatnonzero(trained))
         pool = pool[np.isin(pool, source.present())] if source.pass_length() is not None else pool
-        exact = self.options.get("method", "amnesiac") != "amnesiac"
-        servable = np.isin(pool, list(registry.watched)) | registry.watch_all | exact | (store.manifest.keep != "steps")
+        any_sample = kind_of(self.method) is not Amnesiac
+        servable = (
+            np.isin(pool, list(registry.watched)) | registry.watch_all | any_sample | (store.manifest.keep != "steps")
+        )
         forget = pool[servable][: min(count, len(pool) // 2)]
         retain = pool[~np.isin(pool, forget)][:_RETAINED]
         missing = source.gather(np.concatenate([forget, retain]))
@@ -137,21 +146,20 @@ class Rehearsal:
             raise RequestError("`data` holds too few samples that were trained on. Pass the training data.")
         return forget, retain
 
-    def _try(self, numbers: np.ndarray, sets: dict[str, Any]) -> tuple[Receipt, Results]:
+    def _try(self, numbers: np.ndarray, sets: dict[str, list[Batch]]) -> tuple[Receipt, Results]:
         model = copy.deepcopy(self.model)
         options = self.options | {"data": self.data, "validation": self.validation, "commit": False, "progress": False}
-        method = METHODS.get(self.options.get("method", ""))
-        options |= {"predict": self.predict} if method and "predict" in method.options else {}
+        options |= {"predict": self.predict} if "predict" in options_of(self.method) else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AmnesiaWarning)  # the report counts them
-            receipt = self.unlearner.unlearn(model, self.store.registry.ids(numbers.tolist()), **options)
+            receipt = self.unlearn(model, self.store.registry.ids(numbers.tolist()), method=self.method, **options)
         return receipt, score(sets, {"model": model}, self.predict, False, False, self._device)[1]["model"]
 
     def _complete(self, report: AuditReport, receipts: list[Receipt]) -> AuditReport:
         before, after = report.controls["loss"], report.attacks["loss"].auc
         share = statistics.fmean(receipt.repair_steps / max(receipt.total_steps, 1) for receipt in receipts)
         summary = {
-            "method": self.options.get("method", "amnesiac"),
+            "method": kind_of(self.method).name,
             "options": {
                 key: float(self.options[key])
                 for key in ("repair", "strength", "fade")
@@ -170,7 +178,7 @@ class Rehearsal:
             "seconds": statistics.fmean(receipt.seconds for receipt in receipts),
         }
         notes = [
-            f"{counted(summary['samples'], 'random sample')} were forgotten in {counted(len(receipts), 'request')}, "
+            f"{counted(report.sizes['forget'], 'random sample')} were forgotten in {counted(len(receipts), 'request')}, "
             f"each on a copy of the weights. Their membership AUC went from {before} to {after}, and the validation "
             f"loss from {summary['loss_before']:.4g} to {summary['loss_after']:.4g}.",
             f"A request took {summary['seconds']:.1f} s, and {share:.0%} as many steps as the store has recorded.",

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_amnesia.methods import Method
+from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.entries import add_absence
-from lightning_amnesia.requests.plan import already_served
 from lightning_amnesia.requests.request import Request
-from lightning_amnesia.store.ids import Id
+from lightning_amnesia.store.coverage import served_samples
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now
 
@@ -24,27 +23,30 @@ def _latest(store: DeltaStore) -> dict[int, Receipt]:
 
 def unserved(store: DeltaStore, numbers: np.ndarray, method: Method, request: Request) -> np.ndarray:
     """A retraining that was not exact may be repeated with the remedy that its receipt named."""
-    served = already_served(store, method)
-    if method.from_scratch and (request.model_factory or {"max_epochs", "max_steps"} & request.trainer_kwargs.keys()):
-        served -= {number for number, receipt in _latest(store).items() if receipt.version and not receipt.exact}
+    served = served_samples(store, lambda earlier: not method.adds_to(earlier))
+    own_length = {"max_epochs", "max_steps"} & request.settings.trainer_kwargs.keys()
+    if method.from_scratch and (own_length or not method.needs_weights):
+        served -= {number for number, receipt in _latest(store).items() if not receipt.exact}
     return np.setdiff1d(numbers, list(served))
 
 
-def repeat(
-    store: DeltaStore, writer: StoreWriter | None, request: Request, numbers: np.ndarray, groups: list[Id]
-) -> Receipt:
+def repeat(store: DeltaStore, writer: StoreWriter | None, subject: Subject, numbers: np.ndarray) -> Receipt:
     """The last receipt for these samples, with the limits of the earlier ones. Only new names go on record."""
-    latest = _latest(store)
+    latest, content, barred = _latest(store), store.manifest, store.forgotten_groups
     receipts = {receipt.number or 0: receipt for number in numbers.tolist() if (receipt := latest.get(number))}
-    notices = list(dict.fromkeys(notice for _, receipt in sorted(receipts.items()) for notice in receipt.notices))
-    absent, content = (request.absent_samples, request.absent_groups), store.manifest
-    barred = store.forgotten_groups
-    if writer and ((new := [label for label in groups if label not in barred]) or any(absent)):
-        content.entries += [Entry("barred", now(), len(content.requests), [], new, request.note)] * bool(new)
-        add_absence(content, *absent, request.note)
+    new = [label for label in dict.fromkeys(subject.groups) if label not in barred]
+    if writer and (new or subject.absent_samples or subject.absent_groups):
+        if new:
+            content.entries.append(Entry("barred", now(), len(content.requests), [], new, subject.note))
+        add_absence(content, subject)
         writer.commit(content)
-    last = replace(receipts[max(receipts)], repeated=True, checkpoint=store.checkpoint)
-    last.warn(*(notice for notice in notices if notice not in last.notices))
-    last.exact = all(receipt.exact for receipt in receipts.values())
-    last.absent_samples, last.absent_groups = absent
-    return last
+    last = receipts[max(receipts)]
+    notices = [*last.notices, *(notice for number in sorted(receipts) for notice in receipts[number].notices)]
+    return replace(
+        last,
+        subject=replace(last.subject, absent_samples=subject.absent_samples, absent_groups=subject.absent_groups),
+        exact=all(receipt.exact for receipt in receipts.values()),
+        notices=list(dict.fromkeys(notices)),
+        checkpoint=store.checkpoint,
+        repeated=True,
+    )

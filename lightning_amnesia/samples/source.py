@@ -41,7 +41,7 @@ class Source(ABC):
         self.fixed = fixed  # a batch that loses samples is filled up again with its other ones
         self.notices: list[Notice] = []
 
-    def confirm(self) -> None:  # noqa: B027
+    def confirm(self) -> None:
         """After training: raises if it has become clear that the samples were not named as in the store."""
 
     @abstractmethod

@@ -8,18 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from lightning_amnesia.store import disk, hdf5
+from lightning_amnesia.store import disk, hdf5, migrate
 from lightning_amnesia.store.format import AVERAGING, BATCH, RATE, SAMPLE, SCALING, SETTINGS, STEP, TERM, UPDATE
 from lightning_amnesia.store.manifest import File, Manifest
 
-# The datasets of an index file, in the order of Chunk's fields. Older formats lack the later ones.
-_TABLES = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM}
-_LATER_TABLES: dict[str, Any] = {"scalings": SCALING, "averaging": AVERAGING, "rates": RATE}
-_LATER_TABLES |= {"batches": BATCH, "batch_samples": SAMPLE, "settings": SETTINGS}
+# The datasets of an index file, in the order of Chunk's fields.
+_TABLES: dict[str, np.dtype] = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM, "scalings": SCALING}
+_TABLES |= {"averaging": AVERAGING, "rates": RATE, "batches": BATCH, "batch_samples": SAMPLE, "settings": SETTINGS}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -58,16 +56,8 @@ class Chunk:
         if len(self.batch_samples):
             yield np.repeat(self.batches["serial"], self.batches["samples"]), self.batch_samples
 
-    def rates_of_terms(self) -> np.ndarray:
-        """Formats 1 and 2 have no weight decay, and give the rate only roughly, through the terms."""
-        if len(self.rates) == len(self.terms):
-            return self.rates
-        rates = np.zeros(len(self.terms), RATE)
-        rates["rate"] = np.where(self.terms["lead"] == 1, np.abs(self.terms["intake"]), self.terms["lead"])
-        return rates
-
     def tables(self, serials: np.ndarray | None) -> dict[str, np.ndarray]:
-        """By dataset, to be written again. With `serials`, other steps keep only their samples and rows."""
+        """By dataset, to be written again. With `serials`, other steps keep only their samples and updates."""
 
         def chosen(table: np.ndarray) -> np.ndarray:
             return np.ones(len(table), bool) if serials is None else np.isin(table["serial"], serials)
@@ -77,7 +67,7 @@ class Chunk:
             tables[name] = getattr(self, name)[chosen(getattr(self, name))]
         own = np.repeat(chosen(self.batches), self.batches["samples"])
         return tables | {
-            "rates": self.rates_of_terms()[chosen(self.terms)],
+            "rates": self.rates[chosen(self.terms)],
             "batch_samples": self.samples_of_batches()[own],
         }
 
@@ -103,12 +93,11 @@ class Index:
         file = self.manifest.indexes[number]
         if self._last is None or self._last[0] is not file:
             data = file.read(self.folder)
-            places = dict.fromkeys(_LATER_TABLES, (0, 0)) | file.datasets
             try:
-                tables = [hdf5.unpack(data, places[name], dtype) for name, dtype in (_TABLES | _LATER_TABLES).items()]
+                tables = {name: hdf5.unpack(data, file.datasets[name], dtype) for name, dtype in _TABLES.items()}
             except (ValueError, KeyError, OverflowError) as error:
                 raise disk.damaged(self.folder / file.name, "it is smaller than its declared tables") from error
-            chunk = Chunk(int(self.firsts[number]), *tables)
+            chunk = Chunk(int(self.firsts[number]), *migrate.index(tables).values())
             if (chunk.scalings["slot"] >= len(self.manifest.slots)).any():
                 raise disk.damaged(self.folder / file.name, "it scales a parameter that the store does not have")
             self._last = file, chunk
@@ -133,14 +122,14 @@ class Index:
         return np.concatenate(serials), np.concatenate(samples)
 
     def seen(self, lineage: np.ndarray, size: int) -> np.ndarray:
-        """By sample number, whether the weights at the end of `lineage` have met the sample."""
-        met = np.zeros(size, dtype=bool)
+        """By sample number, whether the weights at the end of `lineage` have seen the sample."""
+        seen = np.zeros(size, dtype=bool)
         for serials, samples in (pair for chunk in self for pair in chunk.uses()):
-            met[samples[np.isin(serials, lineage)]] = True
-        return met
+            seen[samples[np.isin(serials, lineage)]] = True
+        return seen
 
     def first_use(self, lineage: np.ndarray, numbers: np.ndarray) -> int | None:
-        """The first serial on `lineage` after which the weights have met any of these samples."""
+        """The first serial on `lineage` after which the weights have seen any of these samples."""
         for chunk in self:
             found = [serials[np.isin(samples, numbers)] for serials, samples in chunk.uses()]
             if len(serials := np.intersect1d(np.concatenate(found), lineage)):
@@ -164,9 +153,9 @@ class Index:
 
     def events(self, table: str, lineage: np.ndarray) -> np.ndarray:
         """The entries of `scalings`, `averaging` or `settings` that belong to steps of `lineage`."""
-        numbers = (n for n, file in enumerate(self.manifest.indexes) if file.datasets.get(table, (0, 0))[1])
+        numbers = (n for n, file in enumerate(self.manifest.indexes) if file.datasets[table][1])
         tables = (getattr(self.chunk(number), table).copy() for number in numbers)
-        found = np.concatenate([np.empty(0, _LATER_TABLES[table]), *tables])
+        found = np.concatenate([np.empty(0, _TABLES[table]), *tables])
         return found[np.isin(found["serial"], lineage)]
 
     def reaches(
@@ -217,13 +206,15 @@ class Index:
             if serial in wanted:
                 yield serial, reach, intakes, left
 
-    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[Any]]]:
+    def _terms_backwards(
+        self, lineage: np.ndarray, earliest: int
+    ) -> Iterator[tuple[int, Iterable[tuple[tuple, tuple]]]]:
         for number in reversed(range(len(self.manifest.indexes))):
             if self.firsts[number + 1] <= earliest:
                 return
             chunk = self.chunk(number)
             chosen = np.flatnonzero(np.isin(chunk.terms["serial"], lineage) & (chunk.terms["serial"] >= earliest))[::-1]
-            pairs = zip(chunk.terms[chosen].tolist(), chunk.rates_of_terms()[chosen].tolist(), strict=True)
+            pairs = zip(chunk.terms[chosen].tolist(), chunk.rates[chosen].tolist(), strict=True)
             yield from groupby(pairs, lambda pair: pair[0][0])
 
     def mean_rates(self, serials: np.ndarray) -> np.ndarray:
@@ -231,7 +222,7 @@ class Index:
         sums, counts = np.zeros((2, len(self.manifest.slots) + 1))
         for chunk in self:
             chosen = np.isin(chunk.terms["serial"], serials)
-            terms, rates = chunk.terms[chosen], chunk.rates_of_terms()["rate"][chosen]
+            terms, rates = chunk.terms[chosen], chunk.rates["rate"][chosen]
             for ends, sign in ((terms["first"], 1), (terms["first"] + terms["count"], -1)):
                 np.add.at(sums, ends, sign * rates)
                 np.add.at(counts, ends, sign)

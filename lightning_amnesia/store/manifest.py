@@ -6,11 +6,12 @@ import operator
 import os
 import re
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from lightning_amnesia.errors import DamagedStoreError, StoreError
-from lightning_amnesia.store import disk
+from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.format import BLOCK_BYTES, ROW_NUMBER, SPARSE, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
@@ -23,6 +24,7 @@ OWN_FILE = re.compile(
     r"(rows|index|snapshot|restore|roster)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
     r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
 )
+Encoded = dict[str, tuple[list[object], str]]  # by field: a list's entries, and their JSON
 
 
 @dataclass
@@ -40,8 +42,8 @@ class File:
 class Segment(File):
     layout: int = 0
     header: int = 0  # bytes
-    rows: int = 0
-    erased: int = 0  # how many of its rows; the file goes when all are
+    rows: int = 0  # of its HDF5 dataset: one for each update
+    erased: int = 0  # how many of its updates; the file goes when all are
 
     @property
     def update_bytes(self) -> int:
@@ -58,7 +60,7 @@ class Snapshot(File):
     buffers: list[tuple[str, int]] = field(default_factory=list)
     denominators: list[int] = field(default_factory=list)  # slots
     gradient: float | None = None  # a retained batch's gradient norm before any request changed these weights
-    packed: bool = False  # its large tensors are in the datasets of packed values
+    packed: bool = True  # its large tensors are in the datasets of packed values
 
 
 @dataclass
@@ -79,20 +81,34 @@ class KnownWeights:
     serial: int
     request: int  # how many requests had been served
     logger_step: int  # the step under which loggers know them
+    global_step: int  # the Trainer's
+    epoch: int  # that of the step
     altered: bool = False  # something other than an optimiser changed them after that step
     averaged: bool = False  # they are the moving average of the weights up to that step
-    global_step: int | None = None  # the Trainer's; None before format 3
-    epoch: int | None = None  # that of the step
+
+
+class Effect(str, Enum):
+    """What a method does to the samples. The store's clean-up, later requests and certificates follow from it."""
+
+    EXACT = "exact"  # trains again from weights that never saw them; all that came after those weights is erased
+    SUBTRACTED = "subtracted"  # subtracts their updates, which are then erased
+    CHANGED = "changed"  # works in another way; their updates are erased, and subtraction cannot follow
+    WEAK = "weak"  # leaves most of them; their updates stay, so that subtraction can follow
 
 
 @dataclass
-class Request:
+class ServedRequest:
     number: int
     method: str
     samples: list[int]
     receipt: str
     receipt_hash: str
-    groups: list[int | str] | None = None  # before format 3, only the receipt has them
+    groups: list[int | str]
+    effect: Effect
+    scrubbed: bool  # no old model in the store was left as it was
+
+    def __post_init__(self) -> None:
+        self.effect = Effect(self.effect)
 
 
 @dataclass
@@ -136,12 +152,14 @@ class Manifest:
     restore_points: list[RestorePoint] = field(default_factory=list)  # oldest first
     first_values: list[RestorePoint] = field(default_factory=list)  # of parameters that began to train later
     stages: list[dict[str, Any]] = field(default_factory=list)  # fields of TrainingRun, as they stood for some batches
-    requests: list[Request] = field(default_factory=list)
+    requests: list[ServedRequest] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     checkpoint: File | None = None  # the newest unlearned weights
     erased: list[int] = field(default_factory=list)
     erasing: list[int] | None = None  # set while the last request's erasure is unfinished
-    blanking: dict[str, list[int]] = field(default_factory=dict)  # meanwhile: rows of tables to zero in all updates
+    blanking: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # meanwhile: rows of embedding tables to zero in all updates
     unfinished: bool = False  # no fit has reached its end yet
     commits: int = 0
     format: int = VERSION  # as it was read; we always write the newest
@@ -162,13 +180,13 @@ class Manifest:
     def find_weights(self, weights_hash: str) -> KnownWeights | None:
         return next((known for known in reversed(self.known_weights) if known.weights_hash == weights_hash), None)
 
-    def to_bytes(self, encoded: dict[str, tuple[list[Any], str]] | None = None) -> bytes:
+    def to_bytes(self, encoded: Encoded | None = None) -> bytes:
         """A writer keeps `encoded` between commits, so that lists which only grow are encoded once."""
         encoded = {} if encoded is None else encoded
-        encode = json.JSONEncoder(default=_stored, separators=(",", ":")).encode
-        fields = {name: value for name, value in _stored(self).items() if name != "format"}
+        encode = json.JSONEncoder(default=vars, separators=(",", ":")).encode
+        fields = {name: value for name, value in vars(self).items() if name != "format"}
         lists = []
-        for name in ("marks", "indexes", "segments"):
+        for name in ("known_weights", "indexes", "segments"):
             entries, (known, text) = fields.pop(name), encoded.get(name, ([], ""))
             if len(known) > len(entries) or not all(map(operator.is_, known, entries)):
                 known, text = [], ""
@@ -179,20 +197,9 @@ class Manifest:
         return b'{"format":%d,"checksum":"%016x","store":%s}' % (VERSION, disk.checksum(body), body)
 
 
-_STORED_KEYS = {"known_weights": "marks", "weights_hash": "weights", "logger_step": "clock"}
-
-
-def _stored(entry: Any) -> dict[str, Any]:
-    return {_STORED_KEYS.get(name, name): value for name, value in vars(entry).items()}
-
-
-def _build(kind: Any, stored: dict[str, Any]) -> Any:
-    names = {_STORED_KEYS.get(name, name): name for name in kind.__dataclass_fields__}
-    return kind(**{names[key]: value for key, value in stored.items()})
-
-
 _ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*)\}', re.DOTALL)
-_LISTS = {"marks": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
+_LISTS = {"known_weights": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
+_LISTS |= {"restore_points": RestorePoint, "first_values": RestorePoint, "requests": ServedRequest, "entries": Entry}
 
 
 def counters(folder: Path) -> dict[int, str]:
@@ -239,21 +246,20 @@ def _read(path: Path) -> Manifest:
         envelope = _ENVELOPE.fullmatch(data)
         if content["format"] < 1 or not envelope or int(envelope[1], 16) != disk.checksum(envelope[2]):
             raise disk.damaged(path, "it fails its checksum")
-        return _parse(content["store"] | {"format": content["format"]})
-    except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+        return _parse(
+            migrate.manifest(path.parent, content["store"], content["format"]) | {"format": content["format"]}
+        )
+    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
         raise disk.damaged(path, f"it is not a manifest ({error})") from error
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    for key, kind in {**_LISTS, "requests": Request}.items():
-        fields[key] = [_build(kind, entry) for entry in fields[key]]
-    for key in ("restore_points", "first_values"):
-        fields[key] = [_build(RestorePoint, entry) for entry in fields.get(key, ())]
-    fields["entries"] = [Entry(**entry) for entry in fields.get("entries", ())]
+    for key, kind in _LISTS.items():
+        fields[key] = [kind(**entry) for entry in fields[key]]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
-    fields["training"] = TrainingRun.from_stored(fields["training"], fields["format"])
+    fields["training"] = TrainingRun.from_stored(fields["training"])
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
-    manifest = _build(Manifest, fields)
+    manifest = Manifest(**fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]
     for name in names + [request.receipt for request in manifest.requests]:
         if not OWN_FILE.fullmatch(name):
@@ -276,5 +282,5 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     ]
     for segment in manifest.segments:
         if segment.header > MAX_HEADER_BYTES or segment.size != segment.header + segment.rows * widths[segment.layout]:
-            raise ValueError(f"the declared size of {segment.name} does not fit its rows")
+            raise ValueError(f"the declared size of {segment.name} does not fit its updates")
     return manifest

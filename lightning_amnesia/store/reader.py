@@ -98,20 +98,16 @@ class DeltaStore:
     def registry(self) -> SampleRegistry:
         return SampleRegistry.load(self.path, self.manifest)
 
-    # Earlier releases had these two under other names.
-    line = property(operator.attrgetter("lineage"))
-    roster = property(operator.attrgetter("registry"))
-
     @property
     def forgotten(self) -> list[Id]:
         """The samples that later training must leave out: those of every request, and of forgotten groups."""
-        known = self.registry.ids(sorted(people.barred_samples(self.path, self.manifest, self.registry)))
+        known = self.registry.ids(sorted(people.barred_samples(self.manifest, self.registry)))
         return list(dict.fromkeys([*known, *(key for entry in self.manifest.entries for key in entry.samples)]))
 
     @property
     def forgotten_groups(self) -> list[Id]:
         """Labels whose new samples must stay out too, until `Unlearner.readmit`."""
-        return people.forgotten_groups(self.path, self.manifest)
+        return people.forgotten_groups(self.manifest)
 
     @property
     def checkpoint(self) -> Path | None:
@@ -121,12 +117,12 @@ class DeltaStore:
     @property
     def checkpoint_is_newest(self) -> bool:
         """Whether there is a `checkpoint`, and nothing has been trained since."""
-        marks = [mark for mark in self.manifest.known_weights if mark.request == len(self.manifest.requests) > 0]
-        return bool(marks) and marks[0].serial == self.manifest.head
+        since = [known for known in self.manifest.known_weights if known.request == len(self.manifest.requests) > 0]
+        return bool(since) and since[0].serial == self.manifest.head
 
     @_steady
     def steps_of(self, sample: Id) -> list[int]:
-        """The steps that trained on a sample, whether or not their rows are kept."""
+        """The steps that trained on a sample, whether or not their updates are kept."""
         serials, _ = self.index.visits(self.registry.numbers(as_ids([sample], "sample")))
         places = np.searchsorted(self.lineage, serials).clip(max=len(self) - 1)
         return sorted(set(places[self.lineage[places] == serials].tolist()))
@@ -139,7 +135,7 @@ class DeltaStore:
 
     @_steady
     def has_delta(self, step: int) -> bool:
-        """Whether the store has this step's row."""
+        """Whether the store has this step's update."""
         serial = self._serial(step)
         return serial not in self._erased and len(self._updates_of(serial)) > 0
 
@@ -210,16 +206,16 @@ class DeltaStore:
                 (entry.number, found.number, entry.method) != (number, number, found.method)
                 or not known
                 or self.registry.ids(entry.samples) != found.samples
-                or entry.groups not in (None, found.groups)
+                or entry.groups != found.groups
                 or (number, found.weights_after) not in results
             ):
                 raise disk.damaged(self.path / manifest.NAME, f"its ledger contradicts {entry.receipt}")
         if content.erasing is None and sum(found.erased_rows for found in receipts) != len(content.erased):
-            raise disk.damaged(self.path / manifest.NAME, "its list of erased rows contradicts the receipts")
+            raise disk.damaged(self.path / manifest.NAME, "its list of erased updates contradicts the receipts")
 
     @_steady
     def verify(self, *, progress: bool = False) -> None:
-        """Check every checksum, the chain of receipts, and that erased rows are gone. Raises on the first fault."""
+        """Check every checksum, the chain of receipts, and that erased updates are gone. Raises on the first fault."""
         if self.manifest.erasing is not None:
             raise StoreError(
                 f"The erasure of request {len(self.manifest.requests)} was cut short, so {self.path} may still hold "
@@ -229,23 +225,23 @@ class DeltaStore:
         for name in manifest.counters(self.path).values():
             text = manifest.COUNTER_TEXT
             disk.read_span(self.path / name, len(text), 0, len(text), disk.checksum(text))
-        rows = defaultdict(list)
+        updates = defaultdict(list)
         for chunk in self.index:
             for serial, number, place, checksum in chunk.updates.tolist():
-                rows[self.manifest.segments[number].name].append((serial, place, checksum))
+                updates[self.manifest.segments[number].name].append((serial, place, checksum))
         files = self.manifest.live_files()
         size = sum(file.size for file in files)
         with tqdm(total=size, desc="Verifying", unit="B", unit_scale=True, delay=1, disable=not progress) as bar:
             for file in files:
                 if isinstance(file, Segment):
-                    self._verify_updates(file, rows[file.name])
+                    self._verify_updates(file, updates[file.name])
                 elif disk.measure(self.path / file.name, file.size)[1] != file.checksum:
                     raise disk.damaged(self.path / file.name, "it fails its checksum")
                 bar.update(file.size)
 
-    def _verify_updates(self, segment: Segment, rows: list[tuple[int, int, int]]) -> None:
+    def _verify_updates(self, segment: Segment, updates: list[tuple[int, int, int]]) -> None:
         blank = disk.checksum(bytes(segment.update_bytes)) if segment.erased else None
-        for serial, place, checksum in rows:
+        for serial, place, checksum in updates:
             expected = blank if serial in self._erased else checksum
             disk.read_span(
                 self.path / segment.name, segment.size, segment.offset(place), segment.update_bytes, expected
@@ -256,8 +252,8 @@ class DeltaStore:
         return set(self.manifest.erased)
 
     def _updates_of(self, serial: int) -> np.ndarray:
-        rows = self.index.chunk_of(serial).updates
-        return rows[rows["serial"] == serial]
+        updates = self.index.chunk_of(serial).updates
+        return updates[updates["serial"] == serial]
 
     def _serial(self, step: int) -> int:
         if not 0 <= operator.index(step) < len(self):

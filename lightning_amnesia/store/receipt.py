@@ -2,132 +2,188 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.store import disk
+from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
 from lightning_amnesia.text import counted, table
 
 
 @dataclass
-class Receipt:
-    """What a request applied. docs/requests.md describes each field."""
+class Subject:
+    """Whose data the request named."""
 
-    number: int | None
-    time: str
-    method: str
-    samples: list[Id]
-    groups: list[Id]
-    steps: list[int]
-    total_steps: int
-    coverage: dict[Id, float]
-    batch_mates: int
-    strength: float | None
-    strength_reason: str
-    repair_steps: int
-    seconds: float
-    weights_before: str
-    weights_after: str
+    samples: list[Id] = field(default_factory=list)
+    groups: list[Id] = field(default_factory=list)
+    absent_samples: list[Id] = field(default_factory=list)  # named, and not in the training data
+    absent_groups: list[Id] = field(default_factory=list)
+    note: str | None = None
+
+
+@dataclass
+class Change:
+    """What happened to the model."""
+
+    weights_before: str = ""
+    weights_after: str = ""
+    total_steps: int = 0  # that were recorded before the request
+    coverage: dict[Id, float] = field(default_factory=dict)
+    repair_steps: int = 0
+    seconds: float = 0.0
+    validation: dict[str, float] | None = None  # the loss "before" and "after"
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    checkpoint: Path | None = None
-    erased_rows: int = 0
+
+
+@dataclass
+class Erasure:
+    """What the store lost, and what still holds the samples."""
+
+    erased_rows: int = 0  # stored updates
     remaining_rows: int = 0
     remaining_snapshots: list[str] = field(default_factory=list)
     remaining_checkpoints: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    missing_checkpoints: list[str] = field(default_factory=list)  # no longer where they were saved
+    unfinished: bool = False  # the request stands, but the store may still hold its updates
+
+
+GROUPS = {"subject": Subject, "change": Change, "erasure": Erasure}
+# The details that every receipt answers, with their values under a method that does not report them.
+COMMON_DETAILS: dict[str, object] = {
+    "steps": [],
+    "batch_mates": 0,
+    "strength": None,
+    "strength_reason": "",
+    "fade": 0.0,
+}
+COMMON_DETAILS |= {"reset_rows": 0, "rewound_to": None, "skipped_samples": 0}
+
+
+@dataclass
+class Receipt:
+    """What a request applied. docs/requests.md describes each field.
+
+    The fields of `subject`, `change` and `erasure` and the keys of `details` can also be read from the receipt itself.
+    """
+
+    time: str
+    method: str
+    description: str
+    version: str | None
+    subject: Subject
+    change: Change = field(default_factory=Change)
+    erasure: Erasure = field(default_factory=Erasure)
+    details: dict[str, Any] = field(default_factory=dict)
+    exact: bool = False
+    notices: list[Notice] = field(default_factory=list)
+    number: int | None = None
+    checkpoint: Path | None = None
     previous: str | None = None
     repeated: bool = False
-    fade: float = 0.0
-    warning_codes: list[str] = field(default_factory=list)  # beside `warnings`; empty before format 3
-    validation: dict[str, float] | None = None  # the loss "before" and "after"
-    exact: bool = False  # the weights were trained from a point that never met the samples
-    rewound_to: int | None = None  # the steps that led to the restore point
-    skipped_samples: int = 0  # that a replay should have held, and that have left the data
-    reset_rows: int = 0  # of embedding tables
-    note: str | None = None
-    version: str | None = None  # of the library
-    absent_samples: list[Id] = field(default_factory=list)  # named in the request, and not in the training data
-    absent_groups: list[Id] = field(default_factory=list)
-    missing_checkpoints: list[str] = field(default_factory=list)  # like `remaining_checkpoints`, but moved or deleted
+
+    def __getattr__(self, name: str) -> Any:
+        if "details" in vars(self) and name in (grouped := self._grouped()):  # there is none while it is unpickled
+            return grouped[name]
+        raise AttributeError(f"A Receipt has no {name!r}")
+
+    def _grouped(self) -> dict[str, Any]:
+        return COMMON_DETAILS | self.details | vars(self.subject) | vars(self.change) | vars(self.erasure)
 
     @property
-    def notices(self) -> list[Notice]:
-        return [Notice(*pair) for pair in zip(self.warning_codes, self.warnings, strict=False)]
+    def warnings(self) -> list[str]:
+        """The text of each notice."""
+        return [notice.text for notice in self.notices]
 
-    def warn(self, *notices: Notice) -> None:
-        self.warnings += [notice.text for notice in notices]
-        self.warning_codes += [notice.code for notice in notices]
+    @property
+    def warning_codes(self) -> list[str]:
+        """The code of each notice."""
+        return [notice.code for notice in self.notices]
 
-    def note_unfinished_erasure(self, cause: str = "") -> Notice:
+    def note_unfinished_erasure(self, cause: str = "") -> None:
         text = (
             f"Request {self.number} is applied, but its erasure is unfinished, so the store may still hold the "
-            f"samples' rows. Repeat the request, or run `amnesia verify --finish`. {cause}"
+            f"samples' updates. Repeat the request, or run `amnesia verify --finish`. {cause}"
         )
-        self.remaining_rows, self.erased_rows = self.remaining_rows + self.erased_rows, 0
-        self.warn(notice := Notice("erasure-unfinished", text.strip()))
-        return notice
+        self.erasure.remaining_rows += self.erasure.erased_rows
+        self.erasure.erased_rows, self.erasure.unfinished = 0, True
+        self.notices.append(Notice("erasure-unfinished", text.strip(), loud=True))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types. `coverage` becomes a list beside `samples`, as JSON keys would lose their type."""
+        """Plain JSON types, without groups. `coverage` is a list beside `samples`: JSON keys would lose their type."""
+        own = {name: value for name, value in asdict(self).items() if name not in (*GROUPS, "notices")}
         plain = {"coverage": list(self.coverage.values()), "checkpoint": self.checkpoint and str(self.checkpoint)}
-        return asdict(self) | plain
+        return self._grouped() | own | plain | {"warnings": self.warnings, "warning_codes": self.warning_codes}
 
     def to_bytes(self) -> bytes:
         """As stored: the checkpoint goes by its name, so that the store can be moved."""
         return json.dumps(self.to_dict() | {"checkpoint": self.checkpoint and self.checkpoint.name}, indent=1).encode()
 
     def __str__(self) -> str:
-        absent = [("not in the data", listed([*self.absent_groups, *self.absent_samples])), ("note", self.note)]
-        if not self.samples:
-            return table(f"Nothing to unlearn, {self.time}", [*absent, *(("warning", w) for w in self.warnings)])
+        subject = self.subject
+        absent = [
+            ("not in the data", listed([*subject.absent_groups, *subject.absent_samples])),
+            ("note", subject.note),
+        ]
+        warnings = [("warning", warning) for warning in self.warnings]
+        if not subject.samples:
+            return table(f"Nothing to unlearn, {self.time}", absent + warnings)
         title = "Trial request, not committed" if self.number is None else f"Request {self.number}"
-        rows: list[tuple[str, object]] = [
+        title += f", {self.time} (already applied: nothing changed)" if self.repeated else f", {self.time}"
+        lines = [
             ("method", self.method),
-            ("samples", f"{len(self.samples):,}: {listed(self.samples)}"),
-            ("groups", listed(self.groups)),
+            ("samples", f"{len(subject.samples):,}: {listed(subject.samples)}"),
+            ("groups", listed(subject.groups)),
             *absent,
             ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
-        ]
-        if self.strength is not None:
-            rows += [
-                ("subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"),
-                ("coverage", describe_coverage(self.coverage)),
-                ("strength", f"{self.strength:.2f} ({self.strength_reason})"),
-                ("fade", f"{self.fade:.2f}" if self.fade else ""),
-            ]
-        rows += [
-            ("reset", f"{counted(self.reset_rows, 'embedding row')} of the samples alone" * bool(self.reset_rows)),
-            ("exact", "yes: trained from weights that never met the samples" if self.exact else "no"),
-            ("rewound to", "" if self.rewound_to is None else f"step {self.rewound_to:,} of {self.total_steps:,}"),
-            ("skipped", f"{self.skipped_samples:,} samples that have left the data" * bool(self.skipped_samples)),
-            ("trained", f"{self.repair_steps:,} steps; {self.seconds:.1f} s in all"),
-            ("weights", f"{self.weights_before[:12]} -> {self.weights_after[:12]}"),
-        ]
-        if self.validation:
-            rows.append(("validation loss", "{before:.4g} -> {after:.4g}".format(**self.validation)))
-        for name, after in self.metrics.get("after", {}).items():
-            rows.append((name.replace("_", " "), f"{self.metrics['before'][name]:.3f} -> {after:.3f}"))
-        rows += [
-            ("checkpoint", str(self.checkpoint or "")),
-            ("erased", f"{self.erased_rows:,} rows" if self.erased_rows else ""),
-            ("remaining", f"{self.remaining_rows:,} rows that hold these samples" if self.remaining_rows else ""),
-            (
-                "remaining",
-                f"old models in the store (snapshots, the anchor): {len(self.remaining_snapshots)}"
-                * bool(self.remaining_snapshots),
-            ),
-            *(("still to delete", path) for path in self.remaining_checkpoints),
-            ("still to delete", "any other copy of the earlier weights, and backups of the store" * bool(self.number)),
-            *(("moved or gone", path) for path in self.missing_checkpoints),
+            *self._detail_lines(),
+            *self._change_lines(),
+            *self._erasure_lines(),
             ("version", self.version),
-            *(("warning", warning) for warning in self.warnings),
         ]
-        title += f", {self.time}" + " (already applied: nothing changed)" * self.repeated
-        return table(title, rows) + "\nThis says what was applied. An audit measures what is forgotten."
+        return table(title, lines + warnings) + "\nThis says what was applied. An audit measures what is forgotten."
+
+    def _detail_lines(self) -> Iterator[tuple[str, str]]:
+        if self.strength is not None:
+            yield "subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"
+            yield "coverage", describe_coverage(self.coverage)
+            yield "strength", f"{self.strength:.2f} ({self.strength_reason})"
+        if self.fade:
+            yield "fade", f"{self.fade:.2f}"
+        if self.reset_rows:
+            yield "reset", f"{counted(self.reset_rows, 'embedding row')} of the samples alone"
+        if self.rewound_to is not None:
+            yield "rewound to", f"step {self.rewound_to:,} of {self.total_steps:,}"
+        if self.skipped_samples:
+            yield "skipped", f"{self.skipped_samples:,} samples that have left the data"
+        yield from ((name, str(value)) for name, value in self.details.items() if name not in COMMON_DETAILS)
+
+    def _change_lines(self) -> Iterator[tuple[str, str]]:
+        change = self.change
+        yield "exact", "yes: trained from weights that never saw the samples" if self.exact else "no"
+        yield "trained", f"{change.repair_steps:,} steps; {change.seconds:.1f} s in all"
+        yield "weights", f"{change.weights_before[:12]} -> {change.weights_after[:12]}"
+        if change.validation:
+            yield "validation loss", "{before:.4g} -> {after:.4g}".format(**change.validation)
+        for name, after in change.metrics.get("after", {}).items():
+            yield name.replace("_", " "), f"{change.metrics['before'][name]:.3f} -> {after:.3f}"
+        yield "checkpoint", str(self.checkpoint or "")
+
+    def _erasure_lines(self) -> Iterator[tuple[str, str]]:
+        erasure = self.erasure
+        if erasure.erased_rows:
+            yield "erased", counted(erasure.erased_rows, "stored update")
+        if erasure.remaining_rows:
+            yield "remaining", f"{counted(erasure.remaining_rows, 'stored update')} with these samples"
+        if erasure.remaining_snapshots:
+            yield "remaining", f"old models in the store (snapshots, the anchor): {len(erasure.remaining_snapshots)}"
+        yield from (("still to delete", path) for path in erasure.remaining_checkpoints)
+        if self.number:
+            yield "still to delete", "any other copy of the earlier weights, and backups of the store"
+        yield from (("moved or gone", path) for path in erasure.missing_checkpoints)
 
 
 def describe_coverage(coverage: dict[Id, float]) -> str:
@@ -148,13 +204,19 @@ def read_chain(folder: Path, manifest: Manifest) -> list[Receipt]:
             data = file.read(MAX_BYTES)
         if digest(data) != request.receipt_hash:
             raise disk.damaged(path, "it is not the receipt that the ledger recorded")
-        fields = json.loads(data)
-        if fields["previous"] != previous:
+        receipts.append(_parse(migrate.receipt(json.loads(data)), folder))
+        if receipts[-1].previous != previous:
             raise disk.damaged(path, "it does not follow from the receipt before it")
-        fields["coverage"] = dict(zip(fields["samples"], fields["coverage"], strict=True))
-        fields["checkpoint"] = folder / fields["checkpoint"]
-        receipts.append(Receipt(**fields))
         previous = request.receipt_hash
     if receipts and manifest.erasing is not None:
         receipts[-1].note_unfinished_erasure()
     return receipts
+
+
+def _parse(stored: dict[str, Any], folder: Path) -> Receipt:
+    stored["coverage"] = dict(zip(stored["samples"], stored["coverage"], strict=True))
+    stored["checkpoint"] = folder / stored["checkpoint"]
+    stored["notices"] = list(map(Notice, stored["warning_codes"], stored["warnings"]))
+    for name, group in GROUPS.items():
+        stored[name] = group(**{each.name: stored[each.name] for each in fields(group)})
+    return Receipt(**{each.name: stored[each.name] for each in fields(Receipt)})

@@ -12,13 +12,13 @@ class ParameterGroup:
 
 @dataclass
 class OptimizerSettings:
-    kind: str  # module.Class
+    kind: str | None  # module.Class; None is whatever `configure_optimizers` makes
     groups: list[ParameterGroup]
 
 
 @dataclass
 class TrainingRun:
-    """docs/format.md describes each field. The defaults stand in for what older formats lack."""
+    """docs/format.md describes each field."""
 
     precision: str = "32-true"
     device: str = "cpu"
@@ -32,13 +32,12 @@ class TrainingRun:
     ids_from_batch: str | int | dict[str, bool] | None = None
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
     first_loss: float | None = None
-    # Since format 3.
     precision_plugin: str | None = None
     device_index: int | None = None
     processes: int | None = None
     ddp_options: dict[str, Any] = field(default_factory=dict)
     sync_batchnorm: bool = False
-    max_epochs: int | None = None
+    max_epochs: int = 1
     max_steps: int = -1
     estimated_steps: int = 0
     optimizers: list[OptimizerSettings] = field(default_factory=list)
@@ -57,14 +56,12 @@ class TrainingRun:
     seconds_per_step: float | None = None
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any], version: int) -> "TrainingRun":
-        run = cls(**{key: value for key, value in stored.items() if key != "moved"})  # format 2's, now unused
+    def from_stored(cls, stored: dict[str, Any]) -> "TrainingRun":
+        run = cls(**stored)
         run.optimizers = [
             OptimizerSettings(entry["kind"], [ParameterGroup(**group) for group in entry["groups"]])
-            for entry in stored.get("optimizers", ())
+            for entry in stored["optimizers"]
         ]
-        if version < 3 and run.first_loss is not None:  # it was kept as Lightning reports it: divided
-            run.first_loss *= run.accumulate_grad_batches
         return run
 
     def trained(self) -> set[str]:

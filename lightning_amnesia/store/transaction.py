@@ -39,7 +39,7 @@ class Transaction:
         self.altered = False  # since the head step, something that is not an optimiser changed the weights
         self.averaged = False  # since the head step, the weights were replaced by their moving average
         self.dropped: list[str] = []  # files to delete once a manifest without them is committed
-        self.seen: np.ndarray | None = None  # once it is needed: by sample number, whether the head has met it
+        self.seen: np.ndarray | None = None  # once it is needed: by sample number, whether the head has seen it
         self._batches: list[tuple[int, ...]] = []
         self._batch_samples: list[np.ndarray] = []
         self._settings: list[tuple[float, ...]] = []
@@ -139,8 +139,8 @@ class Transaction:
     def erase(self, serials: np.ndarray, strip: bool) -> None:
         """Enter what the commit erases, and take out of the index what could confirm a guess of it.
 
-        With `strip`, steps off the head's lineage keep only their samples and the places of their rows: a term can hold
-        a gradient's norm, and a rate a validation loss.
+        With `strip`, steps off the head's lineage keep only their samples and the places of their updates: a term can
+        hold a gradient's norm, and a rate a validation loss.
         """
         manifest, index = self.manifest, Index(self.folder, self.manifest)
         for number in index.updates(serials)["segment"].tolist():
@@ -171,8 +171,8 @@ class Transaction:
 
     def add_known_weights(self, weights_hash: str, progress: Progress, averaged: bool = False) -> None:
         manifest = self.manifest
-        where = manifest.head, len(manifest.requests), progress.logger_step
-        known = KnownWeights(weights_hash, *where, self.altered, averaged or self.averaged, *progress[1:])
+        where = manifest.head, len(manifest.requests)
+        known = KnownWeights(weights_hash, *where, *progress, self.altered, averaged or self.averaged)
         if known not in manifest.known_weights[-2:]:  # raw and averaged weights come in pairs
             manifest.known_weights.append(known)
 
@@ -198,13 +198,13 @@ class Transaction:
             manifest.rosters.append(File(path.name, *disk.write_file(path, parts), datasets))
         if not self._steps and not self._averaging and not self._batches:
             return
-        rows = []
+        updates = []
         for written in segments:
             layout = [[self.slot(optimizer, name), start, count] for optimizer, name, start, count in written.layout]
             if layout not in manifest.layouts:
                 manifest.layouts.append(layout)
             number = len(manifest.segments)
-            rows += [(serial, number, row, checksum) for row, (serial, checksum) in enumerate(written.rows)]
+            updates += [(serial, number, row, checksum) for row, (serial, checksum) in enumerate(written.rows)]
             place = manifest.layouts.index(layout)
             manifest.segments.append(
                 Segment(written.name, written.size, written.checksum, {}, place, written.header, len(written.rows))
@@ -212,7 +212,7 @@ class Transaction:
         tables = {
             "steps": np.array(self._steps, STEP),
             "samples": np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE),
-            "rows": np.array(sorted(rows), UPDATE),
+            "rows": np.array(sorted(updates), UPDATE),
             "terms": np.array([term[: len(TERM.descr)] for term in self._terms], TERM),
             "rates": np.array([term[len(TERM.descr) :] for term in self._terms], RATE),
             "scalings": np.array(self._scalings, SCALING),

@@ -3,14 +3,13 @@
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from lightning_amnesia.errors import StoreBusyError, StoreError
-from lightning_amnesia.store import disk, manifest
+from lightning_amnesia.store import disk, manifest, migrate
 from lightning_amnesia.store.blanking import Blanker
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import LOCK, NAME, OWN_FILE, Manifest
@@ -23,7 +22,7 @@ class StoreWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._counters: dict[int, str] = {}
-        self._encoded: dict[str, Any] = {}
+        self._encoded: manifest.Encoded = {}
         self._lock = FileLock(folder / LOCK, thread_local=False)
         try:
             with disk.writing(folder):
@@ -60,7 +59,7 @@ class StoreWriter:
         if not os.path.lexists(self.folder / NAME):
             return None
         current = manifest.load(self.folder)
-        self._refuse_an_uncounted_rollback(current)
+        self._refuse_if_outdated(current)
         self._erase_updates(current)
         self._sweep(current)
         if current.erasing is not None:
@@ -88,10 +87,9 @@ class StoreWriter:
         disk.write_file(path, [data])
         return path
 
-    def _refuse_an_uncounted_rollback(self, current: Manifest) -> None:
-        """Formats 1 and 2 count no commits. There, a receipt that the manifest lacks is from a request that failed
-        before its commit only if that request has erased nothing."""
-        if not current.commits and (self.folder / f"receipt-{len(current.requests) + 1:04d}.json").exists():
+    def _refuse_if_outdated(self, current: Manifest) -> None:
+        """A request that failed before its commit leaves a receipt too, but has erased nothing."""
+        if migrate.may_be_outdated(self.folder, current.commits, len(current.requests)):
             try:
                 DeltaStore(self.folder).verify()
             except StoreError as error:
@@ -118,7 +116,7 @@ class StoreWriter:
             Blanker(self.folder, current).finish()
 
     def _sweep(self, current: Manifest) -> None:
-        """Remove files that the manifest does not name: they may hold rows or old weights."""
+        """Remove files that the manifest does not name: they may hold updates or old weights."""
         named = {file.name for file in current.live_files()} | {request.receipt for request in current.requests}
         with disk.writing(self.folder):
             for name in os.listdir(self.folder):

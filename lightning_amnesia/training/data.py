@@ -1,9 +1,9 @@
 """Finding the data that a request trains and validates on."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning_utilities import is_overridden
 from torch.utils.data import Dataset
 
@@ -13,9 +13,10 @@ from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.training.job import Data
 
 
-def sample_ids(model: LightningModule, data: Any, ids: SampleIds, store: DeltaStore) -> SampleIds:
+def sample_ids(model: LightningModule, data: Data | None, ids: SampleIds, store: DeltaStore) -> SampleIds:
     """How to name today's samples: as the user says, or else as the training run did where that is safe."""
     recorded = store.manifest.training.ids_from_batch
     if ids.keyed:
@@ -27,15 +28,15 @@ def sample_ids(model: LightningModule, data: Any, ids: SampleIds, store: DeltaSt
             given = callback.ids.sample_ids if same_data else None
             return replace(ids, sample_ids=given, ids_from_batch=callback.ids.ids_from_batch)
     if isinstance(recorded, dict):
-        raise RequestError("Training read its ids with a function. Pass the same one as ids_from_batch=...")
+        raise RequestError("Training read its ids with a function. Pass the same one as `ids_from_batch`.")
     return replace(ids, ids_from_batch=recorded)
 
 
-def is_datamodule(data: Any) -> bool:
+def is_datamodule(data: object) -> TypeGuard[LightningDataModule]:
     return isinstance(data, tuple(space.LightningDataModule for space in NAMESPACES))
 
 
-def training_data(model: LightningModule, data: Any, ids: SampleIds) -> Any:
+def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> Data | None:
     """`data`, or else what the model's last Trainer was given. None if the module makes its own loader."""
     lightning = namespace_of(model)
     if isinstance(data, Dataset) and ids.ids_from_batch is None:  # with it, anything iterable can be recorded
@@ -49,13 +50,22 @@ def training_data(model: LightningModule, data: Any, ids: SampleIds) -> Any:
         data = trainers.given_training_data(trainer)
     if data is None and not is_overridden("train_dataloader", model, lightning.LightningModule):
         raise RequestError(
-            "This request needs the training data, and the model has none. Pass data=<the training DataLoader or "
-            "LightningDataModule>, or repair=0 to subtract recorded steps without a repair."
+            "This request needs the training data, and the model has none. Pass the training DataLoader or "
+            "LightningDataModule as `data`, or set `repair` to 0 to subtract recorded steps without a repair."
         )
     return None if isinstance(data, lightning.LightningModule) else data
 
 
-def validation_loaders(model: LightningModule) -> Any:
+def validation_loaders(model: LightningModule) -> Data | None:
     """Those that the model's last Trainer was given. A DataModule's and the module's own are found by Lightning."""
     trainer = trainers.attached_trainer(model)
-    return trainer and trainers.given_validation_loaders(trainer)
+    return trainers.given_validation_loaders(trainer) if trainer else None
+
+
+def is_set_up(model: LightningModule, data: Data | None) -> bool:
+    """Whether the training data is the DataModule of the model's last Trainer, and has no `teardown`."""
+    trainer = trainers.attached_trainer(model)
+    data = trainers.given_training_data(trainer) if trainer and data is None else data
+    if not trainer or not is_datamodule(data) or trainers.datamodule_of(trainer) is not data:
+        return False
+    return not is_overridden("teardown", data, namespace_of(model).LightningDataModule)

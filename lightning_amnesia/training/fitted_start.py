@@ -1,27 +1,25 @@
 """Noticing that the record began with weights that had been trained on this data, for a loss that we cannot read."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 
 from lightning_amnesia.internals.losses import FITTED
-from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.loss import keeping_tensors, probe_loss
 from lightning_amnesia.weights import borrowing, parameters_of
 
 
-def started_fitted(module: LightningModule, run: TrainingRun, batches: Callable[[], list[Any]]) -> bool | None:
+def started_fitted(fit: Fit) -> bool | None:
     """Compares the run's first loss with that of a blank model: one with zero matrices, with or without its biases."""
+    module, run = fit.module, fit.run
     if run.first_loss is None or run.first_loss < 0:
         return None
     names = run.trained()
     trained = {name: p for name, p in parameters_of(module).items() if name in names}
     losses = []
     try:
-        batch = batches()[0]
+        batch = fit.retained_batches(1)[0]
         for fewest in (2, 0):
             zeros = {name: torch.zeros(()).expand(p.shape) for name, p in trained.items() if p.ndim >= fewest}
             with borrowing(module, zeros), keeping_tensors(module, run):

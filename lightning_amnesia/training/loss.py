@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,33 +11,12 @@ from torch import Tensor
 
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.frameworks import isolate_rng
-from lightning_amnesia.internals.patch import MethodPatch
+from lightning_amnesia.internals.request_fit import without_steps
 from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, plain_name
 from lightning_amnesia.internals.trainers import takes_batch_idx
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.optimizers import hold_still
 from lightning_amnesia.weights import parameters_of
-
-
-@contextmanager
-def without_steps(module: LightningModule, backward: Callable[..., None], step: Callable[..., None]) -> Iterator[None]:
-    """Under manual optimisation, `backward(loss)` and `step(number, closure)` stand in for the real ones."""
-
-    def stepping(number: int, _: Any, closure: Any = None, **__: Any) -> None:
-        step(number, closure)
-
-    with ExitStack() as stack:
-        if not module.automatic_optimization:
-            stack.enter_context(
-                MethodPatch(module, "manual_backward", lambda _, *args, **kwargs: backward(*args, **kwargs))
-            )
-            wrapped: Any = module.optimizers()
-            for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
-                for owner in (optimizer, optimizer.optimizer):
-                    stack.enter_context(MethodPatch(owner, "step", partial(stepping, number)))
-            for patch in hold_still(module.trainer.lr_scheduler_configs):
-                stack.enter_context(patch)
-        yield
 
 
 @contextmanager
@@ -80,9 +58,9 @@ def without_trace(module: LightningModule, run: TrainingRun) -> Iterator[None]:
         yield
 
 
-def training_loss(module: LightningModule, batch: Any, gradients: bool = True) -> Tensor | None:
+def training_loss(module: LightningModule, batch: Batch, gradients: bool = True) -> Tensor | None:
     """Without `gradients`, a manually optimised module takes no step, and its loss is all that it would descend."""
-    step: Any = module.training_step
+    step: Callable[..., Any] = module.training_step
     manual: list[Tensor] = []
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())  # even so: some losses hold a gradient, as a penalty
@@ -99,7 +77,7 @@ def training_loss(module: LightningModule, batch: Any, gradients: bool = True) -
     return output.get("loss") if isinstance(output, Mapping) else output
 
 
-def probe_loss(module: LightningModule, batch: Any) -> float:
+def probe_loss(module: LightningModule, batch: Batch) -> float:
     """A batch's loss, or NaN. Only the module's tensors may change."""
     with isolate_rng(), keeping_attributes(module), muted(module):
         loss = training_loss(module, copy.deepcopy(batch), gradients=False)

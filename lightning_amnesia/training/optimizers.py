@@ -1,6 +1,6 @@
 """Giving a request the optimisers that the run ended with, whatever `configure_optimizers` makes today."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,19 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import namespace_of
-from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.tensors import report_rates
+from lightning_amnesia.internals.tensors import plain_name, report_rates
 from lightning_amnesia.recording.description import kind_of
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 from lightning_amnesia.weights import parameters_of
 
 _TORCH = "torch.optim."
+
+
+def set_modes(model: LightningModule, run: TrainingRun) -> None:
+    """Lightning leaves modes as it finds them, so put each submodule in the one that it was trained in."""
+    evaluated = set(run.eval_mode)
+    for name, module in model.named_modules():
+        module.training = plain_name(name) not in evaluated
 
 
 def freeze_untrained(module: LightningModule, run: TrainingRun) -> None:
@@ -37,11 +43,6 @@ def unfreeze_trained(module: LightningModule, run: TrainingRun) -> None:
 
 def from_the_record(module: LightningModule, run: TrainingRun) -> list[Optimizer]:
     """For a module without `configure_optimizers`, as LightningCLI allows."""
-    if not run.optimizers:
-        raise RequestError(
-            f"{type(module).__name__} has no configure_optimizers, and this store does not say what the run used. "
-            "Give the module the method, or pass the run's config to the command."
-        )
     parameters = parameters_of(module)
     return [
         _matched(None, settings, run.rates.get(str(n), {}), parameters) for n, settings in enumerate(run.optimizers)
@@ -53,10 +54,9 @@ def match_the_run(trainer: Trainer, run: TrainingRun) -> None:
     module, built = trainer.lightning_module, list(trainer.optimizers)
     parameters, trained = parameters_of(module), run.trained()
     unfreeze_trained(module, run)
-    recorded: list[OptimizerSettings | None] = [*run.optimizers] or [None] * len(built)
     matched = [
         _matched(built[number] if number < len(built) else None, settings, run.rates.get(str(number), {}), parameters)
-        for number, settings in enumerate(recorded)
+        for number, settings in enumerate(run.optimizers)
     ]
     held = {id(p) for optimizer in matched for group in optimizer.param_groups for p in group["params"]}
     for name, parameter in parameters.items():
@@ -74,15 +74,20 @@ def match_the_run(trainer: Trainer, run: TrainingRun) -> None:
 
 def _matched(
     built: Optimizer | None,
-    settings: OptimizerSettings | None,
+    settings: OptimizerSettings,
     rates: Mapping[str, float],
     parameters: Mapping[str, Tensor],
 ) -> Optimizer:
     names = {id(parameter): name for name, parameter in parameters.items()}
-    if settings is None:  # formats 1 and 2 only know which parameters it trained
-        assert built
+    if settings.kind is None:
+        if built is None:
+            raise RequestError(
+                "The module has no configure_optimizers, and this store does not say what the run used. Give the "
+                "module the method, or pass the run's config to the command."
+            )
         layout = [[names[id(p)] for p in group["params"] if id(p) in names] for group in built.param_groups]
-        settings = OptimizerSettings(kind_of(built), [ParameterGroup(members, {}) for members in layout])
+        own_settings = OptimizerSettings(kind_of(built), [ParameterGroup(members, {}) for members in layout])
+        return _matched(built, own_settings, rates, parameters)
     from_torch = settings.kind.startswith(_TORCH)
     class_name = settings.kind.rpartition(".")[2]  # a script's own classes change their module when it is imported
     if built and (type(built).__name__, kind_of(built).startswith(_TORCH)) != (class_name, from_torch):
@@ -122,20 +127,6 @@ def _matched(
         for group in groups:
             built.add_param_group(group)
     return built
-
-
-def hold_still(configs: Iterable[Any]) -> list[MethodPatch]:
-    """The schedulers can be read and stepped, and change nothing. Some would fail past their last step."""
-    patches = []
-    for config in configs:
-        config.strict = False
-        patches.append(MethodPatch(config.scheduler, "step", do_nothing))
-        patches.append(MethodPatch(config.scheduler, "state_dict", _without_patches))
-    return patches
-
-
-def _without_patches(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in state_dict().items() if key not in ("step", "state_dict")}
 
 
 class Rates:

@@ -1,63 +1,64 @@
-"""Training on from the given weights, in a way that looks to the module like the end of the recorded run."""
+"""Training on from the present weights, in a way that looks to the module like the end of the recorded run."""
 
+import copy
 import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
+from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.request_trainer import Timeline
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.requests.check import has_recovered, recovery_target
-from lightning_amnesia.requests.choices import optimizer_count, repair_steps
-from lightning_amnesia.requests.context import Context
-from lightning_amnesia.samples.source import Source
-from lightning_amnesia.store.format import REPAIR, TRAINING
-from lightning_amnesia.store.history import Index
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import optimizers
-from lightning_amnesia.training.hooks import Hooks, require_weights
-from lightning_amnesia.training.loop import RequestLoop
+from lightning_amnesia.training.cost import earlier_losses, has_recovered, repair_steps
+from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.hooks import Hooks
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.loss import training_loss, without_trace
 from lightning_amnesia.weights import parameters_of
 
 _STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
+_REPEATS_THE_END = Notice(
+    "not-carried-over", "The module fails past the run's last global_step, so the repair repeated the run's last steps."
+)
 
 
 def rate_factor(step: int, steps: int) -> float:
     return min(1.0, (step + 1) / min(defaults.SHORTEST_REPAIR / 3, 1 + steps / 4), (1 - step / steps) / defaults.DECAY)
 
 
-def timeline_at(context: Context, steps: int) -> Timeline:
-    """For a fit of this many steps from the request's weights."""
-    run, (_, first, epoch), last = context.run, context.progress, math.inf
-    each = optimizer_count(context.transaction.manifest)
-    counted = steps * each  # manual optimisation counts every optimiser's steps
-    if context.within_run:
+def timeline_at(job: Job, steps: int, ending_here: bool = False) -> Timeline:
+    """For a fit of this many steps that starts at the present weights' `global_step`, or else ends there."""
+    run, (_, first, epoch), last = job.run, job.changes.progress, math.inf
+    counted = steps * job.samples.optimizers  # manual optimisation counts every optimiser's steps
+    if ending_here:
         first, last = max(0, first - counted), first - 1
-    max_epochs = max(run.epochs, 1) if run.max_epochs is None else run.max_epochs
     return Timeline(
         epoch,
         first,
-        max_epochs if max_epochs < 0 else max(max_epochs, epoch + 1),
+        run.max_epochs if run.max_epochs < 0 else max(run.max_epochs, epoch + 1),
         run.max_steps if run.max_steps < 0 else max(run.max_steps, first + counted),
-        max(run.estimated_steps, (first + counted) // each, 1),
+        max(run.estimated_steps, (first + counted) // job.samples.optimizers, 1),
         last,
     )
 
 
-def repair_rates(context: Context) -> dict[str, dict[str, float]]:
+def repair_rates(job: Job) -> dict[str, dict[str, float]]:
     """By optimiser and parameter: the mean rate of the last part of training, or the peak if it has none there."""
-    manifest = context.transaction.manifest
-    training = context.plan.lineage[context.step_sizes["kind"] == TRAINING]
-    means = Index(context.transaction.folder, manifest).mean_rates(
-        training[int((1 - defaults.RATE_WINDOW) * len(training)) :]
-    )
-    rates = {number: dict(peaks) for number, peaks in context.run.rates.items()}
-    for (number, name), mean in zip(manifest.slots, means.tolist(), strict=True):
+    training = job.samples.training
+    means = job.index.mean_rates(training[int((1 - defaults.RATE_WINDOW) * len(training)) :])
+    rates = {number: dict(peaks) for number, peaks in job.run.rates.items()}
+    for (number, name), mean in zip(job.manifest.slots, means.tolist(), strict=True):
         if mean > 0 and name in rates.get(str(number), ()):
             rates[str(number)][name] = min(float(f"{mean:.9g}"), rates[str(number)][name])
     return rates
@@ -73,70 +74,100 @@ def reset_followers(module: nn.Module, run: TrainingRun) -> None:
                 parameters[name].copy_(parameters[leader])
 
 
-class Repair(Hooks):
-    """One long epoch under the last epoch's number, with fresh optimisers whose rates we set."""
+class Repair(Hooks[Any]):
+    """One long epoch under the last epoch's number, with fresh optimisers whose rates we set.
+
+    `share` is its length, as a share of the training steps; None is the default.
+    """
 
     kind = REPAIR
     title = "Repairing"
-    steps: int
+    steps: int  # grows by the extension, if that is needed
     may_extend = False  # whether it trains on if the validation loss has not recovered
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        fraction = context.request.repair
-        training = context.plan.training_steps / optimizer_count(context.transaction.manifest)
-        self.steps = repair_steps(training, fraction)
-        self._extension = int(defaults.EXTENSION * self.steps) if self.may_extend and fraction is None else 0
-        if self._extension and self.steps > defaults.SHORTEST_REPAIR:  # rounding must not pass the promised limit
-            self._extension = min(
-                self._extension, int((1 + defaults.EXTENSION) * defaults.REPAIR * training) - self.steps
-            )
+    def __init__(self, share: float | None = None) -> None:
+        self.share = share
 
-    def configure(self, trainer: RequestTrainer) -> None:
-        context, run = self.context, self.context.run
-        if context.within_run:
-            text = "The module failed past the run's last global_step, so the repair repeated the run's last steps."
-            self.notices.append(Notice("not-carried-over", text))
-        trainer.timeline = timeline_at(context, self.steps)
+    def configure(self, fit: Fit) -> None:
+        job, trainer = fit.job, fit.trainer
+        self.steps = self.planned = repair_steps(job.samples.training_steps, self.share)
+        self._extension = int(defaults.EXTENSION * self.steps) if self.may_extend and self.share is None else 0
+        if self._extension and self.steps > defaults.SHORTEST_REPAIR:  # rounding must not pass the promised limit
+            most = int((1 + defaults.EXTENSION) * defaults.REPAIR * job.samples.training_steps)
+            self._extension = max(0, min(self._extension, most - self.steps))
+        trainer.timeline = timeline_at(job, self.steps)
+        self._extended = timeline_at(job, self.steps + self._extension)
         trainers.keep_first_iterator(trainer)
-        if "limit_val_batches" not in context.request.trainer_kwargs:
-            validates = self.steps and (run.validated or not run.optimizers)  # older stores do not say
+        if "limit_val_batches" not in job.settings.trainer_kwargs:
+            validates = self.steps and job.run.validated
             trainer.limit_val_batches = max(2, self.steps // _STEPS_PER_VALIDATION_BATCH) if validates else 0
 
-    def before_optimizers(self, module: LightningModule) -> None:
-        optimizers.unfreeze_trained(module, self.context.run)
+    def before_optimizers(self, fit: Fit) -> None:
+        optimizers.unfreeze_trained(fit.module, fit.run)
 
-    def loaders(self, sources: list[Source], trainer: RequestTrainer) -> list[Any]:
+    def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         if not self.steps:
-            return [source.original for source in sources]
-        batches = (self.steps + self._extension) * trainer.accumulate_grad_batches
-        place = trainer.global_rank, trainer.world_size
-        return [source.loader(batches, *place, self.context.seed + number) for number, source in enumerate(sources)]
+            return [source.original for source in fit.sources]
+        batches = (self.steps + self._extension) * fit.trainer.accumulate_grad_batches
+        return [source.loader(batches, *fit.place, fit.job.seed + number) for number, source in enumerate(fit.sources)]
 
-    def on_start(self, loop: RequestLoop) -> None:
-        require_weights(loop.module, self.context.start.weights_hash)
-        loop.trainer.fit_loop.max_epochs = 1  # Lightning has copied the timeline's
-        optimizers.match_the_run(loop.trainer, self.context.run)
-        self.rates = optimizers.Rates(loop.trainer, repair_rates(self.context))
-        loop.patches += optimizers.hold_still(loop.trainer.lr_scheduler_configs)
+    def on_start(self, fit: Fit) -> None:
+        request_fit.set_epochs(fit.trainer, 1)  # Lightning has copied the timeline's
+        optimizers.match_the_run(fit.trainer, fit.run)
+        self._rates = optimizers.Rates(fit.trainer, repair_rates(fit.job))
+        fit.patches.enter_context(request_fit.holding_schedulers(fit.trainer.lr_scheduler_configs))
 
-    def snapshot_schedule(self, trainer: RequestTrainer) -> SnapshotSchedule:
+    def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
         return SnapshotSchedule(math.inf, math.inf, only=max(1, self.steps // 2))
 
-    def before_step(self, loop: RequestLoop, step: int) -> None:
-        cycle = (step, self.steps) if step < self.steps else (step - self.steps, self._extension)
-        self.rates.scale(rate_factor(*cycle))
-
-    def after_step(self, loop: RequestLoop) -> None:
-        if loop.steps != self.steps or self._extension <= 0:
+    def before_batch(self, fit: Fit, batch: Batch, batch_idx: int) -> None:
+        """A module may keep a table with an entry for each of the run's steps, which `global_step` must not pass."""
+        if fit.steps or not _overruns(fit, batch, self._extended, self.steps + self._extension):
             return
-        target = recovery_target(loop.validation_before, self.context.earlier)
-        if loop.validator is None or has_recovered(loop.validator.loss(), target):
-            loop.trainer.should_stop = True
+        timeline = timeline_at(fit.job, self.steps)
+        if _overruns(fit, batch, timeline, self.steps):
+            fit.trainer.timeline = self._extended = timeline_at(fit.job, self.steps, ending_here=True)
+            fit.job.changes.notices.append(_REPEATS_THE_END)
         else:
-            loop.extend(self._extension)
-            if not self.context.within_run:
-                loop.trainer.timeline = timeline_at(self.context, self.steps + self._extension)
+            last = timeline.first_step + self.steps * fit.job.samples.optimizers - 1
+            self._extended = replace(timeline, last_step=last)
 
-    def on_end(self, loop: RequestLoop) -> None:
-        reset_followers(loop.module, self.context.run)
+    def before_step(self, fit: Fit, step: int) -> None:
+        cycle = (step, self.planned) if step < self.planned else (step - self.planned, self._extension)
+        self._rates.scale(rate_factor(*cycle))
+
+    def after_step(self, fit: Fit) -> None:
+        if fit.steps != self.planned or not self._extension:
+            return
+        if fit.validator is None or has_recovered(fit.validator.loss(), _recovery_target(fit.job)):
+            fit.trainer.should_stop = True
+        else:
+            self.steps += self._extension
+            fit.trainer.timeline = self._extended
+
+    def on_end(self, fit: Fit) -> Any:
+        reset_followers(fit.module, fit.run)
+
+
+def _recovery_target(job: Job) -> float:
+    """No more than the loss when the model was last trained, so that small losses cannot add up over many requests."""
+    before = job.changes.validation["before"]
+    return min([before, *list(earlier_losses(before, job.earlier))[-1:]])
+
+
+def _overruns(fit: Fit, batch: Batch, timeline: Timeline, steps: int) -> bool:
+    """Whether the module's hooks of one batch raise an IndexError at the last of these steps. They leave no trace."""
+    trainer, module, present = fit.trainer, fit.module, fit.trainer.timeline
+    trainer.timeline = replace(timeline, first_step=timeline.first_step + steps * fit.job.samples.optimizers - 1)
+    batch, optimizer, overruns = copy.deepcopy(batch), trainer.optimizers[0], False
+    with isolate_rng(), without_trace(module, fit.run), suppress(Exception):  # any other will show in the fit itself
+        try:
+            module.on_train_batch_start(batch, 0)
+            loss = training_loss(module, batch, gradients=False)
+            module.on_before_zero_grad(optimizer)
+            module.on_before_optimizer_step(optimizer)
+            module.on_train_batch_end({"loss": None if loss is None else loss.detach()}, batch, 0)
+        except IndexError:
+            overruns = True
+    trainer.timeline = present
+    return any(fit.ranks.gather(overruns))

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from lightning_amnesia.internals.frameworks import namespace_of
@@ -37,12 +38,12 @@ class _OfflineLogger(DummyLogger):
     experiment = _Experiment()  # type: ignore[assignment]
     log_dir = save_dir = root_dir = property(lambda self: self.folder)  # type: ignore[assignment]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> _Experiment:
         return getattr(self.experiment, name)
 
 
-def logger_stand_ins(model: LightningModule, run: TrainingRun, scratch: str) -> list[Any]:
-    """One for each of the run's loggers, and at least one: older stores do not say whether it had any."""
+def logger_stand_ins(model: LightningModule, run: TrainingRun, scratch: str) -> list[Logger]:
+    """One for each of the run's loggers, and at least one: callbacks such as LearningRateMonitor need it."""
     made = []
     for number, kind in enumerate(run.loggers or [""]):
         folder = os.path.join(scratch, f"logger-{number}")
@@ -52,7 +53,7 @@ def logger_stand_ins(model: LightningModule, run: TrainingRun, scratch: str) -> 
     return made
 
 
-def checkpoint_stand_in(model: LightningModule, run: TrainingRun, scratch: str) -> list[Any]:
+def checkpoint_stand_in(model: LightningModule, run: TrainingRun, scratch: str) -> list[Callback]:
     """A ModelCheckpoint that has the run's best score and saves nothing, if the run had one."""
     if run.checkpointing is None:
         return []

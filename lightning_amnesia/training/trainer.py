@@ -2,24 +2,25 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.internals.request_fit import spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
 from lightning_amnesia.internals.tensors import all_ranks_arrive
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.description import describe_setup
 from lightning_amnesia.recording.ranks import in_process_group
-from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.job import Settings
 from lightning_amnesia.training.stand_ins import checkpoint_stand_in, logger_stand_ins
 
 _INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
@@ -46,17 +47,20 @@ _DESCRIPTIONS = {
 }
 
 
-def usable_callbacks(callbacks: Any, from_scratch: bool) -> list[Any]:
+def usable_callbacks(callbacks: Sequence[Callback] | Callback | None, from_scratch: bool) -> list[Callback]:
     left_out = _NEVER if from_scratch else _NEVER + _ONLY_FROM_SCRATCH
     return [callback for callback in _as_list(callbacks) if not isinstance(callback, left_out)]
 
 
-def make_trainer(request: Request, run: TrainingRun, from_scratch: bool, scratch: str) -> RequestTrainer:
+def make_trainer(
+    model: LightningModule, given: dict[str, Any], run: TrainingRun, from_scratch: bool, scratch: str
+) -> RequestTrainer:
     """It has no data and none of our callbacks yet. It is made early, as it says which rank this process is."""
-    model, given = request.model, request.trainer_kwargs
     lightning = namespace_of(model)
     if not isinstance(model, lightning.LightningModule):
-        raise RequestError(f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or repair=0.")
+        raise RequestError(
+            f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or set `repair` to 0."
+        )
     options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
     if any(isinstance(plugin, lightning.plugins.Precision) for plugin in _as_list(given.get("plugins"))):
         del options["precision"]
@@ -68,7 +72,7 @@ def make_trainer(request: Request, run: TrainingRun, from_scratch: bool, scratch
         options = {name: value for name, value in options.items() if name not in _LENGTHS} | {"max_epochs": 1}
     saver = checkpoint_stand_in(model, run, scratch)
     options |= {
-        "callbacks": usable_callbacks(options.get("callbacks"), from_scratch) + saver,
+        "callbacks": usable_callbacks(given.get("callbacks"), from_scratch) + saver,
         "logger": given["logger"] if given.get("logger") else logger_stand_ins(model, run, scratch),
         "enable_checkpointing": bool(saver),
         "enable_model_summary": False,
@@ -119,12 +123,8 @@ def differences(trainer: RequestTrainer, run: TrainingRun) -> Iterator[Notice]:
     ]
     if found:
         yield Notice(
-            "not-carried-over", f"These did not carry over from training: {'; '.join(found)}. See trainer_kwargs."
+            "not-carried-over", f"These did not carry over from training: {'; '.join(found)}. See `trainer_kwargs`."
         )
-
-
-def spawns(trainer: RequestTrainer) -> bool:
-    return "MultiProcessing" in type(trainer.strategy.launcher).__name__
 
 
 def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) -> bool:
@@ -141,19 +141,21 @@ def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) ->
     return together
 
 
-def loggers_for(request: Request, trainer: RequestTrainer | None, run: TrainingRun) -> list[Logger]:
+def loggers_for(
+    model: LightningModule, settings: Settings, trainer: RequestTrainer | None, run: TrainingRun
+) -> list[Logger]:
     """Where the request's curves go: where the user says, or else where the training run's went."""
-    given, metrics = request.trainer_kwargs, request.metrics
+    given, metrics = settings.trainer_kwargs, settings.metrics
     if "logger" in given:
         chosen = _as_list(given["logger"])
         return list(trainer.loggers) if trainer and chosen else [logger for logger in chosen if logger is not True]
     if metrics is None or metrics.loggers:
         return metrics.loggers if metrics else []
     if run.tensorboard and os.path.isdir(run.tensorboard):
-        board = namespace_of(request.model).loggers.TensorBoardLogger
+        board = namespace_of(model).loggers.TensorBoardLogger
         return [board(run.tensorboard, name="", version="", default_hp_metric=False)]
     return []
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value] if value else []

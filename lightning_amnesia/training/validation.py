@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng, namespace_of
-from lightning_amnesia.internals.patch import MethodPatch
-from lightning_amnesia.internals.tensors import copy_tensors
+from lightning_amnesia.internals.request_fit import capturing_logs
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.requests.context import Context
+from lightning_amnesia.samples.batches import Batch, copy_tensors
 from lightning_amnesia.training.data import is_datamodule
+from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loss import training_loss, without_trace
 
 _MOST_BATCHES = 100  # enough for a mean, and a bound on the cost of a large or endless validation set
@@ -30,8 +30,8 @@ _MOST_BATCHES = 100  # enough for a mean, and a bound on the cost of a large or 
 class Validator:
     """Every measurement is on the same batches, with the same random numbers."""
 
-    def __init__(self, trainer: Trainer, context: Context, loader: Iterable[Any], ranks: Ranks) -> None:
-        self.trainer, self.context, self.loader, self.ranks = trainer, context, loader, ranks
+    def __init__(self, trainer: Trainer, job: Job, loader: Iterable[Batch], ranks: Ranks) -> None:
+        self.trainer, self.job, self.loader, self.ranks = trainer, job, loader, ranks
         self._step = self._validation_loss
 
     def loss(self, batches: int = _MOST_BATCHES) -> float:
@@ -40,7 +40,7 @@ class Validator:
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(0, self.loader))
             stack.enter_context(evaluating(trainer.lightning_module))
-            stack.enter_context(without_trace(trainer.lightning_module, self.context.run))
+            stack.enter_context(without_trace(trainer.lightning_module, self.job.run))
             stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
             trainer.validating = True  # DataModules read it to decide whether to augment
             for batch in islice((batch for batch in self.loader if batch is not None), batches):
@@ -60,23 +60,16 @@ class Validator:
         if not math.isfinite(self.loss(1)):
             raise ValueError("it gave no batch, or no step gave a finite loss")
 
-    def _training_loss(self, batch: Any) -> Tensor | None:
+    def _training_loss(self, batch: Batch) -> Tensor | None:
         return training_loss(self.trainer.lightning_module, batch, gradients=False)
 
-    def _validation_loss(self, batch: Any) -> Tensor | None:
-        module, logged = self.trainer.lightning_module, dict[str, Any]()
-
-        def log(_: Any, name: str, value: Any, *__: Any, **___: Any) -> None:
-            logged[name] = value
-
-        def log_dict(_: Any, dictionary: Mapping[str, Any], *__: Any, **___: Any) -> None:
-            logged.update(dictionary)
-
+    def _validation_loss(self, batch: Batch) -> Tensor | None:
+        module = self.trainer.lightning_module
         if not is_overridden("validation_step", module, namespace_of(module).LightningModule):
             return None
         indices = [0] * min(2, len(signature(module.validation_step).parameters) - 1)  # the batch's and the loader's
         precision = self.trainer.precision_plugin.val_step_context()
-        with MethodPatch(module, "log", log), MethodPatch(module, "log_dict", log_dict), torch.no_grad(), precision:
+        with capturing_logs(module) as logged, torch.no_grad(), precision:
             output = module.validation_step(batch, *indices)
         found = logged | (dict(output) if isinstance(output, Mapping) else {})
         losses = [name for name, value in found.items() if "loss" in str(name).lower() and _is_number(value)]
@@ -84,18 +77,18 @@ class Validator:
         return torch.as_tensor(found[min(losses, key=len)]) if losses else None
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
-def _size_of(batch: Any) -> int:
+def _size_of(batch: Batch) -> int:
     try:
         return extract_batch_size(batch)
     except Exception:  # Lightning cannot see into this batch
         return 1
 
 
-def check_validation(validation: Any) -> None:
+def check_validation(validation: object) -> None:
     if isinstance(validation, Iterator):
         raise RequestError("`validation` can be read only once. Pass a DataLoader or a list of batches.")
     batches = isinstance(validation, Iterable) and not isinstance(validation, (Tensor, str, bytes))
@@ -106,34 +99,36 @@ def check_validation(validation: Any) -> None:
         )
 
 
-def open_validator(trainer: Trainer, context: Context, ranks: Ranks) -> Validator | None:
+def open_validator(trainer: Trainer, job: Job, ranks: Ranks) -> Validator | None:
     """On the request's validation data, or else the DataModule's, the module's or the last Trainer's."""
-    request = context.request
+    settings = job.settings
     try:
-        owners = trainers.datamodule_of(trainer), request.data
+        owners = trainers.datamodule_of(trainer), settings.data
         loader = first_loader(
-            validation_data(request.validation, owners, context.last_validation, trainer.lightning_module)
+            validation_data(settings.validation, owners, job.last_validation, trainer.lightning_module)
         )
         if loader is not None:
-            validator = Validator(trainer, context, loader, ranks)
+            validator = Validator(trainer, job, loader, ranks)
             validator.choose_step()
             return validator
         cause = "there is none"
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        if request.validation is not None:
+        if settings.validation is not None:
             raise RequestError(
                 f"Cannot measure a loss on `validation` ({cause}). Pass batches that validation_step or "
                 "training_step takes."
             ) from error
-    if request.tolerance is not None:
+    if settings.tolerance is not None:
         raise RequestError(
-            f"tolerance= needs a loss on validation data ({cause}). Pass validation=<a DataLoader of unseen samples>."
+            f"`tolerance` needs a loss on validation data ({cause}). Pass a loader of unseen samples as `validation`."
         )
     return None
 
 
-def validation_data(given: Any, owners: Iterable[Any], last: Any, module: LightningModule) -> Any:
+def validation_data(
+    given: Data | None, owners: Iterable[object], last: Data | None, module: LightningModule
+) -> Data | None:
     """`given`, or else that of a DataModule among `owners`, the `last` Trainer's, or the module's own."""
     if given is not None and not is_datamodule(given):
         return given
@@ -149,7 +144,7 @@ def validation_data(given: Any, owners: Iterable[Any], last: Any, module: Lightn
     return module.val_dataloader() if is_overridden("val_dataloader", module, lightning.LightningModule) else None
 
 
-def first_loader(found: Any) -> Any:
+def first_loader(found: Any) -> Iterable[Batch] | None:
     parts = getattr(found, "flattened", None) or (list(found.values()) if isinstance(found, dict) else found)
     if isinstance(parts, (list, tuple)) and all(isinstance(part, DataLoader) for part in parts):
         return parts[0] if parts else None

@@ -8,7 +8,7 @@ import torch
 
 from lightning_amnesia import AmnesiacCallback, Unlearner
 from tests.kit import QUIET, Net, exact, loader
-from tests.unlearning.weekly import rewind, rows, train_weekly
+from tests.requests.weekly import rewind, rows, train_weekly
 
 
 class Sharded(Net):

@@ -142,7 +142,7 @@ from itertools import count
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_amnesia import Unlearner
 from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.requests import checkpoint, transaction
+from lightning_amnesia.requests import checkpoint, serve
 from tests.kit import Net, exact, fit, loader
 
 class Killing:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia import defaults
-from lightning_amnesia.training.loop import RequestLoop
+from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.loss import fitting_batch_norm, keeping_tensors, probe_loss
 from lightning_amnesia.weights import load_tensors, parameters_of
 
@@ -20,19 +20,19 @@ _BATCHES = 8  # for each loss; the same ones every time, so that their noise can
 class PullProbe:
     """Measures the model at points on the line from its weights, at depth 0, to the anchor, at depth 1."""
 
-    def __init__(self, loop: RequestLoop, anchor: Mapping[str, Tensor]) -> None:
-        self.loop, self.anchor, self.context = loop, anchor, loop.context
-        self._batches = loop.retained_batches(_BATCHES)
+    def __init__(self, fit: Fit, anchor: Mapping[str, Tensor]) -> None:
+        self.fit, self.anchor = fit, anchor
+        self._batches = fit.retained_batches(_BATCHES)
 
     @contextmanager
     def _at(self, depth: float) -> Iterator[None]:
-        module, original = self.loop.module, self.context.original
+        module, original = self.fit.module, self.fit.original
         parameters = parameters_of(module)
         try:
             with torch.no_grad():
                 for name, anchor in self.anchor.items():
                     parameters[name].copy_(original[name].float().lerp(anchor.view(original[name].shape), depth))
-            with keeping_tensors(module, self.context.run):
+            with keeping_tensors(module, self.fit.run):
                 yield
         finally:
             load_tensors(module, {name: original[name] for name in self.anchor})
@@ -40,23 +40,23 @@ class PullProbe:
     def training_loss(self, depth: float) -> float:
         """On retained samples, in training mode, as the repair's own losses are. NaN if the module gives none."""
         with self._at(depth):
-            losses = [probe_loss(self.loop.module, batch) for batch in self._batches]
-        found = [loss for part in self.loop.ranks.gather(losses) for loss in part if not math.isnan(loss)]
+            losses = [probe_loss(self.fit.module, batch) for batch in self._batches]
+        found = [loss for part in self.fit.ranks.gather(losses) for loss in part if not math.isnan(loss)]
         return statistics.fmean(found) if found else math.nan
 
     def _validation_loss(self, depth: float) -> float:
-        module, run = self.loop.module, self.context.run
-        assert self.loop.validator
+        module, run = self.fit.module, self.fit.run
+        assert self.fit.validator
         with self._at(depth):
             with fitting_batch_norm(module, run) as needed:  # other weights need other statistics
                 if needed:
                     probe_loss(module, self._batches[0])
-            return self.loop.validator.loss(_BATCHES)
+            return self.fit.validator.loss(_BATCHES)
 
     def choose(self) -> tuple[float, str]:
         """The deepest pull that the model can afford, and the reason."""
         step = defaults.DEEPEST_PULL / _DEPTHS
-        if self.loop.validator is None:
+        if self.fit.validator is None:
             return step, "without validation data, the pull is the shallowest"
         now = self._validation_loss(0)
         allowed = now + defaults.PULL_COST * abs(now)

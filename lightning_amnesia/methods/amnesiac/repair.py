@@ -2,23 +2,22 @@
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.methods.amnesiac.old_models import source_for
-from lightning_amnesia.methods.amnesiac.own_rows import OwnRows, find_own_rows, not_reset, tables_of
+from lightning_amnesia.methods.amnesiac.plan import SubtractionDetails, SubtractionPlan
 from lightning_amnesia.methods.amnesiac.pull import PullProbe
-from lightning_amnesia.methods.amnesiac.sources import StoredUpdates
-from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
-from lightning_amnesia.requests.context import Context, Outcome
-from lightning_amnesia.training.fit import fit, validating
-from lightning_amnesia.training.loop import RequestLoop
+from lightning_amnesia.methods.base import Result
+from lightning_amnesia.methods.session import Session
+from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.repair import Repair, reset_followers
+from lightning_amnesia.training.updates.own_rows import OwnRows, find_own_rows, not_reset, tables_of
+from lightning_amnesia.training.updates.removal import Removal, rebuilt_anchor, take_updates
+from lightning_amnesia.weights import parameters_of
 
 _SCALINGS = 16  # entries that a pull leaves in the index for each parameter, at most
 _NO_REPAIR = Notice(
@@ -33,18 +32,32 @@ _NO_ANCHOR = Notice(
 )
 
 
-def subtract(context: Context, trainer: RequestTrainer | None) -> Outcome:
-    model = context.request.model
-    if trainer:
-        return fit(trainer, model, SubtractingRepair(context))
-    subtraction = Subtraction(context, model, StoredUpdates(context), OwnRows())
-    tables = tables_of(model, context)
-    notices = [_NO_REPAIR, *[not_reset(tables, "finding them takes the data and a repair.")] * bool(tables)]
-    details = {"strength": subtraction.strength, "strength_reason": subtraction.reason}
-    with validating(context) as figures:
-        subtraction.all_at_once()
-        reset_followers(model, context.run)
-    return Outcome(context.transaction, context.progress, 0, notices, details | {"validation": figures or None})
+def subtract_without_data(plan: SubtractionPlan, session: Session, strength: float | None) -> Result:
+    removal, notices = Removal.at(strength, plan.plain_diffs), [_NO_REPAIR]
+    _subtract(session.model, session.stored_updates(removal))
+    reset_followers(session.model, session.run)
+    if not plan.papers_formula and (tables := tables_of(session.model, session.run)):
+        notices.append(not_reset(tables, "finding them takes the data and a repair."))
+    details = SubtractionDetails(plan.subtracted, plan.batch_mates, removal.strength, _reason(plan, strength), 0.0, 0)
+    return _result(plan, details, notices, [])
+
+
+@torch.no_grad()
+def _subtract(model: nn.Module, amounts: Mapping[str, Tensor]) -> None:
+    parameters = parameters_of(model)
+    for name, amount in amounts.items():
+        parameters[name].copy_(parameters[name].to(amount.device) - amount)
+
+
+def _reason(plan: SubtractionPlan, strength: float | None) -> str:
+    return "as asked" if strength else "the paper's formula" if plan.plain_diffs else "the default"
+
+
+def _result(
+    plan: SubtractionPlan, details: SubtractionDetails, notices: list[Notice], failures: list[Notice]
+) -> Result:
+    advice = [Notice("retrain-advised", plan.too_large)] if plan.too_large and not plan.failures else []
+    return Result(details, [*plan.notices, *advice, *notices], [*plan.failures, *failures])
 
 
 class SubtractingRepair(Repair):
@@ -52,112 +65,109 @@ class SubtractingRepair(Repair):
 
     may_extend = True
 
-    def on_start(self, loop: RequestLoop) -> None:
-        super().on_start(loop)
-        context = self.context
-        own = find_own_rows(loop)
-        subtraction = self._subtraction = Subtraction(context, loop.module, source_for(loop), own, loop.ranks.rank)
-        self.notices += subtraction.notices
-        self._turns = max(1, round(defaults.SPREAD * self.steps))
+    def __init__(self, plan: SubtractionPlan, share: float | None, strength: float | None, fade: float | None) -> None:
+        super().__init__(share)
+        self.plan, self.fade, self.removal = plan, fade, Removal.at(strength, plan.plain_diffs)
+        self._chooses_pull = fade is None and strength is None and not plan.papers_formula
+        self._reasons, self._notices = [_reason(plan, strength)], list[Notice]()
         self._subtracted = 0  # turns
-        self._depth, self._limit, self._reasons = 0.0, math.inf, [subtraction.reason]
+        self._depth, self._limit = 0.0, math.inf  # of the pull, and of the loss
         self._owed: dict[str, Tensor] = {}  # what half precision has rounded away so far
-        if not self.steps:
-            subtraction.all_at_once()
-            self._subtracted = self._turns
-            self.notices.append(_NO_REPAIR)
 
-    def _begin(self, loop: RequestLoop) -> None:
+    def on_start(self, fit: Fit) -> None:
+        super().on_start(fit)
+        self.removal.own = OwnRows() if self.plan.papers_formula else find_own_rows(fit)
+        updates = take_updates(fit, self.removal, with_anchor=self.share != 0)
+        self._amounts, self._anchor, self._parameters = updates.amounts, updates.anchor, parameters_of(fit.module)
+        self._turns = max(1, round(defaults.SPREAD * self.planned))
+        if not self.planned:
+            _subtract(fit.module, self._amounts)
+            self._subtracted = self._turns
+            self._notices.append(_NO_REPAIR)
+
+    def _begin(self, fit: Fit) -> None:
         """At the first step, when the module's own start hooks have run."""
-        subtraction, request, manifest = self._subtraction, self.context.request, self.context.transaction.manifest
-        papers = (manifest.keep, manifest.attribution) == ("steps", "step")
-        choose = request.fade is None and request.strength is None and not papers
-        if (choose or request.fade) and not subtraction.anchor:
-            subtraction.rebuild_anchor()
-            self.notices += [] if subtraction.anchor else [_NO_ANCHOR]
-        if subtraction.anchor:
-            self._depth = request.fade or 0.0
-            probe = PullProbe(loop, subtraction.anchor) if choose or subtraction.auto_strength else None
-            if probe and choose:
+        parameters, cautious = self._parameters, self.removal.cautious
+        if (self._chooses_pull or self.fade) and not self._anchor:
+            self._anchor = rebuilt_anchor(fit, self.removal)
+            if not self._anchor:
+                self._notices.append(_NO_ANCHOR)
+        if self._anchor:
+            self._depth = self.fade or 0.0
+            probe = PullProbe(fit, self._anchor) if self._chooses_pull or cautious else None
+            if probe and self._chooses_pull:
                 self._depth, reason = probe.choose()
                 self._reasons.append(reason)
-            if probe and subtraction.auto_strength:
+            if probe and cautious:
                 first, anchors = probe.training_loss(self._depth), probe.training_loss(1)
                 self._limit = first + defaults.BRAKE * (anchors - first) if anchors > first else math.inf
-        parameters = subtraction.parameters
-        self._amounts = {
-            name: amount.float().to(parameters[name].device) for name, amount in subtraction.amounts.items()
-        }
-        pulled = subtraction.anchor if self._depth else {}
-        self._anchor = {
-            name: flat.view(parameters[name].shape).to(parameters[name].device) for name, flat in pulled.items()
-        }
-        subtraction.amounts, subtraction.anchor = {}, {}
-        subtraction.own.reset(parameters)
+        self._amounts = {name: amount.float().to(parameters[name].device) for name, amount in self._amounts.items()}
+        pulled = self._anchor.items() if self._depth else ()
+        self._anchor = {name: flat.view(parameters[name].shape).to(parameters[name].device) for name, flat in pulled}
+        self.removal.own.reset(parameters)
 
-    def before_step(self, loop: RequestLoop, step: int) -> None:
-        super().before_step(loop, step)
+    def before_step(self, fit: Fit, step: int) -> None:
+        super().before_step(fit, step)
         if not step:
-            self._begin(loop)
+            self._begin(fit)
         pulling = step < self._turns and bool(self._anchor)
-        # Our own strength leaves the second half of the repair to healing.
-        due = self._subtracted < self._turns and (step < self.steps / 2 or not step)
-        subtracting = due and not (self._limit < math.inf and loop.running_loss() > self._limit)
+        # The second half of the repair is left to healing.
+        due = self._subtracted < self._turns and (step < self.planned / 2 or not step)
+        subtracting = due and not (self._limit < math.inf and fit.running_loss() > self._limit)
         if pulling or subtracting:
-            self._take_a_turn(step, pulling, subtracting)
+            self._take_a_turn(fit, step, pulling, subtracting)
             self._subtracted += subtracting
-            reset_followers(loop.module, self.context.run)  # a teacher that knew the samples would teach them again
+            reset_followers(fit.module, fit.run)  # a teacher that knew the samples would teach them again
 
     @torch.no_grad()
-    def _take_a_turn(self, step: int, pulling: bool, subtracting: bool) -> None:
+    def _take_a_turn(self, fit: Fit, step: int, pulling: bool, subtracting: bool) -> None:
         each = (1 - self._depth) ** (1 / self._turns)
         kept = each ** min(step + 1, self._turns)  # so far: the pull has shrunk the samples' updates too
         for name in self._amounts.keys() | self._anchor.keys():
-            parameter = self._subtraction.parameters[name]
-            exact = parameter if parameter.element_size() >= 4 else parameter.float() + self._owed.get(name, 0)
+            parameter = self._parameters[name]
+            wide = parameter if parameter.element_size() >= 4 else parameter.float() + self._owed.get(name, 0)
             if pulling and name in self._anchor:
-                exact.lerp_(self._anchor[name].to(exact.dtype), 1 - each)
+                wide.lerp_(self._anchor[name].to(wide.dtype), 1 - each)
             if subtracting and name in self._amounts:
-                exact.sub_(self._amounts[name], alpha=(kept if name in self._anchor else 1) / self._turns)
-            if exact is not parameter:
-                self._owed[name] = exact.sub_(parameter.copy_(exact))
+                wide.sub_(self._amounts[name], alpha=(kept if name in self._anchor else 1) / self._turns)
+            if wide is not parameter:
+                self._owed[name] = wide.sub_(parameter.copy_(wide))
         every = math.ceil(self._turns / _SCALINGS)
         if pulling and step % every == 0:
-            self.context.transaction.add_scaling(dict.fromkeys(self._anchor, each ** min(every, self._turns - step)))
+            fit.note_scaling(dict.fromkeys(self._anchor, each ** min(every, self._turns - step)))
 
-    def on_end(self, loop: RequestLoop) -> None:
-        subtraction, done = self._subtraction, self._subtracted / self._turns
-        if loop.steps < self.steps / 2:
+    def on_end(self, fit: Fit) -> Result:
+        plan, removal, done, failures = self.plan, self.removal, self._subtracted / self._turns, []
+        if fit.steps < self.planned / 2:
             raise RequestError(
-                f"The repair stopped after {loop.steps} of {self.steps} steps, before all was subtracted. "
+                f"The repair stopped after {fit.steps} of {self.planned} steps, before all was subtracted. "
                 "Remove whatever ends it early."
             )
-        if subtraction.auto_strength:
-            self._refuse_a_wreck(loop)
-        subtraction.own.reset(subtraction.parameters)  # again, after the repair's weight decay
-        super().on_end(loop)
+        if removal.cautious:
+            self._refuse_a_wreck(fit)
+        removal.own.reset(self._parameters)  # again, after the repair's weight decay
+        super().on_end(fit)
         if done < 1:
             self._reasons[0] = "as much as the repair could keep up with"
         if done * (1 - self._depth) + self._depth < 1 / 2:
             text = (
                 f"The repair could keep up with only {done:.0%} of the subtraction, so much of the samples may remain. "
-                "Run an audit, and use method='retrain' if they are still remembered."
+                "Run an audit, and use the method 'retrain' if they are still remembered."
             )
-            self.notices.append(Notice("partly-subtracted", text))
-        found: dict[str, Any] = {"strength": subtraction.strength * done, "fade": round(self._depth, 2)}
-        self.details |= found | {"strength_reason": "; ".join(self._reasons), "reset_rows": len(subtraction.own)}
+            failures.append(Notice("partly-subtracted", text, loud=True))
+        chosen = removal.strength * done, "; ".join(self._reasons), round(self._depth, 2), len(removal.own)
+        return _result(plan, SubtractionDetails(plan.subtracted, plan.batch_mates, *chosen), self._notices, failures)
 
-    def _refuse_a_wreck(self, loop: RequestLoop) -> None:
+    def _refuse_a_wreck(self, fit: Fit) -> None:
         """A commit cannot be undone, so our own strength must not commit a model that is worse than an untrained one.
 
         One batch's loss is noisy, so every one of the last batches must be twice as bad.
         """
-        untrained = self.context.run.first_loss or 0
-        losses = [loss for part in loop.ranks.gather([float(loss) for loss in loop.losses]) for loss in part]
+        untrained = fit.run.first_loss or 0
+        losses = [loss for part in fit.ranks.gather([float(loss) for loss in fit.losses]) for loss in part]
         if untrained > 0 and losses and min(losses) > 2 * untrained:
             raise RequestError(
-                f"The repair ended at a training loss of {statistics.median(losses):.3g}, against "
-                f"{untrained:.3g} before "
-                "any training, so the request was undone. Pass a lower strength or a longer repair, or use "
-                "method='retrain'."
+                f"The repair ended at a training loss of {statistics.median(losses):.3g}, against {untrained:.3g} "
+                "before any training, so the request was undone. Pass a lower `strength` or a longer `repair`, or use "
+                "the method 'retrain'."
             )

@@ -1,0 +1,127 @@
+"""The patches and loop settings that turn a plain fit into a request's. Each patch ends with its context manager."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
+
+from lightning_amnesia.internals.patch import MethodPatch, do_nothing
+from lightning_amnesia.internals.trainers import training_source
+
+Patch = AbstractContextManager[None]
+T = TypeVar("T")
+
+
+def _then(change: Callable[[T], T], original: Callable[[], T]) -> T:
+    return change(original())
+
+
+def changing_loaders(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
+    """The fit trains on `change(loaders)`."""
+    return MethodPatch(training_source(trainer), "dataloader", partial(_then, change))
+
+
+def changing_own_callbacks(module: LightningModule, change: Callable[[Any], list[Callback]]) -> Patch:
+    return MethodPatch(module, "configure_callbacks", partial(_then, change))
+
+
+def changing_batches(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
+    """`training_step` gets `change(batch)`."""
+    return MethodPatch(trainer.strategy, "training_step", lambda step, batch, *args: step(change(batch), *args))
+
+
+def before_strategy_setup(trainer: Trainer, action: Callable[[], None]) -> Patch:
+    """That is after the module's `setup`, and before it is wrapped for DDP and asked for its optimisers."""
+
+    def setup(original: Callable[[Trainer], None], trainer: Trainer) -> None:
+        action()
+        original(trainer)
+
+    return MethodPatch(trainer.strategy, "setup", setup)
+
+
+def skipping_setup(datamodule: LightningDataModule) -> Patch:
+    return MethodPatch(datamodule, "setup", do_nothing)
+
+
+@contextmanager
+def making_optimizers(module: LightningModule, make: "partial[list[Optimizer]]") -> Iterator[None]:
+    """For a module without `configure_optimizers`. Lightning takes a partial for an overridden hook."""
+    vars(module)["configure_optimizers"] = make
+    try:
+        yield
+    finally:
+        del vars(module)["configure_optimizers"]
+
+
+@contextmanager
+def holding_schedulers(configs: Iterable[LRSchedulerConfig]) -> Iterator[None]:
+    """The schedulers can be read and stepped, and change nothing. Some would fail past their last step."""
+    with ExitStack() as stack:
+        for config in configs:
+            config.strict = False
+            stack.enter_context(MethodPatch(config.scheduler, "step", do_nothing))
+            stack.enter_context(MethodPatch(config.scheduler, "state_dict", _without_patches))
+        yield
+
+
+def _without_patches(state_dict: Callable[[], dict[str, object]]) -> dict[str, object]:
+    return {key: value for key, value in state_dict().items() if key not in ("step", "state_dict")}
+
+
+@contextmanager
+def without_steps(module: LightningModule, backward: Callable[..., None], step: Callable[..., None]) -> Iterator[None]:
+    """Under manual optimisation, `backward(loss)` and `step(number, closure)` stand in for the real ones."""
+
+    def stepping(number: int, _: object, closure: Callable[[], object] | None = None, **__: object) -> None:
+        step(number, closure)
+
+    with ExitStack() as stack:
+        if not module.automatic_optimization:
+            stack.enter_context(MethodPatch(module, "manual_backward", lambda _, *args, **kw: backward(*args, **kw)))
+            wrapped: Any = module.optimizers()
+            for number, optimizer in enumerate(wrapped if isinstance(wrapped, list) else [wrapped]):
+                for owner in (optimizer, optimizer.optimizer):
+                    stack.enter_context(MethodPatch(owner, "step", partial(stepping, number)))
+            stack.enter_context(holding_schedulers(module.trainer.lr_scheduler_configs))
+        yield
+
+
+@contextmanager
+def capturing_logs(module: LightningModule) -> Iterator[dict[str, object]]:
+    """What the module logs goes into this dict, and nowhere else."""
+    logged: dict[str, object] = {}
+
+    def log(_: object, name: str, value: object, *__: object, **___: object) -> None:
+        logged[name] = value
+
+    def log_dict(_: object, dictionary: Mapping[str, object], *__: object, **___: object) -> None:
+        logged.update(dictionary)
+
+    with MethodPatch(module, "log", log), MethodPatch(module, "log_dict", log_dict):
+        yield logged
+
+
+def set_epochs(trainer: Trainer, most: int, fewest: int | None = None) -> None:
+    """Of the loop itself, whatever a Timeline shows to the hooks."""
+    trainer.fit_loop.max_epochs = most
+    if fewest is not None:
+        trainer.fit_loop.min_epochs = fewest
+
+
+def set_max_steps(trainer: Trainer, steps: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps = steps
+
+
+def steps_taken(trainer: Trainer) -> int:
+    """By this Trainer, whatever a Timeline shows to the hooks."""
+    return trainer.fit_loop.epoch_loop.global_step
+
+
+def spawns(trainer: Trainer) -> bool:
+    """Whether it trains in new processes, to which its model and callbacks are pickled."""
+    return "MultiProcessing" in type(trainer.strategy.launcher).__name__

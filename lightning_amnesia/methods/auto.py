@@ -1,0 +1,46 @@
+"""The method "auto": which methods to try, and in which order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from lightning_amnesia.methods.amnesiac.method import Amnesiac
+from lightning_amnesia.methods.base import Method, MethodPlan
+from lightning_amnesia.methods.retrain import Retrain
+from lightning_amnesia.methods.rewind import Rewind
+from lightning_amnesia.store.footprint import Footprint
+from lightning_amnesia.store.reader import DeltaStore
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+_WORTH_IT = 2  # an exact result may cost this many times an approximate one
+
+
+def is_cheap(exact: MethodPlan, approximate: MethodPlan) -> bool:
+    return bool(approximate.obstacle) or exact.work <= _WORTH_IT * approximate.work
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Chooses among "amnesiac", "rewind" and "retrain", and hands each its own options."""
+
+    name: ClassVar[str] = "auto"
+    repair: float | None = None
+    strength: float | None = None
+    fade: float | None = None
+    model_factory: "Callable[[], LightningModule] | None" = None
+
+    def candidates(self, store: DeltaStore, samples: Footprint) -> list[Method]:
+        """If nothing can serve the samples, subtraction is left to say why."""
+        amnesiac, retrain = Amnesiac(self.repair, self.strength, self.fade), Retrain(self.model_factory)
+        exact: list[Method] = [] if Rewind().plan(store, samples).obstacle else [Rewind()]
+        if retrain.plan(store, samples).start:
+            exact.append(retrain)
+        if self.model_factory and store.manifest.training.fitted_start:  # only a new model escapes that
+            exact.reverse()
+        subtraction = amnesiac.plan(store, samples)
+        approximate: list[Method] = [] if subtraction.obstacle and exact else [amnesiac]
+        if exact and is_cheap(exact[0].plan(store, samples), subtraction):
+            return [exact[0], *approximate, *exact[1:]]
+        return [*approximate, *exact]

@@ -1,0 +1,25 @@
+"""Checking the options that several methods take."""
+
+import math
+from numbers import Real
+
+from lightning_amnesia.errors import RequestError
+
+_LONGEST_REPAIR = 10  # times the training
+
+
+def check_share(name: str, value: object, below: float = math.inf) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < below):
+        share = "a share" if math.isinf(below) else f"a share below {below}"
+        raise RequestError(f"`{name}` is {value!r}, which is not {share}. Pass a number such as 0.1, or leave it out.")
+
+
+def check_repair(repair: float | None, may_be_zero: bool = False) -> None:
+    check_share("repair", repair)
+    if repair == 0 and not may_be_zero:
+        raise RequestError("This method works by training, so a `repair` of 0 would do nothing. Leave it out.")
+    if repair is not None and repair > _LONGEST_REPAIR:
+        raise RequestError(
+            f"`repair` is {repair}, but it is a share of the training steps, not a count; 0.1 is a tenth. "
+            f"The limit is {_LONGEST_REPAIR}."
+        )

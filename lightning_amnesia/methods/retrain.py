@@ -1,0 +1,69 @@
+"""Training a new model without the samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.methods.base import Method, MethodPlan, Result
+from lightning_amnesia.methods.restore_points import doubts_about, missing_parameters, steered_by
+from lightning_amnesia.store.footprint import Footprint
+from lightning_amnesia.store.manifest import Effect, RestorePoint, ServedRequest
+from lightning_amnesia.store.reader import DeltaStore
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
+    from lightning_amnesia.methods.session import Session
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrainPlan(MethodPlan):
+    start: "RestorePoint | Callable[[], LightningModule] | None"  # None until a factory is given
+    stopped_early: bool
+
+
+@dataclass(frozen=True)
+class RetrainDetails:
+    skipped_samples: int
+
+
+@dataclass(frozen=True)
+class Retrain(Method[RetrainPlan]):
+    """Runs the recipe again from the start."""
+
+    name = "retrain"
+    description = "The model was trained again from the start, without the data"
+    effect = Effect.EXACT
+    from_scratch = True
+    model_factory: "Callable[[], LightningModule] | None" = None  # makes the untrained model; by default we restore it
+
+    def __post_init__(self) -> None:
+        if self.model_factory is not None and not callable(self.model_factory):
+            raise RequestError("`model_factory` must be a function that makes the untrained model.")
+
+    @property
+    def needs_weights(self) -> bool:
+        return self.model_factory is None
+
+    def adds_to(self, earlier: ServedRequest) -> bool:
+        """It may follow a rewind, which repeats choices that were made with the samples."""
+        return earlier.method != self.name
+
+    def plan(self, store: DeltaStore, samples: Footprint) -> RetrainPlan:
+        point = None if self.model_factory else samples.first_point
+        point = point if point and not missing_parameters(store, point) else None
+        return RetrainPlan(
+            steps=samples.training_steps,
+            doubts=doubts_about(store, point) if point else [],
+            start=self.model_factory or point,
+            stopped_early="EarlyStopping" in steered_by(store, samples.training),
+        )
+
+    def run(self, plan: RetrainPlan, session: "Session") -> Result:
+        if plan.start is None:
+            raise RequestError(
+                "This store has no restore point from before its first step, so the method 'retrain' needs "
+                "`model_factory` (--model): a function that makes the untrained model."
+            )
+        return Result(RetrainDetails(session.restart(plan.start, plan.stopped_early)))

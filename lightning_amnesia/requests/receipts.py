@@ -1,0 +1,103 @@
+"""Writing the receipt of a request that has run, and is not yet committed."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.methods.base import Method, Result
+from lightning_amnesia.requests import checks, ledger
+from lightning_amnesia.requests.entries import unlabelled_notices
+from lightning_amnesia.requests.plan import FITTED_START, self_update_notices
+from lightning_amnesia.requests.request import Request
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.manifest import Effect
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Subject
+from lightning_amnesia.text import now
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.version import __version__
+from lightning_amnesia.weights import parameters_of, weights_hash
+
+
+def make_receipt(
+    store: DeltaStore, request: Request, method: Method, job: Job, result: Result, discarded: set[str]
+) -> Receipt:
+    samples, changes, named, exact = job.samples, job.changes, request.subject, method.effect == Effect.EXACT
+    if exact and job.index.first_use(ledger.new_lineage(job), samples.numbers) is not None:
+        raise RequestError(f"The method {method.name!r} calls itself exact, but its weights have seen the samples.")
+    change = Change(
+        weights_before=job.start.weights_hash,
+        weights_after=weights_hash(parameters_of(request.model)),
+        total_steps=len(samples.lineage),
+        coverage=dict(zip(samples.ids, samples.coverage.shares.tolist(), strict=True)),
+        repair_steps=changes.steps,
+        validation=changes.validation or None,
+    )
+    erasure = _erasure(store, request, method.effect, job)
+    notices = [*changes.doubts, *result.notices, *changes.notices, *result.failures]
+    if not exact:
+        notices += [] if changes.validation else [checks.NOT_VALIDATED]
+        notices += self_update_notices(_self_updated(request.model, job))
+    if job.run.fitted_start:
+        notices.append(FITTED_START)
+    if left := len(np.setdiff1d(store.lineage, samples.lineage)):
+        text = f"These are not the newest weights: {left:,} later steps are not part of the result."
+        notices.append(Notice("older-weights", text))
+    notices += [*unlabelled_notices(store, named), *_moved_files(store, discarded, erasure)]
+    return Receipt(
+        time=now(),
+        method=method.name,
+        description=method.description,
+        version=__version__,
+        subject=Subject(samples.ids, samples.groups, named.absent_samples, named.absent_groups, named.note),
+        change=change,
+        erasure=erasure,
+        details=json.loads(json.dumps(asdict(result.details))) if result.details else {},  # as it will be read back
+        exact=exact and not changes.doubts and not job.run.fitted_start,
+        notices=list(dict.fromkeys(notices)),
+    )
+
+
+def _erasure(store: DeltaStore, request: Request, effect: Effect, job: Job) -> Erasure:
+    coverage, commit = job.samples.coverage, job.settings.commit
+    snapshots = store.manifest.snapshots
+    if commit:
+        snapshots = [] if effect == Effect.EXACT else job.manifest.snapshots  # after that, none has seen the samples
+    saved = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
+    there = [path for path in saved if "://" in path or os.path.exists(path)]
+    if request.loaded_from and request.loaded_from not in (*there, str(store.checkpoint)):
+        there.append(request.loaded_from)
+    return Erasure(
+        remaining_rows=len(np.setdiff1d(coverage.stored, ledger.erased_updates(store, job, effect) if commit else ())),
+        remaining_snapshots=[snapshot.name for snapshot in snapshots],
+        remaining_checkpoints=there,
+        missing_checkpoints=[path for path in saved if path not in there],
+    )
+
+
+def _moved_files(store: DeltaStore, discarded: set[str], erasure: Erasure) -> Iterator[Notice]:
+    live = (file.name for file in store.manifest.live_files() if file.name in discarded)
+    if gone := [name for name in live if not (store.path / name).exists()] + erasure.missing_checkpoints:
+        yield Notice(
+            "moved-files",
+            f"{listed(map(os.path.basename, gone), longest=None)} held the samples, and are no longer where they were "
+            "written. If they were moved and not deleted, delete them where they are now.",
+        )
+
+
+def _self_updated(model: nn.Module, job: Job) -> dict[str, str | None]:
+    """Those that recording noticed, and any that only this request shows to move without an optimiser."""
+    trained = {name for _, name in job.manifest.slots}
+    moved = [
+        name
+        for name, parameter in parameters_of(model).items()
+        if name not in trained and name in job.original
+        if not torch.equal(parameter.detach().to(job.original[name]), job.original[name])
+    ]
+    return dict.fromkeys(moved) | job.run.self_updated

@@ -1,0 +1,239 @@
+"""One request: lock the store, run the method, check, commit. If it fails before its commit, nothing has changed."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_amnesia.errors import DamagedStoreError, Notice, RequestError, StoreBusyError, StoreError
+from lightning_amnesia.internals.averaging import restart_averages
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.internals.trainers import attached_trainer
+from lightning_amnesia.methods.auto import Auto
+from lightning_amnesia.methods.base import Method, MethodPlan, Result
+from lightning_amnesia.methods.session import Session
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.requests import checks, ledger, repeats
+from lightning_amnesia.requests.checkpoint import checkpoint_of
+from lightning_amnesia.requests.plan import resolve
+from lightning_amnesia.requests.receipts import make_receipt
+from lightning_amnesia.requests.request import Request
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.footprint import Footprint, find_footprint
+from lightning_amnesia.store.manifest import Effect, KnownWeights, Manifest
+from lightning_amnesia.store.people import barred_samples
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.transaction import Progress, Transaction
+from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.training import data
+from lightning_amnesia.training.job import Changes, Job
+from lightning_amnesia.training.launch import validating
+from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
+from lightning_amnesia.training.updates.removal import scrub_old_models
+from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
+
+_READ_FIRST = ("index-", "roster-")  # the files that a plan is made from
+
+
+class _Declined(RequestError):
+    """`confirm` said no."""
+
+
+def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
+    """A method that refuses has changed nothing, so under "auto" the next one starts from the same weights."""
+    if not isinstance(method, Auto):
+        return _attempt(path, request, method, strict=False, notices=[])
+    store, subject, notices = DeltaStore(path), request.subject, list[Notice]()
+
+    def choose() -> list[Method]:
+        start = ledger.recognise(store, request.model)
+        return method.candidates(store, find_footprint(store, *resolve(store, subject.samples, subject.groups), start))
+
+    candidates = store.steadily(choose)
+    for candidate in candidates:
+        strict = candidate is not candidates[-1] and candidate.effect != Effect.EXACT
+        try:
+            return _attempt(path, request, candidate, strict, notices)
+        except RequestError as error:
+            if len(candidates) == 1 or isinstance(error, _Declined):
+                raise
+            notices.append(Notice("fell-back", f"The method {candidate.name!r} did not serve: {error}"))
+    raise RequestError("\n".join(["Nothing has changed.", *(notice.text for notice in notices)]))
+
+
+def _attempt(path: Path, request: Request, method: Method, strict: bool, notices: Sequence[Notice]) -> Receipt:
+    content, given = manifest.load(path), request.settings.trainer_kwargs
+    with ExitStack() as stack:
+        scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-", ignore_cleanup_errors=True))
+        trainer = writer = None
+        if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
+            trainer = make_trainer(request.model, given, content.training, method.from_scratch, scratch)
+        together = runs_on_every_rank(trainer, given)
+        first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
+        if request.settings.commit and first:
+            writer = stack.enter_context(closing(StoreWriter(path)))
+            writer.recover()
+        store = DeltaStore(path)
+        stack.enter_context(_unless_overtaken(store, writer))
+        return _Attempt(request, method, store, writer, trainer, together, scratch).serve(strict, notices)
+
+
+@contextmanager
+def _unless_overtaken(store: DeltaStore, writer: StoreWriter | None) -> Iterator[None]:
+    """A trial holds no lock, so a writer may erase what it is about to read."""
+    try:
+        yield
+    except DamagedStoreError as error:
+        if writer or (store.manifest.erasing is None and manifest.load(store.path).commits == store.manifest.commits):
+            raise
+        raise StoreBusyError(f"Another writer changed the store {store.path} during this trial. Try again.") from error
+
+
+@dataclass
+class _Attempt:
+    request: Request
+    method: Method
+    store: DeltaStore
+    writer: StoreWriter | None  # None for a trial, and on every rank but the first
+    trainer: RequestTrainer | None
+    together: bool  # every rank runs this
+    scratch: str
+
+    def serve(self, strict: bool, notices: Sequence[Notice]) -> Receipt:
+        """If `strict`, it refuses where it would warn that a check has failed."""
+        began, request, method, store = time.perf_counter(), self.request, self.method, self.store
+        model, files = request.model, store.manifest.live_files()
+        store.check_files(but={file.name for file in files if not file.name.startswith(_READ_FIRST)})
+        numbers, groups = resolve(store, request.subject.samples, request.subject.groups)
+        start = self._locate()
+        fresh = repeats.unserved(store, numbers, method, request)
+        if not len(fresh):
+            if not method.needs_weights:
+                ledger.recognise(store, model)
+            return repeats.repeat(store, self.writer, request.subject, numbers)
+        samples = find_footprint(store, fresh, groups, start)
+        plan = method.plan(store, samples)
+        if plan.obstacle:
+            raise RequestError(plan.obstacle)
+        discarded = ledger.discarded_files(store, samples, method)
+        store.check_files(but=discarded)
+        job, receipt = self._job(samples, start), None
+        try:
+            result, metrics = self._run(job, plan)
+            failures = list(result.failures)
+            if job.changes.validation:
+                failures += checks.failures(
+                    job.changes.validation, job.settings.tolerance, method.effect == Effect.EXACT
+                )
+            if strict and failures:
+                raise RequestError(failures[0].text)
+            receipt = make_receipt(store, request, method, job, replace(result, failures=failures), discarded)
+            receipt.notices += notices
+            receipt.change.metrics, receipt.change.seconds = metrics, round(time.perf_counter() - began, 3)
+            ranks = Ranks(self.together)
+            ranks.gather(None)  # nothing is erased while another rank may still be reading
+            receipt = ranks.from_first(partial(self._commit, job, receipt))
+        except BaseException:
+            if not (self.writer and receipt and ledger.is_committed(store.path, receipt)):
+                load_tensors(model, job.original)
+                if self.writer:
+                    with suppress(StoreError):  # what is left is unnamed, and the next writer removes it
+                        self.writer.recover()
+            raise
+        if last := attached_trainer(model):
+            restart_averages(last, model)
+        return receipt
+
+    def _locate(self) -> KnownWeights:
+        model, content = self.request.model, self.store.manifest
+        if self.method.effect != Effect.EXACT and not _is_finite(model):
+            raise RequestError(
+                "The model's weights are not finite: training diverged. Use a checkpoint from before that, or the "
+                "method 'retrain'."
+            )
+        if self.method.needs_weights:
+            return ledger.recognise(self.store, model)
+        step = content.known_weights[-1].logger_step if content.known_weights else 0
+        return KnownWeights(weights_hash(parameters_of(model)), content.head, len(content.requests), step, step, 0)
+
+    def _job(self, samples: Footprint, start: KnownWeights) -> Job:
+        store, registry, exact = self.store, self.store.registry, self.method.effect == Effect.EXACT
+        model, subject, settings = self.request.model, self.request.subject, self.request.settings
+        if self.trainer:
+            settings = replace(settings, ids=data.sample_ids(model, settings.data, settings.ids, store))
+        transaction = Transaction(store.path, manifest.load(store.path))
+        transaction.continue_from(start)
+        transaction.manifest.restore_points = list(samples.points)
+        # Exact methods use seed 0: a seed taken from the weights would depend on the samples.
+        own_seed = 0 if exact else int(start.weights_hash[:7], 16)
+        unvisited, known_safe = store.index.unvisited(registry.size), None
+        if samples.groups or subject.absent_groups or store.forgotten_groups:
+            known_safe = registry.groups.of_samples(registry.size) >= 0
+            known_safe[np.setdiff1d(np.arange(registry.size), unvisited, assume_unique=True)] = True
+        absent = [number for label in subject.absent_groups for number in registry.groups.get(label, ())]
+        absent += registry.numbers([key for key in subject.absent_samples if key in registry]).tolist()
+        return Job(
+            settings=settings,
+            samples=samples,
+            start=start,
+            original=_backup(model, store.manifest, everything=self.method.from_scratch),
+            excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),
+            untrained=unvisited if self.trainer and not exact else np.arange(0),
+            known_safe=known_safe,
+            seed=own_seed if self.request.seed is None else self.request.seed,
+            loggers=loggers_for(model, settings, self.trainer, store.manifest.training),
+            scratch=self.scratch,
+            earlier=store.receipts(),
+            last_validation=data.validation_loaders(model),
+            data_is_set_up=data.is_set_up(model, settings.data),
+            changes=Changes(transaction, Progress(start.logger_step, start.global_step, start.epoch)),
+        )
+
+    def _run(self, job: Job, plan: MethodPlan) -> tuple[Result, dict[str, dict[str, float]]]:
+        """The method, and all that any method needs after it. Also returns the user's metrics before and after."""
+        model, metrics, first = self.request.model, job.settings.metrics, job.start.logger_step
+        measured = {"before": metrics.log_to(job.loggers, model, first)} if metrics else {}
+        session = Session(model, job, self.trainer)
+        job.changes.doubts += plan.doubts
+        with isolate_rng(job.seed), nullcontext() if self.trainer else validating(job, model):
+            result = self.method.run(plan, session)
+            if not self.trainer:
+                scrub_old_models(job, model, None)
+            elif job.changes.validated != job.checksums(model):  # no fit has scrubbed for it, or seen its last change
+                session.repair(0)
+        if not _is_finite(model):
+            raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
+        job.changes.progress = job.changes.progress._replace(logger_step=first + max(job.changes.steps, 1))
+        if metrics:
+            measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step)
+        for logger in job.loggers:
+            logger.finalize("success")
+        return result, measured
+
+    def _commit(self, job: Job, receipt: Receipt) -> Receipt:
+        if self.request.confirm and not self.request.confirm(receipt):
+            raise _Declined("The request was not confirmed, so nothing changed.")
+        if self.writer:
+            checkpoint = checkpoint_of(job, self.request.model, self.trainer, receipt)
+            ledger.commit(self.writer, self.store, job, self.method.effect, checkpoint, receipt)
+        return receipt
+
+
+def _is_finite(model: nn.Module) -> bool:
+    return all(parameter.isfinite().all() for parameter in parameters_of(model).values())
+
+
+def _backup(model: nn.Module, content: Manifest, everything: bool) -> dict[str, Tensor]:
+    """Parameters that training left frozen are spared the copy."""
+    run = content.training
+    frozen = set() if everything else set(run.frozen) - {name for _, name in content.slots} - run.self_updated.keys()
+    tensors = ((name, t) for name, t in tensors_of(model).items() if name not in frozen or t.requires_grad)
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}

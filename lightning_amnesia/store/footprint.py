@@ -1,0 +1,70 @@
+"""Where some samples are in a store's history, worked out from the index alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lightning_amnesia.store.coverage import Coverage, find_coverage
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.history import lineage_of
+from lightning_amnesia.store.ids import Id
+from lightning_amnesia.store.manifest import KnownWeights, RestorePoint
+from lightning_amnesia.store.reader import DeltaStore
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The samples of a request, and the steps that led to the weights that it starts from."""
+
+    numbers: np.ndarray  # the store's own, sorted
+    ids: list[Id]
+    groups: list[Id]
+    lineage: np.ndarray  # the serials of those steps
+    steps: np.ndarray  # the index's entry for each of them
+    optimizers: int  # each one's step has a serial of its own
+    first_use: int | None  # the first of those serials that trained on a sample
+    points: list[RestorePoint]  # all that lead to the weights and never saw the samples, oldest first
+    coverage: Coverage
+    scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
+
+    @cached_property
+    def training(self) -> np.ndarray:
+        """The serials of `lineage` without those of repairs."""
+        return self.lineage[self.steps["kind"] == TRAINING]
+
+    @property
+    def training_steps(self) -> float:
+        """As a Trainer would count them with one optimiser."""
+        return len(self.training) / self.optimizers
+
+    @property
+    def first_point(self) -> RestorePoint | None:
+        """The restore point from before the first step."""
+        return self.points[0] if self.points and self.points[0].serial < 0 else None
+
+
+def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: KnownWeights | None) -> Footprint:
+    """In the weights `start`, or in the newest."""
+    manifest = store.manifest
+    lineage = lineage_of(manifest, start.serial if start else manifest.head)
+    first_use = store.index.first_use(lineage, numbers)
+    points = [
+        point
+        for point in manifest.restore_points
+        if (point.serial < 0 or point.serial in lineage) and (first_use is None or point.serial < first_use)
+        if (store.path / point.name).exists()
+    ]
+    scrubbed = {number for request in manifest.requests if request.scrubbed for number in request.samples}
+    return Footprint(
+        numbers=numbers,
+        ids=store.registry.ids(numbers.tolist()),
+        groups=groups,
+        lineage=lineage,
+        steps=store.index.steps()[lineage],
+        optimizers=max(1, len({optimizer for optimizer, _ in manifest.slots})),
+        first_use=first_use,
+        points=points,
+        coverage=find_coverage(store, numbers, groups, lineage, bool(start and start.altered)),
+        scrubbed=scrubbed.issuperset(numbers.tolist()),
+    )

@@ -1,0 +1,25 @@
+"""How long a repair is, and when it has been long enough. It imports no torch: `amnesia plan` needs it."""
+
+import math
+from collections.abc import Iterator
+
+from lightning_amnesia import defaults
+from lightning_amnesia.store.receipt import Receipt
+
+
+def repair_steps(training_steps: float, fraction: float | None) -> int:
+    steps = math.ceil((defaults.REPAIR if fraction is None else fraction) * training_steps - 1e-9)
+    return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps))) if fraction is None else steps
+
+
+def has_recovered(loss: float, target: float) -> bool:
+    return loss <= target + defaults.RECOVERED * abs(target)
+
+
+def earlier_losses(loss: float, receipts: list[Receipt]) -> Iterator[float]:
+    """The validation loss before each of the approximate requests that led straight to `loss`, newest first."""
+    for receipt in reversed(receipts):
+        figures = receipt.change.validation
+        if receipt.exact or not figures or abs(figures["after"] - loss) > 1e-4 * abs(loss):  # other weights or data
+            return
+        yield (loss := figures["before"])

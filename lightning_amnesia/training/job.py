@@ -1,0 +1,119 @@
+"""What all the Trainers of one request share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.loggers import Logger
+from torch import Tensor, nn
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.samples.source import Selection
+from lightning_amnesia.store.footprint import Footprint
+from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.manifest import KnownWeights, Manifest
+from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.store.transaction import Progress, Transaction
+from lightning_amnesia.weights import checksums, parameters_of
+
+Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what makes them
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `Unlearner.unlearn` that shape its training, whatever the method."""
+
+    data: Data | None
+    ids: SampleIds
+    validation: Data | None
+    tolerance: float | None
+    metrics: ForgettingMetrics | None
+    trainer_kwargs: dict[str, Any]
+    commit: bool
+    progress: bool
+
+    def __getstate__(self) -> dict[str, object]:
+        """A spawned process gets its data and its Trainer from Lightning, and these may not pickle."""
+        return vars(self) | {"data": None, "trainer_kwargs": dict.fromkeys(self.trainer_kwargs)}
+
+
+@dataclass
+class Changes:
+    """What the request has done so far. A spawned process sends it back."""
+
+    transaction: Transaction
+    progress: Progress
+    steps: int = 0
+    notices: list[Notice] = field(default_factory=list)
+    doubts: list[Notice] = field(default_factory=list)  # why restored weights may still depend on the samples
+    validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
+    validated: list[int] | None = None  # the checksums of the weights that the last fit ended with
+    scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried
+
+
+@dataclass
+class Job:
+    """Picklable, for strategies that spawn processes."""
+
+    settings: Settings
+    samples: Footprint
+    start: KnownWeights  # of the model as it was given
+    original: dict[str, Tensor]  # copies of all its tensors that the request may change, by plain name
+    excluded: set[int]  # this request's samples and those of all earlier ones
+    untrained: np.ndarray  # these two as for Selection
+    known_safe: np.ndarray | None
+    seed: int
+    loggers: list[Logger]
+    scratch: str  # a folder that is deleted after the request
+    earlier: list[Receipt]  # of all requests so far
+    last_validation: Data | None  # the validation loaders of the model's last Trainer
+    data_is_set_up: bool  # it is that Trainer's DataModule, and a second `setup` might split it anew
+    changes: Changes
+
+    @property
+    def transaction(self) -> Transaction:
+        return self.changes.transaction
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.transaction.manifest
+
+    @property
+    def run(self) -> TrainingRun:
+        return self.manifest.training
+
+    @property
+    def index(self) -> Index:
+        return Index(self.transaction.folder, self.manifest)
+
+    @property
+    def selection(self) -> Selection:
+        allowed = self.excluded, self.untrained, self.known_safe
+        return Selection(self.settings.ids, self.transaction, *allowed, self.fixed_batches)
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """By sample, whether the given weights have been trained on it."""
+        return self.index.seen(self.samples.lineage, self.transaction.registry.size)
+
+    @property
+    def batch_size(self) -> int:
+        """Of one rank, in the last step."""
+        step = self.samples.steps[-1]
+        return int(step["samples"] // step["batches"]) // (self.run.processes or 1)
+
+    @property
+    def fixed_batches(self) -> bool:
+        """Whether the module has only ever seen one size of batch, and so may not work with another."""
+        sizes = self.samples.steps[self.samples.steps["batches"] > 0]
+        return len(np.unique(sizes["samples"] / sizes["batches"])) == 1
+
+    def checksums(self, model: nn.Module) -> list[int]:
+        """Of the model's parameters that the request may change."""
+        return checksums(parameter for name, parameter in parameters_of(model).items() if name in self.original)

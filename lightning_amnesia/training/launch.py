@@ -1,0 +1,131 @@
+"""Running a request's Trainer, and leaving the module as it was found apart from its weights."""
+
+import pickle
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from uuid import uuid4
+
+from lightning.pytorch import Callback, LightningModule
+from lightning_utilities import is_overridden
+from torch.utils.data import DataLoader
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals.frameworks import NAMESPACES, callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.training import data as finding
+from lightning_amnesia.training import optimizers
+from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.hooks import Hooks, Report
+from lightning_amnesia.training.job import Data, Job
+from lightning_amnesia.training.loop import RequestLoop
+from lightning_amnesia.training.repair import timeline_at
+from lightning_amnesia.training.trainer import differences, make_trainer, usable_callbacks
+from lightning_amnesia.training.validation import open_validator
+
+
+def run_fit(
+    job: Job, trainer: RequestTrainer, model: LightningModule, data: Data | None, hooks: Hooks[Report]
+) -> Report:
+    """Train `model` on the retained part of `data`, and add what that does to `job.changes`."""
+    fit, run, lightning = Fit(trainer, job), hooks.recorded_run(job), namespace_of(model)
+    validation = job.settings.validation if isinstance(job.settings.validation, DataLoader) else job.last_validation
+    handover = Path(job.scratch, f"outcome-{uuid4().hex}") if request_fit.spawns(trainer) else None
+    loop = RequestLoop(fit, hooks, model, handover)
+    job.changes.notices += differences(trainer, run)
+    hooks.configure(fit)
+    trainers.callbacks_of(trainer).insert(0, loop)
+    trainer.around_run = loop.running
+    trainers.continue_curves_from(trainer, job.changes.progress.logger_step)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_lightning())
+        if finding.is_datamodule(data):
+            validation = None
+            stack.callback(setattr, data, "trainer", data.trainer)
+            if job.data_is_set_up:
+                stack.enter_context(request_fit.skipping_setup(data))
+        stack.enter_context(as_found(model))
+        own_callbacks = partial(_own_callbacks, hooks.kind == TRAINING, loop.closing)
+        stack.enter_context(request_fit.changing_own_callbacks(model, own_callbacks))
+        if not is_overridden("configure_optimizers", model, lightning.LightningModule):
+            stack.enter_context(request_fit.making_optimizers(model, partial(optimizers.from_the_record, model, run)))
+        optimizers.set_modes(model, run)
+        try:
+            trainer.fit(model, data, validation)
+        except SystemExit:
+            if not isinstance(loop.exception, KeyboardInterrupt):
+                raise
+        if isinstance(loop.exception, KeyboardInterrupt):  # Lightning turns it into an exit
+            raise loop.exception
+    outcome = pickle.loads(handover.read_bytes()) if handover and handover.exists() else loop.outcome
+    if outcome is None:
+        raise RequestError("The request's Trainer ended without training. Check `data` and `trainer_kwargs`.")
+    job.changes, report = outcome
+    return report
+
+
+@contextmanager
+def validating(job: Job, model: LightningModule) -> Iterator[None]:
+    """For a change that needs no training: notes the validation loss before and after it, if there is one."""
+    settings, last = job.settings, trainers.attached_trainer(model)
+    owners = [settings.data, model, last and trainers.datamodule_of(last)]
+    given = settings.validation, settings.tolerance, job.last_validation
+    wanted = any(map(_has_validation, owners)) or any(value is not None for value in given)
+    if not wanted or not isinstance(model, namespace_of(model).LightningModule):
+        yield
+        return
+    placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
+    trainer = make_trainer(model, {"devices": 1} | placement, job.run, False, job.scratch)
+    trainer.timeline = timeline_at(job, 0)
+    datamodule = next(filter(finding.is_datamodule, owners), None)
+    with quiet_lightning(), as_found(model):
+        trainers.attach(trainer, model, datamodule)
+        if validator := open_validator(trainer, job, Ranks(False)):
+            job.changes.validation["before"] = validator.loss()
+    yield
+    if validator:
+        with quiet_lightning(), as_found(model):
+            trainers.attach(trainer, model, datamodule)
+            job.changes.validation["after"] = validator.loss()
+
+
+def _has_validation(owner: object) -> bool:
+    bases = [kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule)]
+    return any(isinstance(owner, base) and is_overridden("val_dataloader", owner, base) for base in bases)
+
+
+def _own_callbacks(from_scratch: bool, closing: Callback, own: Sequence[Callback] | Callback) -> list[Callback]:
+    """They are part of the module's recipe, apart from those that a request never runs."""
+    kept = usable_callbacks(own, from_scratch)
+    return [*(callback for callback in kept if not isinstance(callback, callback_types("ProgressBar"))), closing]
+
+
+@contextmanager
+def as_found(model: LightningModule) -> Iterator[None]:
+    """Afterwards the module has its own Trainer, modes, device and types again, and Ctrl-C its own handler."""
+    trainer, weight = trainers.attached_trainer(model), next(model.parameters(), None)
+    device, dtype = (None, None) if weight is None else (weight.device, weight.dtype)
+    modes = [(module, module.training) for module in model.modules()]
+    needs = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        model.trainer = trainer  # type: ignore[assignment]
+        model.zero_grad()
+        if device is not None:
+            model.to(device)
+            if next(model.parameters()).dtype != dtype:
+                model.to(dtype)
+        for module, mode in modes:
+            module.training = mode
+        for parameter, needed in needs:
+            parameter.requires_grad = needed
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,1 @@
+"""Repeating recorded steps without the forgotten samples."""

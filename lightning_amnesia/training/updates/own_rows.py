@@ -1,0 +1,258 @@
+"""Rows of embedding tables that only the samples ever looked up: a person's own parameters, or a rare token's.
+
+Subtraction shrinks such a row and keeps its direction, and no retained sample would ever move it again.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.internals.attributes import keeping_attributes
+from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.trainers import prepare_batch
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.loss import training_loss, without_trace
+from lightning_amnesia.training.restoring import tensors_at
+from lightning_amnesia.weights import parameters_of
+
+Masks = dict[str, Tensor]  # by table: a bool for each row
+_PARALLEL = 1 - 1e-4  # a cosine
+_MOST_PASSES = 8  # over the data, where lookups are random; no more than training had
+
+
+def tables_of(module: nn.Module, run: TrainingRun) -> dict[str, Tensor]:
+    """The trained ones."""
+    weights = {id(part.weight) for part in module.modules() if isinstance(part, (nn.Embedding, nn.EmbeddingBag))}
+    trained = run.trained()
+    return {name: p for name, p in parameters_of(module).items() if id(p) in weights and name in trained}
+
+
+def not_reset(tables: Iterable[str], cause: str) -> Notice:
+    return Notice(
+        "rows-not-reset",
+        f"Rows of {listed(tables)} that only these samples used were not reset, and may still describe them: {cause} "
+        "An exact method removes them.",
+    )
+
+
+class OwnRows:
+    """Each table's rows, and the values that they go back to."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Tensor] = {}
+        self.values: dict[str, Tensor] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+    @torch.no_grad()
+    def reset(self, tensors: Mapping[str, Tensor], to: float | None = None) -> None:
+        """In those of these flat or shaped tensors that are tables."""
+        for name in self.rows.keys() & tensors.keys():
+            table = tensors[name].view(-1, self.values[name].shape[1])
+            table[self.rows[name].to(table.device)] = self.values[name].to(table) if to is None else to
+
+
+def find_own_rows(fit: Fit) -> OwnRows:
+    found, tables = OwnRows(), tables_of(fit.module, fit.run)
+    if not tables:
+        return found
+    search = _Search(fit, tables)
+    try:
+        with isolate_rng(fit.job.seed), without_trace(fit.module, fit.job.run):
+            masks = search.run()
+    except Exception as error:
+        fit.job.changes.notices.append(not_reset(tables, f"training_step failed as we looked for them ({error!r})."))
+        return found
+    for name, mask in masks.items():
+        rows, first = mask.nonzero()[:, 0], search.initial().get(name)
+        found.rows[name] = rows
+        found.values[name] = fit.job.original[name].mean(0).expand(len(rows), -1) if first is None else first[rows]
+    if guessed := [name for name in masks if name not in search.initial()]:
+        text = (
+            f"No restore point has the initial values of {listed(guessed)}, so the samples' own rows got the mean row."
+        )
+        fit.job.changes.notices.append(Notice("no-initial-values", text))
+    return found
+
+
+class _Enough(Exception):
+    """The rest of the step looks nothing up."""
+
+
+class _Lookups(TorchFunctionMode):
+    """Notes the rows that are looked up. A module's hook would miss `F.embedding`, and misread some subclasses."""
+
+    def __init__(self, tables: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.names = {id(table): name for name, table in tables.items()}
+        self.seen = {name: torch.zeros(len(table), dtype=torch.bool) for name, table in tables.items()}
+        self.calls: list[str] = []
+        self.stop_after: set[str] = set()
+        self.wholly: set[str] = set()  # the tables that some other operation took
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        table = rows = None
+        if func in (functional.embedding, functional.embedding_bag):
+            rows, table = args[:2]
+        elif func is Tensor.__getitem__:
+            table, rows = args[0], args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        elif func in (torch.index_select, Tensor.index_select) and args[1:2] == (0,) and len(args) == 3:
+            table, _, rows = args
+        elif getattr(func, "__name__", "") != "__get__":
+            given = (each for arg in args for each in (arg if isinstance(arg, (list, tuple)) else (arg,)))
+            self.wholly.update(self.names[id(each)] for each in given if id(each) in self.names)
+        if id(table) in self.names and isinstance(rows, Tensor):
+            self.seen[self.names[id(table)]][(rows.values() if rows.is_nested else rows).cpu()] = True
+            self.calls.append(self.names[id(table)])
+            if self.stop_after and self.stop_after <= set(self.calls):
+                raise _Enough
+        return func(*args, **(kwargs or {}))
+
+
+class _Search:
+    """The rows that the samples look up, less those that any retained sample does."""
+
+    def __init__(self, fit: Fit, tables: dict[str, Tensor]) -> None:
+        self.fit, self.job, self.tables = fit, fit.job, tables
+        self.notices = fit.job.changes.notices
+        self._initial: dict[str, Tensor] | None = None
+
+    def initial(self) -> dict[str, Tensor]:
+        """No restore point that is left has seen the samples, so in any of them their rows are as they began."""
+        if self._initial is None:
+            points = self.job.samples.points
+            values = tensors_at(self.job, points[0]) if points else {}
+            self._initial = {name: values[name] for name in self.tables if name in values}
+        return self._initial
+
+    def run(self) -> Masks:
+        masks = self._of_the_samples()
+        known = masks is not None
+        retained = _Lookups(self.tables)
+        masks = self._untied(self._moved() if masks is None else masks, retained)
+        if opaque := sorted(retained.wholly - set(retained.calls)):
+            self.notices.append(not_reset(opaque, "the step uses them whole, so we cannot see whose a row is."))
+        masks = {name: mask for name, mask in masks.items() if name not in opaque}
+        with evaluating(self.fit.module):
+            varying = self._varying() if masks else set()
+            masks = self._pass(masks, retained)
+            for _ in range(min(self.job.run.epochs, _MOST_PASSES) - 1 if known else 0):
+                masks = self._pass(masks, retained) if varying & masks.keys() else masks
+        masks = _without(masks, self._on_any_rank(retained.seen))
+        if not known and (unsure := varying & masks.keys()):
+            self.notices.append(not_reset(sorted(unsure), "they have left the data, and lookups are random."))
+            masks = {name: mask for name, mask in masks.items() if name not in unsure}
+        lacking = self._lacking() if masks else 0
+        if lacking and not known:
+            self.notices.append(
+                not_reset(masks, f"`data` lacks them and {lacking:,} other samples that were trained on.")
+            )
+            return {}
+        if lacking:
+            text = f"`data` lacks {lacking:,} trained samples, so embedding rows that those share may have been reset."
+            self.notices.append(Notice("data-incomplete", text))
+        return masks
+
+    def _pass(self, masks: Masks, retained: _Lookups) -> Masks:
+        for batch in self.fit.every_retained_batch() if masks else ():
+            self._look(batch, retained)
+            if not (masks := _without(masks, retained.seen)):
+                break
+            if len(retained.calls) == len(set(retained.calls)) and not retained.stop_after:
+                retained.stop_after = set(masks)  # a step looks each table up once
+        return masks
+
+    def _varying(self) -> set[str]:
+        """Tables of which the same samples look up other rows each time, through random crops or negatives."""
+        if self.fit.sources[0].pass_length() is None:  # a stream gives other samples each time
+            return set()
+        tries = _Lookups(self.tables), _Lookups(self.tables)
+        for lookups in tries:
+            self._look(next(self.fit.every_retained_batch()), lookups)
+        return {name for name in self.tables if not torch.equal(tries[0].seen[name], tries[1].seen[name])}
+
+    def _of_the_samples(self) -> Masks | None:
+        """None if they have left the data, or a batch combines several loaders."""
+        (source, *others), samples, lookups = self.fit.sources, self.job.samples, _Lookups(self.tables)
+        missing = samples.numbers if others else source.gather(samples.numbers)
+        everywhere = set.intersection(*self.fit.ranks.gather(set(missing.tolist())))
+        if self.job.seen[list(everywhere)].any():
+            return None
+        numbers = np.setdiff1d(samples.numbers, missing).tolist()
+        if numbers and self.fit.smallest_batch(partial(source.repeated, numbers[0])) > 1:
+            batches = (source.repeated(number, self.job.batch_size) for number in numbers)
+        else:
+            batches = (batch for _, batch in source.batches_of(numbers))
+        with evaluating(self.fit.module):
+            for batch in batches:
+                self._look(batch, lookups)
+        return self._on_any_rank(lookups.seen)
+
+    def _moved(self) -> Masks:
+        """Rows that some sample has trained. Weight decay alone keeps a row's direction."""
+        masks = {}
+        for name in self.tables:
+            now, first = self.job.original[name].float(), self.initial().get(name)
+            if first is None:
+                self.notices.append(not_reset([name], "they have left the data, and there is no restore point."))
+            else:
+                turned = functional.cosine_similarity(now, first.float(), eps=1e-30) < _PARALLEL
+                masks[name] = (now != first).any(1) & (turned | (now.shape[1] == 1))
+        return masks
+
+    def _untied(self, masks: Masks, lookups: _Lookups) -> Masks:
+        """Every sample trains every row of a table that is also an output layer. A norm penalty does not count."""
+        batches = self.fit.retained_batches(1)
+        with keeping_attributes(self.fit.module), lookups:
+            loss = training_loss(self.fit.module, copy.deepcopy(batches[0]), gradients=False)
+        masks = _without(masks, lookups.seen)
+        if not masks or loss is None or not loss.requires_grad:
+            return masks
+        gradients = torch.autograd.grad(loss, [self.tables[name] for name in masks], allow_unused=True)
+        tied = []
+        for (name, mask), gradient in zip(masks.items(), gradients, strict=True):
+            if gradient is not None and not gradient.is_sparse:
+                pushes, rows = gradient.cpu()[mask].float(), self.job.original[name][mask].float()
+                along = functional.cosine_similarity(pushes, rows, eps=1e-30).abs() > _PARALLEL
+                if (pushes.any(1) & ~along).any():
+                    tied.append(name)
+        if tied:
+            self.notices.append(not_reset(tied, "every sample trains them, as in a tied output layer."))
+        return {name: mask for name, mask in masks.items() if name not in tied}
+
+    def _look(self, batch: Batch, lookups: _Lookups) -> None:
+        batch, lookups.calls = prepare_batch(self.fit.trainer, batch), []
+        with keeping_attributes(self.fit.module), suppress(_Enough), lookups:
+            training_loss(self.fit.module, batch, gradients=False)
+
+    def _on_any_rank(self, masks: Masks) -> Masks:
+        parts = self.fit.ranks.gather(masks)
+        return {name: torch.stack([part[name] for part in parts]).any(0) for name in masks}
+
+    def _lacking(self) -> int:
+        """How many retained samples were trained on, and are not in the data."""
+        lacking = np.setdiff1d(self.job.seen.nonzero()[0], list(self.job.excluded))
+        for source in self.fit.sources:
+            lacking = np.setdiff1d(lacking, source.present())
+        return len(lacking)
+
+
+def _without(masks: Masks, seen: Masks) -> Masks:
+    """Tables that have no row left are dropped."""
+    left = ((name, mask & ~seen[name]) for name, mask in masks.items())
+    return {name: mask for name, mask in left if mask.any()}
