@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.targets import interpreted
+from lightning_amnesia.samples.batches import map_tensors
 
 IGNORED = -100  # the label that torch and Hugging Face leave out of a loss
 Predict = Callable[[Any, Any], Any]
@@ -69,8 +69,11 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def prediction(model: nn.Module, batch: Any, predict: Predict | None) -> Any:
-    """What `scores_from` takes."""
-    return interpreted(model, to_model(batch, model), predict or default_predict, given=predict is not None)
+    """Predict on the model's device and in its floating-point type."""
+    weight = next(model.parameters())
+    batch = move_data_to_device(batch, weight.device)  # it also moves objects with their own `to`, such as graphs
+    batch = map_tensors(batch, lambda tensor: tensor.to(weight.dtype) if tensor.is_floating_point() else tensor)
+    return interpreted(model, batch, predict or default_predict, given=predict is not None)
 
 
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Any:
@@ -117,13 +120,6 @@ def scores_from(predicted: Any) -> Scores:
     counted = (targets != IGNORED).flatten(1).sum(1).clamp(min=1)
     loss = loss.flatten(1).sum(1) / counted
     return Scores(loss, -loss, correct.flatten(1).sum(1) / counted)
-
-
-def to_model(batch: Any, model: nn.Module) -> Any:
-    """The batch on the model's device and in its floating-point type."""
-    weight = next(model.parameters())
-    moved = move_data_to_device(batch, weight.device)
-    return apply_to_collection(moved, Tensor, lambda x: x.to(weight.dtype) if x.is_floating_point() else x)
 
 
 def score_batches(model: nn.Module, batches: Iterable[Any], predict: Predict | None = None) -> Iterator[Scores]:

@@ -15,7 +15,7 @@ from tqdm.auto import trange
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation import image_prior
-from lightning_amnesia.evaluation.batches import default_predict, to_model
+from lightning_amnesia.evaluation.batches import default_predict
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.likeness import Examples
 from lightning_amnesia.evaluation.observation import check_model
@@ -170,9 +170,10 @@ def _normalised(images: Tensor) -> Tensor:
 
 
 def _log_probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:
-    name = type(model).__name__
+    name, weight = type(model).__name__, next(model.parameters())
     try:
-        logits, _ = default_predict(model, (to_model(images, model), torch.zeros(len(images), dtype=torch.long)))
+        inputs = images.to(weight.device, weight.dtype)
+        logits, _ = default_predict(model, (inputs, torch.zeros(len(images), dtype=torch.long)))
     except RuntimeError as error:
         raise AmnesiaError(f"{name} fails on inputs of shape {tuple(images.shape)}: {error}. Check `shape`.") from error
     logits = logits.float().reshape(len(images), -1)

@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, prediction, scores_from
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
-from lightning_amnesia.internals.tensors import copy_tensors
 from lightning_amnesia.internals.trainers import attached_trainer
+from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves
 
 SKETCH_SIZE = 256
 
@@ -123,7 +123,7 @@ def observe(
 
 def keys_of(batch: Any, size: int) -> Tensor | None:
     """A hash of each sample's tensors, the same in any batch: padding under an attention mask is left out."""
-    tensors = [tensor.cpu() for tensor in _tensors(batch) if tensor.ndim and len(tensor) == size]
+    tensors = [tensor.cpu() for tensor in _per_sample_tensors(batch, size)]
     if not tensors:
         return None
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
@@ -136,14 +136,8 @@ def keys_of(batch: Any, size: int) -> Tensor | None:
     return torch.tensor([digest.intdigest() >> 1 for digest in digests])
 
 
-def _tensors(batch: Any) -> Iterator[Tensor]:
-    if isinstance(batch, Tensor):
-        yield batch
-    elif isinstance(batch, Mapping):
-        yield from _tensors([batch[key] for key in sorted(batch, key=str)])
-    elif isinstance(batch, (tuple, list)):
-        for part in batch:
-            yield from _tensors(part)
+def _per_sample_tensors(batch: Batch, size: int) -> list[Tensor]:
+    return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == size]
 
 
 def _sketch(batch: Any, size: int) -> Tensor | None:
@@ -151,7 +145,7 @@ def _sketch(batch: Any, size: int) -> Tensor | None:
         batch = {key: value for key, value in batch.items() if key not in ("label", "labels")}
     elif isinstance(batch, (tuple, list)):
         batch = batch[0]
-    inputs = [x for x in _tensors(batch) if x.is_floating_point() and x.ndim and len(x) == size]
+    inputs = [tensor for tensor in _per_sample_tensors(batch, size) if tensor.is_floating_point()]
     if not inputs:
         return None
     flat = max(inputs, key=Tensor.numel).reshape(size, 1, -1).float().cpu()

@@ -14,8 +14,8 @@ from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.losses import last_operations
-from lightning_amnesia.internals.tensors import copy_tensors
 from lightning_amnesia.internals.trainers import takes_batch_idx
+from lightning_amnesia.samples.batches import copy_tensors
 
 
 class Task(Enum):

@@ -1,31 +1,18 @@
 """The private parts of torch's modules, tensors and optimisers."""
 
 import time
-from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 _MEETINGS = count()
 
 
 def uncompiled(model: Any) -> Any:
     return model._orig_mod if type(model).__name__ == "OptimizedModule" else model
-
-
-def fields_of(batch: Any) -> list[Any]:
-    """The leaves of a nested batch."""
-    return tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-
-
-def copy_tensors(batch: Any) -> Any:
-    """New containers and new tensors. Unlike torch's pytree, this sees into dataclasses and Hugging Face's dicts."""
-    return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone())
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

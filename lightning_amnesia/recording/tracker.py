@@ -130,7 +130,7 @@ class SampleTracker:
         wanted = self._probing and (
             self._probed < probes.ROWS or number == self.loader_hook.trainer.num_training_batches - 1
         )
-        return probes.noted(batch, drawn) if wanted else None
+        return probes.checksums_of(batch, drawn) if wanted else None
 
     def end_epoch(self) -> None:
         self._probing = False

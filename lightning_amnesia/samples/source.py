@@ -1,18 +1,17 @@
 """One training loader, seen by sample number: without the forgotten samples, or only them."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice
+from lightning_amnesia.samples.batches import select_samples
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.transaction import Transaction
 
@@ -121,23 +120,3 @@ class Epochs:
         if name in ("dataset", "batch_size"):
             return getattr(self.original, name)
         raise AttributeError(name)
-
-
-def select_samples(batch: Any, places: list[int], size: int) -> Any:
-    """The samples at these places of every field, or None unless every field plainly has one entry per sample."""
-    if isinstance(batch, (Tensor, np.ndarray)):
-        return (
-            batch[torch.tensor(places) if isinstance(batch, Tensor) else places] if batch.shape[:1] == (size,) else None
-        )
-    if isinstance(batch, (list, tuple)) and all(isinstance(item, (str, bytes, int, float)) for item in batch):
-        return type(batch)(batch[place] for place in places) if len(batch) == size else None
-    if not isinstance(batch, (Mapping, list, tuple)):
-        return None
-    parts = [select_samples(part, places, size) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
-    if any(part is None for part in parts):
-        return None
-    if isinstance(batch, Mapping):
-        cut: Any = copy.copy(batch)
-        cut.update(zip(batch, parts, strict=True))
-        return cut
-    return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia.errors import RequestError
+from lightning_amnesia.samples.batches import select_samples
 from lightning_amnesia.samples.ids import IdsFromBatch, ids_in
 from lightning_amnesia.samples.positions import fetch_batch
 from lightning_amnesia.samples.source import (
@@ -20,7 +21,6 @@ from lightning_amnesia.samples.source import (
     draws_lists,
     filled,
     loader_like,
-    select_samples,
 )
 from lightning_amnesia.store.ids import Id
 

@@ -18,9 +18,9 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng, namespace_of
 from lightning_amnesia.internals.patch import MethodPatch
-from lightning_amnesia.internals.tensors import copy_tensors
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.requests.context import Context
+from lightning_amnesia.samples.batches import copy_tensors
 from lightning_amnesia.training.data import is_datamodule
 from lightning_amnesia.training.loss import training_loss, without_trace
 
