@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from lightning_amnesia.internals.tensors import local_part, plain_name
 from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 _BY_PARTS = "parts:"
 
 
@@ -24,16 +27,17 @@ def parameters_of(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): parameter for name, parameter in model.named_parameters() if not is_lazy(parameter)}
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> TypeGuard["DTensor"]:
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. For a sharded one, every rank must call this."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def shard_start(tensor: Any) -> int:
+def shard_start(tensor: Tensor) -> int:
     """Where this rank's shard begins in the flattened parameter."""
     if not is_sharded(tensor):
         return 0
@@ -43,7 +47,7 @@ def shard_start(tensor: Any) -> int:
     return rows * math.prod(tensor.shape[1:])
 
 
-def is_first_copy(tensor: Any, rank: int) -> bool:
+def is_first_copy(tensor: Tensor, rank: int) -> bool:
     """Whether this rank, of all that hold the same values, is the one to write them."""
     if not is_sharded(tensor):
         return rank == 0
@@ -57,7 +61,7 @@ def weights_hash(parameters: Mapping[str, Tensor]) -> str:
 
 
 def hashes_of(parameters: Mapping[str, Tensor]) -> tuple[str, dict[str, bytes]]:
-    """In one reading: `weights_hash`, and each parameter's own digest."""
+    """`weights_hash` and each parameter's own digest, in one pass over the weights."""
     digest, parts = hashlib.sha256(), {}
     for name in sorted(parameters):
         tensor = whole(parameters[name])
@@ -102,7 +106,7 @@ def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def borrowing(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """The model has these parameters and buffers for a while."""
+    """Load these parameters and buffers, and put the model's own back afterwards."""
     own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors_of(model).items() if name in values}
     try:
         load_tensors(model, values)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, decide
 from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.text import now
 from lightning_amnesia.weights import parameters_of, weights_hash
 
@@ -31,15 +31,15 @@ CLASS_SLACK = 0.05  # the accuracy on a removed class, above the references', th
 def audit(
     model: nn.Module,
     *,
-    forget: Iterable[Any],
-    retain: Iterable[Any],
-    unseen: Iterable[Any],
+    forget: Iterable[Batch],
+    retain: Iterable[Batch],
+    unseen: Iterable[Batch],
     reference: nn.Module | Sequence[nn.Module] | None = None,
     original: nn.Module | None = None,
     predict: Predict | None = None,
     shadows: ShadowModels | None = None,
     comeback: int = 0,
-    trainer_kwargs: Mapping[str, Any] | None = None,
+    trainer_kwargs: Mapping[str, object] | None = None,
     inversions: Inversion | Mapping[str, Inversion] | None = None,
     tolerance: float = 0.1,
     confidence: float = 0.95,
@@ -66,17 +66,18 @@ def audit(
         seed: of the comeback's training.
         device: where the models are scored; by default where `model` was last trained, or else where each one is.
     """
-    retrained: list[Any] = (
-        list(reference) if isinstance(reference, (list, tuple)) else [] if reference is None else [reference]
-    )
-    models: dict[str, Any] = {"model": model} | ({} if original is None else {"original": original})
+    if isinstance(reference, Sequence) and not isinstance(reference, str):
+        retrained = list(reference)
+    else:
+        retrained = [] if reference is None else [reference]
+    models = {"model": model} if original is None else {"model": model, "original": original}
     models |= {f"reference {number}": other for number, other in enumerate(retrained, 1)}
     inversions = {"model": inversions} if isinstance(inversions, Inversion) else inversions or {}
     _check(models, retain, shadows, comeback, inversions, tolerance, confidence)
     alpha, device = 1 - confidence, device_for(model, device)
     predict = predict or (shadows.predict if shadows else None)
 
-    sets: dict[str, Any] = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
+    sets = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
     samples, results = score(sets, models, predict, shadows is not None, progress, device)
     if comeback:
         with isolate_rng(seed, retain), torch.enable_grad():
@@ -85,7 +86,7 @@ def audit(
     case = Case(samples, results, alpha)
     trials, notes = list(case.margin_trials()), list(_notes(case, forget))
     if shadows is not None:
-        trials += case.shadow_trials(shadows, sets["forget"] + sets["unseen"], notes)
+        trials += case.shadow_trials(shadows, [*sets["forget"], *sets["unseen"]], notes)
     given = {"reference": retrained, "original": original is not None, "shadows": shadows is not None}
     report = conclude(case, trials, model, [name for name, value in given.items() if not value], tolerance)
     return replace(report, title=title, notes=notes, inversions=dict(inversions), confidence=confidence)
@@ -176,7 +177,7 @@ class Case:
                 yield Evidence("comeback", *self.margins(after), alarm_only=True), _loss_threshold(after)
 
     def shadow_trials(
-        self, shadows: ShadowModels, batches: list[Any], notes: list[str]
+        self, shadows: ShadowModels, batches: list[Batch], notes: list[str]
     ) -> list[tuple[Evidence, float]]:
         model, original = self.results["model"], self.results.get("original")
         forget, retain, unseen = (self.samples[name] for name in ("forget", "retain", "unseen"))
@@ -249,7 +250,9 @@ class Case:
     def _control(self, forget: np.ndarray, unseen: np.ndarray) -> Estimate:
         return auc(forget, unseen, self.alpha, None, self.shift.unseen_weights)
 
-    def _retain_control(self, retain: np.ndarray, unseen: np.ndarray, rows: Any = slice(None)) -> Estimate | None:
+    def _retain_control(
+        self, retain: np.ndarray, unseen: np.ndarray, rows: np.ndarray | slice = slice(None)
+    ) -> Estimate | None:
         """Retained samples against unseen ones, both with the forget set's mix of classes."""
         forget_labels, retain_labels, unseen_labels = (self.samples[n].labels for n in ("forget", "retain", "unseen"))
         if forget_labels is None or retain_labels is None or unseen_labels is None:
@@ -264,22 +267,22 @@ class Case:
 
 
 def _check(
-    models: Mapping[str, Any],
-    retain: Any,
-    shadows: Any,
-    comeback: Any,
-    inversions: Any,
+    models: Mapping[str, object],
+    retain: object,
+    shadows: object,
+    comeback: object,
+    inversions: object,
     tolerance: float,
     confidence: float,
 ) -> None:
     for name, model in models.items():
         check_model(name, model)
     if not 0 < tolerance < 0.5:
-        raise AmnesiaError(f"tolerance is {tolerance}. Pass a distance from an AUC of 0.5, between 0 and 0.5.")
+        raise AmnesiaError(f"`tolerance` is {tolerance}. Pass a distance from an AUC of 0.5, between 0 and 0.5.")
     if not 0.5 <= confidence < 1:
-        raise AmnesiaError(f"confidence is {confidence}. Pass a share from 0.5 up to 1, such as 0.95.")
+        raise AmnesiaError(f"`confidence` is {confidence}. Pass a share from 0.5 up to 1, such as 0.95.")
     if not isinstance(comeback, int) or comeback < 0:
-        raise AmnesiaError(f"comeback is {comeback!r}. Pass a whole number of epochs, or 0 for no comeback test.")
+        raise AmnesiaError(f"`comeback` is {comeback!r}. Pass a whole number of epochs, or 0 for no comeback test.")
     if comeback and isinstance(retain, Iterator):
         raise AmnesiaError("`retain` can be read only once, and the comeback test needs more. Pass a DataLoader.")
     if shadows is not None and not isinstance(shadows, ShadowModels):
@@ -291,12 +294,12 @@ def _check(
 
 
 def score(
-    sets: Mapping[str, Any],
-    models: Mapping[str, Any],
+    sets: Mapping[str, Iterable[Batch]],
+    models: Mapping[str, nn.Module],
     predict: Predict | None,
     softmax: bool,
     progress: bool,
-    device: Any,
+    device: torch.device | None,
 ) -> tuple[dict[str, Samples], dict[str, Results]]:
     samples: dict[str, Samples] = {}
     results: dict[str, Results] = {name: {} for name in models}
@@ -324,13 +327,13 @@ def _performance(found: Results) -> dict[str, float]:
     return values | {f"{name}_accuracy": float(o.correct.mean()) for name, o in found.items() if o.correct is not None}
 
 
-def _notes(case: Case, forget: Any) -> Iterator[str]:
+def _notes(case: Case, forget: Iterable[Batch]) -> Iterator[str]:
     dataset, scored = getattr(forget, "dataset", None), len(case.results["model"]["forget"].loss)
     if isinstance(dataset, Sized) and getattr(forget, "drop_last", False) and scored < len(dataset):
         yield f"`forget` has drop_last=True: only {scored} of its dataset's {len(dataset)} samples were audited."
     if case.shift.unseen_weights is not None:
         yield "The sets have different mixes of classes. The verdict weights `unseen` to match; the table does not."
     if not case.references:
-        yield "Without `reference=`, the verdict assumes that forget and unseen samples come from one distribution."
+        yield "Without `reference`, the verdict assumes that forget and unseen samples come from one distribution."
     elif case.shift.unlike:
         yield "The forget set is unlike the unseen samples, so the verdict rests on the references."

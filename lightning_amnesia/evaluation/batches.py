@@ -1,9 +1,8 @@
-"""The one place that understands a user's batch: metrics, audits and relabelling all go through it."""
+"""Finding a batch's labels and scoring its samples, for metrics, audits and relabelling."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter, signature
-from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -11,14 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.targets import interpreted
-from lightning_amnesia.samples.batches import map_tensors
+from lightning_amnesia.evaluation.targets import Predict, Prediction, interpreted
+from lightning_amnesia.samples.batches import Batch, map_tensors
 
 IGNORED = -100  # the label that torch and Hugging Face leave out of a loss
-Predict = Callable[[Any, Any], Any]
-"""`predict(model, batch)` returns `(outputs, targets)`, or one loss per sample."""
-
-_REMEDY = "Pass predict=lambda model, batch: (outputs, targets), or a function that returns one loss per sample."
+_REMEDY = "Pass `predict`, a function of the model and a batch that returns (outputs, targets) or one loss per sample."
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Scores:
     correct: Tensor | None = None
 
 
-def labels_of(batch: Any) -> Tensor:
+def labels_of(batch: Batch) -> Tensor:
     """The labels of `(inputs, labels, ...)` or of a Hugging Face style dict."""
     labels = None
     if isinstance(batch, Mapping):
@@ -45,7 +41,7 @@ def labels_of(batch: Any) -> Tensor:
     return labels
 
 
-def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+def default_predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     """Call the model on a batch of a known shape."""
     labels = labels_of(batch)
     try:
@@ -68,7 +64,7 @@ def default_predict(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
     return outputs, labels
 
 
-def prediction(model: nn.Module, batch: Any, predict: Predict | None) -> Any:
+def prediction(model: nn.Module, batch: Batch, predict: Predict | None) -> Prediction:
     """Predict on the model's device and in its floating-point type."""
     weight = next(model.parameters())
     batch = move_data_to_device(batch, weight.device)  # it also moves objects with their own `to`, such as graphs
@@ -76,7 +72,7 @@ def prediction(model: nn.Module, batch: Any, predict: Predict | None) -> Any:
     return interpreted(model, batch, predict or default_predict, given=predict is not None)
 
 
-def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Any:
+def _call_with_dict(model: nn.Module, batch: Mapping[str, Batch]) -> object:
     accepted = signature(model.forward).parameters
     if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in accepted.values()):
         return model(**batch)
@@ -84,7 +80,7 @@ def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     return model(**named) if named else model(batch)
 
 
-def _is_causal(batch: Mapping[str, Any], labels: Tensor) -> bool:
+def _is_causal(batch: Mapping[str, Batch], labels: Tensor) -> bool:
     """Causal language models are given their inputs as labels, and shift them inside."""
     tokens = batch.get("input_ids")
     if tokens is None or tokens.shape != labels.shape:
@@ -92,11 +88,11 @@ def _is_causal(batch: Mapping[str, Any], labels: Tensor) -> bool:
     return bool((tokens == labels)[labels != IGNORED].all())
 
 
-def scores_from(predicted: Any) -> Scores:
+def scores_from(predicted: Prediction) -> Scores:
     """Per-sample scores from what a `Predict` function returned."""
     if isinstance(predicted, Tensor):
         if predicted.ndim != 1:
-            raise AmnesiaError(f"predict returned a tensor of shape {tuple(predicted.shape)}. {_REMEDY}")
+            raise AmnesiaError(f"`predict` returned a tensor of shape {tuple(predicted.shape)}. {_REMEDY}")
         return Scores(predicted.float(), -predicted.float())
     outputs, targets = predicted
     outputs = outputs.float()
@@ -122,7 +118,7 @@ def scores_from(predicted: Any) -> Scores:
     return Scores(loss, -loss, correct.flatten(1).sum(1) / counted)
 
 
-def score_batches(model: nn.Module, batches: Iterable[Any], predict: Predict | None = None) -> Iterator[Scores]:
+def score_batches(model: nn.Module, batches: Iterable[Batch], predict: Predict | None = None) -> Iterator[Scores]:
     """Scores batch by batch. The caller sets the model's mode."""
     for batch in batches:
         with torch.no_grad():

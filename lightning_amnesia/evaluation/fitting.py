@@ -4,16 +4,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.internals.frameworks import NAMESPACES, Callback, namespace_of, quiet_lightning, seed_device
-from lightning_amnesia.internals.patch import MethodPatch, do_nothing
+from lightning_amnesia.internals.attributes import without_own_callbacks
+from lightning_amnesia.internals.frameworks import (
+    Callback,
+    is_lightning_module,
+    namespace_of,
+    quiet_lightning,
+    seed_device,
+)
 from lightning_amnesia.internals.trainers import set_root_folder
+from lightning_amnesia.samples.batches import Batch
 
 _QUIET = {
     "devices": 1,
@@ -30,9 +36,9 @@ _QUIET = {
 class _Batches:
     """Lightning would take a bare list of batches for a list of loaders."""
 
-    batches: Sequence[Any]
+    batches: Sequence[Batch]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
 
     def __len__(self) -> int:
@@ -48,25 +54,25 @@ class _Preparation(Callback):
             config.strict = False
 
 
-def fit_quietly(model: Any, batches: Iterable[Any], trainer_kwargs: Mapping[str, Any]) -> None:
+def fit_quietly(model: nn.Module, batches: Iterable[Batch], trainer_kwargs: Mapping[str, object]) -> None:
     """Train `model` with its own `training_step` and optimisers, and without its `configure_callbacks`."""
-    if not any(isinstance(model, namespace.LightningModule) for namespace in NAMESPACES):
+    if not is_lightning_module(model):
         raise AmnesiaError(f"{type(model).__name__} cannot be trained in a Trainer. Pass a LightningModule.")
-    options: dict[str, Any] = {**_QUIET, **trainer_kwargs}
+    options = {**_QUIET, **trainer_kwargs}
     callbacks = options.get("callbacks") or []
     options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _Preparation()]
     if not model.training:
         model.train()
-    with quiet_lightning(), MethodPatch(model, "configure_callbacks", do_nothing), TemporaryDirectory() as scratch:
+    with quiet_lightning(), without_own_callbacks(model), TemporaryDirectory() as scratch:
         trainer = namespace_of(model).Trainer(**options)
         set_root_folder(trainer, scratch)
         trainer.fit(model, _Batches(batches) if isinstance(batches, Sequence) else batches)
     if trainer.global_step == 0:
-        raise AmnesiaError("The Trainer took no optimiser step. Check the data and `trainer_kwargs`.")
+        raise AmnesiaError("The Trainer took no optimiser step. Check the data and, in Python, `trainer_kwargs`.")
 
 
 def fine_tuned_copy(
-    model: nn.Module, batches: Iterable[Any], epochs: int, trainer_kwargs: Mapping[str, Any]
+    model: nn.Module, batches: Iterable[Batch], epochs: int, trainer_kwargs: Mapping[str, object]
 ) -> nn.Module:
     """A copy of `model`, trained on for `epochs` on the device that it is on."""
     device = next(model.parameters()).device

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -20,6 +19,7 @@ from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.likeness import Examples
 from lightning_amnesia.evaluation.observation import check_model
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
+from lightning_amnesia.samples.batches import Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ def invert(
     start: float | None = None,
     seed: int = 0,
     progress: bool = True,
-    examples: Iterable[Any] | None = None,
+    examples: Iterable[Batch] | None = None,
     prior: bool = True,
 ) -> Inversion:
     """Find inputs that `model` takes for class `target`, starting from slight noise.

@@ -1,10 +1,9 @@
-"""How much an inversion looks like real examples of its class. No network is asked, so none can be fooled."""
+"""How much an inversion looks like real examples of its class. It uses no network, which noise could fool."""
 
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +12,19 @@ from torch.nn import functional
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.observation import hold
+from lightning_amnesia.samples.batches import Batch
 
 _SHIFT = 2  # pixels each way
-_STRAY = 0.1  # of the bounds' width; examples that are further outside on average have another scale
+_OUTSIDE = 0.1  # of the bounds' width; examples that are further outside on average have another scale
 _CALIBRATION = 300  # examples of the class, and as many of the others, that are compared with the class
 
 
 class Examples:
     """Real, labelled inputs, and how near they are to those of class `target`."""
 
-    def __init__(self, batches: Iterable[Any], target: int, shape: Sequence[int], bounds: tuple[float, float]) -> None:
+    def __init__(
+        self, batches: Iterable[Batch], target: int, shape: Sequence[int], bounds: tuple[float, float]
+    ) -> None:
         held = hold("examples", batches)
         if not held or not all(_is_labelled(batch, shape) for batch in held):
             raise AmnesiaError(
@@ -38,7 +40,7 @@ class Examples:
             )
         if not inputs.isfinite().all():
             raise AmnesiaError("`examples` holds NaN or infinite inputs. Leave those out.")
-        if (inputs - inputs.clamp(*bounds)).abs().mean() > _STRAY * (bounds[1] - bounds[0]):
+        if (inputs - inputs.clamp(*bounds)).abs().mean() > _OUTSIDE * (bounds[1] - bounds[0]):
             raise AmnesiaError(
                 f"`examples` range from {inputs.min():.3g} to {inputs.max():.3g}, far outside {bounds=}. Pass them as "
                 "the model takes them, and their range as `bounds`."
@@ -83,7 +85,7 @@ class Examples:
         return reduce(torch.maximum, ((self._views(each) @ units.mT).amin(0) for each in shifted))
 
 
-def _is_labelled(batch: Any, shape: Sequence[int]) -> bool:
+def _is_labelled(batch: Batch, shape: Sequence[int]) -> bool:
     if not isinstance(batch, (tuple, list)) or len(batch) < 2 or not all(isinstance(x, Tensor) for x in batch[:2]):
         return False
     return batch[0].shape[1:] == tuple(shape) and batch[1].numel() == len(batch[0])

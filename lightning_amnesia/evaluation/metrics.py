@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import MeanMetric
@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict, labels_of, score_batches
 from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate_rng
+from lightning_amnesia.samples.batches import Batch
 
 
 class ForgettingMetrics(Callback):
@@ -26,8 +27,8 @@ class ForgettingMetrics(Callback):
 
     def __init__(
         self,
-        forget: Iterable[Any],
-        retain: Iterable[Any],
+        forget: Iterable[Batch],
+        retain: Iterable[Batch],
         *,
         predict: Predict | None = None,
         every_n_steps: int | None = None,
@@ -40,7 +41,7 @@ class ForgettingMetrics(Callback):
             raise AmnesiaError(f"every_n_steps is {every_n_steps}. Pass 1 or more, or None for once an epoch.")
         self.predict = predict
         self.every_n_steps = every_n_steps
-        self.loggers: list[Any] = []  # those of the last fit, so that unlearning continues its curves
+        self.loggers: list[Logger] = []  # those of the last fit, so that unlearning continues its curves
         self._logged_step = -1
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
@@ -51,7 +52,7 @@ class ForgettingMetrics(Callback):
                 values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches).items()}
         return values
 
-    def _measure(self, model: nn.Module, name: str, batches: Iterable[Any]) -> dict[str, float]:
+    def _measure(self, model: nn.Module, name: str, batches: Iterable[Batch]) -> dict[str, float]:
         means: dict[str, MeanMetric] = {}
         with isolate_rng(0, batches):  # it may share its generator with the training loader, or be that loader
             for scores in score_batches(model, batches, self.predict):
@@ -64,7 +65,7 @@ class ForgettingMetrics(Callback):
             raise AmnesiaError(f"The `{name}` loader gave no batch. Give it at least one sample.")
         return {key: float(mean.compute()) for key, mean in means.items()}
 
-    def log_to(self, loggers: Iterable[Any], model: nn.Module, step: int) -> dict[str, float]:
+    def log_to(self, loggers: Iterable[Logger], model: nn.Module, step: int) -> dict[str, float]:
         """Evaluate, and write the values at `step` under `amnesia/`."""
         values = self.evaluate(model)
         for logger in loggers:
@@ -81,10 +82,10 @@ class ForgettingMetrics(Callback):
                         first = list(islice(batches, 1))
                     if not lazy:
                         self._measure(pl_module, name, first)
-                    elif first and not self.predict:  # a forward pass would make its weights
+                    elif first and not self.predict:  # a forward pass would initialise the lazy weights
                         labels_of(first[0])
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if self.every_n_steps and trainer.global_step - self._logged_step >= self.every_n_steps:
             self._log_training(trainer, pl_module)
 

@@ -1,9 +1,8 @@
-"""Reading a set of samples once, and what each of several models makes of them."""
+"""Reading a set of samples once, and scoring it with several models."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves
 
 SKETCH_SIZE = 256
+_Columns = tuple[Tensor | None, ...]  # one batch's part of each field of Samples or Outputs
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,17 @@ class Outputs:
     softmax: np.ndarray | None
 
 
-def check_batches(name: str, batches: Any) -> None:
+def check_batches(name: str, batches: object) -> None:
     if isinstance(batches, (Dataset, Tensor, Mapping, str)) or not isinstance(batches, Iterable):
         raise AmnesiaError(f"`{name}` is a {type(batches).__name__}. Pass a DataLoader or a list of batches.")
 
 
-def check_model(name: str, model: Any) -> None:
+def check_model(name: str, model: object) -> None:
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise AmnesiaError(f"`{name}` is a {type(model).__name__}. Pass a loaded torch module that has parameters.")
 
 
-def device_for(model: nn.Module, given: Any) -> torch.device | None:
+def device_for(model: nn.Module, given: str | torch.device | None) -> torch.device | None:
     """`given`, or else the accelerator that last trained `model`: Lightning has moved it back to the CPU since."""
     if given is None:
         trainer = attached_trainer(model)
@@ -65,7 +65,7 @@ def device_for(model: nn.Module, given: Any) -> torch.device | None:
 
 
 @contextmanager
-def visiting(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+def _on_device(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     home = next(model.parameters()).device
     try:
         if device not in (None, home):
@@ -76,8 +76,8 @@ def visiting(model: nn.Module, device: torch.device | None) -> Iterator[None]:
             model.to(home)
 
 
-def hold(name: str, batches: Iterable[Any]) -> list[Any]:
-    """The batches in memory, so that later passes meet the same samples in the same order."""
+def hold(name: str, batches: Iterable[Batch]) -> list[Batch]:
+    """The batches in memory, so that later passes see the same samples in the same order."""
     check_batches(name, batches)
     with isolate_rng(0, batches):
         return [copy_tensors(batch) for batch in batches]
@@ -85,7 +85,7 @@ def hold(name: str, batches: Iterable[Any]) -> list[Any]:
 
 def observe(
     name: str,
-    batches: Iterable[Any],
+    batches: Iterable[Batch],
     models: Sequence[nn.Module],
     predict: Predict | None = None,
     *,
@@ -95,33 +95,39 @@ def observe(
 ) -> tuple[Samples, list[Outputs]]:
     """One pass over the batches, in which every model sees every batch in eval mode, on `device` or else its own."""
     check_batches(name, batches)
-    facts: list[tuple[Any, ...]] = []
-    results: list[list[tuple[Any, ...]]] = [[] for _ in models]
+    described: list[_Columns] = []
+    results: list[list[_Columns]] = [[] for _ in models]
     with ExitStack() as stack:
         stack.enter_context(isolate_rng(0, batches))
         stack.enter_context(torch.no_grad())
         for model in models:
             stack.enter_context(evaluating(model))
-            stack.enter_context(visiting(model, device))
+            stack.enter_context(_on_device(model, device))
         for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
-            for model, rows in zip(models, results, strict=True):
+            for model, batch_results in zip(models, results, strict=True):
                 predicted = prediction(model, copy_tensors(batch), predict)
                 scores = scores_from(predicted)
                 targets = None if isinstance(predicted, Tensor) else predicted[1]
                 classes = scores.correct is not None and targets is not None and targets.ndim == 1
                 probabilities = _softmax(predicted[0]) if softmax and classes else None
-                rows.append((scores.loss.cpu().double(), scores.margin.cpu().double(), scores.correct, probabilities))
+                loss, margin = scores.loss.cpu().double(), scores.margin.cpu().double()
+                batch_results.append((loss, margin, scores.correct, probabilities))
             size = len(scores.loss)
             values = None
             if targets is not None and targets.is_floating_point():
                 values = targets.reshape(size, -1).float().mean(1)
-            facts.append((keys_of(batch, size), targets if classes else None, _sketch(batch, size), values))
-    if not facts:
+            described.append((keys_of(batch, size), targets if classes else None, _sketch(batch, size), values))
+    if not described:
         raise AmnesiaError(f"`{name}` gave no batch. Give it at least one sample.")
-    return Samples(*_joined(facts)), [Outputs(*_joined(rows)) for rows in results]
+    outputs = []
+    for batch_results in results:
+        losses, margins, correct, softmaxes = _joined(batch_results)
+        assert losses is not None and margins is not None
+        outputs.append(Outputs(losses, margins, correct, softmaxes))
+    return Samples(*_joined(described)), outputs
 
 
-def keys_of(batch: Any, size: int) -> Tensor | None:
+def keys_of(batch: Batch, size: int) -> Tensor | None:
     """A hash of each sample's tensors, the same in any batch: padding under an attention mask is left out."""
     tensors = [tensor.cpu() for tensor in _per_sample_tensors(batch, size)]
     if not tensors:
@@ -140,7 +146,7 @@ def _per_sample_tensors(batch: Batch, size: int) -> list[Tensor]:
     return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == size]
 
 
-def _sketch(batch: Any, size: int) -> Tensor | None:
+def _sketch(batch: Batch, size: int) -> Tensor | None:
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key not in ("label", "labels")}
     elif isinstance(batch, (tuple, list)):
@@ -157,7 +163,8 @@ def _softmax(logits: Tensor) -> Tensor:
     return (functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits).softmax(1)
 
 
-def _joined(rows: list[tuple[Any, ...]]) -> Iterator[Any]:
-    for column in zip(*rows, strict=True):
+def _joined(batches: list[_Columns]) -> Iterator[np.ndarray | None]:
+    """Each column over all batches, or None if a batch lacks it or gives it another shape."""
+    for column in zip(*batches, strict=True):
         whole = all(part is not None and part.shape[1:] == column[0].shape[1:] for part in column)
         yield torch.cat([part.cpu() for part in column]).numpy() if whole else None

@@ -1,35 +1,36 @@
 """The HTML report: the geometry of its plots, and the template that draws them as inline SVG."""
 
 from base64 import b64encode
+from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from lightning_amnesia.evaluation.intervals import all_finite
+from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import Attack
 
 WIDTH, HEIGHT = 340, 170  # of a plot's inner area
 BINS = 30
 
 
-def render(report: Any) -> str:
-    """An AuditReport as one page that loads nothing. The template escapes all text."""
+def render(report: object, attacks: Mapping[str, Attack], inversions: Mapping[str, Inversion]) -> str:
+    """An AuditReport as one page that loads nothing. Only the template reads `report`, and it escapes all text."""
     source = files("lightning_amnesia.evaluation").joinpath("page.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(source)
-    drawn = {n: a for n, a in report.attacks.items() if all_finite([a.forget_scores, a.unseen_scores])}
+    drawn = {n: a for n, a in attacks.items() if all_finite([a.forget_scores, a.unseen_scores])}
     return template.render(
         report=report,
         width=WIDTH,
         height=HEIGHT,
         plots={name: {"histogram": _histogram(attack), "roc": _roc(attack)} for name, attack in drawn.items()},
-        rates=sorted({rate for attack in report.attacks.values() for rate in attack.tpr_at_fpr}),
-        images={caption: b64encode(found.png()).decode() for caption, found in report.inversions.items()},
+        rates=sorted({rate for attack in attacks.values() for rate in attack.tpr_at_fpr}),
+        images={caption: b64encode(found.png()).decode() for caption, found in inversions.items()},
     )
 
 
-def _histogram(attack: Attack) -> dict[str, Any]:
+def _histogram(attack: Attack) -> dict[str, object]:
     sets = {"unseen": attack.unseen_scores, "forget": attack.forget_scores}
     ends = np.array([np.quantile(scores, [0.005, 0.995]) for scores in sets.values()])
     low, high = ends.min(), ends.max()
@@ -45,7 +46,7 @@ def _histogram(attack: Attack) -> dict[str, Any]:
     }
 
 
-def _roc(attack: Attack) -> dict[str, Any]:
+def _roc(attack: Attack) -> dict[str, object]:
     """On logarithmic axes, where the few samples that an attack is sure of can be seen."""
     decades = max(1, min(4, int(np.ceil(np.log10(len(attack.unseen_scores))))))
     thresholds = np.unique(np.concatenate([attack.forget_scores, attack.unseen_scores, [np.inf]]))[::-1]

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass
 from math import isfinite
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite
@@ -14,6 +14,10 @@ from lightning_amnesia.evaluation.membership import Attack
 from lightning_amnesia.evaluation.page import render
 from lightning_amnesia.evaluation.verdict import Verdict
 from lightning_amnesia.store.disk import local_path
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loggers import TensorBoardLogger
+    from torch.utils.tensorboard import SummaryWriter
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +99,7 @@ class AuditReport:
         }
         fields = {key: value for key, value in vars(self).items() if key != "controls"}
         fields |= {"verdict": self.verdict.value, "attacks": attacks, "inversions": inversions}
-        return _plain({"membership_auc": self.membership_auc, **fields})
+        return {key: _plain(value) for key, value in {"membership_auc": self.membership_auc, **fields}.items()}
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a self-contained .html page or a .json file."""
@@ -104,7 +108,7 @@ class AuditReport:
         if path.suffix.lower() == ".json":
             text = json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
         elif path.suffix.lower() == ".html":
-            text = render(self)
+            text = render(self, self.attacks, self.inversions)
         else:
             raise AmnesiaError(f"Cannot save a report as '{path.name}'. End the name in .html or .json.")
         try:
@@ -114,18 +118,21 @@ class AuditReport:
             raise AmnesiaError(f"Cannot write {path}: {error}. Choose another path.") from error
         return path
 
-    def to_tensorboard(self, where: Any, step: int = 0) -> None:
+    def to_tensorboard(
+        self, where: "str | os.PathLike[str] | TensorBoardLogger | SummaryWriter", step: int = 0
+    ) -> None:
         """Write under `audit/` to a folder, a TensorBoardLogger or a SummaryWriter."""
         from torch.utils.tensorboard import SummaryWriter
 
         if isinstance(where, (str, os.PathLike)):
             with SummaryWriter(os.fspath(where)) as own:
                 return self.to_tensorboard(own, step)
-        writer = getattr(where, "experiment", where)
+        writer = where.experiment if hasattr(where, "experiment") else where
         if not hasattr(writer, "add_histogram"):
             raise AmnesiaError(f"Cannot write to a {type(where).__name__}. Pass a folder or a TensorBoardLogger.")
         names = "residual", "distance", "standardised_residual", "standardised_distance"
-        scalars: dict[str, Any] = {name: getattr(self, name) for name in names} | self.performance["model"]
+        scalars: dict[str, Estimate | float | None] = {name: getattr(self, name) for name in names}
+        scalars |= self.performance["model"]
         for name, attack in self.attacks.items():
             scalars |= {f"{name}/{key}": getattr(attack, key) for key in ("auc", "recall", "false_positive_rate")}
             scalars |= {f"{name}/auc_low": attack.auc.low, f"{name}/auc_high": attack.auc.high}
@@ -145,7 +152,7 @@ class AuditReport:
         writer.flush()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Estimate):
         value = asdict(value)
     if isinstance(value, dict):

@@ -5,15 +5,14 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_amnesia.errors import AmnesiaError
 
@@ -23,7 +22,7 @@ _PLAIN = (bool, int, float, str, type(None))
 class ShadowCache:
     """Files of tensors that appear whole or not at all, in a folder that serves one recipe."""
 
-    def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, recipe: Mapping[str, object]) -> None:
         self.path = path
         wanted, manifest = json.loads(json.dumps(recipe)), path / "shadows.json"
         try:
@@ -31,9 +30,9 @@ class ShadowCache:
             if not manifest.exists():
                 if any(path.glob("*.pt")):
                     raise AmnesiaError(f"{path} holds .pt files but no shadows.json. Pass an empty folder as `cache`.")
-                transaction = path / f"shadows.{os.getpid()}.tmp"
-                transaction.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
-                transaction.replace(manifest)
+                temporary = path / f"shadows.{os.getpid()}.tmp"
+                temporary.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
+                temporary.replace(manifest)
             found = dict(json.loads(manifest.read_text(encoding="utf-8")))
         except (OSError, TypeError, ValueError) as error:
             raise AmnesiaError(f"Cannot use {path} as a shadow cache: {error}. Pass another folder.") from error
@@ -49,20 +48,20 @@ class ShadowCache:
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.pt").exists()
 
-    def save(self, name: str, tensors: Mapping[str, Any]) -> None:
-        transaction = self.path / f"{name}.{os.getpid()}.tmp"
+    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        temporary = self.path / f"{name}.{os.getpid()}.tmp"
         try:
-            with transaction.open("wb") as file:
+            with temporary.open("wb") as file:
                 torch.save(dict(tensors), file)
                 file.flush()
                 os.fsync(file.fileno())
-            transaction.replace(self.path / f"{name}.pt")
+            temporary.replace(self.path / f"{name}.pt")
         except (OSError, RuntimeError) as error:
             raise AmnesiaError(f"Cannot write to {self.path}: {error}. Free some space and run again.") from error
         finally:
-            transaction.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
-    def load(self, name: str) -> dict[str, Any]:
+    def load(self, name: str) -> dict[str, Tensor]:
         file = self.path / f"{name}.pt"
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
@@ -70,16 +69,16 @@ class ShadowCache:
             raise AmnesiaError(f"{file} is damaged or holds more than tensors. Delete it to rebuild it.") from error
 
 
-def digest(data: Any) -> str:
+def digest(data: object) -> str:
     return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else json.dumps(data).encode())
 
 
-def describe_model(model: nn.Module) -> dict[str, Any]:
+def describe_model(model: nn.Module) -> dict[str, object]:
     """What shapes a new model's training: its initial weights, its settings and the code of its main hooks."""
     weights = [
         [name, list(tensor.shape), digest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())]
         for name, tensor in model.state_dict().items()
-        if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor)
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
     ]
     hooks = [getattr(type(model), hook, None) for hook in ("forward", "training_step", "configure_optimizers")]
     return {
@@ -91,7 +90,7 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def describe(thing: Any) -> Any:
+def describe(thing: object) -> object:
     """A description in JSON that is the same in every process."""
     if isinstance(thing, _PLAIN):
         return thing if thing == thing else "nan"
@@ -109,13 +108,13 @@ def describe(thing: Any) -> Any:
     return [type(thing).__name__, _settings(thing)]
 
 
-def _settings(thing: Any) -> Any:
+def _settings(thing: object) -> object:
     fields = getattr(thing, "__dict__", {}).items()
     plain = {key: value for key, value in fields if isinstance(value, (*_PLAIN, tuple)) and not key.startswith("_")}
     return describe(plain)
 
 
-def _source(function: Any) -> str:
+def _source(function: Callable[..., object]) -> str:
     with suppress(OSError, TypeError):
         return re.sub(r"\s+", " ", inspect.getsource(function))
     return getattr(function, "__qualname__", "")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from lightning_amnesia.evaluation.observation import Outputs, Samples, check_mod
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.disk import local_path
 
+Model = TypeVar("Model", bound=nn.Module)
 _NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")
 OFFLINE_THRESHOLD = 1.645  # one in twenty non-members, if margins are Gaussian
 
@@ -36,8 +38,8 @@ class ShadowModels:
 
     Args:
         make_model: returns a new, untrained model.
-        data: the pool, without random augmentation: a Dataset, or a DataLoader to lend its dataset, batch size and
-            `collate_fn`. LiRA is strongest when the pool holds the forget and the unseen samples.
+        data: the pool, without random augmentation: a Dataset, or a DataLoader whose dataset, batch size and
+            `collate_fn` are used. LiRA is strongest when the pool holds the forget and the unseen samples.
         cache: a folder for this pool and recipe alone.
         count: how many; even, and at least 4. It can be raised later.
         trainer_kwargs: for each shadow's Trainer, with `max_epochs` or `max_steps`.
@@ -50,13 +52,13 @@ class ShadowModels:
 
     def __init__(
         self,
-        make_model: Callable[[], nn.Module],
+        make_model: Callable[[], Model],
         data: Dataset | DataLoader,
         *,
         cache: str | os.PathLike[str],
         count: int = 16,
-        trainer_kwargs: Mapping[str, Any] | None = None,
-        train: Callable[[Any, DataLoader], Any] | None = None,
+        trainer_kwargs: Mapping[str, object] | None = None,
+        train: Callable[[Model, DataLoader], object] | None = None,
         augmented: Dataset | None = None,
         batch_size: int | None = None,
         predict: Predict | None = None,
@@ -73,27 +75,23 @@ class ShadowModels:
         if train is None and not {"max_epochs", "max_steps"} & set(trainer_kwargs or ()):
             raise AmnesiaError('Shadows need a length of training. Pass trainer_kwargs={"max_epochs": N}, or `train`.')
         loader = data if isinstance(data, DataLoader) else None
-        self._pool: Any = data if loader is None else loader.dataset
-        if isinstance(self._pool, IterableDataset) or not isinstance(self._pool, Sized) or len(self._pool) < 4:
+        pool = data.dataset if isinstance(data, DataLoader) else data
+        if isinstance(pool, IterableDataset) or not isinstance(pool, Sized) or len(pool) < 4:
             raise AmnesiaError("`data` cannot be split in halves. Pass a map-style Dataset of 4 or more samples.")
-        self._training_pool: Any = self._pool if augmented is None else augmented
-        if isinstance(augmented, Sized) and len(augmented) != len(self._pool):
+        self._pool: Dataset = pool
+        self._size, self._training_pool = len(pool), self._pool if augmented is None else augmented
+        if isinstance(augmented, Sized) and len(augmented) != self._size:
             raise AmnesiaError("`augmented` and `data` differ in length. Pass the same samples in the same order.")
-        self._loading: dict[str, Any] = {
-            "batch_size": batch_size or getattr(loader, "batch_size", None) or 64,
-            "collate_fn": loader.collate_fn if loader is not None and loader.batch_sampler is not None else None,
-        }
+        self._batch_size = batch_size or getattr(loader, "batch_size", None) or 64
+        self._collate = loader.collate_fn if loader is not None and loader.batch_sampler is not None else None
         self._drop_last, self._workers = getattr(loader, "drop_last", False), getattr(loader, "num_workers", 0)
-        self.make_model, self.path, self.count, self.predict = (
-            make_model,
-            local_path(cache, AmnesiaError),
-            count,
-            predict,
-        )
-        self.trainer_kwargs, self.train = dict(trainer_kwargs or {}), train
+        self.path, self.count, self.predict = local_path(cache, AmnesiaError), count, predict
+        self.make_model: Callable[[], nn.Module] = make_model
+        self.train: Callable[..., object] | None = train
+        self.trainer_kwargs = dict(trainer_kwargs or {})
         self.recipe, self.seed, self.progress = recipe, seed, progress
         self._networks: dict[int, nn.Module] = {}
-        self._outsiders: dict[int, np.ndarray] = {}  # every shadow's margin on samples outside the pool, by key
+        self._outside_pool: dict[int, np.ndarray] = {}  # by a sample's key, every shadow's margin on it
 
     def fit(self) -> "ShadowModels":
         """Train the shadows that the cache lacks."""
@@ -101,15 +99,10 @@ class ShadowModels:
         missing = [i for i in range(self.count) if not (cache.has(f"weights-{i}") and cache.has(f"outputs-{i}"))]
         for index in tqdm(missing, "Training shadow models", disable=not (self.progress and missing)):
             model = self.model(index) if cache.has(f"weights-{index}") else self._train(index)
-            pool = DataLoader(self._pool, **self._loading)
+            pool = DataLoader(self._pool, self._batch_size, collate_fn=self._collate)
+            device = device_for(model, None)
             samples, (outputs,) = observe(
-                "the pool",
-                pool,
-                [model],
-                self.predict,
-                softmax=True,
-                progress=self.progress,
-                device=device_for(model, None),
+                "the pool", pool, [model], self.predict, softmax=True, progress=self.progress, device=device
             )
             if not all_finite([outputs.margin]):
                 raise AmnesiaError(f"Shadow model {index} gives NaN or infinite scores. Check the data and the recipe.")
@@ -132,12 +125,12 @@ class ShadowModels:
     @cached_property
     def membership(self) -> np.ndarray:
         """Booleans of shape (shadows, pool): whether each shadow trains on each sample."""
-        size = len(self._pool)
+        size = self._size
         halves = [np.random.default_rng([self.seed, i]).permutation(size) < size // 2 for i in range(self.count // 2)]
         return np.stack([side for half in halves for side in (half, ~half)])
 
     def shadow_attack(
-        self, model: nn.Module, *, forget: Iterable[Any], unseen: Iterable[Any], confidence: float = 0.95
+        self, model: nn.Module, *, forget: Iterable[Batch], unseen: Iterable[Batch], confidence: float = 0.95
     ) -> Attack:
         """The paper's attack on `model`. After the first call it costs one pass over `forget` and `unseen`."""
         check_model("model", model)
@@ -148,7 +141,7 @@ class ShadowModels:
         return rate_attack("shadow", scores[0], scores[1], 0.0, 1 - confidence)
 
     def lira(
-        self, model: nn.Module, *, forget: Iterable[Any], unseen: Iterable[Any], confidence: float = 0.95
+        self, model: nn.Module, *, forget: Iterable[Batch], unseen: Iterable[Batch], confidence: float = 0.95
     ) -> Attack:
         """LiRA on `model`. After the first call it costs one pass over `forget` and `unseen`."""
         check_model("model", model)
@@ -164,27 +157,27 @@ class ShadowModels:
         """Which of the samples with these content hashes are in the pool."""
         return np.isin(keys, self._keys)
 
-    def prepare(self, batches: list[Any], samples: list[Samples]) -> np.ndarray:
+    def prepare(self, batches: list[Batch], samples: list[Samples]) -> np.ndarray:
         """The samples' content hashes. The shadows score those that are outside the pool, once."""
         known = [found.keys for found in samples if found.keys is not None]
         if len(known) < len(samples):
             raise AmnesiaError("LiRA recognises samples by their tensors, and a batch has none. Collate to tensors.")
         keys = np.concatenate(known)
         self.fit()
-        if any(key not in self._outsiders for key in keys[~self.holds(keys)].tolist()):
+        if any(key not in self._outside_pool for key in keys[~self.holds(keys)].tolist()):
             margins = [
                 observe("samples", batches, [self.model(index)], self.predict)[1][0].margin
-                for index in tqdm(range(self.count), "Asking the shadows", disable=not self.progress, delay=2)
+                for index in tqdm(range(self.count), "Scoring with shadow models", disable=not self.progress, delay=2)
             ]
-            self._outsiders.update(zip(keys.tolist(), np.stack(margins, 1), strict=True))
+            self._outside_pool.update(zip(keys.tolist(), np.stack(margins, 1), strict=True))
         return keys
 
     def lira_scores(self, keys: np.ndarray, margin: np.ndarray, online: bool) -> np.ndarray:
         """Scores of prepared samples. Each is judged by one shadow of every pair, in the pool or not."""
         row_of = {key: row for row, key in enumerate(self._keys.tolist())}
         pool = self._outputs["margin"]
-        margins = np.stack([pool[:, row_of[k]] if k in row_of else self._outsiders[k] for k in keys.tolist()], 1)
-        # For outsiders, too, the choice within each pair varies by sample, so no one shadow's bias marks them.
+        margins = np.stack([pool[:, row_of[k]] if k in row_of else self._outside_pool[k] for k in keys.tolist()], 1)
+        # Outside the pool, too, the choice within each pair varies by sample, so that no one shadow biases the scores.
         rows = [row_of.get(key, key % len(self._keys)) for key in keys.tolist()]
         first_has = self.membership[::2][:, rows]
         inside = np.where(first_has, margins[::2], margins[1::2])
@@ -225,11 +218,18 @@ class ShadowModels:
 
     def _train(self, index: int) -> nn.Module:
         half = Subset(self._training_pool, np.flatnonzero(self.membership[index]).tolist())
-        drop_last = self._drop_last or (len(half) > 1 and len(half) % self._loading["batch_size"] == 1)  # BatchNorm
-        # Far from the small seeds that people choose: a shadow that shared the audited model's would be its twin.
+        drop_last = self._drop_last or (len(half) > 1 and len(half) % self._batch_size == 1)  # BatchNorm
+        # Far from the small seeds that people choose: with the audited model's seed, a shadow would resemble it.
         with isolate_rng(int(np.random.default_rng([self.seed, index, 1]).integers(2**31))), torch.enable_grad():
             model = self.make_model()
-            loader = DataLoader(half, shuffle=True, drop_last=drop_last, num_workers=self._workers, **self._loading)
+            loader = DataLoader(
+                half,
+                self._batch_size,
+                shuffle=True,
+                collate_fn=self._collate,
+                drop_last=drop_last,
+                num_workers=self._workers,
+            )
             if self.train is None:
                 fit_quietly(model, loader, self.trainer_kwargs)
             else:
@@ -244,23 +244,22 @@ class ShadowModels:
 
     @cached_property
     def _keys(self) -> np.ndarray:
-        keys = self._read_keys(self._pool, seed=0)
+        keys = self._read_keys(self._pool, self._size, seed=0)
         head = Subset(self._pool, range(min(len(keys), 32)))
-        if not np.array_equal(self._read_keys(head, seed=0), self._read_keys(head, seed=1)):
+        if not np.array_equal(self._read_keys(head, len(head), seed=0), self._read_keys(head, len(head), seed=1)):
             raise AmnesiaError(
                 "`data` gives different tensors each time it is read, so its samples cannot be recognised. "
                 "Pass it without random augmentation, and the augmented dataset as `augmented`."
             )
         return keys
 
-    def _read_keys(self, data: Any, seed: int) -> np.ndarray:
-        keys, step = [], self._loading["batch_size"]
+    def _read_keys(self, data: Dataset, size: int, seed: int) -> np.ndarray:
+        keys, step = [], self._batch_size
         with isolate_rng(seed):
-            batches = tqdm(
-                DataLoader(data, **self._loading), "Reading", disable=not self.progress, delay=2, leave=False
-            )
+            loader = DataLoader(data, step, collate_fn=self._collate)
+            batches = tqdm(loader, "Reading", disable=not self.progress, delay=2, leave=False)
             for index, batch in enumerate(batches):
-                found = keys_of(batch, min(step, len(data) - index * step))
+                found = keys_of(batch, min(step, size - index * step))
                 if found is None:
                     raise AmnesiaError("A batch of `data` has no tensor with a row per sample. Collate to tensors.")
                 keys.append(found)
@@ -279,7 +278,7 @@ class ShadowModels:
             "samples": len(self._keys),
             "data": digest(self._keys.tobytes()),
             "augmented": augmented,
-            "batches": [self._loading["batch_size"], self._drop_last],
+            "batches": [self._batch_size, self._drop_last],
             "trainer_kwargs": describe({k: v for k, v in self.trainer_kwargs.items() if k not in _NOT_RECIPE}),
             "train": describe(self.train),
             "predict": describe(self.predict),

@@ -1,4 +1,4 @@
-"""Whether unseen samples are a fair stand-in for the forget set. Nothing here looks at the audited model."""
+"""Whether unseen samples can fairly be compared with the forget set. Nothing here looks at the audited model."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from scipy import stats
 from lightning_amnesia.evaluation.intervals import auc, tail_excess
 from lightning_amnesia.evaluation.observation import Samples
 
-ALPHA = 0.005  # of each test here; a false finding withholds a verdict and never grants one
+ALPHA = 0.005  # of each test here; a false positive can only prevent a verdict
 OVERLAP = 0.05  # the share of a set that may recur in another, as duplicates in real data do
 NEIGHBOURS = 5000  # the most retained samples that are searched
 EXPECTED = 5  # a class counts as removed only if `retain` is large enough to have held this many of each class

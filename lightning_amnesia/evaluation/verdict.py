@@ -38,7 +38,7 @@ class Evidence:
     unseen: np.ndarray
     control: Estimate | None = None  # the same attack's AUC on samples that are known to be remembered
     calibrated: bool = False  # measured against references, so fair to samples unlike the unseen ones
-    alarm_only: bool = False  # may say "still remembered", and nothing else
+    alarm_only: bool = False  # it can lead to "still remembered", and to no other verdict
     monotone: bool = True  # whether a lower margin always gives a lower score, so that the direction can be trusted
 
 
@@ -56,7 +56,7 @@ def decide(
 
     `unused` are the arguments of `audit` that would make the test stronger, and were not given.
     """
-    options = ", ".join(f"`{name}=`" for name in unused)
+    options = ", ".join(f"`{name}`" for name in unused)
     if not all_finite(scores for item in evidence for scores in (item.forget, item.unseen)):
         broken = [item.name for item in evidence if not all_finite([item.forget, item.unseen])]
         return Verdict.CANNOT_TELL, [
@@ -68,7 +68,7 @@ def decide(
     if remembered or high:
         return Verdict.REMEMBERED, [*remembered, *high, *low, *caveats]
     if low and not shift.unseen_is_retained:
-        return Verdict.OVER_FORGOTTEN, [*low, "Scores this low mark the samples as deleted.", *caveats]
+        return Verdict.OVER_FORGOTTEN, [*low, "Scores this low reveal that the samples were deleted.", *caveats]
 
     fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not shift.unlike)]
     calibrated = any(item.calibrated for item in fair)
@@ -105,14 +105,17 @@ def decide(
         return Verdict.CONSISTENT, [*reasons, "The model treats these unusual samples as the references do."]
     for name, control in controls.items():
         if control.low > 0.5:
+            also = f", and so would {options}" if unused else ""
             return Verdict.TOO_FEW, [
                 f"{name}: AUC {aucs[name]} cannot be told from that of remembered samples, {control}. "
-                f"More samples would sharpen the test{f', and so would {options}' * bool(unused)}."
+                f"More samples would sharpen the test{also}."
             ]
-    return Verdict.CANNOT_TELL, [
+    reason = (
         "The attacks do not find samples that are known to be trained on either, so finding nothing proves nothing."
-        + f" For a stronger test, pass {options}." * bool(unused)
-    ]
+    )
+    if unused:
+        reason += f" For a stronger test, pass {options}."
+    return Verdict.CANNOT_TELL, [reason]
 
 
 def _alarms(evidence: Sequence[Evidence], shift: DistributionShift, alpha: float) -> tuple[list[str], list[str]]:
@@ -144,7 +147,7 @@ def _alarms(evidence: Sequence[Evidence], shift: DistributionShift, alpha: float
 
 
 def _unfair(shift: DistributionShift, calibrated: bool, unused: Sequence[str]) -> list[str]:
-    remedy = "Pass `reference=`, a model retrained without the forget set."
+    remedy = "Pass `reference`, a model retrained without the forget set."
     remedy = remedy if "reference" in unused else "Use unseen samples that were drawn as the forget set was."
     if calibrated:
         return []

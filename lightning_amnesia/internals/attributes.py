@@ -1,4 +1,4 @@
-"""Calling a module's step without leaving a trace in its logs or its attributes."""
+"""Running a module without side effects on its logs, callbacks or attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,14 @@ from lightning_amnesia.internals.tensors import own_attributes
 
 @contextmanager
 def muted(module: LightningModule) -> Iterator[None]:
+    """Turn `log` and `log_dict` off."""
     with MethodPatch(module, "log", do_nothing), MethodPatch(module, "log_dict", do_nothing):
+        yield
+
+
+@contextmanager
+def without_own_callbacks(module: LightningModule) -> Iterator[None]:
+    with MethodPatch(module, "configure_callbacks", do_nothing):
         yield
 
 

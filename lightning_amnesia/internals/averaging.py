@@ -1,10 +1,9 @@
 """The private parts of Lightning's WeightAveraging callback."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -13,16 +12,16 @@ from lightning_amnesia.internals.patch import MethodPatch, private
 from lightning_amnesia.internals.trainers import callbacks_of
 
 
-def averaging_callbacks(trainer: Trainer) -> list[Any]:
+def averaging_callbacks(trainer: Trainer) -> list[Callback]:
     return [callback for callback in callbacks_of(trainer) if isinstance(callback, callback_types("WeightAveraging"))]
 
 
-def average_of(callback: Any) -> AveragedModel:
+def average_of(callback: Callback) -> AveragedModel:
     return private(callback, "_average_model")
 
 
 def patch_averaging(
-    callback: Any, update: Callable[..., None], swap: Callable[..., None], adopt: Callable[..., None]
+    callback: Callback, update: Callable[..., None], swap: Callable[..., None], adopt: Callable[..., None]
 ) -> list[MethodPatch]:
     """Wrap the three moments at which it updates the average, swaps it for validation, and copies it to the model."""
     return [

@@ -10,11 +10,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 from lightning_amnesia.internals.patch import MethodPatch
+
+_Result = TypeVar("_Result")
+_File = TypeVar("_File")  # a path, a descriptor or an open file
+_Path = str | os.PathLike[str]
 
 
 class FileGuard:
@@ -26,18 +31,18 @@ class FileGuard:
 
     def __init__(self, scratch: str, store: Path) -> None:
         self.scratch, self.store = scratch, os.path.realpath(store)
-        self.diverted: dict[str, str] = {}  # the user's file: its stand-in
+        self.diverted: dict[str, str] = {}  # the user's file: the scratch file that replaces it
         self._started = os.stat(scratch).st_mtime_ns  # by the file system's clock, which lags behind Python's
         self._thread: int | None = None
 
-    def _users_file(self, file: Any) -> str | None:
+    def _users_file(self, file: object) -> str | None:
         if threading.get_ident() != self._thread or not isinstance(file, (str, os.PathLike)):
             return None
         path = os.path.realpath(file)
         ours = os.path.dirname(path) == self.store or os.path.basename(path) == "metrics.csv"
         return path if not ours and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._started else None
 
-    def _for_writing(self, file: Any) -> Any:
+    def _for_writing(self, file: _File) -> _File | str:
         if (path := self._users_file(file)) is None:
             return file
         if path not in self.diverted:
@@ -46,14 +51,16 @@ class FileGuard:
             os.replace(self.diverted[path] + ".copy", self.diverted[path])
         return self.diverted[path]
 
-    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def _open(
+        self, original: Callable[..., _Result], file: object, mode: str = "r", *args: object, **kwargs: object
+    ) -> _Result:
         if "w" in mode or ("r" in mode and "+" in mode):
             file = self._for_writing(file)
         elif self.diverted and (path := self._users_file(file)) and os.path.exists(self.diverted.get(path, "")):
             file = self.diverted[path]
         return original(file, mode, *args, **kwargs)
 
-    def _move(self, original: Callable[..., Any], source: Any, target: Any, **kwargs: Any) -> None:
+    def _move(self, original: Callable[..., object], source: _Path, target: _Path, **kwargs: object) -> None:
         target = self._for_writing(target)
         if self._users_file(source):
             shutil.copyfile(source, target)
@@ -63,23 +70,25 @@ class FileGuard:
         else:
             original(source, target, **kwargs)
 
-    def _remove(self, original: Callable[..., Any], file: Any, **kwargs: Any) -> None:
+    def _remove(self, original: Callable[..., object], file: object, **kwargs: object) -> None:
         if kwargs.get("dir_fd") is not None or not self._users_file(file):
             original(file, **kwargs)
 
-    def _remove_tree(self, original: Callable[..., Any], folder: Any, *args: Any, **kwargs: Any) -> None:
+    def _remove_tree(self, original: Callable[..., object], folder: _Path, *args: object, **kwargs: object) -> None:
         if not any(self._users_file(file) for file in Path(folder).rglob("*")):
             original(folder, *args, **kwargs)
 
-    def _save_first(self, original: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
+    def _save_first(self, original: Callable[..., _Result], file: object, *args: object, **kwargs: object) -> _Result:
         return original(self._for_writing(file), *args, **kwargs)
 
-    def _save_second(self, original: Callable[..., Any], content: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    def _save_second(
+        self, original: Callable[..., _Result], content: object, file: object, *args: object, **kwargs: object
+    ) -> _Result:
         return original(content, self._for_writing(file), *args, **kwargs)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        patches: list[tuple[Any, str, Callable[..., Any]]] = [
+        patches: list[tuple[ModuleType, str, Callable[..., object]]] = [
             (builtins, "open", self._open),
             (io, "open", self._open),
             (os, "replace", self._move),

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import lightning.pytorch
 import numpy as np
@@ -36,6 +36,10 @@ def callback_types(*names: str) -> tuple[type, ...]:
     )
 
 
+def is_lightning_module(thing: object) -> TypeGuard[lightning.pytorch.LightningModule]:
+    return isinstance(thing, tuple(space.LightningModule for space in NAMESPACES))
+
+
 def namespace_of(thing: object) -> ModuleType:
     """The namespace that a LightningModule or Trainer belongs to."""
     classic = isinstance(thing, (pytorch_lightning.LightningModule, pytorch_lightning.Trainer))
@@ -43,7 +47,7 @@ def namespace_of(thing: object) -> ModuleType:
 
 
 def seed_generators(seed: int) -> None:
-    """Those that `isolate_rng` puts back."""
+    """Seed the global generators that `isolate_rng` puts back."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
@@ -52,7 +56,7 @@ def seed_generators(seed: int) -> None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """Once a Trainer has started it. In a new process, an accelerator has no generator to seed before that."""
+    """Call this once a Trainer has started. Before that, a new process has no generator for the accelerator."""
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
     elif device.type == "mps":
@@ -60,7 +64,7 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 
 @contextmanager
-def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
+def isolate_rng(seed: int | None = None, loader: object = None) -> Iterator[None]:
     """Put the global random generators back afterwards, and a `loader`'s own. With `seed`, start from that seed."""
     samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     generators = (getattr(owner, "generator", None) for owner in (loader, *samplers))
@@ -81,7 +85,7 @@ def isolate_rng(seed: int | None = None, loader: Any = None) -> Iterator[None]:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """For our own Trainers: the user has seen Lightning's banners and tips once already."""
+    """Hide Lightning's banners, tips and warnings for our own Trainers. The user has seen them already."""
     packages = "lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"
     levels = {log: log.level for log in (logging.getLogger(f"{name}.utilities.rank_zero") for name in packages)}
     with warnings.catch_warnings():

@@ -5,14 +5,18 @@ recording wrong samples.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import lightning
 import torch
+from lightning.pytorch import Trainer
+from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.patch import MethodPatch, private
@@ -23,11 +27,11 @@ def changed(what: str) -> SetupError:
     return SetupError(
         f"Cannot tell which samples each batch holds: {what}. Lightning {lightning.__version__} or torch "
         f"{torch.__version__} may work in a way that this release does not know. Upgrade lightning-amnesia, or pass "
-        "ids_from_batch=... to AmnesiacCallback, which needs no private hook."
+        "`ids_from_batch`, which needs no private hook."
     )
 
 
-def why_opaque(loader: Any) -> str | None:
+def why_opaque(loader: object) -> str | None:
     """Why a loader cannot be hooked, if it cannot."""
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
@@ -39,21 +43,31 @@ def why_opaque(loader: Any) -> str | None:
     return None
 
 
-class _Draws:
-    """Stands in for the sampler of one iterator, and numbers what it hands out."""
+class _Sampler(Protocol):
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[ArrayLike]: ...
 
-    def __init__(self, sampler: Any) -> None:
+
+class CheckpointListener(Protocol):
+    def before_checkpoint(self, path: str | Path, /) -> None: ...
+    def checkpoint_removed(self, path: str | Path, /) -> None: ...
+
+
+class _Draws:
+    """Wraps the sampler of one iterator, and keeps each draw until its batch arrives."""
+
+    def __init__(self, sampler: _Sampler) -> None:
         self.sampler, self.count = sampler, 0
-        self.waiting: dict[int, Any] = {}
+        self.waiting: dict[int, ArrayLike] = {}
 
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[ArrayLike]:
         self.count, self.waiting = 0, {}
-        return map(self._note, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
+        return map(self._keep, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
 
-    def _note(self, index: Any) -> Any:
+    def _keep(self, index: ArrayLike) -> ArrayLike:
         self.waiting[self.count] = index.copy() if isinstance(index, list) else index  # samplers may reuse a list
         self.count += 1
         return index
@@ -63,35 +77,36 @@ class _Draws:
 class Fetch:
     """What one loader was asked for, to make one batch."""
 
-    leaf: int
-    index: Any
-    noted: Any = None
+    loader: int
+    index: ArrayLike
+    checksums: Mapping[str, object] | None = None  # what `LoaderHook.probe` returned
 
 
 class LoaderHook:
     """Watches a Trainer's loaders and checkpoints. The callbacks of one Trainer share it."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.listeners: list[Any] = []
-        self.note: Callable[[int, Any, Any], Any] | None = None  # sees (number, draw, batch) before any hook does
+        self.listeners: list[CheckpointListener] = []
+        # Called with a batch's number, its draw and the batch itself, before any hook can change it.
+        self.probe: Callable[[int, ArrayLike, object], Mapping[str, object] | None] | None = None
         self._patches = [
             MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint),
             MethodPatch(trainer.strategy, "remove_checkpoint", self._remove_checkpoint),
         ]
-        self._loaders: weakref.WeakSet[Any] = weakref.WeakSet()  # reloading must not keep old ones alive
+        self._loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()  # reloading must not keep old ones alive
         self._following = False
         self._fetches: dict[tuple[int, int], Fetch] = {}
-        self._combined: Any = None
+        self._combined: object = None
         self._expected = 0
         self._current: list[Fetch] = []
         self._current_at = -1
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Bystander, ()
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _InactiveHook, ()
 
     @classmethod
-    def join(cls, trainer: Any, listener: Any, follow_loaders: bool) -> "LoaderHook":
+    def join(cls, trainer: Trainer, listener: CheckpointListener, follow_loaders: bool) -> "LoaderHook":
         loader_hook = vars(trainer).get("_amnesia_hook")
         if not isinstance(loader_hook, cls):
             loader_hook = vars(trainer)["_amnesia_hook"] = cls(trainer)
@@ -104,7 +119,7 @@ class LoaderHook:
             loader_hook._following = True
         return loader_hook
 
-    def leave(self, listener: Any) -> None:
+    def leave(self, listener: CheckpointListener) -> None:
         self.listeners.remove(listener)
         if not self.listeners:
             for patch in self._patches:
@@ -114,22 +129,22 @@ class LoaderHook:
             self._combined, self._fetches = None, {}
             del vars(self.trainer)["_amnesia_hook"]
 
-    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for listener in self.listeners:  # first, so that no checkpoint is ever ahead of its store
             listener.before_checkpoint(args[1] if len(args) > 1 else kwargs["filepath"])
-        return original(*args, **kwargs)
+        original(*args, **kwargs)
 
-    def _remove_checkpoint(self, original: Callable[[Any], None], filepath: Any) -> None:
+    def _remove_checkpoint(self, original: Callable[[str | Path], None], filepath: str | Path) -> None:
         original(filepath)
         for listener in self.listeners:
             listener.checkpoint_removed(filepath)
 
-    def _process_dataloader(self, original: Callable[[Any], Any], loader: Any) -> Any:
+    def _process_dataloader(self, original: Callable[[object], object], loader: object) -> object:
         loader = original(loader)
-        if why_opaque(loader) is None and loader not in self._loaders:
+        if isinstance(loader, DataLoader) and why_opaque(loader) is None and loader not in self._loaders:
             self._loaders.add(loader)
             private(DataLoader, "_get_iterator")
-            loader._get_iterator = partial(_hooked_iterator, self, loader)
+            vars(loader)["_get_iterator"] = partial(_hooked_iterator, self, loader)
             persistent = private(loader, "_iterator")
             if persistent is not None:  # its workers are running already; it draws anew at each iter()
                 sampler = private(persistent, "_index_sampler")
@@ -137,32 +152,35 @@ class LoaderHook:
                 self.attach(persistent)
         return loader
 
-    def attach(self, iterator: Any) -> None:
+    def attach(self, iterator: _BaseDataLoaderIter) -> None:
         private(iterator, "_next_data")
         # By weak reference: a cycle would keep the iterator, and so its workers, alive.
-        iterator._next_data = partial(self._next_data, weakref.ref(iterator))
+        vars(iterator)["_next_data"] = partial(self._next_data, weakref.ref(iterator))
 
-    def _next_data(self, reference: Callable[[], Any]) -> Any:
+    def _next_data(self, reference: weakref.ref[_BaseDataLoaderIter]) -> object:
         iterator = reference()
-        draws = iterator._index_sampler
+        assert iterator is not None  # it is the caller
+        draws: _Draws = private(iterator, "_index_sampler")
+        data: object
         if private(iterator, "_num_workers") == 0:
             data = type(iterator)._next_data(iterator)
             tasks = set(draws.waiting)
         else:
             before = set(private(iterator, "_task_info"))
             data = type(iterator)._next_data(iterator)
-            tasks = before - set(iterator._task_info) if draws.count == private(iterator, "_send_idx") else set()
+            after = set(private(iterator, "_task_info"))
+            tasks = before - after if draws.count == private(iterator, "_send_idx") else set()
         if len(tasks) != 1 or not tasks <= draws.waiting.keys():
             raise changed("a batch does not match one draw of the sampler")
         index = draws.waiting.pop(tasks.pop())
         combined = self._live() if self.listeners else None
-        for leaf, candidate in enumerate(private(combined, "iterators") if combined is not None else ()):
+        for number, candidate in enumerate(private(combined, "iterators") if combined is not None else ()):
             if candidate is iterator:
                 at = private(combined, "_idx")
-                self._fetches[at, leaf] = Fetch(leaf, index, self.note and self.note(at, index, data))
+                self._fetches[at, number] = Fetch(number, index, self.probe(at, index, data) if self.probe else None)
         return data
 
-    def _live(self) -> Any:
+    def _live(self) -> object:
         """The iterator over the training loaders. When it is a new one, counting starts again."""
         loader = private(self.trainer.fit_loop, "_combined_loader")
         combined = None if loader is None else private(loader, "_iterator")
@@ -177,7 +195,7 @@ class LoaderHook:
         at = private(combined, "_idx") - 1 - len(ahead)
         if at != self._current_at:
             iterators = private(combined, "iterators")
-            found = [self._fetches.pop((at, leaf), None) for leaf in range(len(iterators))]
+            found = [self._fetches.pop((at, number), None) for number in range(len(iterators))]
             self._current = [fetch for fetch in found if fetch]
             if at != self._expected or not self._current or not all("_next_data" in vars(it) for it in iterators):
                 raise changed("a batch came from an iterator that we did not follow")
@@ -185,7 +203,7 @@ class LoaderHook:
         return self._current
 
 
-def _hooked_iterator(loader_hook: Any, loader: Any) -> Any:
+def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoader) -> _BaseDataLoaderIter:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = vars(loader)[name]
     draws = vars(loader)[name] = _Draws(sampler)
@@ -199,13 +217,13 @@ def _hooked_iterator(loader_hook: Any, loader: Any) -> Any:
     return iterator
 
 
-class _Bystander:
-    """What a LoaderHook becomes in a pickled or deep-copied loader or Trainer: it lets everything through."""
+class _InactiveHook:
+    """What a LoaderHook becomes in a pickled or deep-copied loader or Trainer: it records nothing."""
 
-    def attach(self, iterator: Any) -> None:
-        iterator._index_sampler = iterator._index_sampler.sampler
+    def attach(self, iterator: _BaseDataLoaderIter) -> None:
+        iterator._index_sampler = private(iterator, "_index_sampler").sampler
 
-    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         return original(*args, **kwargs)
 
     _process_dataloader = _remove_checkpoint = _save_checkpoint

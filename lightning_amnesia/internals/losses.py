@@ -12,7 +12,10 @@ _DEPTH = 8  # operations between a loss function and the number that a step retu
 
 
 def last_operations(tensor: Tensor) -> Iterator[tuple[str, Any]]:
-    """(name, node) of the operations that made a tensor, last first, as "MseLoss" for MseLossBackward0."""
+    """(name, node) of the operations that made a tensor, last first, as "MseLoss" for MseLossBackward0.
+
+    Each operation has a node class of its own, made at run time.
+    """
     level = [tensor.grad_fn] if tensor.grad_fn else []
     for _ in range(_DEPTH):
         yield from ((type(node).__name__.partition("Backward")[0], node) for node in level)
@@ -21,7 +24,7 @@ def last_operations(tensor: Tensor) -> Iterator[tuple[str, Any]]:
 
 @torch.no_grad()
 def share_of_guessing(loss: Tensor) -> float | None:
-    """A cross-entropy or squared error, over that of a model that ignores its inputs. None for any other loss."""
+    """A cross-entropy or squared error, divided by that of a model that ignores its inputs. None for any other loss."""
     for name, node in last_operations(loss):
         if name in ("NllLoss", "NllLoss2D"):
             scores, targets = node._saved_self.float(), node._saved_target

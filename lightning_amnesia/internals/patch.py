@@ -15,8 +15,8 @@ def private(owner: object, name: str) -> Any:
     if not hasattr(owner, name):
         raise SetupError(
             f"{type(owner).__name__} has no {name}. Lightning {lightning.__version__} or torch {torch.__version__} "
-            "works in a way that this release does not know. Upgrade lightning-amnesia. If only the samples of a "
-            "batch are at stake, ids_from_batch=... needs no private hook."
+            "works in a way that this release does not know. Upgrade lightning-amnesia. If only the hook that finds "
+            "a batch's samples fails, pass `ids_from_batch`, which does without it."
         )
     return getattr(owner, name)
 
@@ -24,12 +24,12 @@ def private(owner: object, name: str) -> Any:
 class MethodPatch:
     """Hides a method behind `replacement(original, ...)` until `undo`. Patches on one method undo in any order."""
 
-    def __init__(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
         self.owner, self.name, self.hidden = owner, name, vars(owner).get(name)
-        self.replacement: Callable[..., Any] | None = replacement
+        self.replacement: Callable[..., object] | None = replacement
         vars(owner)[name] = partial(self._call, private(owner, name))
 
-    def _call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         return self.replacement(original, *args, **kwargs) if self.replacement else original(*args, **kwargs)
 
     def undo(self) -> None:

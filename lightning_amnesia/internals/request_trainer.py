@@ -1,7 +1,7 @@
 """A Trainer whose counters can stand anywhere in a recorded run, while its loops start from zero."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,9 +23,9 @@ class Timeline:
     last_step: float = math.inf  # `global_step` never passes it
 
 
-class _Continuing(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
+class _TimelineMixin(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
     timeline: Timeline | None = None
-    steered_by: Sequence[str] = ()  # what chose the rates or the length that it repeats
+    steered_by: Sequence[str] = ()  # what chose the recorded rates or length, such as EarlyStopping
     around_run: Callable[[], AbstractContextManager[None]] | None = None  # runs in the process that trains
 
     @property
@@ -55,14 +55,14 @@ class _Continuing(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # ty
             return super()._run(*args, **kwargs)
 
 
-class RequestTrainer(_Continuing, lightning.pytorch.Trainer):
+class RequestTrainer(_TimelineMixin, lightning.pytorch.Trainer):
     """For modules of `lightning.pytorch`."""
 
 
-class _ClassicRequestTrainer(_Continuing, pytorch_lightning.Trainer):
+class _ClassicRequestTrainer(_TimelineMixin, pytorch_lightning.Trainer):
     """For modules of `pytorch_lightning`."""
 
 
-def request_trainer(model: lightning.pytorch.LightningModule, options: dict[str, Any]) -> RequestTrainer:
-    kind: Any = _ClassicRequestTrainer if namespace_of(model) is pytorch_lightning else RequestTrainer
+def request_trainer(model: lightning.pytorch.LightningModule, options: Mapping[str, object]) -> RequestTrainer:
+    kind: type = _ClassicRequestTrainer if namespace_of(model) is pytorch_lightning else RequestTrainer
     return kind(**options)

@@ -1,18 +1,24 @@
-"""The private parts of torch's modules, tensors and optimisers."""
+"""The private parts of torch's modules, tensors, optimisers and loaders."""
 
 import time
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
 
-_MEETINGS = count()
+from lightning_amnesia.internals.patch import private
+
+_BARRIERS = count()
+_Module = TypeVar("_Module", bound=nn.Module)
+Version = tuple[int, int, torch.dtype]
 
 
-def uncompiled(model: Any) -> Any:
-    return model._orig_mod if type(model).__name__ == "OptimizedModule" else model
+def uncompiled(model: _Module) -> _Module:
+    return private(model, "_orig_mod") if type(model).__name__ == "OptimizedModule" else model
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -25,9 +31,14 @@ def step_was_skipped(optimizer: Optimizer) -> bool:
     return found is not None and bool(found)
 
 
-def report_rates(scheduler: Any) -> None:
+def report_rates(scheduler: LRScheduler | ReduceLROnPlateau) -> None:
     """Make `get_last_lr()` give the rates that its optimiser has now."""
-    scheduler._last_lr = [group.get("lr") for group in scheduler.optimizer.param_groups]
+    vars(scheduler)["_last_lr"] = [group.get("lr") for group in scheduler.optimizer.param_groups]
+
+
+def report_batch_size(loader: DataLoader, size: int | None) -> None:
+    """Set `batch_size` for hooks that read it. Torch forbids assigning it, and the iterator does not use it."""
+    vars(loader)["batch_size"] = size
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -35,7 +46,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name without the marks of torch.compile and activation checkpointing."""
+    """A parameter's name without the prefixes that torch.compile and activation checkpointing add."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
@@ -59,7 +70,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_ref
 
 def all_ranks_arrive(seconds: float) -> bool:
     """A barrier that can time out on any backend, and leaves the process group usable if it does."""
-    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_MEETINGS)}"
+    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_BARRIERS)}"
     deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
     while arrived < distributed.get_world_size() and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -72,7 +83,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def version_of(tensor: Tensor) -> tuple[Any, ...]:
+def version_of(tensor: Tensor) -> Version:
     """Changes with every in-place operation on the tensor, except through `.data`."""
     return id(tensor), tensor._version, tensor.dtype
 

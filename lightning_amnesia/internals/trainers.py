@@ -1,31 +1,38 @@
 """The private parts of Lightning's Trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import signature
-from typing import Any
+from typing import Any, TypeVar
 
-from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from torch import Tensor, nn
 
 from lightning_amnesia.internals.patch import MethodPatch, private
+
+_Sampler = TypeVar("_Sampler")
 
 
 def attached_trainer(model: nn.Module) -> Trainer | None:
     return getattr(model, "_trainer", None)
 
 
-def training_loaders(trainer: Trainer) -> list[Any]:
+def is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(private(trainer, "fast_dev_run"))
+
+
+def training_loaders(trainer: Trainer) -> list[Iterable[object]]:
     """The loaders of the current epoch, flattened."""
     combined = private(trainer.fit_loop, "_combined_loader")
     return [] if combined is None else combined.flattened
 
 
-def training_source(trainer: Trainer) -> Any:
+def training_source(trainer: Trainer) -> _DataLoaderSource:
     """The object whose `dataloader()` gives a fit its training loaders."""
     return private(trainer.fit_loop, "_data_source")
 
 
-def validation_source(trainer: Trainer) -> Any:
+def validation_source(trainer: Trainer) -> _DataLoaderSource:
     return private(trainer.fit_loop.epoch_loop.val_loop, "_data_source")
 
 
@@ -36,23 +43,23 @@ def remember_data(trainer: Trainer) -> None:
     vars(trainer)["_amnesia_validation"] = None if validation.is_module() else validation.instance
 
 
-def given_training_data(trainer: Trainer) -> Any:
+def given_training_data(trainer: Trainer) -> object:
     """The loader or DataModule that a Trainer's last `fit` was given, or the module if it brings its own."""
     source = training_source(trainer)
     return source.instance if source.is_defined() else vars(trainer).get("_amnesia_data")
 
 
-def given_validation_loaders(trainer: Trainer) -> Any:
+def given_validation_loaders(trainer: Trainer) -> object:
     source = validation_source(trainer)
     return vars(trainer).get("_amnesia_validation") if source.is_module() else source.instance
 
 
-def own_sampler(sampler: Any) -> Any:
-    """The user's. Lightning wraps a custom one to split it among ranks."""
-    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
+def own_sampler(sampler: _Sampler) -> _Sampler:
+    """The user's sampler, without the wrapper that Lightning adds to split a custom one among ranks."""
+    return private(sampler, "dataset")._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
 
 
-def ddp_options(trainer: Trainer) -> dict[str, Any]:
+def ddp_options(trainer: Trainer) -> dict[str, object]:
     """What the strategy passes to DistributedDataParallel, and its communication hook."""
     options = dict(getattr(trainer.strategy, "_ddp_kwargs", {}))
     hook = getattr(trainer.strategy, "_ddp_comm_hook", None)
@@ -87,12 +94,12 @@ def begin_epoch(trainer: Trainer, lengths: list[int]) -> None:
         iter(private(trainer.fit_loop, "_data_fetcher"))
 
 
-def finished_metrics(trainer: Trainer) -> dict[str, Any]:
+def finished_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """`callback_metrics` as they stand. Reading that property may compute epoch metrics, across ranks."""
     return trainer._logger_connector._callback_metrics
 
 
-def attach(trainer: Trainer, model: LightningModule, datamodule: Any) -> None:
+def attach(trainer: Trainer, model: LightningModule, datamodule: object) -> None:
     """Enough of a run's set-up to call the module's steps, on the Trainer's device."""
     model.trainer, vars(trainer)["datamodule"] = trainer, datamodule
     trainer._data_connector.attach_datamodule(model)
@@ -107,7 +114,7 @@ def patch_clipping(trainer: Trainer, replacement: Callable[..., None]) -> Method
     return MethodPatch(trainer.precision_plugin, name, replacement)
 
 
-def hyperparameter_entries(owner: LightningModule) -> dict[str, Any]:
+def hyperparameter_entries(owner: LightningModule) -> dict[str, object]:
     """What Lightning puts in a checkpoint so that `load_from_checkpoint` can rebuild a module."""
     if not owner.hparams:
         return {}
@@ -127,12 +134,12 @@ def training_state(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def callbacks_of(trainer: Trainer) -> list[Any]:
-    return trainer.callbacks  # type: ignore[attr-defined]
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return private(trainer, "callbacks")
 
 
-def datamodule_of(trainer: Trainer) -> Any:
-    return trainer.datamodule  # type: ignore[attr-defined]
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    return private(trainer, "datamodule")
 
 
 def prepare_batch(trainer: Trainer, batch: Any) -> Any:
@@ -142,5 +149,5 @@ def prepare_batch(trainer: Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
 
-def takes_batch_idx(step: Any) -> bool:
+def takes_batch_idx(step: Callable[..., object]) -> bool:
     return len(signature(step).parameters) > 1

@@ -14,9 +14,11 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from lightning_amnesia.internals.tensors import local_part
 
+Group = dict[str, Any]  # one of an optimiser's `param_groups`, whose options can be anything
+
 
 class Terms(NamedTuple):
-    """One step of one parameter, in the words of `Index.reaches`."""
+    """One step of one parameter, as `Index.reaches` defines them."""
 
     beta: float
     lead: float
@@ -49,18 +51,18 @@ def is_readable(optimizer: Optimizer) -> bool:
 
 
 class PlainRule:
-    """The paper's: a step's stored update is its diff."""
+    """The paper's rule: a step's stored update is its diff."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
     def begin(self) -> None:
-        """Before the levels of a step are read, and again before its terms are."""
+        """Called before the levels of a step are read, and again before its terms are."""
 
-    def follows_weights(self, group: dict[str, Any]) -> bool:
+    def follows_weights(self, group: Group) -> bool:
         return True
 
-    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+    def level(self, parameter: Tensor, group: Group) -> Level | None:
         """None stands for zero."""
         return Level(_local(parameter))
 
@@ -68,28 +70,28 @@ class PlainRule:
         """The tensor that the level is read from, if the optimiser has made it yet."""
         return None
 
-    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
-        """Called once after each step. None if the optimiser passed this parameter over."""
+    def terms(self, parameter: Tensor, group: Group, had_momentum: bool) -> Terms | None:
+        """Called once after each step. None if the optimiser skipped this parameter."""
         return Terms(0.0, 1.0, 0.0, 0.0, float(group.get("lr") or 0))
 
-    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+    def denominator(self, parameter: Tensor, group: Group) -> Tensor | None:
         return None
 
 
 class SGDRule(PlainRule):
-    def follows_weights(self, group: dict[str, Any]) -> bool:
+    def follows_weights(self, group: Group) -> bool:
         return not group["momentum"]
 
     def momentum(self, parameter: Tensor) -> Tensor | None:
         return self.optimizer.state.get(parameter, {}).get("momentum_buffer")
 
-    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+    def level(self, parameter: Tensor, group: Group) -> Level | None:
         if self.follows_weights(group):
             return super().level(parameter, group)
         buffer = self.momentum(parameter)
         return None if buffer is None else Level(_local(buffer), -1.0)
 
-    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+    def terms(self, parameter: Tensor, group: Group, had_momentum: bool) -> Terms | None:
         if parameter.grad is None:
             return None
         rate, beta, sign = float(group["lr"]), float(group["momentum"]), 1 if group.get("maximize") else -1
@@ -124,15 +126,15 @@ class AdamRule(PlainRule):
     def begin(self) -> None:
         self._shared = {}
 
-    def follows_weights(self, group: dict[str, Any]) -> bool:
+    def follows_weights(self, group: Group) -> bool:
         return False
 
     def momentum(self, parameter: Tensor) -> Tensor | None:
         state = self.optimizer.state.get(parameter)
         return state.get("exp_avg") if state else None
 
-    def _step(self, parameter: Tensor, state: dict[str, Any], group: dict[str, Any], stepped: bool) -> _AdamStep:
-        """This parameter's last step. Counting here spares an accelerator a wait per tensor."""
+    def _step(self, parameter: Tensor, state: dict[str, Tensor], group: Group, stepped: bool) -> _AdamStep:
+        """This parameter's last step. Steps are counted here, since reading them would synchronise an accelerator."""
         momentum, last = self._last.get(id(parameter), (None, None))
         last = last if momentum is state["exp_avg"] else None
         if last and not stepped:
@@ -140,18 +142,14 @@ class AdamRule(PlainRule):
         count = last.number + 1 if last and not state["step"].is_cpu else int(state["step"])
         step = self._shared.get((id(group), count))
         if step is None:
-            step = self._shared[id(group), count] = self._work_out(group, count)
+            step = self._shared[id(group), count] = self._compute_step(group, count)
         self._last[id(parameter)] = state["exp_avg"], step
         return step
 
-    def _work_out(self, group: dict[str, Any], count: int) -> _AdamStep:
+    def _compute_step(self, group: Group, count: int) -> _AdamStep:
         """Adam's own `weight_decay` passes through the denominator, differently for each value, and is left out."""
-        rate, beta1, beta2, steps = (
-            float(group["lr"]),
-            float(group["betas"][0]),
-            float(group["betas"][1]),
-            max(count, 1),
-        )
+        rate, steps = float(group["lr"]), max(count, 1)
+        beta1, beta2 = float(group["betas"][0]), float(group["betas"][1])
         decoupled = isinstance(self.optimizer, AdamW) or group.get("decoupled_weight_decay")
         decay, root = float(group["weight_decay"]) if decoupled else 0.0, math.sqrt(1 - beta2**steps)
         lead, intake = rate / (1 - beta1**steps), (1 - beta1) * (1 if group.get("maximize") else -1)
@@ -160,7 +158,7 @@ class AdamRule(PlainRule):
         level = -root / shrink, group["eps"] * root, -decay * (1 - beta1**steps) / shrink
         return _AdamStep(next(terms), next(terms), count, beta2, *level)
 
-    def level(self, parameter: Tensor, group: dict[str, Any]) -> Level | None:
+    def level(self, parameter: Tensor, group: Group) -> Level | None:
         state = self.optimizer.state.get(parameter)
         step = self._step(parameter, state, group, False) if state else None
         if not state or not step or not step.number:
@@ -170,33 +168,31 @@ class AdamRule(PlainRule):
             _local(state["exp_avg"]), step.gain, _local(second), step.eps, weights if step.decay else None, step.decay
         )
 
-    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+    def terms(self, parameter: Tensor, group: Group, had_momentum: bool) -> Terms | None:
         if parameter.grad is None:
             return None
         step = self._step(parameter, self.optimizer.state[parameter], group, True)
         return step.terms if had_momentum else step.first_terms
 
-    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+    def denominator(self, parameter: Tensor, group: Group) -> Tensor | None:
         if not (state := self.optimizer.state.get(parameter)):
             return None
-        step, second = (
-            self._step(parameter, state, group, False),
-            state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"],
-        )
+        step = self._step(parameter, state, group, False)
+        second = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
         return (second.float() / (1 - step.beta2 ** max(step.number, 1))).sqrt_().add_(group["eps"])
 
 
 class AdagradRule(PlainRule):
     """Without momentum, a step's diff is all that its gradient does."""
 
-    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+    def terms(self, parameter: Tensor, group: Group, had_momentum: bool) -> Terms | None:
         if parameter.grad is None:
             return None
         rate, step = float(group["lr"]), int(self.optimizer.state[parameter]["step"])
         decayed = rate / (1 + (step - 1) * group["lr_decay"])
         return Terms(0.0, 1.0, 0.0, decayed if group.get("maximize") else -decayed, rate)
 
-    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+    def denominator(self, parameter: Tensor, group: Group) -> Tensor | None:
         squares = self.optimizer.state.get(parameter, {}).get("sum")
         return None if squares is None else squares.float().sqrt().add_(group["eps"])
 
@@ -207,22 +203,19 @@ class SparseAdamRule(PlainRule):
     A gradient still reaches the weights in full, over the row's later visits.
     """
 
-    def terms(self, parameter: Tensor, group: dict[str, Any], had_momentum: bool) -> Terms | None:
+    def terms(self, parameter: Tensor, group: Group, had_momentum: bool) -> Terms | None:
         rate = float(group["lr"])
         return None if parameter.grad is None else Terms(0.0, 1.0, 0.0, rate if group.get("maximize") else -rate, rate)
 
-    def denominator(self, parameter: Tensor, group: dict[str, Any]) -> Tensor | None:
+    def denominator(self, parameter: Tensor, group: Group) -> Tensor | None:
         state = self.optimizer.state.get(parameter, {})
         if not state:
             return None
-        return (
-            (state["exp_avg_sq"].float() / (1 - group["betas"][1] ** max(int(state["step"]), 1)))
-            .sqrt_()
-            .add_(group["eps"])
-        )
+        correction = 1 - group["betas"][1] ** max(int(state["step"]), 1)
+        return (state["exp_avg_sq"].float() / correction).sqrt_().add_(group["eps"])
 
 
-_RULES: dict[Any, type[PlainRule]] = {
+_RULES: dict[type[Optimizer], type[PlainRule]] = {
     SGD: SGDRule,
     Adam: AdamRule,
     AdamW: AdamRule,
@@ -238,8 +231,8 @@ def _rule_type(optimizer: Optimizer) -> type[PlainRule]:
     return next(known, PlainRule)
 
 
-def moves_only_looked_up_rows(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    """Given a sparse gradient."""
+def moves_only_looked_up_rows(optimizer: Optimizer, group: Group) -> bool:
+    """Whether a step with a sparse gradient leaves the other rows of the table unchanged."""
     rule = _rule_type(optimizer)
     return rule in (AdagradRule, SparseAdamRule) or (rule is SGDRule and not group["momentum"])
 

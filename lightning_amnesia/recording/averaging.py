@@ -1,9 +1,9 @@
 """Recording a run that keeps a moving average of its weights."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -16,7 +16,7 @@ class AveragingObserver:
     """The steps are recorded on the raw weights. This adds how much of each has entered the average."""
 
     def __init__(
-        self, callback: Any, transaction: Transaction, overwrite: Callable[[Callable[[], None]], None]
+        self, callback: Callback, transaction: Transaction, overwrite: Callable[[Callable[[], None]], None]
     ) -> None:
         """`overwrite(action)` runs an action that replaces the model's weights, which must not count as an edit."""
         self.average, self.transaction, self.overwrite = average_of(callback), transaction, overwrite
@@ -29,7 +29,7 @@ class AveragingObserver:
             patch.undo()
 
     def other_weights(self) -> dict[str, Tensor]:
-        """Those that the model does not hold at the moment."""
+        """The average, or the raw weights while the model holds the average."""
         return parameters_of(self.average.module)
 
     def _update(self, original: Callable[[nn.Module], None], model: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """Noting what a replay must repeat: each batch's samples and place, each step's rates, and the Trainer's settings."""
 
 import math
-from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -20,7 +19,7 @@ class BatchLog:
         self._waiting: list[tuple[tuple[int, ...], np.ndarray]] = []
         self._epoch: int | None = None
         self._window = -1
-        self._seen: Any = None  # what the stage was made from
+        self._seen: tuple[list[int], list[list[bool]]] | None = None  # the stage's optimisers and `requires_grad`s
         self._stage = 0
 
     def add_batch(self, parts: list[dict[int, np.ndarray]], batch_idx: int) -> Starts:
@@ -50,6 +49,6 @@ class BatchLog:
             self.transaction.add_settings((number, place, *(math.nan if v is None else float(v) for v in values)))
 
     def note_waiting(self) -> None:
-        """The run may end here. These batches have taken no step, but buffers such as BatchNorm's have met them."""
+        """Enter the batches that await a step: the run may end here, and they have changed BatchNorm's buffers."""
         for _, numbers in self._waiting:
             self.transaction.add_batch(self.transaction.manifest.head, (0, 0, 0, 0, Starts.NO_STEP), numbers)

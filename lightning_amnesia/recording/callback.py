@@ -3,13 +3,15 @@
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import Dataset, Subset
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
 from lightning_amnesia.internals.frameworks import Callback
@@ -22,11 +24,12 @@ from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
 from lightning_amnesia.samples import filtering
-from lightning_amnesia.samples.ids import SampleIds, check_unique
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique
 from lightning_amnesia.store import people
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.ids import as_ids, as_labels, as_selection
+from lightning_amnesia.store.ids import Id, Ids, as_ids, as_labels, as_selection
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.weights import find_known, hashes_of, parameters_of
@@ -41,12 +44,12 @@ class AmnesiacCallback(Callback):
 
     Args:
         path: the store's folder.
-        watch: the samples that may be forgotten later; None is all. Only their steps keep a row.
+        watch: the samples that may be forgotten later; None is all. Only their steps keep an update.
         groups: a label per sample (person, tenant, class), or a dict from id to label, so requests can name groups.
         sample_ids: a stable int or str key per sample, for datasets whose order changes.
         attribution: "momentum" follows a batch's gradient into later steps; "step" is the paper's plain diff.
-        keep: "steps" keeps a row per step; "snapshots" keeps a few old models and recomputes on request.
-        codec: how rows are stored: "int8", "int4" or "float32".
+        keep: "steps" keeps an update per step; "snapshots" keeps a few old models and recomputes on request.
+        codec: how updates are stored: "int8", "int4" or "float32".
         ids_from_batch: the key, index or function that gives a batch's ids, for loaders that we cannot see into.
         check_disk: False lets a run start although its forecast exceeds the free space.
         check_data: False skips comparing reloaded or later data with rows that were trained on.
@@ -57,13 +60,13 @@ class AmnesiacCallback(Callback):
         self,
         path: str | os.PathLike,
         *,
-        watch: Any = None,
-        groups: Any = None,
-        sample_ids: Any = None,
+        watch: Ids | None = None,
+        groups: Ids | Mapping[Id, Id] | None = None,
+        sample_ids: Ids | None = None,
         attribution: str = "momentum",
         keep: str = "steps",
         codec: str = "int8",
-        ids_from_batch: str | int | Callable | None = None,
+        ids_from_batch: IdsFromBatch | None = None,
         check_disk: bool = True,
         check_data: bool = True,
         restore_points: int = _RESTORE_POINTS,
@@ -96,14 +99,14 @@ class AmnesiacCallback(Callback):
         self._next_commit = 0.0
         self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_loader_hook": None, "_writer": None, "_recorder": None}
 
     @property
     def state_key(self) -> str:
         return f"AmnesiacCallback({self.path})"
 
-    def retained(self, dataset: Any) -> Any:
+    def retained(self, dataset: Dataset[filtering.Item]) -> Subset[filtering.Item]:
         """A Subset of `dataset` without the forgotten samples, and without new ones of forgotten groups.
 
         The samples are named by this callback's `sample_ids` and `groups`. Before the first request it holds them all.
@@ -136,7 +139,8 @@ class AmnesiacCallback(Callback):
             warnings.warn(AmnesiaWarning(text, "unlabelled"), stacklevel=2)
         watch, transaction.manifest.training.restore_points = self.ids.watch, self.restore_points
         size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
-        problems += [size.problem] if size.problem and self.check_disk else []
+        if size.problem and self.check_disk:
+            problems.append(size.problem)
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
         trainer.print(size.message)
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
@@ -147,8 +151,8 @@ class AmnesiacCallback(Callback):
         self._recorder = Recorder(
             trainer, transaction, tracker, ranks, watched=watched, schedule=schedule, resumes=resumes, parts=parts
         )
-        mark = find(transaction.manifest)
-        self._logger_offset = mark.logger_step - trainer.global_step if mark else 0
+        start = find(transaction.manifest)
+        self._logger_offset = start.logger_step - trainer.global_step if start else 0
         self._commit()
         self._next_commit, self._began = 0.0, time.monotonic()
         self._first_backward = transaction.manifest.head < 0
@@ -166,7 +170,7 @@ class AmnesiacCallback(Callback):
         if self._recorder and self._recorder.restore_points:
             self._recorder.restore_points.after_start_hooks()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         if self._recorder:
             self._recorder.start_batch(batch, batch_idx)
 
@@ -180,7 +184,9 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.before_clipping()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, *_: object
+    ) -> None:
         if self._recorder:
             self._recorder.end_batch()
             run = self._recorder.transaction.manifest.training
@@ -198,7 +204,7 @@ class AmnesiacCallback(Callback):
             if self._recorder.ranks.from_first(lambda: time.monotonic() >= self._next_commit):
                 self._commit()
 
-    def before_checkpoint(self, path: Any) -> None:
+    def before_checkpoint(self, path: str | Path) -> None:
         """Called by the loader hook, which also sees weights-only checkpoints."""
         if self._recorder and self._recorder.steps:
             self._note_weights()
@@ -206,7 +212,7 @@ class AmnesiacCallback(Callback):
             manifest.checkpoints[description.absolute(path)] = manifest.head
             self._commit()
 
-    def checkpoint_removed(self, path: Any) -> None:
+    def checkpoint_removed(self, path: str | Path) -> None:
         """ModelCheckpoint deletes the ones that it replaces."""
         if self._recorder:
             self._recorder.transaction.manifest.checkpoints.pop(description.absolute(path), None)

@@ -1,9 +1,9 @@
-"""Set-ups that cannot be recorded exactly. All are found before the first step, and reported together."""
+"""Set-ups that cannot be recorded completely. All are found before the first step, and reported together."""
 
 import warnings
 from collections.abc import Iterator
 from inspect import signature
-from typing import Any
+from types import ModuleType
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -42,7 +42,7 @@ def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterato
     if len(averaging_callbacks(trainer)) > 1:
         yield "Several WeightAveraging callbacks overwrite one another's weights. Keep one."
     if "dataloader_iter" in signature(module.training_step).parameters:
-        yield "training_step(dataloader_iter) draws its own batches, out of our sight. Take `batch` instead."
+        yield "training_step(dataloader_iter) fetches its own batches, which we cannot record. Take `batch` instead."
     yield from _parameter_problems(module)
     for optimizer in trainer.optimizers:
         yield from optimizer_problems(optimizer, module, keep)
@@ -50,18 +50,20 @@ def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterato
         yield "keep='snapshots' cannot replay one sample of a batch that combines several loaders. Use keep='steps'."
 
 
-def _strategies(lightning: Any) -> tuple[type, ...]:
+def _strategies(lightning: ModuleType) -> tuple[type, ...]:
     names = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
     return tuple(getattr(lightning.strategies, name) for name in names if hasattr(lightning.strategies, name))
 
 
 def _parameter_problems(module: LightningModule) -> Iterator[str]:
-    parameters: dict[str, Any] = parameters_of(module)
+    parameters = parameters_of(module)
     if found := [name for name, p in parameters.items() if p.is_complex() or p.layout != torch.strided]:
         yield f"{found[0]} is complex or sparse. Keep parameters as dense real tensors (see torch.view_as_real)."
     for name, parameter in parameters.items():
-        split = [p for p in parameter.placements if not p.is_replicate()] if is_sharded(parameter) else None
-        if split is not None and (len(split) != 1 or type(split[0]).__name__ != "Shard" or split[0].dim != 0):
+        if not is_sharded(parameter):
+            continue
+        split = [p for p in parameter.placements if not p.is_replicate()]
+        if len(split) != 1 or type(split[0]).__name__ != "Shard" or not split[0].is_shard(0):
             yield f"{name} is placed as {parameter.placements}. Only fully_shard's split by rows is supported."
             break
 
@@ -89,8 +91,7 @@ def warn_if_unreadable(optimizer: Optimizer) -> None:
         warnings.warn(
             AmnesiaWarning(
                 f"Momentum attribution cannot read {type(optimizer).__name__}, so its steps are recorded as "
-                "plain diffs. "
-                "If it has momentum, subtraction will miss part of each sample: check with audit(). "
+                "plain diffs. If it has momentum, subtraction will miss part of each sample: check with audit(). "
                 "attribution='step' silences this.",
                 "plain-diffs",
             ),

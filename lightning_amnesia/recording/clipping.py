@@ -1,7 +1,6 @@
 """How much gradient clipping shrank a step, which a recomputed gradient must know."""
 
 from collections.abc import Callable
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning_utilities import is_overridden
@@ -22,7 +21,7 @@ class ClippingObserver:
         clips = own or trainer.gradient_clip_val or not module.automatic_optimization
         self._patch = patch_clipping(trainer, self._clip) if clips else None
 
-    def _clip(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _clip(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
         given = next(value for value in (*args, *kwargs.values()) if isinstance(value, Optimizer))
         optimizer = getattr(given, "optimizer", given)  # Lightning's wrapper, under manual optimisation
         gradients = (p.grad for group in reversed(optimizer.param_groups) for p in reversed(group["params"]))

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -57,7 +58,7 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
     return replace(
         describe_setup(trainer, run),
         eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
-        tensorboard=absolute(boards[0].log_dir) if boards else None,
+        tensorboard=absolute(str(boards[0].log_dir)) if boards else None,
         max_epochs=trainer.max_epochs,
         max_steps=trainer.max_steps,
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
@@ -82,14 +83,16 @@ def describe_stage(trainer: Trainer) -> dict[str, Any]:
 
 
 def _adaptive(trainer: Trainer) -> list[str]:
-    """What steers the run by the data or by how well the model does, and so by every sample."""
-    plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
-    own = ["ReduceLROnPlateau"] * plateau + ["EarlyStopping"] * bool(trainer.early_stopping_callbacks)
-    samplers = (getattr(loader, "sampler", None) for loader in trainers.training_loaders(trainer))
-    own += [
-        "WeightedRandomSampler" for each in samplers if isinstance(trainers.own_sampler(each), WeightedRandomSampler)
-    ]
-    return sorted({*own, *getattr(trainer, "steered_by", ())})
+    """The parts of the run that adapt to the data or to the model's scores, and so depend on every sample."""
+    found = set(getattr(trainer, "steered_by", ()))
+    if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
+        found.add("ReduceLROnPlateau")
+    samplers = (trainers.own_sampler(getattr(loader, "sampler", None)) for loader in trainers.training_loaders(trainer))
+    if any(isinstance(sampler, WeightedRandomSampler) for sampler in samplers):
+        found.add("WeightedRandomSampler")
+    if trainer.early_stopping_callbacks:
+        found.add("EarlyStopping")
+    return sorted(found)
 
 
 def note_progress(trainer: Trainer, run: TrainingRun) -> None:
@@ -97,8 +100,11 @@ def note_progress(trainer: Trainer, run: TrainingRun) -> None:
     run.accumulate_grad_batches = trainer.accumulate_grad_batches
     run.schedulers = len(trainer.lr_scheduler_configs)
     run.metrics |= _metrics(trainer)
-    saver: Any = trainer.checkpoint_callback
-    run.checkpointing = saver and {
+    saver = trainer.checkpoint_callback
+    if saver is None:
+        run.checkpointing = None
+        return
+    run.checkpointing = {
         "monitor": getattr(saver, "monitor", None),
         "mode": getattr(saver, "mode", "min"),
         "best_model_score": _rounded(getattr(saver, "best_model_score", None)),
@@ -117,10 +123,11 @@ def _metrics(trainer: Trainer) -> dict[str, float]:
     return {name: rounded for name, value in found if (rounded := _rounded(value)) is not None}
 
 
-def _rounded(value: Any) -> float | None:
+def _rounded(value: object) -> float | None:
     """To three digits: a batch's exact loss could confirm a guess of one of its samples."""
-    number = isinstance(value, Tensor) and value.numel() == 1 and bool(value.isfinite())
-    return float(f"{float(value.detach()):.3g}") if number else None
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.isfinite():
+        return None
+    return float(f"{float(value.detach()):.3g}")
 
 
 def describe_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> OptimizerSettings:
@@ -139,7 +146,7 @@ def kind_of(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__module__}.{type(optimizer).__name__}"
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):
@@ -147,5 +154,5 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
-def absolute(path: Any) -> str:
+def absolute(path: str | Path) -> str:
     return str(path) if "://" in str(path) else os.path.abspath(path)

@@ -12,11 +12,13 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Transaction
 
 _ATTEMPTS = 20  # to find the parameter that a self-updated one follows
-_PATIENCE = 3  # steps' worth of batches that move the weights unseen; one could be a data-dependent initialisation
+_PATIENCE = (
+    3  # steps' worth of batches that move the weights with no step; one could be a data-dependent initialisation
+)
 
 
 class EditTracker:
-    """An edit of a trained parameter between steps breaks the sum of the updates, and marks the run as altered.
+    """An edit of a trained parameter between steps breaks the sum of the updates, and sets `altered`.
 
     Any other edit, such as a teacher's moving average, is part of how the module trains, and is noted by name.
     """
@@ -25,9 +27,9 @@ class EditTracker:
         self.transaction, self.guard = transaction, Guard()
         self.trained = transaction.manifest.training.trained()  # grows with this fit's steps
         self._attempts: Counter[str] = Counter()
-        self._unseen = 0
+        self._moves_without_step = 0
 
-    def look(
+    def check(
         self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True, warn: bool = True
     ) -> None:
         for change in self.guard.changes(parameters, inside_step=inside_step, wait=wait):
@@ -55,7 +57,7 @@ class EditTracker:
                     for other, p in parameters.items()
                     if other in self.trained and p.shape == parameters[name].shape
                 ]
-                known[name] = change.leader_of(name, alike)
+                known[name] = change.averaged_from(name, alike)
 
     def note_alteration(self, warn: bool = True) -> None:
         if warn and not self.transaction.altered and not self.transaction.manifest.altered:
@@ -70,9 +72,9 @@ class EditTracker:
         """After each batch until the first step. The optimisers have `held`, and step every `window` batches."""
         moved = {name for change in self.guard.changes(parameters) for name in change.names}
         if moved.intersection(held or parameters):
-            self._unseen += 1
+            self._moves_without_step += 1
             self.transaction.altered = True
-        if self._unseen >= (1 if last else _PATIENCE * window):
+        if self._moves_without_step >= (1 if last else _PATIENCE * window):
             raise SetupError(
                 "The weights are changing, but no step of the Trainer's optimisers has run, so nothing could ever be "
                 "subtracted. Update them through the step() of an optimiser that configure_optimizers returns. For a "

@@ -1,8 +1,8 @@
-"""The hot path: turning levels into a row, a cache-sized chunk at a time, in buffers that are made once."""
+"""The hot path: turning levels into an update, a cache-sized chunk at a time, in buffers that are made once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from lightning_amnesia.store.format import BLOCK, blocks, update_bytes
 CPU_CHUNK = 1 << 19  # values
 DEVICE_CHUNK = 1 << 24  # an accelerator pays per launch, not per cache miss
 _SMALL = 1 / 16  # of a chunk; smaller tensors are gathered, and share their arithmetic
+
+
+_Step = tuple[Level, float] | None  # a piece's (level, beta); None if it did not step
 
 
 class _Part(NamedTuple):
@@ -66,15 +69,15 @@ class UpdateEncoder:
     @torch.no_grad()
     def read_before(self, levels: dict[int, Level | None]) -> None:
         """Take these pieces' levels. The others keep the level that `write_update` last saw."""
-        entries = {piece: level and (level, 0.0) for piece, level in levels.items()}
+        entries = {piece: None if level is None else (level, 0.0) for piece, level in levels.items()}
         for chunk in self._chunks if levels else ():
             for stale, parts in groupby(chunk.parts, lambda part: part.piece in levels):
                 for place, beta in self._levels(parts, entries) if stale else ():
                     chunk.before[place] = 0 if beta is None else self._after[place]
 
     @torch.no_grad()
-    def write_update(self, levels: Sequence[tuple[Level, float] | None], update: Tensor) -> Any:
-        """Fill `update` from each piece's (level, beta); None for one that did not step. May return a CUDA event."""
+    def write_update(self, levels: Sequence[_Step], update: Tensor) -> torch.cuda.Event | None:
+        """Fill `update` from each piece's step. Returns what `copy_to_host` does, if it was needed."""
         target = update if self._staging is None else self._staging
         for chunk in self._chunks:
             for place, beta in self._levels(chunk.parts, levels):
@@ -90,27 +93,25 @@ class UpdateEncoder:
             codecs.encode(values, scratch, target, chunk.first, self.codec)
         return None if self._staging is None else copy_to_host(self._staging, update)
 
-    def _levels(self, parts: Iterable[_Part], levels: Any) -> Iterable[tuple[slice, float | None]]:
-        """Puts each run of like parts' levels in `_after`, and gives its place and beta. Overwrites `_values` there."""
+    def _levels(
+        self, parts: Iterable[_Part], levels: Sequence[_Step] | Mapping[int, _Step]
+    ) -> Iterable[tuple[slice, float | None]]:
+        """Write the levels to `_after` in runs of equal settings, and yield (place, beta). Overwrites `_values`."""
 
-        def likeness(part: _Part) -> Any:
-            if (entry := levels[part.piece]) is None:
+        def run_key(part: _Part) -> tuple[float, float, float, float, bool, int] | None:
+            if (step := levels[part.piece]) is None:
                 return None
-            return (
-                entry[1],
-                entry[0].gain,
-                entry[0].eps,
-                entry[0].decay,
-                entry[0].bottom is None,
-                part.slots is None and part.piece + 1,
-            )
+            level, beta = step
+            alone = part.piece if part.slots is None else -1  # only small tensors share a run
+            return beta, level.gain, level.eps, level.decay, level.bottom is None, alone
 
-        for like, group in groupby(parts, likeness):
+        for key, group in groupby(parts, run_key):
             run = list(group)
             place = slice(run[0].place.start, run[-1].place.stop)
-            if like:
-                self._write(run, [levels[part.piece][0] for part in run], self._after[place], self._values[place])
-            yield place, like and like[0]
+            if key:
+                run_levels = [step[0] for part in run if (step := levels[part.piece])]
+                self._write(run, run_levels, self._after[place], self._values[place])
+            yield place, key[0] if key else None
 
     def _write(self, run: list[_Part], levels: list[Level], out: Tensor, spare: Tensor) -> None:
         def read(field: str, buffer: int) -> Tensor:
@@ -133,7 +134,7 @@ class UpdateEncoder:
             out.add_(read("weights", 1), alpha=level.decay)
 
 
-def copy_to_host(source: Tensor, target: Tensor) -> Any:
-    """From CUDA without waiting: the event says when the copy is done."""
+def copy_to_host(source: Tensor, target: Tensor) -> torch.cuda.Event | None:
+    """A copy from CUDA does not block, and returns an event that says when it is done."""
     target.copy_(source, non_blocking=source.is_cuda)
     return torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None

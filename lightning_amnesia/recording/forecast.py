@@ -48,15 +48,13 @@ class Forecast:
 
 def _moments(optimizer: Optimizer) -> int:
     """How many values it keeps for each weight."""
-    return (
-        2
-        if "betas" in optimizer.defaults
-        else int(not isinstance(optimizer, SGD) or bool(optimizer.defaults["momentum"]))
-    )
+    if "betas" in optimizer.defaults:
+        return 2
+    return 0 if isinstance(optimizer, SGD) and not optimizer.defaults["momentum"] else 1
 
 
 def _sparse_tables(trainer: Trainer) -> set[int]:
-    """The ids of those that are stored by the rows that move."""
+    """The ids of the tables whose updates hold only the rows that moved."""
     groups = (g for each in trainer.optimizers for g in each.param_groups if moves_only_looked_up_rows(each, g))
     return sparse_tables(trainer.lightning_module).intersection(id(p) for group in groups for p in group["params"])
 
@@ -80,8 +78,11 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     snapshot = weights + (1 + 8 / BLOCK) * large + 2 * small
     free = shutil.disk_usage(transaction.folder).free
     start = f"Amnesia: the store {printable(transaction.folder)} will"
-    end = f"; {readable(free)} is free." + (" Lazy modules will add to it." if any(map(is_lazy, parameters)) else "")
-    end += " That allows for a row or two of each sparse table a sample." * bool(sparse and manifest.keep == "steps")
+    end = f"; {readable(free)} is free."
+    if any(map(is_lazy, parameters)):
+        end += " Lazy modules will add to it."
+    if sparse and manifest.keep == "steps":
+        end += " That assumes that a sample looks up a row or two of each sparse table."
     most = manifest.training.restore_points
     point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
     kept_moments = max(map(_moments, trainer.optimizers), default=0)
@@ -92,15 +93,16 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
             if manifest.keep == "steps"
             else f"{readable(snapshot)} a snapshot"
         )
-        rate += f", and up to {readable(most * (point + max(moments, 0)))} of restore points" * bool(most)
+        if most:
+            rate += f", and up to {readable(most * (point + max(moments, 0)))} of restore points"
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
-    anchor = weights * (manifest.attribution != "step" and not manifest.snapshots)
+    anchor = weights if manifest.attribution != "step" and not manifest.snapshots else 0
     count = restore_points.count(schedule, most)
     points = count * point + max(count - 1, 0) * moments
     as_snapshots = schedule.count() * snapshot + schedule.total * index + points
     size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index) + anchor + points
-    part = f", {readable(points)} of it restore points" * bool(points)
+    part = f", {readable(points)} of it restore points" if points else ""
     message = f"{start} take about {readable(size)} for {schedule.total:,} steps{part}{end}"
     hint = f"keep='snapshots' would take {readable(as_snapshots)}"
     if size > max(_LARGE, 2 * as_snapshots):
@@ -114,7 +116,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
             )
     if size <= free:
         return Forecast(message, None)
-    smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller rows; "
+    smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller updates; "
     return Forecast(
         message,
         f"The store needs about {readable(size)}, but its disk has {readable(free)} free. Remedies: "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,14 @@ _PARALLEL = 0.99  # the cosine above which a change points at another parameter,
 
 
 class Change(NamedTuple):
-    """Some parameters differ between two looks. `before` and `after` hold every parameter's probed values."""
+    """Some parameters differ between two checks. `before` and `after` hold every parameter's probed values."""
 
     names: list[str]
     inside_step: bool
     before: dict[str, Tensor]
     after: dict[str, Tensor]
 
-    def leader_of(self, name: str, candidates: list[str]) -> str | None:
+    def averaged_from(self, name: str, candidates: list[str]) -> str | None:
         """The parameter that `name` has moved straight towards, as a teacher moves towards its student."""
         move = self.after[name] - self.before[name]
         gaps = {other: self.after[other] - self.before[name] for other in candidates}
@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
 
 class Guard:
-    """Compares a spread of values from every tensor, which is cheap enough for every step.
+    """Compares evenly spaced values from every tensor, which is cheap enough for every step.
 
     On an accelerator the values are read one call late, so that they do not stall the step.
     """
@@ -46,42 +46,44 @@ class Guard:
         self._views: dict[str, Tensor] = {}
         self._scattered = False  # over several devices
         self._seen: Tensor | None = None
-        self._late: list[tuple[Tensor, Tensor, bool, Any]] = []
-        self._pinned: dict[str, int] | None = None
+        self._pending: list[tuple[Tensor, Tensor, bool, torch.cuda.Event | None]] = []
+        self._checksums: dict[str, int] | None = None
 
     def remember(self, parameters: Mapping[str, Tensor]) -> None:
-        self._seen, self._pinned = self._probe(parameters), None
+        self._seen, self._checksums = self._probe(parameters), None
 
-    def pin(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
+    def compare_fully(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
         """Until the next `remember`, compare every value of these. For the ends of epochs, where edits happen."""
         names = [name for name in names if name in parameters]
-        self._pinned = dict(zip(names, checksums(parameters[name] for name in names), strict=True))
+        self._checksums = dict(zip(names, checksums(parameters[name] for name in names), strict=True))
 
     def changes(
         self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True
     ) -> list[Change]:
-        """What differs from the last look. New or removed parameters are not its concern."""
+        """What has changed since the last call. New or removed parameters are ignored."""
         before, now = self._seen, self._probe(parameters)
         self._seen = now
         if before is None or now is None or now.shape != before.shape:
-            self._late = []
+            self._pending = []
             return []
-        looks, self._late = self._late, []
+        pairs, self._pending = self._pending, []
         if now.is_cuda and not wait:
             pair = (values.to("cpu", non_blocking=True) for values in (before, now))
-            self._late = [(next(pair), next(pair), inside_step, torch.cuda.current_stream(now.device).record_event())]
+            self._pending = [
+                (next(pair), next(pair), inside_step, torch.cuda.current_stream(now.device).record_event())
+            ]
         else:
-            looks.append((before.cpu(), now.cpu(), inside_step, None))
+            pairs.append((before.cpu(), now.cpu(), inside_step, None))
         found = []
-        for first, second, inside, copied in looks:
+        for first, second, inside, copied in pairs:
             if copied:
                 copied.synchronize()
             if not torch.equal(first.view(torch.int32), second.view(torch.int32)):  # as bits, NaN equals NaN
                 found.append(self._describe(first, second, inside))
-        if self._pinned:
-            pinned = self._pinned
-            self.pin(parameters, pinned)
-            if names := [name for name, value in self._pinned.items() if value != pinned[name]]:
+        if self._checksums:
+            earlier = self._checksums
+            self.compare_fully(parameters, earlier)
+            if names := [name for name, value in self._checksums.items() if value != earlier[name]]:
                 found.append(self._describe(before.cpu(), now.cpu(), inside_step)._replace(names=names))
         return found
 

@@ -1,11 +1,10 @@
 """Hashing the weights at every checkpoint, without reading a frozen base each time."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
-from lightning_amnesia.internals.tensors import version_of
+from lightning_amnesia.internals.tensors import Version, version_of
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.weights import checksums, hash_of_parts, hashes_of, is_sharded, weights_hash
 
@@ -15,8 +14,8 @@ class Hasher:
 
     def __init__(self, run: TrainingRun, parts: dict[str, bytes]) -> None:
         self.run, self._parts = run, dict(parts)
-        self._versions: dict[str, Any] = {}  # of the frozen parameters, when their digests were made
-        self._last: tuple[Any, str] = None, ""
+        self._versions: dict[str, Version] = {}  # of the frozen parameters, when their digests were made
+        self._last: tuple[object, str] = None, ""  # the quick checksums at the last hash, and that hash
 
     def remember(self, parameters: Mapping[str, Tensor]) -> None:
         self._versions = {name: version_of(p) for name, p in parameters.items() if not p.requires_grad}
@@ -35,7 +34,7 @@ class Hasher:
         return list(parameters) if mostly else names
 
     def hash(self, parameters: Mapping[str, Tensor], final: bool) -> str:
-        """The `final` weights are read in full, in case something changed a frozen one unseen."""
+        """The `final` weights are read in full, in case something changed a frozen one unnoticed."""
         if any(map(is_sharded, parameters.values())):
             return weights_hash(parameters)
         names = self.changing(parameters)

@@ -2,26 +2,27 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 
 class SignalShield:
-    """Their handlers raise, or save a checkpoint as SLURM's requeue does. A second Ctrl-C goes through at once."""
+    """Delays signal handlers, which raise or save a checkpoint for SLURM's requeue. A second Ctrl-C is not delayed."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._depth = 0
         self._held: dict[int, FrameType | None] = {}
-        self._handlers: dict[int, Any] = {}
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         if threading.current_thread() is not threading.main_thread():
             return
         numbers = {getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")}
         numbers.add(getattr(getattr(trainer.strategy, "cluster_environment", None), "requeue_signal", None))
         for number in filter(None, numbers):
-            if callable(signal.getsignal(number)):
-                self._handlers[number] = signal.signal(number, self._handle)
+            if callable(handler := signal.getsignal(number)):
+                self._handlers[number] = handler
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._depth and not (number == signal.SIGINT and number in self._held):

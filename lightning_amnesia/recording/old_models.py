@@ -13,7 +13,7 @@ from lightning_amnesia.store.transaction import Transaction
 
 
 class OldModels:
-    """`capture()` gives the present state, and is called on every rank. Only the `first` writes."""
+    """`capture()` gives the present state, and is called on every rank. Only the `first` rank writes."""
 
     def __init__(
         self,
@@ -40,12 +40,12 @@ class OldModels:
             self._drop_candidates(later_too=False)
 
     def ensure(self, steps: int) -> None:
-        """Steps that no snapshot stands near could not be recomputed."""
+        """Take a snapshot if this fit has none: its steps could not be recomputed without one."""
         if steps and not self._anchor_only and not self._slots:
             self._take(steps)
 
     def finish(self) -> None:
-        """The length of the training is now known."""
+        """Keep only the best anchor, now that the length of the training is known."""
         self._drop_candidates(later_too=True)
 
     def _take(self, steps: int) -> None:

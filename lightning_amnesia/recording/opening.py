@@ -7,6 +7,7 @@ from uuid import uuid4
 from lightning.pytorch import Trainer
 
 from lightning_amnesia.errors import SetupError
+from lightning_amnesia.internals.trainers import is_fast_dev_run
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
@@ -17,12 +18,12 @@ Finder = Callable[[Manifest], KnownWeights | None]
 def open_transaction(
     writer: StoreWriter, trainer: Trainer, find: Finder, options: dict[str, str], keyed: bool
 ) -> Transaction:
-    """A transaction whose head is the step that the model's weights stand at, as far as `find` knows them."""
-    trial = bool(vars(trainer)["fast_dev_run"])
+    """A transaction whose head is the step that gave the model's weights, if `find` knows them."""
+    trial = is_fast_dev_run(trainer)
     folder, current = writer.folder, writer.recover()
-    mark = find(current) if current else None
+    known = find(current) if current else None
     if current is None or (
-        mark is None and not current.requests and not current.entries and (current.trial or not current.steps)
+        known is None and not current.requests and not current.entries and (current.trial or not current.steps)
     ):
         if trainer.global_step > 0:
             raise SetupError(
@@ -32,12 +33,12 @@ def open_transaction(
             )
         choices = options["attribution"], options["keep"], options["codec"], "key" if keyed else "position"
         return Transaction(folder, Manifest(uuid4().hex, *choices, trial, unfinished=True))
-    if mark is None and not (_was_cut_short(current) and trainer.global_step == 0):
+    if known is None and not (_was_cut_short(current) and trainer.global_step == 0):
         raise SetupError(
             f"The store {folder} belongs to another run: it does not know this model's weights. Give this run a "
             "new path, or resume from one of that run's checkpoints."
         )
-    if mark and mark.request < len(current.requests):
+    if known and known.request < len(current.requests):
         assert current.checkpoint
         raise SetupError(
             f"These weights are from before request {len(current.requests)} and still hold its samples. Load "
@@ -50,8 +51,8 @@ def open_transaction(
             )
     current.trial &= trial
     transaction = Transaction(folder, current)
-    if mark:
-        transaction.continue_from(mark)
+    if known:
+        transaction.continue_from(known)
     else:  # the earlier attempt stays, as an abandoned branch
         transaction.dropped += [file.name for file in (*current.restore_points, *current.first_values)]
         current.head, current.restore_points, current.first_values = -1, [], []

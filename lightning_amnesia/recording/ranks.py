@@ -20,9 +20,9 @@ class Ranks:
     def __init__(self, together: bool) -> None:
         self.together = together
         self.rank = distributed.get_rank() if together else 0
-        self._group: Any = None
-        if together and distributed.get_backend() != "gloo":
-            self._group = distributed.new_group(backend="gloo")
+        needs_group = together and distributed.get_backend() != "gloo"
+        group = distributed.new_group(backend="gloo") if needs_group else None
+        self._group = None if isinstance(group, int) else group  # an int is for ranks outside the group
 
     def gather(self, value: T) -> list[T]:
         if not self.together:

@@ -1,15 +1,16 @@
-"""One fit's optimiser steps, on their way into a draft of the store."""
+"""Recording one fit's optimiser steps in a transaction."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
@@ -30,6 +31,7 @@ from lightning_amnesia.recording.restore_points import RestorePoints
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.sparse import sparse_tables
 from lightning_amnesia.recording.tracker import SampleTracker
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import TRAINING, Starts
 from lightning_amnesia.store.segments import UpdateWriter
@@ -44,14 +46,14 @@ class _OptimizerState:
     """An optimiser, and the batches whose gradients its next step will use."""
 
     recorder: OptimizerRecorder
-    hooks: list[Any] = field(default_factory=list)
+    hooks: list[RemovableHandle] = field(default_factory=list)
     batches: list[np.ndarray] = field(default_factory=list)
     stepped: bool = False
     depth: int = 0  # a subclass that calls super().step() runs the hooks twice
     peaks: dict[int, float] = field(default_factory=dict)  # the highest rate of each group, by the group's id
 
 
-def loss_of(trainer: Trainer, outputs: Any) -> Tensor | None:
+def loss_of(trainer: Trainer, outputs: STEP_OUTPUT) -> Tensor | None:
     """The loss that `training_step` returned. Lightning passes it on divided by the number of accumulated batches."""
     loss = outputs.get("loss") if isinstance(outputs, dict) else None
     return loss.detach() * trainer.accumulate_grad_batches if isinstance(loss, Tensor) and loss.numel() == 1 else None
@@ -101,7 +103,7 @@ class Recorder:
         self._in_batch = self._closure_ran = self._stepped = False
         self._epoch = trainer.current_epoch  # of the last batch
         self.hasher = Hasher(transaction.manifest.training, parts or {})
-        self._look_at_parameters()
+        self._refresh_parameters()
         self.edits.guard.remember(self.parameters)
         self.hasher.remember(self.parameters)
         self.sharded = any(map(is_sharded, self.parameters.values()))
@@ -121,7 +123,7 @@ class Recorder:
         if self._clipping:
             self._clipping.close()
 
-    def start_batch(self, batch: Any, batch_idx: int) -> None:
+    def start_batch(self, batch: Batch, batch_idx: int) -> None:
         self.writer.check()
         self._end_update()  # the user's code may have caught an error of the last step
         self._follow_optimizers()
@@ -130,7 +132,7 @@ class Recorder:
             if self.restore_points:
                 self._log_batch(numbers, batch_idx, self.restore_points)
         if getattr(self.trainer.precision_plugin, "scaler", None):  # it runs training_step before the step's hooks
-            self._look_for_edits()
+            self._check_for_edits()
         # Lightning zeroes the gradients in a window's first batch. If that batch was None it does not, nor do we.
         zeroed = batch_idx % self.trainer.accumulate_grad_batches == 0
         for state in self._optimizers:
@@ -166,13 +168,13 @@ class Recorder:
             names = [name for name, p in self.parameters.items() if id(p) in held and p.requires_grad]
             self.edits.expect_a_step(self.parameters, names, trainer.accumulate_grad_batches, last)
         elif self.kind == TRAINING and last:
-            self.edits.guard.pin(self.parameters, self.hasher.changing(self.parameters))
+            self.edits.guard.compare_fully(self.parameters, self.hasher.changing(self.parameters))
 
     def before_clipping(self) -> None:
         """Lightning's `on_before_optimizer_step`: the gradients are ready and lazy modules have their weights."""
         if self.module.automatic_optimization and not self._closure_ran:  # LBFGS moves the weights between closures
             self._closure_ran = True
-            self._look_for_edits(inside_step=True)
+            self._check_for_edits(inside_step=True)
         if self._deferred:
             state, self._deferred = self._deferred, None
             self._begin(state)
@@ -194,7 +196,7 @@ class Recorder:
                 hook.remove()
             self._optimizers[number : number + 1] = [state]
 
-    def _pre(self, state: _OptimizerState, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _pre(self, state: _OptimizerState, _: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         state.depth += 1
         if state.depth > 1:
             return
@@ -205,8 +207,8 @@ class Recorder:
             self._begin(state)
 
     def _begin(self, state: _OptimizerState) -> None:
-        self._look_at_parameters()
-        self._look_for_edits()
+        self._refresh_parameters()
+        self._check_for_edits()
         if not self._updating:
             self._updating = True
             self.shield.hold()
@@ -248,26 +250,26 @@ class Recorder:
 
     def _overwrite(self, action: Callable[[], None]) -> None:
         with self.shield:
-            self._look_for_edits(wait=True)
+            self._check_for_edits(wait=True)
             action()
             self.edits.guard.remember(self.parameters)
 
     def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:
         """Neighbouring slots with equal terms share one entry."""
         clipped = self._clipping.take(recorder.optimizer) if self._clipping else 1.0
-        runs: list[list[Any]] = [[-1, 0, None]]
+        runs: list[tuple[int, int, Terms | None]] = [(-1, 0, None)]  # first slot, count, terms
         self.edits.trained.update(member.name for member, term in zip(recorder.members, terms, strict=True) if term)
         for member, term in zip(recorder.members, terms, strict=True):
-            slot, last = self.transaction.slot(recorder.number, member.name), runs[-1]
-            if last[0] + last[1] == slot and (last[2] is term or last[2] == term):
-                last[1] += 1
+            slot, (first, count, last) = self.transaction.slot(recorder.number, member.name), runs[-1]
+            if first + count == slot and (last is term or last == term):
+                runs[-1] = first, count + 1, last
             else:
-                runs.append([slot, 1, term])
+                runs.append((slot, 1, term))
         # A step that moved nothing still needs an entry, so that readers find its reach to be zero.
-        found = [(first, count, *t._replace(intake=t.intake * clipped)) for first, count, t in runs if t]
+        found: list[Term] = [(first, count, *t._replace(intake=t.intake * clipped)) for first, count, t in runs if t]
         return found or [(0, 0, *Terms(0.0, 0.0, 0.0, 0.0, 0.0))]
 
-    def _look_at_parameters(self) -> None:
+    def _refresh_parameters(self) -> None:
         layout = parameter_layout(self.module)
         if layout == self._layout:
             return
@@ -282,9 +284,9 @@ class Recorder:
             self.edits.note_alteration()
         self.parameters, self._names = now, {id(parameter): name for name, parameter in now.items()}
 
-    def _look_for_edits(self, inside_step: bool = False, wait: bool = False) -> None:
+    def _check_for_edits(self, inside_step: bool = False, wait: bool = False) -> None:
         if self.kind == TRAINING:
-            self.edits.look(self.parameters, inside_step=inside_step, wait=wait)
+            self.edits.check(self.parameters, inside_step=inside_step, wait=wait)
 
     def _capture(self) -> snapshots.State:
         transaction = self.transaction
@@ -312,8 +314,8 @@ class Recorder:
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
         self.old_models.ensure(self.steps)
-        self._look_at_parameters()
-        self.edits.look(self.parameters, warn=not self._updating)  # an error may have cut an update short
+        self._refresh_parameters()
+        self.edits.check(self.parameters, warn=not self._updating)  # an error may have cut an update short
         hashed = self.hasher.hash(self.parameters, final)
         swapped = bool(self._averaging and self._averaging.swapped)
         if self._averaging and with_average:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import RestorePoint
-from lightning_amnesia.store.restore_points import State
+from lightning_amnesia.store.restore_points import State, StateValue
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.weights import buffers_of, checksums, parameters_of, whole
 
@@ -39,7 +38,7 @@ def count(schedule: SnapshotSchedule, most: int) -> int:
 
 
 def least_useful(ages: list[int], served: list[int]) -> int:
-    """The place of the point whose samples' rewinds grow least without it, by their factors multiplied.
+    """Index of the restore point whose removal adds least replay time.
 
     `ages` are in steps, oldest first. `served` counts the samples for which each point is the one to go back to.
     """
@@ -64,10 +63,10 @@ class RestorePoints:
         self._due = 0.0
         self._opening: RestorePoint | None = None  # this fit's first, until it proves useful
         self._covered = manifest.training.trained() | {name for _, name in manifest.slots}
-        self._buffers = self._copy_buffers() if self.most else None  # from before any hook met the next batch
+        self._buffers = self._copy_buffers() if self.most else None  # from before any hook saw the next batch
         is_overridden = namespace_of(trainer).utilities.model_helpers.is_overridden
         owners = trainer.lightning_module, trainers.datamodule_of(trainer)
-        self._hooks_meet_batches = any(owner and is_overridden(hook, owner) for owner in owners for hook in _TRANSFER)
+        self._hooks_see_batches = any(owner and is_overridden(hook, owner) for owner in owners for hook in _TRANSFER)
 
     def _copy_buffers(self) -> dict[str, Tensor]:
         return {name: buffer.detach().clone() for name, buffer in buffers_of(self.trainer.lightning_module).items()}
@@ -80,25 +79,25 @@ class RestorePoints:
             run.start_buffers = sorted({*run.start_buffers, *moved})
 
     def after_batch(self, steps: int) -> None:
-        self._buffers = self._copy_buffers() if self.most and self._hooks_meet_batches and steps >= self._due else None
+        self._buffers = self._copy_buffers() if self.most and self._hooks_see_batches and steps >= self._due else None
 
     def before_batch(self, numbers: np.ndarray, steps: int, between_steps: bool, resumes: bool) -> None:
         if not self.most:
             return
-        met = self.transaction.seen
-        assert met is not None
-        if len(met) < self.transaction.registry.size:
-            met = self.transaction.seen = np.concatenate(
-                [met, np.zeros(max(len(met), self.transaction.registry.size), bool)]
+        seen = self.transaction.seen
+        assert seen is not None
+        if len(seen) < self.transaction.registry.size:
+            seen = self.transaction.seen = np.concatenate(
+                [seen, np.zeros(max(len(seen), self.transaction.registry.size), bool)]
             )
-        new = int((~met[numbers]).sum())
+        new = int((~seen[numbers]).sum())
         if not self._due:
             self._opening = self._take(steps, with_optimizers=resumes)
         elif new and between_steps and steps >= self._due:
             self.finish()
             self._take(steps, with_optimizers=True)
         if new:
-            self._opening, met[numbers] = None, True
+            self._opening, seen[numbers] = None, True
             self.transaction.manifest.restore_points[-1].served += new
             self._thin()
 
@@ -118,7 +117,7 @@ class RestorePoints:
         self._due = steps + gap(self.schedule, steps)
         module, manifest = self.trainer.lightning_module, self.transaction.manifest
         for older in [point for point in manifest.restore_points if point.serial == manifest.head]:
-            older.served = 0  # they arrive again
+            older.served = 0  # its samples will be counted again
             self._drop(older)
         held = {id(p) for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]}
         parameters = parameters_of(module)
@@ -138,7 +137,7 @@ class RestorePoints:
             else self.transaction.write_restore_point(state, serial)
         )
 
-    def _optimizer_states(self, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, dict[str, Any]]]:
+    def _optimizer_states(self, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, dict[str, StateValue]]]:
         for optimizer in self.trainer.optimizers:
             states = {name: optimizer.state[p] for name, p in parameters.items() if p in optimizer.state}
             values = (value for state in states.values() for value in state.values())

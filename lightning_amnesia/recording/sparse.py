@@ -7,7 +7,7 @@ from lightning_amnesia.internals.tensors import sparse_rows
 from lightning_amnesia.recording.encoder import copy_to_host
 from lightning_amnesia.store import codecs
 from lightning_amnesia.store.format import BLOCK, ROW_NUMBER, SPARSE, blocks
-from lightning_amnesia.store.segments import Lane, UpdateWriter
+from lightning_amnesia.store.segments import BufferPool, UpdateWriter
 from lightning_amnesia.weights import is_sharded
 
 _FEWEST = 16  # rows in an update
@@ -25,11 +25,11 @@ class SparseTable:
     def __init__(self, optimizer: int, name: str, table: Tensor, writer: UpdateWriter) -> None:
         self.optimizer, self.name, self.writer = optimizer, name, writer
         self._parameter, self._before = table, table.detach().clone()
-        self._lanes: dict[int, Lane] = {}
+        self._pools: dict[int, BufferPool] = {}
 
     def retire(self) -> None:
-        for lane in self._lanes.values():
-            self.writer.retire(lane)
+        for pool in self._pools.values():
+            self.writer.retire(pool)
 
     def after_step(self, serial: int, wanted: bool) -> None:
         table, gradient = self._parameter.detach(), self._parameter.grad
@@ -44,15 +44,15 @@ class SparseTable:
 
     def _write(self, serial: int, rows: Tensor, diffs: Tensor) -> None:
         room, width = max(_FEWEST, 1 << (len(rows) - 1).bit_length()), diffs.shape[1]
-        if room not in self._lanes:
+        if room not in self._pools:
             layout = ((self.optimizer, self.name, SPARSE, room * width),)
-            self._lanes[room] = self.writer.lane(layout, rows.is_cuda, extra=room * ROW_NUMBER.itemsize)
-        lane = self._lanes[room]
-        target = self.writer.next_update(lane)
+            self._pools[room] = self.writer.open_pool(layout, rows.is_cuda, extra=room * ROW_NUMBER.itemsize)
+        pool = self._pools[room]
+        target = self.writer.next_update(pool)
         update = target if rows.is_cpu else torch.empty_like(target, device=rows.device)
         values, scratch = diffs.new_zeros(2, blocks(room * width), BLOCK)
         values.view(-1)[: diffs.numel()] = diffs.view(-1)
         numbers = update[-room * ROW_NUMBER.itemsize :].view(torch.int32).zero_()
         numbers[: len(rows)] = rows
         codecs.encode(values, scratch, update[: -room * ROW_NUMBER.itemsize], 0, self.writer.codec)
-        self.writer.add(lane, serial, None if rows.is_cpu else copy_to_host(update, target))
+        self.writer.add(pool, serial, None if rows.is_cpu else copy_to_host(update, target))

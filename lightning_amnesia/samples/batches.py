@@ -39,7 +39,8 @@ def rebuild(batch: Batch, parts: list[Batch]) -> Batch:
         mapping.update(zip(batch, parts, strict=True))
         return mapping
     if isinstance(batch, Mapping):
-        return type(batch)(dict(zip(batch, parts, strict=True)))
+        kind: type = type(batch)
+        return kind(dict(zip(batch, parts, strict=True)))
     instance = copy.copy(batch)
     for name, part in zip(_attribute_names(batch), parts, strict=True):
         object.__setattr__(instance, name, part)  # the dataclass may be frozen

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from lightning_amnesia.errors import AmnesiaError, SetupError
-from lightning_amnesia.store.ids import Id, as_ids, listed
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.store.ids import Id, Ids, as_ids, listed
 
-IdsFromBatch = str | int | Callable[[Any], Any]
+IdsFromBatch = str | int | Callable[[Batch], Ids]
 NOT_CHECKED = (
-    "If the rows are right and only their contents differ, for instance by preprocessing, pass check_data=False."
+    "If the rows are right and only their contents differ, for instance by preprocessing, pass "
+    "check_data=False (--no-check-data)."
 )
 
 
@@ -38,18 +39,18 @@ def check_unique(sample_ids: list[Id]) -> None:
     for key in (key for key in sample_ids if hash(key) in shared) if shared else ():
         if key in seen:
             raise SetupError(
-                f"sample_ids holds {key!r} more than once. Give each row its own id; rows of one person go in groups."
+                f"`sample_ids` holds {key!r} more than once. Give each row its own id; one person's rows share a group."
             )
         seen.add(key)
 
 
-def ids_in(batch: Any, how: IdsFromBatch) -> list[Id]:
+def ids_in(batch: Batch, how: IdsFromBatch) -> list[Id]:
     try:
         found = how(batch) if callable(how) else batch[how]
         return as_ids(found.reshape(-1) if hasattr(found, "reshape") else found, "ids_from_batch")
     except (KeyError, IndexError, TypeError, AmnesiaError) as error:
         has = f"the keys {listed(batch)}" if isinstance(batch, dict) else f"the type {type(batch).__name__}"
         raise SetupError(
-            f"ids_from_batch={how!r} found no ids in a batch with {has} ({error}). "
+            f"`ids_from_batch` is {how!r}, which found no ids in a batch with {has} ({error}). "
             "Make it the key, index or function that gives one int or string per sample."
         ) from error

@@ -1,15 +1,17 @@
 """A DataLoader over a dataset that can be indexed: we choose what it draws."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from numpy.typing import ArrayLike
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.trainers import own_sampler
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.positions import as_indices, fetch_batch
 from lightning_amnesia.samples.source import (
     NOTHING_LEFT,
@@ -24,6 +26,7 @@ from lightning_amnesia.samples.source import (
 
 _COPIES = 4
 _MOST_OF_A_BATCH = 0.25
+_Draw = int | list[int]  # the indices of one batch; a single one if the loader does not batch
 
 
 def copies_for(samples: int, drawn: int, dataset: int) -> int:
@@ -32,14 +35,17 @@ def copies_for(samples: int, drawn: int, dataset: int) -> int:
 
 
 class Indexed(Source):
-    def __init__(self, loader: Any, numbers: np.ndarray, selection: Selection) -> None:
+    original: DataLoader
+
+    def __init__(self, loader: DataLoader, numbers: np.ndarray, selection: Selection) -> None:
         super().__init__(loader, selection.fixed_batches)
         self.numbers = numbers  # by the loader's own index
         self.allowed = ~np.isin(numbers, list(selection.excluded))
         if selection.known_safe is not None:
             unlabelled = self.allowed & ~np.isin(numbers, selection.known_safe.nonzero()[0])
             self.allowed &= ~unlabelled
-            self.notices += [UNLABELLED] * bool(unlabelled.any())
+            if unlabelled.any():
+                self.notices.append(UNLABELLED)
         trained = self.allowed & ~np.isin(numbers, selection.untrained)  # a split drawn anew holds validation samples
         self.allowed = trained if trained.any() else self.allowed
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
@@ -47,7 +53,7 @@ class Indexed(Source):
         self._admitted: list[int] = []
         self._copies: int | None = None
 
-    def draws(self, count: int, seed: int) -> list[Any]:
+    def draws(self, count: int, seed: int) -> list[_Draw]:
         """The first `count` index batches of the user's own sampling, without the excluded samples."""
         passes = chain.from_iterable(self._passes(np.random.default_rng(seed)))
         if type(self.original.batch_sampler) is BatchSampler:  # refill the batches, so that none is tiny
@@ -59,7 +65,7 @@ class Indexed(Source):
     def _passes(self, generator: np.random.Generator) -> Iterator[list[Any]]:
         batcher = self.original.batch_sampler
         sampler = self.original.sampler if batcher is None else batcher
-        sampler = sampler.sampler if type(batcher) is BatchSampler else sampler
+        sampler = batcher.sampler if type(batcher) is BatchSampler else sampler
         sampler = own_sampler(sampler)  # we split the draws ourselves
         while True:
             if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
@@ -71,7 +77,7 @@ class Indexed(Source):
                 raise RequestError(NOTHING_LEFT)
             yield kept
 
-    def _filter(self, drawn: Any) -> Any:
+    def _filter(self, drawn: ArrayLike) -> _Draw | None:
         indices = as_indices(drawn)
         kept = indices[self.allowed[indices]].tolist()
         if np.ndim(drawn) == 0:
@@ -82,30 +88,27 @@ class Indexed(Source):
 
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
         if missing := len(self.gather(numbers)):
-            raise RequestError(
-                f"method='relabel' trains on the samples, but `data` lacks {missing} of them. Put them back."
-            )
+            raise RequestError(f"This method trains on the samples, but `data` lacks {missing} of them. Put them back.")
         self._admitted, self._copies = [self._index_of[number] for number in numbers.tolist()], copies
 
-    def _with_admitted(self, draws: list[Any], seed: int) -> list[Any]:
+    def _with_admitted(self, draws: list[_Draw], seed: int) -> list[_Draw]:
         drawn = sum(np.size(draw) for draw in draws)
         copies = self._copies or copies_for(len(self._admitted), drawn, len(self.numbers))
-        guests = np.random.default_rng(seed).permutation(self._admitted * copies).tolist()
-        if np.ndim(draws[0]) == 0:  # no batches: a guest takes a retained sample's turn
-            for turn, guest in enumerate(guests):
-                draws[turn * len(draws) // len(guests)] = guest
-        else:
-            for turn, guest in enumerate(guests):
-                draw = draws[turn * len(draws) // len(guests)]
-                draw.append(guest)
+        admitted = np.random.default_rng(seed).permutation(self._admitted * copies).tolist()
+        for number, index in enumerate(admitted):
+            place = number * len(draws) // len(admitted)
+            if isinstance(draw := draws[place], list):
+                draw.append(index)
                 if self.fixed:
                     del draw[0]
+            else:  # the loader does not batch, so replace a retained sample
+                draws[place] = index
         return draws
 
-    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
         count = batches or max(1, math.ceil(self._epoch_length() / world))
 
-        def epoch(number: int) -> list[Any]:
+        def epoch(number: int) -> list[_Draw]:
             draws = self.draws(count * world, seed + 1000 * number)
             return (self._with_admitted(draws, seed) if self._admitted else draws)[rank::world]
 
@@ -117,14 +120,14 @@ class Indexed(Source):
     def pass_length(self) -> int:
         return math.ceil(self.allowed.sum() / self._size())
 
-    def whole_pass(self, batches: int) -> Any:
+    def whole_pass(self, batches: int) -> Iterable[Batch]:
         indices = np.resize(np.flatnonzero(self.allowed), (batches, self._size()))
         return loader_like(self.original, (indices if draws_lists(self.original) else indices[:, 0]).tolist())
 
     def present(self) -> np.ndarray:
         return self.numbers
 
-    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+    def keys_of(self, numbers: np.ndarray) -> dict[int, int]:
         places = np.flatnonzero(np.isin(self.numbers, numbers))
         return dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
 
@@ -135,7 +138,7 @@ class Indexed(Source):
         self._index_of = self.keys_of(numbers)
         return np.setdiff1d(numbers, list(self._index_of))
 
-    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
         loader, indices = self.original, [self._index_of[number] for number in numbers]
         if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
             yield from ((1, fetch_batch(loader, index)) for index in indices)

@@ -1,21 +1,23 @@
 """One training loader, seen by sample number: without the forgotten samples, or only them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.samples.batches import select_samples
+from lightning_amnesia.internals.tensors import report_batch_size
+from lightning_amnesia.samples.batches import Batch, select_samples
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.transaction import Transaction
 
-NOTHING_LEFT = "No training sample is left once the forgotten ones are out. Pass data with others, or repair=0."
+NOTHING_LEFT = (
+    "No training sample is left once the forgotten ones are out. Pass `data` with others, or set `repair` to 0."
+)
 UNLABELLED = Notice(
     "unlabelled",
     "`data` has samples that are new to the store. They could belong to a forgotten group, so they were left out.",
@@ -29,13 +31,13 @@ class Selection:
     ids: SampleIds
     transaction: Transaction
     excluded: set[int]
-    untrained: np.ndarray  # samples that no step has held, which a repair leaves out
+    untrained: np.ndarray  # samples that no step trained on, which a repair leaves out
     known_safe: np.ndarray | None  # once a group is forgotten: by sample, whether we know that it is in no such group
     fixed_batches: bool
 
 
 class Source(ABC):
-    def __init__(self, loader: Any, fixed: bool) -> None:
+    def __init__(self, loader: Iterable[Batch], fixed: bool) -> None:
         self.original = loader
         self.fixed = fixed  # a batch that loses samples is filled up again with its other ones
         self.notices: list[Notice] = []
@@ -44,15 +46,15 @@ class Source(ABC):
         """After training: raises if it has become clear that the samples were not named as in the store."""
 
     @abstractmethod
-    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
         """This rank's loader of retained samples: `batches` batches of them, or with None an epoch."""
 
     @abstractmethod
     def pass_length(self) -> int | None:
-        """The batches that hold every retained sample, if that is known."""
+        """How many batches hold every retained sample, if that is known."""
 
     @abstractmethod
-    def whole_pass(self, batches: int) -> Any:
+    def whole_pass(self, batches: int) -> Iterable[Batch]:
         """A loader of at most this many batches, that goes through the retained samples in order."""
 
     @abstractmethod
@@ -60,34 +62,34 @@ class Source(ABC):
         """The samples that the data is known to hold."""
 
     @abstractmethod
-    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+    def keys_of(self, numbers: np.ndarray) -> Mapping[int, Hashable]:
         """The dataset's index of each of these samples, as far as it still has them. Raises if it has no indices."""
 
     @abstractmethod
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
-        """Let these excluded samples into the loader after all."""
+        """Put these excluded samples back into the loader, as relabelling needs."""
 
     @abstractmethod
     def gather(self, numbers: np.ndarray) -> np.ndarray:
         """Get these samples ready for `batches_of`. Returns those that the data no longer has."""
 
     @abstractmethod
-    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
         """(size, batch) pairs that hold just these samples, in order."""
 
-    def repeated(self, number: int, times: int) -> Any:
+    def repeated(self, number: int, times: int) -> Batch:
         """A batch of one gathered sample, with the very same values each time if such a batch can be made."""
         copies = select_samples(next(self.batches_of([number]))[1], [0] * times, 1)
         return next(self.batches_of([number] * times))[1] if copies is None else copies
 
 
-def loader_like(original: DataLoader, draws: Any) -> DataLoader:
+def loader_like(original: DataLoader, draws: Iterable[object]) -> DataLoader:
     """The user's loader with our draws: lists of indices, or single ones if it makes no batches itself."""
     shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
     options = {name: getattr(original, name) for name in shared}
     options |= {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
     loader = DataLoader(original.dataset, **options)
-    vars(loader)["batch_size"] = original.batch_size  # for hooks that read it; the iterator does not
+    report_batch_size(loader, original.batch_size)
     return loader
 
 
@@ -97,7 +99,7 @@ def draws_lists(loader: DataLoader) -> bool:
 
 
 def filled(kept: list[int], places: Iterable[bool]) -> list[int]:
-    """`kept` in the places that are True, and repeats of it in the others. A recurrent model counts on the places."""
+    """`kept` where `places` is True, and repeats of it elsewhere. A recurrent model needs samples to stay in place."""
     own, spare = iter(kept), cycle(kept)
     return [next(own if place else spare) for place in places]
 
@@ -105,17 +107,17 @@ def filled(kept: list[int], places: Iterable[bool]) -> list[int]:
 class Epochs:
     """An iterable of known length that is made anew for each epoch."""
 
-    def __init__(self, make: Callable[[int], Iterable[Any]], length: int, original: Any = None) -> None:
+    def __init__(self, make: Callable[[int], Iterable[Batch]], length: int, original: object = None) -> None:
         self.make, self.length, self.original, self.epoch = make, length, original, 0
 
     def __len__(self) -> int:
         return self.length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         self.epoch += 1
         yield from self.make(self.epoch)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """Hooks read `trainer.train_dataloader.dataset` and the like."""
         if name in ("dataset", "batch_size"):
             return getattr(self.original, name)

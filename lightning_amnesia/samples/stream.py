@@ -1,6 +1,6 @@
-"""A loader that we cannot see into: its batches are cut after they are made."""
+"""A loader whose sampling we cannot control: samples are removed from its batches after they are made."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.samples.batches import select_samples
+from lightning_amnesia.samples.batches import Batch, select_samples
 from lightning_amnesia.samples.ids import IdsFromBatch, ids_in
 from lightning_amnesia.samples.positions import fetch_batch
 from lightning_amnesia.samples.source import (
@@ -27,18 +27,18 @@ from lightning_amnesia.store.ids import Id
 _UNKNOWN = "The store knows none of the ids in `data`. Give ids of the type and form used at training."
 _NO_INDICES = (
     "A replay must fetch single samples, and `data` cannot be indexed. Pass one DataLoader over a map-style dataset of "
-    "the same samples, or use method='retrain'."
+    "the same samples, or use another method."
 )
 
 
 class Stream(Source):
-    def __init__(self, loader: Any, how: IdsFromBatch, selection: Selection) -> None:
+    def __init__(self, loader: Iterable[Batch], how: IdsFromBatch, selection: Selection) -> None:
         super().__init__(loader, selection.fixed_batches)
         registry = selection.transaction.registry
         self.how, self.registry, self.known_safe = how, registry, selection.known_safe
         self.excluded = set(self.registry.ids(selection.excluded))
         self._present: set[Id] = set()
-        self._samples: dict[int, Any] = {}
+        self._samples: dict[int, Batch] = {}
         self._enrolled = self.registry.size
         self._types = registry.keys.kinds() if registry.keyed else {int}
         self._recognised: bool | None = None
@@ -50,7 +50,7 @@ class Stream(Source):
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
         self.excluded -= set(self.registry.ids(numbers.tolist()))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         empty = True
         for batch in (batch for batch in self.original if batch is not None):
             ids = ids_in(batch, self.how)
@@ -80,31 +80,31 @@ class Stream(Source):
         return False
 
     def pass_length(self) -> None:
-        """It may never end."""
+        """Unknown: a stream may never end."""
 
-    def whole_pass(self, batches: int) -> Any:
+    def whole_pass(self, batches: int) -> Iterable[Batch]:
         return islice(self, batches)
 
     def present(self) -> np.ndarray:
         return self.registry.numbers([key for key in self._present if key in self.registry])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in ("dataset", "batch_size"):  # as for Epochs
             return getattr(self.original, name)
         raise AttributeError(name)
 
-    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Any:
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
         if batches is None:
             return self
         return Epochs(lambda _: islice(chain.from_iterable(repeat(self)), batches), batches, self.original)
 
-    def keys_of(self, numbers: np.ndarray) -> dict[int, Any]:
+    def keys_of(self, numbers: np.ndarray) -> dict[int, Hashable]:
         """Tries each id as an index first. If that leaves some samples unfound, it reads the dataset once."""
         loader = self.original
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             raise RequestError(_NO_INDICES)
         wanted = dict(zip(self.registry.ids(numbers.tolist()), numbers.tolist(), strict=True))
-        found, lists = {}, draws_lists(loader)
+        found, lists = dict[int, Hashable](), draws_lists(loader)
         for key in list(wanted):
             try:
                 if ids_in(fetch_batch(loader, [key] if lists else key), self.how) != [key]:
@@ -113,26 +113,17 @@ class Stream(Source):
                 break
             found[wanted.pop(key)] = key
         if wanted:
-            keys = self._keys(lists)
+            keys = _dataset_keys(loader, lists)
             batches = loader_like(loader, [[key] if lists else key for key in keys])
-            for key, batch in zip(keys, batches, strict=True):
+            for index, batch in zip(keys, batches, strict=True):
                 ids = [] if batch is None else ids_in(batch, self.how)
                 if len(ids) > 1:
                     raise RequestError(_NO_INDICES)
                 if ids and ids[0] in wanted:
-                    found[wanted.pop(ids[0])] = key
+                    found[wanted.pop(ids[0])] = index
                 if not wanted:
                     break
         return found
-
-    def _keys(self, lists: bool) -> Sequence[Any]:
-        loader = self.original
-        draws = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        keys = list(dict.fromkeys(chain.from_iterable(draws) if lists else draws))
-        by_position = isinstance(loader.dataset, Sized) and all(
-            isinstance(key, (int, np.integer, Tensor)) for key in keys
-        )
-        return range(len(loader.dataset)) if by_position and max(keys, default=0) < len(loader.dataset) else keys
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
         wanted = dict(zip(self.registry.ids(numbers.tolist()), numbers.tolist(), strict=True))
@@ -142,11 +133,20 @@ class Stream(Source):
                 if key in wanted:
                     sample = batch if len(ids) == 1 else select_samples(batch, [place], len(ids))
                     if sample is None:
-                        raise RequestError("Cannot cut one sample out of a batch. Pass data with a batch size of 1.")
+                        raise RequestError("Cannot cut one sample out of a batch. Pass `data` with a batch size of 1.")
                     self._samples[wanted.pop(key)] = sample
             if not wanted:
                 break
         return np.array(list(wanted.values()), dtype=np.int64)
 
-    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
         return ((1, self._samples[number]) for number in numbers)
+
+
+def _dataset_keys(loader: DataLoader, lists: bool) -> Sequence[Hashable]:
+    """All positions if the sampler draws positions, or else the keys that it draws."""
+    draws: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    keys = list(dict.fromkeys(chain.from_iterable(draws) if lists else draws))
+    if isinstance(loader.dataset, Sized) and all(isinstance(key, (int, np.integer, Tensor)) for key in keys):
+        return range(len(loader.dataset)) if max(keys, default=0) < len(loader.dataset) else keys
+    return keys

@@ -23,32 +23,32 @@ class Blanker:
         self._places = [_places(manifest, layout, manifest.blanking) for layout in manifest.layouts]
         self._erased = set(manifest.erased)
 
-    def checksum(self, serial: int, segment: int, row: int, before: int) -> int:
-        """That of an update, once it is blanked."""
+    def checksum(self, serial: int, segment: int, place: int, before: int) -> int:
+        """The checksum that an update will have once it is blanked."""
         found = self.manifest.segments[segment]
         if serial in self._erased or not len(self._places[found.layout]):
             return before
-        return disk.checksum(self._blanked(found, row, before)[1])
+        return disk.checksum(self._blanked(found, place, before)[1])
 
     def finish(self) -> None:
-        """It can be cut short and repeated."""
-        rows: dict[int, list[int]] = {}
+        """Blank the updates on disk. It is safe to repeat this after an interruption."""
+        by_segment: dict[int, list[int]] = {}
         for chunk in Index(self.folder, self.manifest):
-            for serial, number, row, _ in chunk.updates.tolist():
+            for serial, number, place, _ in chunk.updates.tolist():
                 if serial not in self._erased and len(self._places[self.manifest.segments[number].layout]):
-                    rows.setdefault(number, []).append(row)
-        for number, places in rows.items():
+                    by_segment.setdefault(number, []).append(place)
+        for number, places in by_segment.items():
             segment = self.manifest.segments[number]
             disk.overwrite(self.folder / segment.name, self._changes(segment, places))
 
-    def _changes(self, segment: Segment, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        for row in rows:
-            old, new = self._blanked(segment, row, None)
+    def _changes(self, segment: Segment, places: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        for place in places:
+            old, new = self._blanked(segment, place, None)
             if len(changed := np.flatnonzero(old != new)):
-                yield segment.offset(row) + int(changed[0]), new[changed[0] : changed[-1] + 1]
+                yield segment.offset(place) + int(changed[0]), new[changed[0] : changed[-1] + 1]
 
-    def _blanked(self, segment: Segment, row: int, checksum: int | None) -> tuple[np.ndarray, np.ndarray]:
-        span = segment.offset(row), segment.update_bytes
+    def _blanked(self, segment: Segment, position: int, checksum: int | None) -> tuple[np.ndarray, np.ndarray]:
+        span = segment.offset(position), segment.update_bytes
         old = np.frombuffer(disk.read_span(self.folder / segment.name, segment.size, *span, checksum), "u1")
         whole, places, codec = old.copy(), self._places[segment.layout], self.manifest.codec
         new = whole[: len(whole) - self.manifest.row_numbers(segment.layout) * ROW_NUMBER.itemsize]

@@ -1,4 +1,4 @@
-"""Rows as bytes: float32 values, or one float32 scale per block followed by the quantised values."""
+"""Updates as bytes: float32 values, or one float32 scale per block followed by the quantised values."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def _sections(update: Tensor, codec: str) -> tuple[Tensor, Tensor]:
 
 
 def encode(values: Tensor, scratch: Tensor, update: Tensor, first: int, codec: str) -> None:
-    """Write (blocks, BLOCK) `values` into the uint8 `row`, from block `first`. Overwrites `values` and `scratch`."""
+    """Write (blocks, BLOCK) `values` into the uint8 `update`, from block `first`. Overwrites `values` and `scratch`."""
     span = slice(first, first + len(values))
     if codec == "float32":
         update.view(torch.float32).view(-1, BLOCK)[span].copy_(values)
@@ -30,7 +30,7 @@ def encode(values: Tensor, scratch: Tensor, update: Tensor, first: int, codec: s
 
 
 def decode(update: Tensor, first: int, values: Tensor, codec: str) -> None:
-    """Fill (blocks, BLOCK) `values` from the uint8 `row`, from block `first`."""
+    """Fill (blocks, BLOCK) `values` from the uint8 `update`, from block `first`."""
     span = slice(first, first + len(values))
     if codec == "float32":
         values.copy_(update.view(torch.float32).view(-1, BLOCK)[span])

@@ -4,20 +4,28 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, StoreError
 
-Bytes = Any  # anything with a contiguous buffer
-checksum: Callable[[Bytes], int] = xxh3_64_intdigest
+Bytes = bytes | bytearray | memoryview | np.ndarray  # contiguous
 _BLOCK = 1 << 22
 _URL = re.compile(r"[A-Za-z][\w+.-]+:[:/]")
 _FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
+
+
+def _view(data: Bytes) -> memoryview:
+    return data.data if isinstance(data, np.ndarray) else memoryview(data)
+
+
+def checksum(data: Bytes) -> int:
+    return xxh3_64_intdigest(_view(data))
 
 
 def damaged(path: Path, cause: str) -> DamagedStoreError:
@@ -28,7 +36,7 @@ def damaged(path: Path, cause: str) -> DamagedStoreError:
 
 
 def local_path(path: str | os.PathLike[str], error: type[AmnesiaError] = StoreError) -> Path:
-    """Path would take a URL for a folder under the current one, which vanishes with the machine."""
+    """An absolute path. URLs are refused: `Path` would silently take one for a local folder."""
     if _URL.match(os.fspath(path)):
         raise error(
             f"{os.fspath(path)} is a URL, and only local or mounted folders can be used. Pass one, and copy it to or "
@@ -39,7 +47,7 @@ def local_path(path: str | os.PathLike[str], error: type[AmnesiaError] = StoreEr
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's complaint about a write into ours."""
+    """Turn an OSError into a StoreError that names the remedy."""
     try:
         yield
     except OSError as error:
@@ -56,7 +64,7 @@ def create(path: Path) -> int:
 
 def write_at(descriptor: int, offset: int, data: Bytes) -> None:
     os.lseek(descriptor, offset, os.SEEK_SET)
-    view = memoryview(data).cast("B")
+    view = _view(data).cast("B")
     while view:
         view = view[os.write(descriptor, view) :]
 
@@ -67,10 +75,10 @@ def write_file(path: Path, parts: Iterable[Bytes]) -> tuple[int, int]:
     with writing(path):
         descriptor = create(path)
         try:
-            for part in parts:
+            for part in map(_view, parts):
                 write_at(descriptor, size, part)
                 digest.update(part)
-                size += memoryview(part).nbytes
+                size += part.nbytes
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -107,7 +115,7 @@ def overwrite(path: Path, pieces: Iterable[tuple[int, Bytes]]) -> None:
 
 
 @contextmanager
-def reading(path: Path, size: int | None = None) -> Iterator[Any]:
+def reading(path: Path, size: int | None = None) -> Iterator[BufferedReader]:
     """Open a plain file of the expected size."""
     try:
         found = os.lstat(path)
@@ -137,7 +145,7 @@ def read_span(path: Path, size: int, offset: int, length: int, expected: int | N
 
 
 def measure(path: Path, size: int | None = None) -> tuple[int, int]:
-    """Size and checksum of a file, in flat memory."""
+    """Size and checksum of a file, read block by block."""
     digest = xxh3_64()
     with reading(path, size) as file:
         while block := file.read(_BLOCK):

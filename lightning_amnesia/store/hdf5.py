@@ -6,19 +6,23 @@ forked worker cannot inherit it, and no link or declared size in a file from els
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from lightning_amnesia.store.disk import Bytes
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 MAX_HEADER_BYTES = 8192
 
 
 class _HeaderOnly(io.BytesIO):
-    """A file that keeps its start. Past that, HDF5 must write nothing but the zeros that we give it."""
+    """An in-memory file that keeps only the header. Past that, HDF5 may write nothing but zeros."""
 
-    def write(self, data: Bytes) -> int:
+    def write(self, data: "ReadableBuffer") -> int:
         data, position = bytes(data), self.tell()
         room = max(0, MAX_HEADER_BYTES - position)
         if any(data[room:]):
@@ -68,6 +72,6 @@ def pack(datasets: Mapping[str, Sequence[np.ndarray]]) -> tuple[Iterator[Bytes],
     return parts(), {name: [offsets[name], lengths[name]] for name in datasets}
 
 
-def unpack(data: Bytes, place: Sequence[int], dtype: Any) -> np.ndarray:
+def unpack(data: Bytes, place: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     offset, length = place
     return np.frombuffer(data, dtype, length, offset)

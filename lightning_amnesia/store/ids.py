@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store.keys import Id as Id
 
+Ids = Id | Iterable[Id]  # arrays, tensors and pandas columns count as iterables
 
-def as_ids(given: Any, what: str = "samples") -> list[Id]:
+
+def as_ids(given: object, what: str = "samples") -> list[Id]:
     """Plain ints and strings from one id, or any iterable, array or tensor of them."""
     if hasattr(given, "columns"):  # a DataFrame, which iterates over its columns' names
         if len(given.columns) != 1:
@@ -34,8 +35,8 @@ def as_ids(given: Any, what: str = "samples") -> list[Id]:
     return ids
 
 
-def as_selection(given: Any, what: str) -> list[Id]:
-    """As `as_ids`, where the ids choose some of the samples, and so could be mistaken for a mask."""
+def as_selection(given: Ids | None, what: str) -> list[Id]:
+    """As `as_ids`, for ids that select samples. An array of bytes that looks like a mask is refused."""
     ids = as_ids(() if given is None else given, what)
     if str(getattr(given, "dtype", "")).lower().endswith("int8"):
         refuse_a_mask(ids, what)
@@ -44,10 +45,10 @@ def as_selection(given: Any, what: str) -> list[Id]:
 
 def refuse_a_mask(ids: list[Id], what: str) -> None:
     if len(ids) > 2 and set(ids) <= {0, 1}:
-        raise RequestError(f"`{what}` is a mask of zeros and ones. Pass the ids, for instance numpy.flatnonzero(mask).")
+        raise RequestError(f"`{what}` is a mask of zeros and ones. Pass the ids, such as the positions of the ones.")
 
 
-def as_labels(groups: Any, sample_ids: Any) -> list[Id] | dict[Id, Id]:
+def as_labels(groups: Ids | Mapping[Id, Id], sample_ids: Ids | None) -> list[Id] | dict[Id, Id]:
     """A label per sample: by position, or by id if `groups` is a mapping or a pandas Series indexed by the ids."""
     if isinstance(groups, Mapping):
         return dict(zip(as_ids(groups.keys(), "groups"), as_ids(groups.values(), "groups"), strict=True))
@@ -73,8 +74,8 @@ def as_labels(groups: Any, sample_ids: Any) -> list[Id] | dict[Id, Id]:
     return labels
 
 
-def listed(values: Iterable[Any], most: int = 8, longest: int | None = 80) -> str:
-    """A few values for a message, each cut to its `longest`. A path is of no use without its end."""
+def listed(values: Iterable[object], most: int = 8, longest: int | None = 80) -> str:
+    """A few values for a message, each cut to `longest` characters. Pass None for paths, which must stay whole."""
     values = list(values)
     shown = ", ".join(repr(value)[:longest] for value in values[:most])
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-Id = int | str
+Id = str | int  # in this order, or LightningCLI would read the id "007" as 7
 BULK = 1 << 15  # from this many on, ids go into a table
 TABLE = {"text": "u1", "ends": "<u4", "hashes": "<u8", "places": "<u4"}
 _MOST_INDEXES = 16  # that a lookup of a few ids searches
@@ -88,11 +88,12 @@ class Keys:
         return numbers
 
     def append(self, key: Id) -> int:
-        """An id that is not among them."""
-        if not self._parts or not isinstance(self._parts[-1], list):
+        """Add an id that is new, and return its number."""
+        if self._parts and isinstance(last := self._parts[-1], list):
+            last.append(key)
+        else:
             self._firsts.append(self._size)
-            self._parts.append([])
-        self._parts[-1].append(key)  # type: ignore[union-attr]
+            self._parts.append([key])
         self._numbers[key], self._size = self._size, self._size + 1
         return self._size - 1
 
@@ -103,7 +104,7 @@ class Keys:
         self._size += len(table["ends"])
 
     def pack_last(self, count: int) -> dict[str, np.ndarray]:
-        """Move the last ids, which came one by one, into a table."""
+        """Move the last ids, which were appended one by one, into a table."""
         last = self._parts[-1]
         assert isinstance(last, list)
         table = table_of(last[-count:])
@@ -115,7 +116,7 @@ class Keys:
         return table
 
     def join_indexes(self) -> None:
-        """For one who looks up a few ids at every step."""
+        """Merge the tables' indexes if they are many, so that looking up a few ids at every step stays fast."""
         if len(self._indexes) > _MOST_INDEXES:
             hashes = np.concatenate([index.hashes for index in self._indexes])
             numbers = np.concatenate([index.places + np.uint32(index.first) for index in self._indexes])

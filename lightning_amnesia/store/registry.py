@@ -17,10 +17,11 @@ from lightning_amnesia.store.manifest import File, Manifest
 MAX_POSITION = 2**32 - 1
 _SLICE = 1 << 17  # ids that are handled at once
 _MEMBERS = {"groups": "<u4", "samples": "<u4"}  # pairs, in order of group
+_Change = dict[str, Any]  # the content of a roster file: JSON, or arrays
 
 
 def _kinds(keys: Keys) -> str:
-    """In place of examples, which would be other people's."""
+    """The ids' types, for a message. Examples would reveal other people's ids."""
     return " and ".join(sorted("strings" if kind is str else "integers" for kind in keys.kinds()))
 
 
@@ -79,7 +80,7 @@ class SampleRegistry:
         self.keys, self.groups = Keys(), Groups()
         self.watched: set[int] = set()
         self.watch_all = False
-        self._unsaved: list[dict[str, Any]] = []  # each of JSON's types, or of arrays
+        self._unsaved: list[_Change] = []
 
     @classmethod
     def load(cls, folder: Path, manifest: Manifest) -> "SampleRegistry":
@@ -106,13 +107,16 @@ class SampleRegistry:
             self.groups.tables.append(arrays)
         self.size = max(self.size, len(self.keys))
 
-    def _note(self, field: str, value: Any) -> None:
+    def _note(self, field: str, value: object) -> None:
         if not self._unsaved or any(isinstance(each, np.ndarray) for each in self._unsaved[-1].values()):
             self._unsaved.append({})
         change = self._unsaved[-1]
-        change.setdefault(field, []).extend(value) if isinstance(value, list) else change.update({field: value})
+        if isinstance(value, list):
+            change.setdefault(field, []).extend(value)
+        else:
+            change[field] = value
 
-    def take_changes(self) -> list[dict[str, Any]]:
+    def take_changes(self) -> list[_Change]:
         """What is new since the last call, as the next roster files."""
         changes, self._unsaved = self._unsaved, []
         if changes and len(changes[-1].get("keys", ())) >= BULK:  # from batches
@@ -231,8 +235,8 @@ class SampleRegistry:
     def members(self, group: Id) -> set[int]:
         if group not in self.groups:
             known = (
-                f"Its labels are {_kinds(self.groups.labels)}. If this person was never in the data, pass "
-                "record_unknown=True"
+                f"Its labels are {_kinds(self.groups.labels)}. If this person was never in the data, "
+                "set `record_unknown`"
                 if self.groups
                 else "It was recorded without groups, so name the samples"
             )

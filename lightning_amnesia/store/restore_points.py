@@ -15,19 +15,20 @@ from lightning_amnesia.store import disk, hdf5, packing
 from lightning_amnesia.store.manifest import File
 
 _ALIGNMENT = 16  # bytes; a complex128's
+StateValue = Tensor | int | float | None  # of an optimiser's state
 
 
 @dataclass
 class State:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # parameters and buffers
-    optimizers: list[dict[str, dict[str, Any]]] = field(default_factory=list)  # each one's state, by parameter name
+    optimizers: list[dict[str, dict[str, StateValue]]] = field(default_factory=list)  # by parameter name
 
 
 def write(path: Path, state: State, packs_weights: Collection[str] = ()) -> File:
     """Large moments are always stored in fewer bits, and large weights if they are among `packs_weights`."""
     pieces, position = [np.empty(0, "u1")], 0
 
-    def add(value: Any) -> Any:
+    def add(value: StateValue) -> object:
         nonlocal position
         if not isinstance(value, Tensor):
             return value
@@ -37,7 +38,7 @@ def write(path: Path, state: State, packs_weights: Collection[str] = ()) -> File
         position += len(data) + len(pieces[-1])
         return entry
 
-    def add_small(value: Any, moment: bool) -> Any:
+    def add_small(value: StateValue, moment: bool) -> object:
         if not isinstance(value, Tensor) or value.dtype != torch.float32 or not packing.is_large(value):
             return add(value)
         value = value.to_dense()

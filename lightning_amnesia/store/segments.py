@@ -1,4 +1,4 @@
-"""Rows on their way to disk: a few reused buffers, one background thread, and segments sealed as they fill."""
+"""Updates on their way to disk: a few reused buffers, one background thread, and segments sealed as they fill."""
 
 import os
 import queue
@@ -6,7 +6,6 @@ import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -17,10 +16,10 @@ from lightning_amnesia.store import disk, hdf5
 from lightning_amnesia.store.format import update_bytes
 
 SEGMENT_BYTES = 64 << 20
-BUFFER_BYTES = 1 << 20  # small rows travel together
+BUFFER_BYTES = 1 << 20  # small updates are written together
 BUFFERS = 2
 
-Layout = tuple[tuple[int, str, int, int], ...]  # (optimiser, parameter, start, count) of each piece of a row
+Layout = tuple[tuple[int, str, int, int], ...]  # (optimiser, parameter, start, count) of each piece of an update
 
 
 @dataclass
@@ -32,23 +31,23 @@ class Written:
     header: int
     size: int
     checksum: int = 0
-    rows: list[tuple[int, int]] = field(default_factory=list)  # (serial, checksum)
+    rows: list[tuple[int, int]] = field(default_factory=list)  # each update's (serial, checksum)
 
 
 @lru_cache(64)
-def _header(rows: int, width: int, codec: str) -> bytes:
+def _header(updates: int, width: int, codec: str) -> bytes:
     dtype = np.dtype("<f4" if codec == "float32" else "u1")
-    return hdf5.frame({"rows": ((rows, width // dtype.itemsize), dtype)})[0]
+    return hdf5.frame({"rows": ((updates, width // dtype.itemsize), dtype)})[0]
 
 
 class _Buffer:
     def __init__(self, width: int, pinned: bool) -> None:
-        self.rows = torch.empty((max(1, BUFFER_BYTES // width), width), dtype=torch.uint8, pin_memory=pinned)
+        self.updates = torch.empty((max(1, BUFFER_BYTES // width), width), dtype=torch.uint8, pin_memory=pinned)
         self.serials: list[int] = []
-        self.copied: Any = None  # a CUDA event, if the rows are still on their way from the device
+        self.copied: torch.cuda.Event | None = None  # set if the updates are still on their way from the device
 
 
-class Lane:
+class BufferPool:
     """The buffers and the open segment of one layout."""
 
     def __init__(self, layout: Layout, codec: str, pinned: bool, extra: int) -> None:
@@ -63,7 +62,7 @@ class Lane:
         if self.free.empty() and self.made < BUFFERS:
             self.made += 1
             return _Buffer(self.width, self.pinned)
-        return self.free.get()  # the bound: training waits for a slow disk
+        return self.free.get()  # this bounds the memory: training waits for a slow disk
 
 
 class UpdateWriter:
@@ -71,43 +70,43 @@ class UpdateWriter:
 
     def __init__(self, folder: Path, codec: str) -> None:
         self.folder, self.codec = folder, codec
-        self._lanes: list[Lane] = []
+        self._pools: list[BufferPool] = []
         self._sealed: list[Written] = []
         self._error: BaseException | None = None
-        self._work: queue.Queue[tuple[Lane, _Buffer | None] | None] = queue.Queue()
+        self._work: queue.Queue[tuple[BufferPool, _Buffer | None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name="amnesia-writer", daemon=True)
         self._thread.start()
 
-    def lane(self, layout: Layout, pinned: bool = False, extra: int = 0) -> Lane:
-        """Its rows have `extra` bytes after their values."""
-        self._lanes.append(Lane(layout, self.codec, pinned, extra))
-        return self._lanes[-1]
+    def open_pool(self, layout: Layout, pinned: bool = False, extra: int = 0) -> BufferPool:
+        """Start writing updates of this layout. They have `extra` bytes after their values."""
+        self._pools.append(BufferPool(layout, self.codec, pinned, extra))
+        return self._pools[-1]
 
-    def retire(self, lane: Lane) -> None:
-        """Seal a lane's segment and let its buffers go."""
-        self._seal_soon(lane)
-        self._lanes.remove(lane)
+    def retire(self, pool: BufferPool) -> None:
+        """Seal a pool's segment and let its buffers go."""
+        self._seal_soon(pool)
+        self._pools.remove(pool)
 
-    def next_update(self, lane: Lane) -> Tensor:
-        """Room for a row. It counts once `add` is called."""
+    def next_update(self, pool: BufferPool) -> Tensor:
+        """Room for an update. It counts once `add` is called."""
         self.check()
-        if lane.filling is None:
-            lane.filling = lane.take()
-        return lane.filling.rows[len(lane.filling.serials)]
+        if pool.filling is None:
+            pool.filling = pool.take()
+        return pool.filling.updates[len(pool.filling.serials)]
 
-    def add(self, lane: Lane, serial: int, copied: Any = None) -> None:
-        buffer = lane.filling
+    def add(self, pool: BufferPool, serial: int, copied: torch.cuda.Event | None = None) -> None:
+        buffer = pool.filling
         assert buffer is not None
         buffer.serials.append(serial)
         buffer.copied = copied
-        if len(buffer.serials) == len(buffer.rows):
-            lane.filling = None
-            self._work.put((lane, buffer))
+        if len(buffer.serials) == len(buffer.updates):
+            pool.filling = None
+            self._work.put((pool, buffer))
 
     def flush(self) -> list[Written]:
-        """Make every row durable, and hand over the segments sealed since the last flush."""
-        for lane in self._lanes:
-            self._seal_soon(lane)
+        """Make every update durable, and hand over the segments sealed since the last flush."""
+        for pool in self._pools:
+            self._seal_soon(pool)
         self._work.join()
         self.check()
         sealed, self._sealed = self._sealed, []
@@ -116,56 +115,59 @@ class UpdateWriter:
     def close(self) -> None:
         self._work.put(None)
         self._thread.join()
-        for lane in self._lanes:
-            if lane.open:
-                os.close(lane.open[0])
-        self._lanes = []
+        for pool in self._pools:
+            if pool.open:
+                os.close(pool.open[0])
+        self._pools = []
 
     def check(self) -> None:
         if self._error:
             raise self._error
 
-    def _seal_soon(self, lane: Lane) -> None:
-        if lane.filling and lane.filling.serials:
-            self._work.put((lane, lane.filling))
-            lane.filling = None
-        self._work.put((lane, None))
+    def _seal_soon(self, pool: BufferPool) -> None:
+        if pool.filling and pool.filling.serials:
+            self._work.put((pool, pool.filling))
+            pool.filling = None
+        self._work.put((pool, None))
 
     def _serve(self) -> None:
         while job := self._work.get():
-            lane, buffer = job
+            pool, buffer = job
             try:
                 if not self._error:
                     with disk.writing(self.folder):
-                        self._append(lane, buffer) if buffer else self._seal(lane)
+                        if buffer:
+                            self._append(pool, buffer)
+                        else:
+                            self._seal(pool)
             except BaseException as error:
                 self._error = error
             if buffer:
                 buffer.serials = []
-                lane.free.put(buffer)
+                pool.free.put(buffer)
             self._work.task_done()
 
-    def _append(self, lane: Lane, buffer: _Buffer) -> None:
+    def _append(self, pool: BufferPool, buffer: _Buffer) -> None:
         if buffer.copied:
             buffer.copied.synchronize()
-        if not lane.open:
+        if not pool.open:
             name = f"rows-{buffer.serials[0]:08d}-{uuid4().hex[:8]}.h5"
-            start = len(_header(1, lane.width, self.codec))
-            lane.open = disk.create(self.folder / name), Written(name, lane.layout, start, start)
-        descriptor, segment = lane.open
-        rows = buffer.rows[: len(buffer.serials)].numpy()
-        disk.write_at(descriptor, segment.size, rows)
-        segment.size += rows.nbytes
-        segment.rows += zip(buffer.serials, map(disk.checksum, rows), strict=True)
+            start = len(_header(1, pool.width, self.codec))
+            pool.open = disk.create(self.folder / name), Written(name, pool.layout, start, start)
+        descriptor, segment = pool.open
+        updates = buffer.updates[: len(buffer.serials)].numpy()
+        disk.write_at(descriptor, segment.size, updates)
+        segment.size += updates.nbytes
+        segment.rows += zip(buffer.serials, map(disk.checksum, updates), strict=True)
         if segment.size >= SEGMENT_BYTES:
-            self._seal(lane)
+            self._seal(pool)
 
-    def _seal(self, lane: Lane) -> None:
-        if not lane.open:
+    def _seal(self, pool: BufferPool) -> None:
+        if not pool.open:
             return
-        (descriptor, segment), lane.open = lane.open, None
+        (descriptor, segment), pool.open = pool.open, None
         try:
-            header = _header(len(segment.rows), lane.width, self.codec)
+            header = _header(len(segment.rows), pool.width, self.codec)
             assert len(header) == segment.header
             disk.write_at(descriptor, 0, header)
             os.fsync(descriptor)

@@ -1,10 +1,10 @@
 """A snapshot's file: weights, buffers and the optimiser's denominators, as flat tensors end to end."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from lightning_amnesia.store.manifest import Manifest, Snapshot
 
 _TYPES = {"weights": "<f4", "buffers": "<f4", "denominators": "<i2"}  # the last is bfloat16's bit pattern
 _TYPES |= {"weights_codes": "<i2", "weights_scales": "<f4", "denominators_codes": "u1", "denominators_scales": "<f4"}
+_Key = TypeVar("_Key")
 _PACKERS = {"weights": packing.signed, "denominators": packing.positive}
 
 
@@ -57,7 +58,7 @@ def read(folder: Path, manifest: Manifest, snapshot: Snapshot) -> State:
         flat = torch.from_numpy(hdf5.unpack(data, snapshot.datasets[dataset], _TYPES[dataset]))
         return (flat.view(torch.bfloat16) if dataset == "denominators" else flat).split(sizes)
 
-    def tensors(name: str, sizes: Mapping[Any, int]) -> dict[Any, Tensor]:
+    def tensors(name: str, sizes: Mapping[_Key, int]) -> dict[_Key, Tensor]:
         packs = snapshot.packed and name in _PACKERS
         large = {key: blocks(size) for key, size in sizes.items() if packs and size >= SMALLEST_PACKED}
         small = {key: size for key, size in sizes.items() if key not in large}
@@ -68,7 +69,7 @@ def read(folder: Path, manifest: Manifest, snapshot: Snapshot) -> State:
             found[key] = packing.unpack(packing.Packed(*packed), sizes[key])
         return found
 
-    size: dict[Hashable, int] = {name: math.prod(shape) for name, shape in manifest.parameters.items()}
+    size = {name: math.prod(shape) for name, shape in manifest.parameters.items()}
     try:
         return State(
             tensors("weights", {name: size[name] for name in snapshot.weights}),
