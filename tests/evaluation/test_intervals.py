@@ -59,3 +59,10 @@ def test_ratio_is_unbounded_when_the_bottom_may_be_zero():
     estimate = ratio_of_means(top, bottom)
     for end in (estimate.low, estimate.high):
         assert stats.ttest_1samp(top - end * bottom, 0).pvalue == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize(("spread", "shift"), [(5, 0), (3, 2), (0.3, 0.5)])
+def test_the_interval_of_an_auc_holds_for_few_members_of_another_spread(spread, shift):
+    chance, truth = np.random.default_rng(0), stats.norm.cdf(shift / np.hypot(1, spread))
+    found = [auc(chance.normal(shift, spread, 10), chance.normal(0, 1, 300)) for _ in range(600)]
+    assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.94

@@ -55,7 +55,7 @@ def test_measuring_leaves_training_alone(tmp_path):
 
 def test_unusual_batches_need_a_function():
     batches = [{"x": dataset().tensors[0], "y": torch.zeros(48, 3)}]
-    with pytest.raises(AmnesiaError, match="predict="):
+    with pytest.raises(AmnesiaError, match="`predict`"):
         ForgettingMetrics(batches, batches).evaluate(Net())
     metrics = ForgettingMetrics(batches, batches, predict=lambda model, batch: (model(batch["x"]), batch["y"]))
     loss = float(Net()(batches[0]["x"]).detach().square().mean())

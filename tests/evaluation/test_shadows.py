@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 from lightning_amnesia import AmnesiaError, ShadowModels, Verdict, audit
 from lightning_amnesia.evaluation import lira
 from lightning_amnesia.evaluation.observation import keys_of
+from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD
 
 from .task import FORGET, RETAIN, UNSEEN, Classifier, ascend, draw, join, loader, retrained, sets, untouched
 
@@ -147,3 +148,9 @@ def test_padding_does_not_change_a_samples_key():
     short, long = torch.tensor([[5, 6], [5, 7]]), torch.tensor([[5, 6, 0, 0]])
     first, second = (keys_of({"input_ids": ids, "attention_mask": ids != 0}, len(ids)) for ids in (short, long))
     assert second[0] == first[0] != first[1]
+
+
+@pytest.mark.parametrize("outside", [2, 8])
+def test_offline_lira_accuses_one_in_twenty(outside):
+    margins = np.random.default_rng(0).normal(size=(outside + 1, 20_000))
+    assert (lira.offline_scores(margins[0], margins[1:]) > OFFLINE_THRESHOLD).mean() == pytest.approx(0.05, abs=0.007)

@@ -122,7 +122,7 @@ def test_plain_diffs_get_the_papers_strength_and_the_plan_and_receipt_say_so(pat
 
 
 @pytest.mark.parametrize("name", ["adamw, changing beta", "momentum", "sometimes unused"])
-def test_watched_rows_equal_those_of_a_full_store(tmp_path, name):
+def test_watched_updates_equal_those_of_a_full_store(tmp_path, name):
     recorded(tmp_path / "all", MODELS[name](), AmnesiacCallback(tmp_path / "some", watch=[3, 30], codec="float32"))
     full, some = DeltaStore(tmp_path / "all"), DeltaStore(tmp_path / "some")
     kept = [step for step in range(12) if some.has_delta(step)]
@@ -157,7 +157,7 @@ def test_a_subclass_with_its_own_step_is_not_trusted(path):
 
 
 @pytest.mark.parametrize(("codec", "levels"), [("int8", 127), ("int4", 7)])
-def test_quantised_rows_are_within_half_a_level(tmp_path, codec, levels, monkeypatch):
+def test_quantised_updates_are_within_half_a_level(tmp_path, codec, levels, monkeypatch):
     monkeypatch.setattr("lightning_amnesia.recording.encoder.CPU_CHUNK", 512)  # tensors straddle chunks
     recorded(tmp_path / "exact", Net(width=100), AmnesiacCallback(tmp_path / "small", codec=codec))
     for step in (0, 5, 11):

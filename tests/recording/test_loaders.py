@@ -78,7 +78,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_loader_is_exact_and_can_be_repaired_on(path, name):
+def test_loader_is_recorded_completely_and_can_be_repaired_on(path, name):
     make, options = LOADERS[name]
     model, witness = check_exact(path, Net, make, **options)
     sample, seen = witness.steps[0][0][0], Seen()

@@ -92,7 +92,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_step_is_exact_and_can_be_subtracted_and_repaired(path, name):
+def test_step_is_recorded_completely_and_can_be_subtracted_and_repaired(path, name):
     make, options = STEPS[name]
     model, witness = check_exact(path, make, loader, **options)
     sample = witness.steps[0][0][0]

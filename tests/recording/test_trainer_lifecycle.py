@@ -266,7 +266,7 @@ def test_a_later_fit_stops_before_a_forgotten_sample_and_is_recorded(path):
     receipt = Unlearner(path).unlearn(model, 20, repair=0)
     with pytest.raises(SetupError, match=receipt.checkpoint.name):
         fit(stale, loader(), exact(path))
-    with pytest.raises(SetupError, match="met forgotten samples, 20"):
+    with pytest.raises(SetupError, match="holds forgotten samples, 20"):
         fit(model, loader(shuffle=False), exact(path), witness)
     assert len(witness.steps) == 2
     fit(model, loader(Subset(dataset(), [i for i in range(48) if i not in DeltaStore(path).forgotten])), exact(path))
@@ -303,6 +303,34 @@ trainer:
     cli = LightningCLI(Net, args=["--config", "run.yaml"], run=False)
     cli.trainer.fit(cli.model, loader())
     assert DeltaStore(path).summary().items() >= {"steps": 6, "watched": 2, "codec": "int4"}.items()
+
+
+@pytest.mark.parametrize(
+    ("argument", "text", "value"),
+    [
+        ("sample_ids", '["007", 7, "7", "1e3", "true", a]', ["007", 7, "7", "1e3", "true", "a"]),
+        ("watch", '["007", 7]', ["007", 7]),
+        ("watch", '"007"', ["007"]),
+        ("watch", "7", [7]),
+        ("groups", '["007", 7]', ["007", 7]),
+        ("groups", '{"007": "008", 1: 2}', {"007": "008", 1: 2}),
+        ("groups", "{1: ann}", {1: "ann"}),
+        ("ids_from_batch", "id", "id"),
+        ("ids_from_batch", '"2"', "2"),
+    ],
+)
+def test_ids_from_yaml_keep_their_types(path, tmp_path, monkeypatch, argument, text, value):
+    monkeypatch.setattr(sys, "argv", ["train"])
+    (tmp_path / "run.yaml").write_text(f"""
+trainer:
+  accelerator: cpu
+  callbacks:
+  - class_path: lightning_amnesia.AmnesiacCallback
+    init_args: {{path: {path}, {argument}: {text}}}
+""")
+    cli = LightningCLI(Net, args=["--config", "run.yaml"], run=False)
+    (callback,) = (each for each in cli.trainer.callbacks if isinstance(each, AmnesiacCallback))
+    assert getattr(callback.ids, argument) == value
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Binary and multi-label outputs are scored with the loss that the module trains with."""
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
@@ -9,9 +8,6 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from lightning_amnesia import AmnesiaError, ForgettingMetrics, audit
-from lightning_amnesia.evaluation import lira
-from lightning_amnesia.evaluation.intervals import auc
-from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD
 from tests.kit import At, Net, dataset, fit, loader, throw
 
 INPUTS = dataset().tensors[0]
@@ -62,7 +58,7 @@ def test_a_forward_that_adds_a_sigmoid_to_what_was_trained():
 
 def test_without_a_known_loss_only_plain_logits_are_accepted():
     model, data = nn.Linear(8, 1), loader(TensorDataset(INPUTS, YES[:, 0]))
-    with pytest.raises(AmnesiaError, match=r"cannot tell whether.*predict="):
+    with pytest.raises(AmnesiaError, match=r"cannot tell whether.*`predict`"):
         ForgettingMetrics(data, data).evaluate(nn.Sequential(model, nn.Sigmoid()))
     model.weight.data, model.bias.data = 1000 * torch.eye(8)[:1], torch.zeros(1)
     assert ForgettingMetrics(data, data).evaluate(model) == pytest.approx(
@@ -73,7 +69,7 @@ def test_without_a_known_loss_only_plain_logits_are_accepted():
 @pytest.mark.parametrize("label", ["y", "labels"])
 def test_a_batch_that_cannot_be_scored_stops_the_run_before_its_first_step(tmp_path, label):
     batches = [{"x": INPUTS, label: dataset().tensors[1]}]
-    with pytest.raises(AmnesiaError, match="predict="):
+    with pytest.raises(AmnesiaError, match="`predict`"):
         fit(
             Net(),
             loader(),
@@ -83,24 +79,11 @@ def test_a_batch_that_cannot_be_scored_stops_the_run_before_its_first_step(tmp_p
         )
 
 
-@pytest.mark.parametrize(("spread", "shift"), [(5, 0), (3, 2), (0.3, 0.5)])
-def test_the_interval_of_an_auc_holds_for_few_members_of_another_spread(spread, shift):
-    chance, truth = np.random.default_rng(0), float(torch.special.ndtr(torch.tensor(shift / np.hypot(1, spread))))
-    found = [auc(chance.normal(shift, spread, 10), chance.normal(0, 1, 300)) for _ in range(600)]
-    assert np.mean([each.low <= truth <= each.high for each in found]) >= 0.94
-
-
-@pytest.mark.parametrize("outside", [2, 8])
-def test_offline_lira_accuses_one_in_twenty(outside):
-    margins = np.random.default_rng(0).normal(size=(outside + 1, 20_000))
-    assert (lira.offline_scores(margins[0], margins[1:]) > OFFLINE_THRESHOLD).mean() == pytest.approx(0.05, abs=0.007)
-
-
 def test_a_report_advises_nothing_that_was_given():
     sets = {
         name: loader(dataset(300, seed), batch_size=100) for seed, name in enumerate(("forget", "retain", "unseen"))
     }
     report = audit(Net(), **sets, reference=Net(seed=1), original=Net(seed=2))
-    assert not any(f"`{name}=`" in str(report) for name in ("reference", "original"))
+    assert not any(f"`{name}`" in str(report) for name in ("reference", "original"))
     assert report.weights_hash[:12] in str(report)
     assert report.to_dict()["time"] in report.save("page.html").read_text()

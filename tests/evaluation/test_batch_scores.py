@@ -57,5 +57,5 @@ def test_causal_language_model_is_shifted_and_ignores_padding():
 
 @pytest.mark.parametrize("batch", [torch.zeros(3, 2), (torch.zeros(3, 2), torch.zeros(3, 5)), {"x": torch.zeros(3, 2)}])
 def test_unknown_batches_name_the_remedy(batch):
-    with pytest.raises(AmnesiaError, match="predict="):
+    with pytest.raises(AmnesiaError, match="`predict`"):
         list(score_batches(nn.Linear(2, 3), [batch]))
