@@ -1,20 +1,32 @@
 """The user's model and data, from import paths or a LightningCLI config."""
 
+import importlib.util
 import inspect
 import os
 import pickle
 import pkgutil
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 import yaml
+from lightning.pytorch import LightningModule, seed_everything
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import NAMESPACES
 
-_MODULES = tuple(space.LightningModule for space in NAMESPACES)
+if TYPE_CHECKING:
+    from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+MAX_CONFIG_VALUES = 1_000_000
+_OPTIMIZATION: tuple[str, ...] = ("optimizer", "lr_scheduler")
+_MODULES: tuple[type[LightningModule], ...] = tuple(space.LightningModule for space in NAMESPACES)
+Section = dict[str, Any]
 
 
 def imported(path: str) -> Any:
@@ -45,24 +57,21 @@ class Recipe:
     """How to build the model and its data."""
 
     def __init__(self, model: str | None, config: Path | None) -> None:
-        self.model, self.config, self.sections = model, config, {}
-        if config:
+        self.model, self.config = model, config
+        self.sections = _read_config(config) if config else {}
+        seed = self.sections.get("seed_everything")
+        if type(seed) is int:  # the data's split may depend on it
             try:
-                self.sections = yaml.safe_load(config.read_bytes())
-            except (OSError, yaml.YAMLError) as error:
-                raise RequestError(f"Could not read the config {config}: {error}") from error
-            if not isinstance(self.sections, dict):
-                raise RequestError(f"{config} is not a LightningCLI config. Pass the config.yaml of the training run.")
-            self.sections = self.sections.get("fit", self.sections)
-            if type(self.sections.get("seed_everything")) is int:  # the data's split may depend on it
-                NAMESPACES[0].seed_everything(self.sections["seed_everything"])
+                seed_everything(seed)
+            except ValueError as error:
+                raise RequestError(f"Could not use the seed_everything of {config}: {error}") from error
 
-    def untrained(self, checkpoint: Path) -> Any:
+    def untrained(self, checkpoint: Path) -> LightningModule:
         kind = imported(self.model) if self.model else None
         if self.config and not inspect.isfunction(kind):
             model = self._from_config("model", self.model)
         elif inspect.isclass(kind):
-            saved = _read(checkpoint).get("hyper_parameters", {})
+            saved = _read_checkpoint(checkpoint).get("hyper_parameters", {})
             try:
                 model = kind(**{name: value for name, value in saved.items() if not name.startswith("_")})
             except TypeError as error:
@@ -73,13 +82,14 @@ class Recipe:
         else:
             model = made(self.model or "")
         if not isinstance(model, _MODULES):
-            raise RequestError(f"{self.model} gave a {type(model).__name__}. Name a LightningModule.")
-        if self.sections.get("optimizer"):
-            model.configure_optimizers = _Optimizers(model, self.sections)
+            raise RequestError(f"{self.model or self.config} gave a {type(model).__name__}. Name a LightningModule.")
+        if "optimizer" in self.sections:
+            # LightningCLI's own method returns one optimiser for good, which copies and later fits would share.
+            vars(model)["configure_optimizers"] = partial(self._configure_optimizers, model)
         return model
 
-    def trained(self, checkpoint: Path) -> Any:
-        model, saved = self.untrained(checkpoint), _read(checkpoint)
+    def trained(self, checkpoint: Path) -> LightningModule:
+        model, saved = self.untrained(checkpoint), _read_checkpoint(checkpoint)
         model.configure_model()
         if "state_dict" in saved:
             model.on_load_checkpoint(saved)
@@ -90,52 +100,118 @@ class Recipe:
         return model
 
     def data(self, path: str | None) -> Any:
-        section = self.sections.get("data")
-        if section and (path is None or inspect.isclass(imported(path))):
+        """A DataModule, anything that a Trainer takes as a loader, or None."""
+        if "data" in self.sections and (path is None or inspect.isclass(imported(path))):
             return self._from_config("data", path)
         return made(path) if path else None
 
+    def _section(self, key: str) -> Section:
+        section = self.sections.get(key, {})
+        if not isinstance(section, dict):
+            raise RequestError(
+                f"The {key} of {self.config} is not a mapping. Pass the config.yaml that training saved."
+            )
+        return section
+
     def _from_config(self, key: str, path: str | None) -> Any:
-        try:
-            from jsonargparse import ArgumentError, ArgumentParser
-        except ImportError as error:
-            raise RequestError("--config needs jsonargparse. Install the package with its 'config' extra.") from error
-        section = self.sections.get(key) or {}
-        path, arguments = (
-            (section["class_path"], section.get("init_args", {})) if "class_path" in section else (path, section)
-        )
+        """An instance of the section's `class_path`, or of the class at `path` if the section has none."""
+        section = self._section(key)
+        if "class_path" in section:
+            path = str(section["class_path"])
+            section = section | {"class_path": path.replace(":", ".")}
         if not path:
             raise RequestError(f"{self.config} has no {key}.class_path. Name the class with --{key}.")
-        parser = ArgumentParser(exit_on_error=False)
-        parser.add_class_arguments(imported(path), key, fail_untyped=False)
+        kind = imported(path)
+        if not inspect.isclass(kind):
+            raise RequestError(f"{path} is not a class, so the {key} section of {self.config} cannot build it.")
+        return self._run_cli(kind, {key: section}).config_init[key]
+
+    def _configure_optimizers(self, model: LightningModule) -> OptimizerLRScheduler:
+        sections = {key: self._section(key) for key in _OPTIMIZATION if key in self.sections}
+        for key, section in sections.items():
+            if "class_path" not in section:
+                raise RequestError(f"{self.config} has no {key}.class_path. Add it, with the rest under init_args.")
+        cli, instantiate = self._run_cli(type(model), sections), _cli_module(type(model)).instantiate_class
         try:
-            return parser.instantiate_classes(parser.parse_object({key: arguments}))[key]
-        except ArgumentError as error:
-            raise RequestError(f"The {key} section of {self.config} does not fit {path}: {error}") from error
+            optimizer = instantiate(model.parameters(), cli.config_init["optimizer"])
+            scheduler = instantiate(optimizer, cli.config_init["lr_scheduler"]) if "lr_scheduler" in sections else None
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"Could not build the {' and '.join(sections)} of {self.config}: {error}") from error
+        return cli.configure_optimizers(model, optimizer, scheduler)
+
+    def _run_cli(self, kind: type, sections: dict[str, Section]) -> "LightningCLI":
+        """Have LightningCLI parse and instantiate just these sections. `kind` is the model's class, or the data's."""
+        module = _cli_module(kind)
+
+        class SectionsCLI(module.LightningCLI):  # type: ignore[name-defined]
+            def add_core_arguments_to_parser(self, parser: "LightningArgumentParser") -> None:
+                for key, section in sections.items():
+                    if key == "optimizer":
+                        parser.add_optimizer_args((Optimizer,))
+                    elif key == "lr_scheduler":
+                        parser.add_lr_scheduler_args()
+                    elif "class_path" in section:
+                        parser.add_subclass_arguments(kind, key, fail_untyped=False)
+                    else:
+                        parser.add_class_arguments(kind, key, fail_untyped=False)
+
+            def parse_arguments(self, parser: "LightningArgumentParser", args: dict[str, Section]) -> None:
+                self.config = parser.parse_object(args)  # without the warning that sys.argv has arguments too
+
+            def instantiate_trainer(self) -> None:
+                """Requests make their own Trainers."""
+
+        try:
+            return SectionsCLI(
+                **{"datamodule_class" if "data" in sections else "model_class": kind},
+                args=sections,
+                run=False,
+                seed_everything_default=False,
+                auto_configure_optimizers=False,
+                parser_kwargs={"exit_on_error": False},
+            )
+        except Exception as error:  # a wrong value can fail anywhere in the user's constructor
+            raise RequestError(f"Could not build the {' and '.join(sections)} of {self.config}: {error}") from error
 
 
-class _Optimizers:
-    """Stands in for the `configure_optimizers` that LightningCLI makes from a config's top-level sections."""
-
-    def __init__(self, model: Any, sections: dict[str, Any]) -> None:
-        self.model, self.sections = model, sections
-        self.__code__ = _Optimizers.__call__.__code__  # how Lightning tells that a hook is overridden
-
-    def __call__(self) -> Any:
-        from lightning.pytorch.cli import LightningCLI, instantiate_class
-
-        optimizer = instantiate_class(self.model.parameters(), self.sections["optimizer"])
-        scheduler = self.sections.get("lr_scheduler") and instantiate_class(optimizer, self.sections["lr_scheduler"])
-        return LightningCLI.configure_optimizers(self.model, optimizer, scheduler or None)
+def _cli_module(kind: type) -> ModuleType:
+    """The `cli` of the class's own namespace: only that one saves the hyperparameters as training did."""
+    if not importlib.util.find_spec("jsonargparse"):
+        raise RequestError("--config needs jsonargparse. Install the package with its 'config' extra.")
+    spaces = (space for space in NAMESPACES if issubclass(kind, (space.LightningModule, space.LightningDataModule)))
+    return importlib.import_module(f"{next(spaces, NAMESPACES[0]).__name__}.cli")
 
 
-def _read(checkpoint: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> Section:
+    """The sections that a request uses. The trainer's, and keys that only the user's own CLI knows, are left out."""
     try:
-        return torch.load(checkpoint, map_location="cpu", weights_only=True)
+        config = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise RequestError(f"Could not read the config {path}: {error}") from error
+    if isinstance(config, dict):
+        config = config.get("fit", config)
+    if not isinstance(config, dict):
+        raise RequestError(f"{path} is not a LightningCLI config. Pass the config.yaml of the training run.")
+    sections = {key: config[key] for key in ("model", "data", *_OPTIMIZATION) if config.get(key)}
+    values = list(sections.values())
+    for value in values:  # grows by the nested values, which YAML's aliases can multiply without bound
+        if isinstance(value, (dict, list, tuple)):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_CONFIG_VALUES:
+            raise RequestError(f"{path} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases.")
+    return sections | {"seed_everything": config.get("seed_everything")}
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
-        raise RequestError(f"Could not read the checkpoint {checkpoint}: {error.strerror}. Check the path.") from error
+        raise RequestError(f"Could not read the checkpoint {path}: {error.strerror}. Check the path.") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
         raise RequestError(
-            f"{checkpoint} is not a checkpoint of plain tensors and values. If it holds objects of your own, allow "
+            f"{path} is not a checkpoint of plain tensors and values. If it holds objects of your own, allow "
             "their classes with torch.serialization.add_safe_globals in the model's module."
         ) from error
+    if not isinstance(saved, dict):
+        raise RequestError(f"{path} holds a {type(saved).__name__}. Pass a Lightning checkpoint or a state_dict.")
+    return saved
