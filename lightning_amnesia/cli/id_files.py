@@ -1,29 +1,31 @@
-"""Ids as operators type them and as spreadsheets save them. Where a file can be read in two ways, we ask."""
+"""Ids as operators type them and as spreadsheets save them.
+
+The ids are below the header that names them, or else they are the file's only column. Where a file can be read in two
+ways, the operator is asked.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Container
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store.ids import Id, listed
 
 MAX_BYTES = 64 << 20
-_SEPARATORS = ",;\t|"
-_SAMPLES = re.compile(r"samples?( ?(ids?|index|key))?")
-_GROUPS = re.compile(r"(groups?|persons?|people|users?|customers?|tenants?)( ?(ids?|label|key))?")
-_ROWS = re.compile(r"(row )?(index|key)|row id")
-_ID = re.compile(r"ids?")
-_ANY = re.compile(rf"(\w+ )?(ids?|index|key)|{_SAMPLES.pattern}|{_GROUPS.pattern}")
-_RIVAL = re.compile(  # beside a column `id`, these could be the one that is meant
-    r"^(sample|customer|user|person) ?(no|nr|number|idx)$"
-    r"|^(row|position|u?uid)$|( |^)(idx|no|nr|number)$|(account|row)id$"
-)
 _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
-_GROUPED = re.compile(r"\d{1,3}([,.\s']\d{3})+")
-Row = tuple[int, list[str]]  # (line number, cells)
+_SAMPLES = r"samples? ?(ids?|index|key)?"
+_GROUPS = r"(groups?|persons?|people|users?|customers?|tenants?) ?(ids?|label|key)?"
+_ANY_IDS = rf"{_SAMPLES}|{_GROUPS}|(\w+ )?(ids?|index|key)"
+_NUMBERS = r"(.* |sample|customer|user|person)?(idx|no|nr|number)|row|position|u?uid|.*(account|row)id"
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: dict[int, str]  # the filled ones, by column from 0
+    length: int = 1  # with the empty ones
 
 
 def typed(text: str, known: Container[Id]) -> Id:
@@ -59,174 +61,145 @@ def read_ids(
 ) -> list[Id]:
     """The ids of samples, or the labels `of_groups`. `has_groups` says whether the store has any."""
     try:
-        cells = _Reader(known, column, of_groups, has_groups).id_cells(read_text(path))
-    except (csv.Error, ValueError) as error:
+        rows = _table(read_text(path), known, column, of_groups)
+        if found := _header(rows, known, column, of_groups):
+            header, place = found
+            if not column:
+                _confirm(header, place, rows, known, of_groups, has_groups)
+            rows = _below(header, place, rows, known, column)
+        elif rows:
+            place = _only_column(rows, column)
+    except ValueError as error:
         raise RequestError(f"{path}: {error}") from error
-    if not cells:
+    if not rows:
         raise RequestError(f"{path} holds no ids. Put one on each line.")
-    for line, cell in cells:
-        if typed(cell, known) not in known and not (unknown_too and cell):
-            problem = _why_unknown(cell, known, "group" if of_groups else "sample", first=line == cells[0][0])
-            raise RequestError(f"{path}, line {line}: {problem}")
-    return [typed(cell, known) for _, cell in cells]
+    for line, cells, _ in rows:
+        if place not in cells:
+            raise RequestError(f"{path}, line {line}: the id is missing. Fill it in, or remove the row.")
+        if not unknown_too and not _knows(cells[place], known):
+            raise RequestError(
+                f"{path}, line {line}: the store knows no {'group' if of_groups else 'sample'} {cells[place][:80]!r}. "
+                "Write ids as plain numbers or text, in training's letter case and Unicode form. If this is a header "
+                "or a title, name the id column with --column. If it was never in the data, pass --record-unknown."
+            )
+    return [typed(row.cells[place], known) for row in rows]
 
 
-def _why_unknown(cell: str, known: Container[Id], noun: str, first: bool) -> str:
-    if not cell:
-        return "the id is missing. Fill it in, or remove the row."
-    problem = f"the store knows no {noun} {listed([cell])}."
-    if _GROUPED.fullmatch(cell) or re.fullmatch(r"[\d.,]+[eE]\+?\d+", cell):
-        return f"{problem} Format the column as plain numbers or text, without separators or exponents."
-    if any(form in known for form in (cell.lower(), cell.upper(), cell.title())):
-        return f"{problem} It knows one in another letter case, which tells ids apart: correct it if that one is meant."
-    if first:
-        problem += " If this is a header or a title, name the id column with --column."
-    return f"{problem} If it was never in the data, pass --record-unknown."
+def _table(text: str, known: Container[Id], column: str | None, of_groups: bool) -> list[_Row]:
+    lines = [_Row(number, {0: line.strip()}) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not column and all(line.cells[0] in known for line in lines):  # ids may themselves hold commas
+        return lines
+
+    def rank(separator: str) -> tuple[bool, int]:
+        rows = _rows(text, separator, strict=False)
+        return bool(_header(rows, known, column, of_groups)), sum(row.length > 1 for row in rows)
+
+    separator = max([each for each in ",;\t|" if each in text] or [","], key=rank)
+    rows = _rows(text, separator, strict=True)
+    for line, cells, _ in rows:
+        quoted = (piece for cell in cells.values() for part in cell.split("\n")[1:] for piece in part.split(separator))
+        if any(_knows(piece.strip(), known) for piece in quoted):
+            raise ValueError(f"a quotation that opens on line {line} runs over a line with an id. Correct it.")
+    values = list(rows[0].cells.values()) if len(rows) == 1 and not column else []
+    if text.strip() == ", ".join(values) and not {"0", "1"} & set(values):  # typed, as "17, 42"; 0 and 1 may be flags
+        return [_Row(rows[0].line, {0: value}) for value in values]
+    return rows
+
+
+def _rows(text: str, separator: str, strict: bool) -> list[_Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            filled = {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}
+            if filled and not re.fullmatch(r"sep=.?", cells[0].strip()):
+                rows.append(_Row(line, filled, len(cells)))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line} has a stray or unclosed quotation mark ({error}). Correct it.") from error
+    return rows
+
+
+def _header(rows: list[_Row], known: Container[Id], column: str | None, of_groups: bool) -> tuple[_Row, int] | None:
+    """The row that names the id column, and that column. A title may name it too: the fullest such row counts."""
+    number, header, place = _number(column), None, 0
+    last_wide_line = max((row.line for row in rows if len(row.cells) > 1), default=0)
+    for row in rows:
+        if header and _knows(row.cells.get(place), known):
+            break
+        if column and number is None:
+            places = _named(row, re.escape(_plain(column)))
+        else:
+            no_choice = column or row.line > last_wide_line
+            named = _named(row, _ANY_IDS if no_choice else f"ids?|{_GROUPS if of_groups else _SAMPLES}")
+            places = [place for place in named if row.cells[place] not in known and number in (None, place)]
+        if places and (not header or len(row.cells) > len(header.cells)):
+            header, place = row, places[0]
+    return (header, place) if header else None
+
+
+def _confirm(
+    header: _Row, place: int, rows: list[_Row], known: Container[Id], of_groups: bool, has_groups: bool
+) -> None:
+    """Refuse a column that was found without --column and may hold something else."""
+    rivals = f"{_ANY_IDS}|{_NUMBERS}" if _named(header, "ids?") else _GROUPS if of_groups else _SAMPLES
+    if len(places := _named(header, rivals)) > 1:
+        names = listed(header.cells[place] for place in places)
+        raise ValueError(f"line {header.line} has several id columns, {names}. Which is meant? Use --column.")
+    name, of_samples = header.cells[place], place in _named(header, f"{_SAMPLES}|(row )?(index|key)|row id")
+    if not _named(header, "ids?") and (of_samples if of_groups else has_groups and not of_samples):
+        raise ValueError(
+            f"does {name!r} name samples or groups? Use --ids-file for samples or --groups-file for groups, and "
+            "confirm it with --column."
+        )
+    anywhere = any(cell in known for row in rows for cell in row.cells.values())
+    if anywhere and not any(_knows(row.cells.get(place), known) for row in rows):
+        raise ValueError(f"it has several columns, and the ids that the store knows are not in {name!r}. Use --column.")
+
+
+def _below(header: _Row, place: int, rows: list[_Row], known: Container[Id], column: str | None) -> list[_Row]:
+    if column and _number(column) is None and len(_named(header, re.escape(_plain(column)))) > 1:
+        raise ValueError(f"line {header.line} has several id columns headed {column!r}. Give --column a number.")
+    for line, cells, _ in rows:
+        if line < header.line and _knows(cells.get(place), known):
+            raise ValueError(f"line {line} has an id above the header on line {header.line}. Move it, or remove it.")
+        if line > header.line and max(cells) >= header.length:
+            raise ValueError(f"line {line} has more cells than the header. Quote its text, and write 1234 for 1,234.")
+    repeated = None if _knows(header.cells[place], known) else header.cells  # as in files that were joined
+    return [row for row in rows if row.line > header.line and row.cells != repeated]
+
+
+def _only_column(rows: list[_Row], column: str | None) -> int:
+    """Of a file without a header: the column that is filled, or the one given by number."""
+    first, number = list(rows[0].cells.values()), _number(column)
+    if column and number is None:
+        raise ValueError(f"no column is headed {column!r}. Its first row has {listed(first)}.")
+    place, *others = {place for row in rows for place in row.cells} if number is None else {number}
+    if others:
+        raise ValueError(
+            f"it has several columns, starting with {listed(first)}, and none is headed 'id'. Name the id column with "
+            "--column, or put one id on each line, without thousands separators."
+        )
+    if len(rows) > 1 and (rows[0].cells.get(place) == "0" or first == [str(n) for n in range(len(first))]):
+        raise ValueError(
+            f"is line {rows[0].line} data, or the header that pandas gives unnamed columns? Head the id column 'id', "
+            "or pass --column 0 if 0 is its header."
+        )
+    return place
+
+
+def _number(column: str | None) -> int | None:
+    """--column counts from 1, so "0" is a header."""
+    return int(column) - 1 if column and column.isdecimal() and int(column) else None
+
+
+def _knows(cell: str | None, known: Container[Id]) -> bool:
+    return cell is not None and typed(cell, known) in known
 
 
 def _plain(header: str) -> str:
     return " ".join(re.sub(r"[_-]", " ", header).casefold().split())
 
 
-def _cell(cells: list[str], place: int) -> str:
-    return cells[place] if place < len(cells) else ""
-
-
-def _is_pandas_header(cells: list[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return len(filled) > 1 and filled == [str(number) for number in range(len(filled))]
-
-
-def _rows(text: str, separator: str, strict: bool) -> list[Row]:
-    reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), [], 1
-    try:
-        for cells in reader:
-            rows.append((line, [cell.strip() for cell in cells]))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line} has a stray or unclosed quotation mark ({error}). Correct it.") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not re.fullmatch(r"sep=.?", cells[0])]
-
-
-@dataclass
-class _Reader:
-    known: Container[Id]
-    column: str | None
-    of_groups: bool
-    has_groups: bool
-
-    def id_cells(self, text: str) -> list[tuple[int, str]]:
-        lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        if self.column is None and all(line in self.known for _, line in lines):  # ids may themselves hold commas
-            return self._unheaded(lines)
-        tables = {each: _rows(text, each, False) for each in _SEPARATORS if each in text} or {
-            ",": _rows(text, ",", False)
-        }
-        order = sorted(tables, key=lambda each: -sum(len(cells) > 1 for _, cells in tables[each]))
-        separator, header = next(((each, at) for each in order if (at := self._header(tables[each]))), (order[0], None))
-        rows = _rows(text, separator, strict=True)
-        self._refuse_swallowed_lines(rows, separator)
-        if header:
-            return self._below(rows, *header)
-        if self.column is not None and self._number is None:
-            raise ValueError(
-                f"no column is headed {self.column!r}. Its first row has {listed(rows[0][1] if rows else [])}."
-            )
-        filled = {place for _, cells in rows for place, cell in enumerate(cells) if cell}
-        if self._number is not None and len(rows) > 1 and _is_pandas_header(rows[0][1]):
-            raise ValueError(
-                f"is line {rows[0][0]} data, or the header that pandas gives unnamed columns? Head the id column 'id'."
-            )
-        if self._number is not None or len(filled) == 1:
-            place = min(filled) if self._number is None else self._number
-            return self._unheaded([(line, _cell(cells, place)) for line, cells in rows])
-        if rows and (len(rows) > 1 or not self._is_a_typed_list(lines[0][1], rows[0][1])):
-            raise ValueError(
-                f"it has several columns, starting with {listed(rows[0][1])}, and none is headed 'id'. Name the id "
-                "column with --column, or put one id on each line, without thousands separators."
-            )
-        return [(line, cell) for line, cells in rows for cell in cells]
-
-    @property
-    def _number(self) -> int | None:
-        """The column's place, if it is given by number. Numbers count from 1, so "0" is a header."""
-        return int(self.column) - 1 if self.column and self.column.isdecimal() and int(self.column) else None
-
-    def _knows(self, cell: str) -> bool:
-        return typed(cell, self.known) in self.known
-
-    def _is_a_typed_list(self, line: str, cells: list[str]) -> bool:
-        """As in "17, 42". A program writes "17,0", and its second cell may be a flag or a decimal."""
-        return line == ", ".join(cells) and not {"0", "1", ""}.intersection(cells)
-
-    def _unheaded(self, cells: list[tuple[int, str]]) -> list[tuple[int, str]]:
-        if len(cells) > 1 and cells[0][1] == "0":
-            raise ValueError(
-                f"is the 0 on line {cells[0][0]} an id, or the header that pandas gives a Series? If it is a header, "
-                "pass --column 0. If it is an id, head the column 'id'."
-            )
-        return cells
-
-    def _refuse_swallowed_lines(self, rows: list[Row], separator: str) -> None:
-        for line, cells in rows:
-            inner = (part for cell in cells for part in cell.split("\n")[1:])
-            if any(self._knows(piece.strip()) for part in inner for piece in part.split(separator)):
-                raise ValueError(f"a quotation that opens on line {line} runs over a line with an id. Correct it.")
-
-    def _header(self, rows: list[Row]) -> tuple[int, int] | None:
-        """(row, column) of the id column's header: the widest row before the first id that has one."""
-        found = None
-        for number, (line, cells) in enumerate(rows):
-            if found and self._knows(_cell(cells, found[1])):
-                break
-            if not found or sum(map(bool, cells)) > sum(map(bool, rows[found[0]][1])):
-                lone = sum(map(bool, cells)) == 1 and any(sum(map(bool, other)) > 1 for _, other in rows[number:][:3])
-                place = self._place(line, cells, title=lone)
-                found = found if place is None else (number, place)
-            if not found and all(self._knows(cell) for cell in cells if cell):
-                break
-        return found
-
-    def _place(self, line: int, cells: list[str], title: bool) -> int | None:
-        """Of the id column, if this row is a header. A lone cell above wider rows may be a `title`."""
-        names = {place: _plain(cell) for place, cell in enumerate(cells) if cell}
-        if self.column is not None and self._number is None:
-            likely = places = [place for place, name in names.items() if name == _plain(self.column)]
-        else:
-            likely = [place for place, name in names.items() if _ANY.fullmatch(name) and cells[place] not in self.known]
-            if self._number is not None:
-                return self._number if self._number in likely else None
-            places = [place for place in likely if (_GROUPS if self.of_groups else _SAMPLES).fullmatch(names[place])]
-            if any(_ID.fullmatch(names[place]) for place in likely):
-                places = [place for place, name in names.items() if place in likely or _RIVAL.search(name)]
-            if any(cell in self.known and not cell.isdecimal() for cell in cells):  # a row of data
-                return None
-        if len(places) > 1:
-            raise ValueError(
-                f"line {line} has several id columns, {listed(cells[p] for p in places)}. Which is meant? Use --column."
-            )
-        if places or not likely or title or len(names) > 1:
-            return places[0] if places else None
-        name = names[likely[0]]
-        of_samples = bool(_SAMPLES.fullmatch(name) or _ROWS.fullmatch(name))
-        if of_samples if self.of_groups else self.has_groups and not of_samples:
-            raise ValueError(
-                f"does {cells[likely[0]]!r} name samples or groups? Use --ids-file for samples or --groups-file for "
-                "groups, and confirm it with --column."
-            )
-        return likely[0]
-
-    def _below(self, rows: list[Row], number: int, place: int) -> list[tuple[int, str]]:
-        first, header = rows[number]
-        for line, cells in rows[:number]:
-            if self._knows(_cell(cells, place)):
-                raise ValueError(
-                    f"line {line} has an id above the header on line {first}. Move it below, or remove it."
-                )
-        for line, cells in rows[number + 1 :]:
-            if any(cells[len(header) :]):
-                raise ValueError(
-                    f"line {line} has more cells than the header. Quote its text, and write 1234 for 1,234."
-                )
-        repeats = not self._knows(header[place])  # as in files that were joined
-        return [(line, _cell(cells, place)) for line, cells in rows[number + 1 :] if cells != header or not repeats]
+def _named(row: _Row, pattern: str) -> list[int]:
+    return [place for place, cell in row.cells.items() if re.fullmatch(pattern, _plain(cell))]

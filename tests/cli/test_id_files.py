@@ -26,6 +26,11 @@ def read(tmp_path, text, known=NUMBERS, column=None, **options):
         "ticket id,sample id\n1,17\n2,1234\n",
         "Row ID\n17\n1234",
         ",17,\n,1234,\n",
+        "Requests, March\nBy Ann, HR\nid;name\n17;Lee, Bob\n1234;Lee, Eve",
+        'note|id\nok|17\n"two\nlines, ok"|1234',
+        "id,\n17,urgent\n1234,",
+        "id,2023,1999\n17,1,2\n1234,3,4",
+        "id,name\n17,Ann\nid,name\n1234,Bob",
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
@@ -95,6 +100,27 @@ def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):
         read(tmp_path, "Sample ID\n17", of_groups=True)
     assert read(tmp_path, "user_id\n17", column="user_id", has_groups=True) == [17]
     assert read(tmp_path, "Requests\n\nTicket;User ID\n5;17", of_groups=True) == [17]
+
+
+def test_unknown_ids_are_neither_skipped_nor_taken_from_another_column(tmp_path):
+    people = {"p1", "p2"}
+    assert read(tmp_path, "9999\n17", unknown_too=True) == [9999, 17]
+    assert read(tmp_path, "User,type\np9,customer\np2,staff", people, of_groups=True, unknown_too=True) == ["p9", "p2"]
+    for text in ("email,type\np9,customer\np2,staff", "Users,\nname,email\nAnn,p1"):
+        with pytest.raises(RequestError, match="ids that the store knows are not in"):
+            read(tmp_path, text, people, of_groups=True, unknown_too=True)
+    with pytest.raises(RequestError, match="line 1 has an id above the header"):
+        read(tmp_path, "17\nid\n18", unknown_too=True)
+    with pytest.raises(RequestError, match="line 3: the id is missing"):
+        read(tmp_path, "name,id\nAnn,17\nBob,", unknown_too=True)
+
+
+def test_a_column_that_is_absent_or_there_twice(tmp_path):
+    with pytest.raises(RequestError, match="no column is headed 'email'"):
+        read(tmp_path, "id,name\n17,Ann", column="email")
+    with pytest.raises(RequestError, match="Give --column a number"):
+        read(tmp_path, "id,ID\n17,42", column="id")
+    assert read(tmp_path, "id,ID\n17,42", column="2") == [42]
 
 
 def test_the_size_limit(tmp_path, monkeypatch):
