@@ -11,14 +11,14 @@ import lightning as L
 
 import lightning_amnesia
 from lightning_amnesia.cli.arguments import build_parser
+from lightning_amnesia.methods.table import METHODS
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 FIRST = ["AmnesiacCallback", "Unlearner", "Plan", "Receipt", "DeltaStore", "ForgettingMetrics", "audit", "invert"]
 INTERNAL = {  # members that only the package's other modules call
     "AmnesiacCallback": {"before_checkpoint", "checkpoint_removed"},
-    "DeltaStore": {"steadily", "check_files", "lineage", "registry", "line", "roster"},
-    "Plan": {"require_subtraction"},
-    "Receipt": {"notices", "warn", "note_unfinished_erasure", "to_bytes"},
+    "DeltaStore": {"steadily", "check_files", "lineage", "registry"},
+    "Receipt": {"note_unfinished_erasure", "to_bytes"},
     "ShadowModels": {"holds", "prepare", "lira_scores", "shadow_scores"},
 }
 HEAD = """# Reference
@@ -79,9 +79,20 @@ def section(name):
         return [call(name, thing), *described(name, thing)]
     if issubclass(thing, enum.Enum):
         return [*described(name, thing), table(["Member", "Text"], [[f"`{e.name}`", e.value] for e in thing])]
+    if name in ("Method", "Session"):  # users call neither
+        return [*described(name, thing), *members(name, thing)]
     if dataclasses.is_dataclass(thing):
         return [*described(name, thing), *fields(thing), *members(name, thing)]
     return [call(name, thing), *described(name, thing), *members(name, thing)]
+
+
+def methods():
+    rows, options = [], {}
+    for name, kind in METHODS.items():
+        rows.append([f'`"{name}"`', kind.__doc__, ", ".join(f"`{each.name}`" for each in dataclasses.fields(kind))])
+        options = dict(re.findall(r"^    (\w+): .*  # (.*)", inspect.getsource(kind), re.MULTILINE)) | options
+    meanings = [[f"`{name}`", meaning] for name, meaning in sorted(options.items())]
+    return ["## Methods", table(["`method`", "What it does", "Options"], rows), table(["Option", "Meaning"], meanings)]
 
 
 def command_line():
@@ -112,7 +123,7 @@ def page():
     errors = {name: kind for name, kind in public.items() if inspect.isclass(kind) and issubclass(kind, Exception)}
     parts = [HEAD, *(part for name in public if name not in errors for part in (f"## `{name}`", *section(name)))]
     rows = [[f"`{name}`", f"`{kind.__base__.__name__}`", kind.__doc__] for name, kind in errors.items()]
-    parts += ["## Errors and warnings", table(["Class", "Base", "Meaning"], rows), *command_line()]
+    parts += [*methods(), "## Errors and warnings", table(["Class", "Base", "Meaning"], rows), *command_line()]
     return "\n\n".join(parts) + "\n"
 
 

@@ -75,7 +75,7 @@ def _inspect(args: Namespace) -> Answer:
 
 def _subject(args: Namespace, store: DeltaStore) -> Subject:
     registry = store.registry
-    read = partial(read_ids, column=args.column, has_groups=bool(registry.groups), unknown_too=args.record_unknown)
+    read = partial(read_ids, column=args.column, unknown_too=args.record_unknown)
     ids = [typed(text, registry) for text in args.ids] + [key for path in args.ids_file for key in read(path, registry)]
     groups = [typed(text, registry.groups) for text in args.group]
     groups += [label for path in args.groups_file for label in read(path, registry.groups, of_groups=True)]

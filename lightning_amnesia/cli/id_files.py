@@ -1,7 +1,6 @@
 """Ids as operators type them and as spreadsheets save them.
 
-The ids are below the header that names them, or else they are the file's only column. Where a file can be read in two
-ways, the operator is asked.
+One rule finds them: they are below the widest row that names them, or else they are the file's only column.
 """
 
 import csv
@@ -9,23 +8,17 @@ import io
 import re
 from collections.abc import Container
 from pathlib import Path
-from typing import NamedTuple
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store.ids import Id, listed
 
 MAX_BYTES = 64 << 20
+_TITLE_LINES = 20
 _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
-_SAMPLES = r"samples? ?(ids?|index|key)?"
+_SAMPLES = r"samples? ?(ids?|index|key)?|row id"
 _GROUPS = r"(groups?|persons?|people|users?|customers?|tenants?) ?(ids?|label|key)?"
-_ANY_IDS = rf"{_SAMPLES}|{_GROUPS}|(\w+ )?(ids?|index|key)"
-_NUMBERS = r"(.* |sample|customer|user|person)?(idx|no|nr|number)|row|position|u?uid|.*(account|row)id"
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: dict[int, str]  # the filled ones, by column from 0
-    length: int = 1  # with the empty ones
+_ANY_IDS = rf"{_SAMPLES}|{_GROUPS}|(.* |sample|account|u?u)?(ids?|idx|index|key|no|nr|number)|row|position"
+Row = tuple[int, dict[int, str]]  # the line, and the filled cells by column
 
 
 def typed(text: str, known: Container[Id]) -> Id:
@@ -51,155 +44,92 @@ def read_text(path: Path) -> str:
 
 
 def read_ids(
-    path: Path,
-    known: Container[Id],
-    column: str | None = None,
-    *,
-    of_groups: bool = False,
-    has_groups: bool = False,
-    unknown_too: bool = False,
+    path: Path, known: Container[Id], column: str | None = None, of_groups: bool = False, unknown_too: bool = False
 ) -> list[Id]:
-    """The ids of samples, or the labels `of_groups`. `has_groups` says whether the store has any."""
+    """The ids of samples, or the labels `of_groups`."""
     try:
-        rows = _table(read_text(path), known, column, of_groups)
-        if found := _header(rows, known, column, of_groups):
-            header, place = found
-            if not column:
-                _confirm(header, place, rows, known, of_groups, has_groups)
-            rows = _below(header, place, rows, known, column)
-        elif rows:
-            place = _only_column(rows, column)
+        rows = _rows(read_text(path), known)
+        header, place = _id_column(rows, known, column, _GROUPS if of_groups else _SAMPLES)
+        ids = []
+        for line, cells in rows:
+            key = typed(cells.get(place, ""), known)
+            if header and (line <= header[0] or (cells == header[1] and key not in known)):  # joined files repeat it
+                if line < header[0] and key in known:
+                    raise ValueError(f"line {line} has an id above the header. Move it, or remove it.")
+            elif header and max(cells) > max(header[1]):
+                raise ValueError(f"line {line} has more cells than the header. Head each column; write 1234 for 1,234.")
+            elif key == "":
+                raise ValueError(f"line {line}: the id is missing. Fill it in, or remove the row.")
+            elif key not in known and (not unknown_too or any(cell in known for cell in cells.values())):
+                raise ValueError(
+                    f"line {line}: the store does not know {listed([key])}. Write ids as plain numbers or text, in "
+                    "training's letter case and Unicode form. If this is a header, a title or the wrong column, pass "
+                    "--column. If it was never in the data, pass --record-unknown."
+                )
+            else:
+                ids.append(key)
     except ValueError as error:
         raise RequestError(f"{path}: {error}") from error
-    if not rows:
+    if not ids:
         raise RequestError(f"{path} holds no ids. Put one on each line.")
-    for line, cells, _ in rows:
-        if place not in cells:
-            raise RequestError(f"{path}, line {line}: the id is missing. Fill it in, or remove the row.")
-        if not unknown_too and not _knows(cells[place], known):
-            raise RequestError(
-                f"{path}, line {line}: the store knows no {'group' if of_groups else 'sample'} {cells[place][:80]!r}. "
-                "Write ids as plain numbers or text, in training's letter case and Unicode form. If this is a header "
-                "or a title, name the id column with --column. If it was never in the data, pass --record-unknown."
-            )
-    return [typed(row.cells[place], known) for row in rows]
+    return ids
 
 
-def _table(text: str, known: Container[Id], column: str | None, of_groups: bool) -> list[_Row]:
-    lines = [_Row(number, {0: line.strip()}) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not column and all(line.cells[0] in known for line in lines):  # ids may themselves hold commas
-        return lines
+def _rows(text: str, known: Container[Id]) -> list[Row]:
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
-    def rank(separator: str) -> tuple[bool, int]:
-        rows = _rows(text, separator, strict=False)
-        return bool(_header(rows, known, column, of_groups)), sum(row.length > 1 for row in rows)
+    def evidence(separator: str) -> tuple[bool, int]:
+        """Whether it sets a header of ids apart, and how many lines hold it."""
+        split = [(number, dict(enumerate(line.split(separator)))) for number, line in lines if separator in line]
+        return any(_named(row, f"ids?|{_SAMPLES}|{_GROUPS}") for row in split[:_TITLE_LINES]), len(split)
 
-    separator = max([each for each in ",;\t|" if each in text] or [","], key=rank)
-    rows = _rows(text, separator, strict=True)
-    for line, cells, _ in rows:
-        quoted = (piece for cell in cells.values() for part in cell.split("\n")[1:] for piece in part.split(separator))
-        if any(_knows(piece.strip(), known) for piece in quoted):
-            raise ValueError(f"a quotation that opens on line {line} runs over a line with an id. Correct it.")
-    values = list(rows[0].cells.values()) if len(rows) == 1 and not column else []
-    if text.strip() == ", ".join(values) and not {"0", "1"} & set(values):  # typed, as "17, 42"; 0 and 1 may be flags
-        return [_Row(rows[0].line, {0: value}) for value in values]
-    return rows
-
-
-def _rows(text: str, separator: str, strict: bool) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
-    rows, line = [], 1
+    separator = max(";\t|,", key=evidence)
+    if all(line in known for _, line in lines):  # ids may themselves hold commas
+        return [(number, {0: line}) for number, line in lines]
+    if len(lines) == 1 and re.fullmatch(r"[^,]+(, [^,]+)+", lines[0][1]):  # typed by hand, as "17, 42"
+        return [(lines[0][0], {0: cell.strip()}) for cell in lines[0][1].split(",")]
+    reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), [], 1
     try:
         for cells in reader:
-            filled = {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}
-            if filled and not re.fullmatch(r"sep=.?", cells[0].strip()):
-                rows.append(_Row(line, filled, len(cells)))
+            quoted = (part for cell in cells for inner in cell.split("\n")[1:] for part in inner.split(separator))
+            if any(typed(part.strip(), known) in known for part in quoted):
+                raise csv.Error("it opens on this line and runs over a line with an id")
+            rows.append((line, {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} has a stray or unclosed quotation mark ({error}). Correct it.") from error
-    return rows
+    return [(line, cells) for line, cells in rows if cells and not cells.get(0, "").startswith("sep=")]
 
 
-def _header(rows: list[_Row], known: Container[Id], column: str | None, of_groups: bool) -> tuple[_Row, int] | None:
-    """The row that names the id column, and that column. A title may name it too: the fullest such row counts."""
-    number, header, place = _number(column), None, 0
-    last_wide_line = max((row.line for row in rows if len(row.cells) > 1), default=0)
-    for row in rows:
-        if header and _knows(row.cells.get(place), known):
-            break
-        if column and number is None:
-            places = _named(row, re.escape(_plain(column)))
-        else:
-            no_choice = column or row.line > last_wide_line
-            named = _named(row, _ANY_IDS if no_choice else f"ids?|{_GROUPS if of_groups else _SAMPLES}")
-            places = [place for place in named if row.cells[place] not in known and number in (None, place)]
-        if places and (not header or len(row.cells) > len(header.cells)):
-            header, place = row, places[0]
-    return (header, place) if header else None
-
-
-def _confirm(
-    header: _Row, place: int, rows: list[_Row], known: Container[Id], of_groups: bool, has_groups: bool
-) -> None:
-    """Refuse a column that was found without --column and may hold something else."""
-    rivals = f"{_ANY_IDS}|{_NUMBERS}" if _named(header, "ids?") else _GROUPS if of_groups else _SAMPLES
-    if len(places := _named(header, rivals)) > 1:
-        names = listed(header.cells[place] for place in places)
-        raise ValueError(f"line {header.line} has several id columns, {names}. Which is meant? Use --column.")
-    name, of_samples = header.cells[place], place in _named(header, f"{_SAMPLES}|(row )?(index|key)|row id")
-    if not _named(header, "ids?") and (of_samples if of_groups else has_groups and not of_samples):
-        raise ValueError(
-            f"does {name!r} name samples or groups? Use --ids-file for samples or --groups-file for groups, and "
-            "confirm it with --column."
-        )
-    anywhere = any(cell in known for row in rows for cell in row.cells.values())
-    if anywhere and not any(_knows(row.cells.get(place), known) for row in rows):
-        raise ValueError(f"it has several columns, and the ids that the store knows are not in {name!r}. Use --column.")
-
-
-def _below(header: _Row, place: int, rows: list[_Row], known: Container[Id], column: str | None) -> list[_Row]:
-    if column and _number(column) is None and len(_named(header, re.escape(_plain(column)))) > 1:
-        raise ValueError(f"line {header.line} has several id columns headed {column!r}. Give --column a number.")
-    for line, cells, _ in rows:
-        if line < header.line and _knows(cells.get(place), known):
-            raise ValueError(f"line {line} has an id above the header on line {header.line}. Move it, or remove it.")
-        if line > header.line and max(cells) >= header.length:
-            raise ValueError(f"line {line} has more cells than the header. Quote its text, and write 1234 for 1,234.")
-    repeated = None if _knows(header.cells[place], known) else header.cells  # as in files that were joined
-    return [row for row in rows if row.line > header.line and row.cells != repeated]
-
-
-def _only_column(rows: list[_Row], column: str | None) -> int:
-    """Of a file without a header: the column that is filled, or the one given by number."""
-    first, number = list(rows[0].cells.values()), _number(column)
+def _id_column(rows: list[Row], known: Container[Id], column: str | None, kind: str) -> tuple[Row | None, int]:
+    """The header, if there is one, and the ids' place. `column` is a header, or a number from 1."""
+    number = int(column) - 1 if column and column.isdecimal() and int(column) else None
+    name = re.escape(_plain(column)) if column and number is None else f"ids?|{kind}" if number is None else _ANY_IDS
+    naming = (row for row in rows if any(row[1][at] not in known and number in (None, at) for at in _named(row, name)))
+    if header := max(naming, key=lambda row: max(row[1]), default=None):
+        places = _named(header, _ANY_IDS if not column and _named(header, "ids?") else name)
+        if number is None and len(places) > 1:
+            raise ValueError(f"line {header[0]} has several id columns. Which is meant? Give --column a number.")
+        return header, places[0] if number is None else number
+    first = list(rows[0][1].values()) if rows else []
+    places = list({place for _, cells in rows for place in cells} or {0}) if number is None else [number]
     if column and number is None:
         raise ValueError(f"no column is headed {column!r}. Its first row has {listed(first)}.")
-    place, *others = {place for row in rows for place in row.cells} if number is None else {number}
-    if others:
+    if len(places) > 1:
         raise ValueError(
             f"it has several columns, starting with {listed(first)}, and none is headed 'id'. Name the id column with "
             "--column, or put one id on each line, without thousands separators."
         )
-    if len(rows) > 1 and (rows[0].cells.get(place) == "0" or first == [str(n) for n in range(len(first))]):
-        raise ValueError(
-            f"is line {rows[0].line} data, or the header that pandas gives unnamed columns? Head the id column 'id', "
-            "or pass --column 0 if 0 is its header."
-        )
-    return place
+    if len(rows) > 1 and first == [str(count) for count in range(len(first))]:
+        raise ValueError(f"is line {rows[0][0]} data, or pandas' header? Head the ids 'id', or pass --column 0.")
+    if rows and number is None and _named(rows[0], _ANY_IDS) and first[0] not in known:
+        raise ValueError(f"does {first[0]!r} name samples or groups? Check the option, and confirm it with --column.")
+    return None, places[0]
 
 
-def _number(column: str | None) -> int | None:
-    """--column counts from 1, so "0" is a header."""
-    return int(column) - 1 if column and column.isdecimal() and int(column) else None
-
-
-def _knows(cell: str | None, known: Container[Id]) -> bool:
-    return cell is not None and typed(cell, known) in known
+def _named(row: Row, pattern: str) -> list[int]:
+    return [place for place, cell in row[1].items() if re.fullmatch(pattern, _plain(cell))]
 
 
 def _plain(header: str) -> str:
     return " ".join(re.sub(r"[_-]", " ", header).casefold().split())
-
-
-def _named(row: _Row, pattern: str) -> list[int]:
-    return [place for place, cell in row.cells.items() if re.fullmatch(pattern, _plain(cell))]

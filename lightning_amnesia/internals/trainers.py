@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from inspect import signature
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
+
+Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what makes them
 
 
 def attached_trainer(model: nn.Module) -> Trainer | None:
@@ -43,15 +45,15 @@ def remember_data(trainer: Trainer) -> None:
     vars(trainer)["_amnesia_validation"] = None if validation.is_module() else validation.instance
 
 
-def given_training_data(trainer: Trainer) -> object:
+def given_training_data(trainer: Trainer) -> Data | LightningModule | None:
     """The loader or DataModule that a Trainer's last `fit` was given, or the module if it brings its own."""
     source = training_source(trainer)
     return source.instance if source.is_defined() else vars(trainer).get("_amnesia_data")
 
 
-def given_validation_loaders(trainer: Trainer) -> object:
-    source = validation_source(trainer)
-    return vars(trainer).get("_amnesia_validation") if source.is_module() else source.instance
+def given_validation_loaders(trainer: Trainer) -> Data | None:
+    given = validation_source(trainer).instance
+    return vars(trainer).get("_amnesia_validation") if validation_source(trainer).is_module() else cast(Data, given)
 
 
 def own_sampler(sampler: _Sampler) -> _Sampler:

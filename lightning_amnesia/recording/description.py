@@ -59,7 +59,7 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         describe_setup(trainer, run),
         eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
         tensorboard=absolute(str(boards[0].log_dir)) if boards else None,
-        max_epochs=trainer.max_epochs,
+        max_epochs=-1 if trainer.max_epochs is None else trainer.max_epochs,
         max_steps=trainer.max_steps,
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
         averaging=bool(averaging_callbacks(trainer)),

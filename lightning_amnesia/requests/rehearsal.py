@@ -178,7 +178,8 @@ class Rehearsal:
             "seconds": statistics.fmean(receipt.seconds for receipt in receipts),
         }
         notes = [
-            f"{counted(report.sizes['forget'], 'random sample')} were forgotten in {counted(len(receipts), 'request')}, "
+            f"{counted(report.sizes['forget'], 'random sample')} were forgotten in "
+            f"{counted(len(receipts), 'request')}, "
             f"each on a copy of the weights. Their membership AUC went from {before} to {after}, and the validation "
             f"loss from {summary['loss_before']:.4g} to {summary['loss_after']:.4g}.",
             f"A request took {summary['seconds']:.1f} s, and {share:.0%} as many steps as the store has recorded.",

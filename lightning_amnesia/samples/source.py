@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +16,7 @@ from lightning_amnesia.samples.batches import Batch, select_samples
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.transaction import Transaction
 
+Key = TypeVar("Key")
 NOTHING_LEFT = (
     "No training sample is left once the forgotten ones are out. Pass `data` with others, or set `repair` to 0."
 )
@@ -98,7 +100,7 @@ def draws_lists(loader: DataLoader) -> bool:
     return loader.batch_sampler is not None or isinstance(next(iter(loader.sampler), None), (list, np.ndarray, Tensor))
 
 
-def filled(kept: list[int], places: Iterable[bool]) -> list[int]:
+def filled(kept: list[Key], places: Iterable[bool]) -> list[Key]:
     """`kept` where `places` is True, and repeats of it elsewhere. A recurrent model needs samples to stay in place."""
     own, spare = iter(kept), cycle(kept)
     return [next(own if place else spare) for place in places]

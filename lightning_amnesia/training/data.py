@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
+from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.reader import DeltaStore
@@ -36,6 +36,12 @@ def is_datamodule(data: object) -> TypeGuard[LightningDataModule]:
     return isinstance(data, tuple(space.LightningDataModule for space in NAMESPACES))
 
 
+def _last_data(model: LightningModule) -> Data | None:
+    trainer = trainers.attached_trainer(model)
+    given = trainers.given_training_data(trainer) if trainer else None
+    return None if is_lightning_module(given) else given
+
+
 def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> Data | None:
     """`data`, or else what the model's last Trainer was given. None if the module makes its own loader."""
     lightning = namespace_of(model)
@@ -46,14 +52,13 @@ def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> 
             f"The model is from {lightning.__name__} and the DataModule from Lightning's other package, and a Trainer "
             f"cannot mix them. Derive the DataModule from {lightning.__name__}.LightningDataModule."
         )
-    if data is None and (trainer := trainers.attached_trainer(model)):
-        data = trainers.given_training_data(trainer)
+    data = _last_data(model) if data is None else data
     if data is None and not is_overridden("train_dataloader", model, lightning.LightningModule):
         raise RequestError(
             "This request needs the training data, and the model has none. Pass the training DataLoader or "
             "LightningDataModule as `data`, or set `repair` to 0 to subtract recorded steps without a repair."
         )
-    return None if isinstance(data, lightning.LightningModule) else data
+    return data
 
 
 def validation_loaders(model: LightningModule) -> Data | None:
@@ -65,7 +70,7 @@ def validation_loaders(model: LightningModule) -> Data | None:
 def is_set_up(model: LightningModule, data: Data | None) -> bool:
     """Whether the training data is the DataModule of the model's last Trainer, and has no `teardown`."""
     trainer = trainers.attached_trainer(model)
-    data = trainers.given_training_data(trainer) if trainer and data is None else data
+    data = _last_data(model) if data is None else data
     if not trainer or not is_datamodule(data) or trainers.datamodule_of(trainer) is not data:
         return False
     return not is_overridden("teardown", data, namespace_of(model).LightningDataModule)

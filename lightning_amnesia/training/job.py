@@ -1,17 +1,16 @@
 """What all the Trainers of one request share."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import LightningDataModule
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+from lightning_amnesia.internals.trainers import Data as Data
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.source import Selection
 from lightning_amnesia.store.footprint import Footprint
@@ -21,8 +20,6 @@ from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.weights import checksums, parameters_of
-
-Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what makes them
 
 
 @dataclass(frozen=True)

@@ -96,16 +96,16 @@ def test_a_file_of_people_from_rehearsal_to_certificate(amnesia, tmp_path):
     assert re.search("Request 1.*Not in the.*deleted.*Readmitted", amnesia("receipts", "store"), re.DOTALL)
 
 
-def test_ids_need_no_python_and_messages_name_flags(amnesia, tmp_path):
+def test_ids_need_no_python_and_messages_fit_the_command(amnesia, tmp_path):
     fit(Net(), loader(), exact("keyed", ids_from_batch=lambda batch: batch[2])).save_checkpoint("trained.ckpt")
     request = ["forget", "keyed", *MODEL[2:], "--data", "tests.kit:loader", "-y"]
-    assert "as --ids-from-batch" in amnesia(*request, 1, *MODEL[:2], code=1)
-    assert "Pass --validation." in amnesia(*request, 1, *MODEL[:2], "--ids-from-batch", 2)
+    assert "as `ids_from_batch`" in amnesia(*request, 1, *MODEL[:2], code=1)
+    assert "Pass `validation`." in amnesia(*request, 1, *MODEL[:2], "--ids-from-batch", 2)
     (tmp_path / "rows.txt").write_text("\n".join(map(str, range(48))))
     assert amnesia(*request, 2, "--sample-ids", "rows.txt", "--json")["samples"] == [2]
     for flags in ([], ["--tolerance", 0.1, "--data", "tests.kit:loader"], ["--method", "finetune", "--strength", 1]):
         message = amnesia("forget", "keyed", 3, *MODEL[2:], "-y", "--ids-from-batch", 2, *flags, code=1)
-        assert ("--" in message, "=" in message) == (True, False)
+        assert ("`" in message or "'repair'" in message, "=" in message) == (True, False)
 
 
 def test_a_lightning_cli_config(amnesia, tmp_path):

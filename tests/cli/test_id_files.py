@@ -28,7 +28,6 @@ def read(tmp_path, text, known=NUMBERS, column=None, **options):
         ",17,\n,1234,\n",
         "Requests, March\nBy Ann, HR\nid;name\n17;Lee, Bob\n1234;Lee, Eve",
         'note|id\nok|17\n"two\nlines, ok"|1234',
-        "id,\n17,urgent\n1234,",
         "id,2023,1999\n17,1,2\n1234,3,4",
         "id,name\n17,Ann\nid,name\n1234,Bob",
     ],
@@ -52,7 +51,7 @@ def test_string_ids_keep_their_form(tmp_path):
         ("", "holds no ids"),
         ("id\n", "holds no ids"),
         ("1O\n17\n", "line 1.*'1O'"),
-        ("17\nid\n18", "line 2"),
+        ("17\nid\n18", "line 1 has an id above"),
         ("17,3\n18,4\n", "--column"),
         ("1,234", "thousands"),
         ("id\n1,234\n", "more cells than the header"),
@@ -61,8 +60,9 @@ def test_string_ids_keep_their_form(tmp_path):
         ("name,id\nAnn,17\nBob,\n", "line 3: the id is missing"),
         ("ticket_id,row\n1,17\n2,42\n", "--column"),
         ('id,note\n17,"urgent\n42,ok\n99,ok', "line 2.*quotation"),
-        ('id,note\n17,"urgent\n42,ok\n99,ok"', "opens on line 2"),
+        ('id,note\n17,"urgent\n42,ok\n99,ok"', "line 2.*runs over"),
         ("0\n17\n42", "pandas"),
+        ("id,\n17,urgent", "line 2 has more cells"),
         ("17,0", "several columns"),
         ("17;42", "several columns"),
         ("5,Bob\nid,name\n17,Eve", "line 1 has an id above the header"),
@@ -95,10 +95,10 @@ def test_a_column_by_number_is_never_taken_for_a_header(tmp_path):
 
 def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):
     with pytest.raises(RequestError, match="samples or groups"):
-        read(tmp_path, "user_id\n17", has_groups=True)
+        read(tmp_path, "user_id\n17")
     with pytest.raises(RequestError, match="samples or groups"):
         read(tmp_path, "Sample ID\n17", of_groups=True)
-    assert read(tmp_path, "user_id\n17", column="user_id", has_groups=True) == [17]
+    assert read(tmp_path, "user_id\n17", column="user_id") == [17]
     assert read(tmp_path, "Requests\n\nTicket;User ID\n5;17", of_groups=True) == [17]
 
 
@@ -107,7 +107,7 @@ def test_unknown_ids_are_neither_skipped_nor_taken_from_another_column(tmp_path)
     assert read(tmp_path, "9999\n17", unknown_too=True) == [9999, 17]
     assert read(tmp_path, "User,type\np9,customer\np2,staff", people, of_groups=True, unknown_too=True) == ["p9", "p2"]
     for text in ("email,type\np9,customer\np2,staff", "Users,\nname,email\nAnn,p1"):
-        with pytest.raises(RequestError, match="ids that the store knows are not in"):
+        with pytest.raises(RequestError, match=r"line [23].*(wrong column|more cells)"):
             read(tmp_path, text, people, of_groups=True, unknown_too=True)
     with pytest.raises(RequestError, match="line 1 has an id above the header"):
         read(tmp_path, "17\nid\n18", unknown_too=True)

@@ -4,7 +4,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
-from lightning_amnesia.store.history import Chunk
+from lightning_amnesia.store import migrate
 from tests.kit import Net, Witness, assert_close, assert_same, assert_witnessed, fit, loader, weights
 
 
@@ -65,7 +65,7 @@ MODELS = {
 @pytest.fixture
 def undecayed(monkeypatch):
     """Stored updates add up to the whole change as they were made, before later weight decay shrinks them."""
-    monkeypatch.setattr(Chunk, "rates_of_terms", lambda chunk: np.zeros_like(chunk.rates))
+    monkeypatch.setattr(migrate, "index", lambda tables: tables | {"rates": np.zeros_like(tables["rates"])})
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -52,7 +52,7 @@ def test_auto_without_an_exact_way_warns_as_the_default_does(path):
 
 def test_auto_serves_samples_that_were_not_watched(path):
     model = train_weekly(Net(), path, rows(), callback={"watch": [0]})
-    with pytest.raises(RequestError, match="method='rewind'"):
+    with pytest.raises(RequestError, match="'rewind' and 'retrain' are exact"):
         Unlearner(path).plan(WEEK)
     assert Unlearner(path).plan(WEEK, method="auto").recommended == "rewind"
     assert rewind(path, model, WEEK, rows(), method="auto").exact

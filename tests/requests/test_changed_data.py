@@ -27,7 +27,7 @@ def test_reordered_rows_are_noticed(path, batch_size, today):
         Unlearner(path).unlearn(model, [1, 2], data=loader(today(), batch_size=batch_size))
 
 
-def test_ids_in_the_wrong_order_are_noticed_and_new_preprocessing_can_be_known_safe_for(path):
+def test_ids_in_the_wrong_order_are_noticed_and_new_preprocessing_can_be_accepted(path):
     model = Net()
     fit(model, loader(), exact(path, sample_ids=range(48)))
     with pytest.raises(RequestError, match="in the order of the rows"):

@@ -53,7 +53,7 @@ def test_it_changes_nothing_and_certificates_cite_it(path, tmp_path):
     fit(model, noisy(200, 0), AmnesiacCallback(path, groups=[row // 10 for row in range(200)]))
     receipt = Unlearner(path).unlearn(model, groups=0)
     before, files, state = weights(model), contents(path), torch.get_rng_state()
-    with pytest.raises(RequestError, match="Pass validation="):
+    with pytest.raises(RequestError, match="as `validation`"):
         Unlearner(path).rehearse(model, data=None)
     options = {"validation": noisy(100, 1), "count": 30, "trainer_kwargs": {"callbacks": [seen]}}
     report = Unlearner(path).rehearse(model, data=None, **options)

@@ -54,11 +54,13 @@ def test_an_earlier_checkpoint_continues_from_its_own_place(path, tmp_path):
     assert model.seen == [(1, step, 4, -1, 24) for step in range(12, 15)]
 
 
-def test_a_table_with_an_entry_for_each_step_is_not_overrun(path):
-    class Tabled(Counters):
-        def training_step(self, batch, batch_idx):
-            return np.ones(24)[self.global_step] * super().training_step(batch, batch_idx)
+@pytest.mark.parametrize("hook", ["training_step", "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"])
+def test_a_table_with_an_entry_for_each_step_is_not_overrun(path, hook):
+    def look_up(self, first, *args):
+        assert np.ones(24)[self.global_step - (hook == "on_train_batch_end")]
+        return getattr(Counters, hook)(self, first, *args)
 
+    Tabled = type("Tabled", (Counters,), {hook: look_up})
     fit(model := Tabled(), loader(), exact(path), max_epochs=4)
     receipt = Unlearner(path).unlearn(model, 1, repair=0.25)
     assert [step for _, step, *_ in model.seen] == list(range(18, 24))
@@ -333,12 +335,12 @@ def test_the_first_loss_is_not_divided_by_the_accumulation(path):
     assert DeltaStore(path).manifest.training.first_loss == pytest.approx(expected)
 
 
-def test_other_failures_are_our_errors_and_keep_their_class(path):
+def test_other_failures_are_our_errors_with_their_cause(path):
     fit(model := Net(), loader(), exact(path))
     before, files = weights(model), contents(path)
     with pytest.raises(RequestError, match="nothing has changed: KeyError: 'x'") as raised:
         Unlearner(path).unlearn(model, 1, trainer_kwargs={"callbacks": [At(14, throw(KeyError("x")))]})
-    assert isinstance(raised.value, KeyError)
+    assert isinstance(raised.value.__cause__, KeyError)
     with pytest.raises(RequestError, match="no_such_option"):
         Unlearner(path).unlearn(model, 1, trainer_kwargs={"no_such_option": 1})
     with pytest.raises(RequestError, match="cannot mix them"):
@@ -350,18 +352,9 @@ def test_other_failures_are_our_errors_and_keep_their_class(path):
     assert contents(path) == files
 
 
-@pytest.mark.parametrize(
-    ("recorded", "options", "name"),
-    [
-        ({"ids_from_batch": 2}, {"method": "relabel", "copies": 2}, "copies="),
-        ({}, {"method": "retrain", "model_factory": Net, "repair": 0.5}, "repair="),
-        ({}, {"model_factory": Net}, "model_factory="),
-        ({}, {"method": "finetune", "copies": 2}, "copies="),
-    ],
-)
-def test_a_method_warns_of_options_that_it_ignores(path, recorded, options, name):
-    fit(model := Net(), loader(), exact(path, **recorded))
-    with pytest.warns(AmnesiaWarning, match=f"{name}.*ignored") as caught:
-        receipt = Unlearner(path).unlearn(model, 1, **options)
+def test_relabelling_a_stream_warns_that_it_ignores_copies(path):
+    fit(model := Net(), loader(), exact(path, ids_from_batch=2))
+    with pytest.warns(AmnesiaWarning, match="`copies` was ignored") as caught:
+        receipt = Unlearner(path).unlearn(model, 1, method="relabel", copies=2)
     assert "ignored-option" in receipt.warning_codes
     assert [warning.message.code for warning in caught if warning.category is AmnesiaWarning] == ["ignored-option"]

@@ -360,7 +360,7 @@ def test_restore_points_can_be_turned_off(path, capsys):
     assert Unlearner(path).plan(1).rewind_share is None
     with pytest.raises(RequestError, match="no restore point"):
         rewind(path, model, 1, rows(1))
-    with pytest.raises(RequestError, match="needs model_factory"):
+    with pytest.raises(RequestError, match="needs `model_factory`"):
         rewind(path, model, 1, rows(1), method="retrain")
     shutil.rmtree(path)
     train_weekly(Net(), path, rows(1))

@@ -1,13 +1,13 @@
 import h5py
 import pytest
 import torch
-from lightning_amnesia.methods.amnesiac.cap import capped
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import manifest
+from lightning_amnesia.training.updates.cap import capped
 from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
 
 

@@ -157,7 +157,7 @@ def test_repair_keeps_to_the_users_sampler(path):
 def test_without_data_the_error_names_both_ways_out(path, run):
     model = Net()
     model.load_state_dict(run[0].state_dict())
-    with pytest.raises(RequestError, match=r"data=.*repair=0"):
+    with pytest.raises(RequestError, match=r"`data`.*`repair` to 0"):
         Unlearner(path).unlearn(model, 1)
     model.train_dataloader = loader
     assert repaired_on(path, model, 1)[1] == set(range(48)) - {1}
@@ -207,7 +207,7 @@ def test_a_failed_or_interrupted_repair_leaves_model_and_store_as_they_were(path
     model.layers.insert(1, torch.nn.BatchNorm1d(12))
     fit(model, loader(), AmnesiacCallback(path))
     before, files, handler = {k: v.clone() for k, v in model.state_dict().items()}, contents(path), signal.getsignal(2)
-    with pytest.raises(type(error)):
+    with pytest.raises(RequestError if isinstance(error, Exception) else KeyboardInterrupt):
         Unlearner(path).unlearn(model, 1, repair=1, trainer_kwargs={"callbacks": [At(17, throw(error))]})
     assert_same(model.state_dict(), before)
     assert contents(path) == files
@@ -239,7 +239,7 @@ def test_after_rows_are_deleted_stable_ids_go_on_working(path):
     fit(model, loader(), exact(path, sample_ids=keys))
     Unlearner(path).unlearn(model, "user-3")
     left = [i for i in reversed(range(48)) if i != 3]
-    with pytest.raises(RequestError, match="Pass sample_ids"):
+    with pytest.raises(RequestError, match="Pass `sample_ids`"):
         Unlearner(path).unlearn(model, "user-9", data=loader(rows(left)))
     with pytest.raises(RequestError, match="48 ids, but"):
         Unlearner(path).unlearn(model, "user-9", data=loader(rows(left)), sample_ids=keys)

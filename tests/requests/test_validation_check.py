@@ -63,7 +63,7 @@ def test_the_datamodules_data_and_the_modules_own_step_are_used_unasked(path):
 
 
 def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, model):
-    with pytest.raises(RequestError, match="tolerance= needs a loss on validation data"):
+    with pytest.raises(RequestError, match="`tolerance` needs a loss on validation data"):
         Unlearner(path).unlearn(model, 5, tolerance=0.1)
     receipt = Unlearner(path).unlearn(model, 5)
     assert (receipt.validation, receipt.warning_codes, receipt.repair_steps) == (None, ["not-validated"], 40)
@@ -71,7 +71,7 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
 
 def test_a_model_that_does_not_recover_trains_on_to_a_quarter_and_warns(path, model, monkeypatch):
     monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
-    with pytest.warns(AmnesiaWarning, match=r"has not recovered.*longer repair=.*retrain"):
+    with pytest.warns(AmnesiaWarning, match=r"has not recovered.*longer `repair`.*retrain"):
         receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1, fade=0.8)
     assert receipt.repair_steps == 100
 
@@ -84,8 +84,8 @@ def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strength": 20, "repair": 0, "tolerance": 0.5}, "more than tolerance=0.5 allows"),
-        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "more than tolerance=0.5 allows"),
+        ({"strength": 20, "repair": 0, "tolerance": 0.5}, "more than a `tolerance` of 0.5 allows"),
+        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "more than a `tolerance` of 0.5 allows"),
         ({"confirm": lambda receipt: False}, "not confirmed"),
         ({"validation": UNSEEN}, "Pass a DataLoader"),
         ({"validation": iter([])}, "only once"),

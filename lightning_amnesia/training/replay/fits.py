@@ -1,9 +1,10 @@
 """Replaying the recorded fits, one Trainer each."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import cycle, islice
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals import request_fit, trainers
@@ -47,8 +48,8 @@ def recorded_fits(job: Job, serials: np.ndarray) -> list["Replay"]:
 class _Draws:
     """One loader's part of the epoch that is being replayed."""
 
-    def __init__(self, replay: "Replay", loader: int, source: Source) -> None:
-        self.replay, self.loader, self.lists = replay, loader, draws_lists(source.original)
+    def __init__(self, replay: "Replay", loader: int, original: DataLoader) -> None:
+        self.replay, self.loader, self.lists = replay, loader, draws_lists(original)
 
     def __len__(self) -> int:
         return sum(self.loader in batch for batch in self.replay.epoch.batches)
@@ -81,7 +82,7 @@ class Replay(Hooks[set[int]]):
     def epoch(self) -> Epoch:
         return self._epochs[max(self._begun - 1, 0)]
 
-    def keys(self, loader: int, numbers: np.ndarray) -> list[int]:
+    def keys(self, loader: int, numbers: np.ndarray) -> list[Hashable]:
         """The dataset's indices of those that are left."""
         known = self._keys[loader]
         kept = [known[number] for number in numbers.tolist() if number in known]
@@ -121,8 +122,9 @@ class Replay(Hooks[set[int]]):
         self.steps = sum(len(epoch.windows) for epoch in self._epochs)
         if not self.steps:
             return [source.original for source in sources]
-        self._draws = [_Draws(self, number, source) for number, source in enumerate(sources)]
-        return [loader_like(source.original, draws) for source, draws in zip(sources, self._draws, strict=True)]
+        self._originals = [source.original for source in sources if isinstance(source.original, DataLoader)]
+        self._draws = [_Draws(self, number, original) for number, original in enumerate(self._originals)]
+        return list(map(loader_like, self._originals, self._draws))
 
     def _find_samples(self, job: Job, sources: list[Source]) -> None:
         batches = [batch for window in self.windows for batch in window.batches]
@@ -131,7 +133,7 @@ class Replay(Hooks[set[int]]):
                 f"A fit to replay drew from {count} loaders, and `data` has {len(sources)}. Pass data of the same "
                 "form, or use the exact method that trains from the start."
             )
-        self._keys: list[dict[int, int]] = []
+        self._keys: list[Mapping[int, Hashable]] = []
         needed, missing = 0, set[int]()
         for loader, source in enumerate(sources):
             held = np.concatenate([batch[loader] for batch in batches if loader in batch])
@@ -151,7 +153,7 @@ class Replay(Hooks[set[int]]):
 
     def _needs_full_batches(self, fit: Fit) -> bool:
         """If the user has asked for that with `drop_last`, or the module fails on a shorter one."""
-        loader = fit.sources[0].original
+        loader = self._originals[0]
         if len(fit.sources) > 1 or getattr(loader.batch_sampler or loader.sampler, "drop_last", False):
             return True
         size, keys = fit.job.batch_size, cycle(self._keys[0].values())

@@ -1,6 +1,7 @@
 """Giving a replay's Trainer and optimisers the settings that each recorded step had."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from torch.optim import Optimizer
@@ -58,7 +59,7 @@ class StepSettings:
         for config in trainer.lr_scheduler_configs:
             report_rates(config.scheduler)
 
-    def load(self, states: list[dict[str, dict[str, object]]]) -> None:
+    def load(self, states: Sequence[Mapping[str, Mapping[str, object]]]) -> None:
         """Each optimiser's state, by parameter name."""
         names = {id(parameter): name for name, parameter in parameters_of(self.fit.module).items()}
         for optimizer, state in zip(self.trainer.optimizers, states, strict=False):
