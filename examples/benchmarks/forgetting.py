@@ -1,90 +1,158 @@
 """Default requests and their rivals, judged against retrained models: python -m examples.benchmarks.forgetting
 
-Every result is cached, so the command resumes, and copies of it can run different --tasks side by side.
+Every result is cached, so the command resumes, and copies of it can run different --tasks side by side. A task's
+results.csv holds all that is cached for the --seeds, also for other --methods than those that were run.
 """
 
 import csv
 import math
-from functools import partial
+from collections.abc import Callable, Collection
+from pathlib import Path
 
-import torch
-
-from examples.benchmarks.rivals import OURS, PUSHES, RIVALS, neggrad
+from examples.benchmarks.memory import MEMORY
+from examples.benchmarks.rivals import CHECK_FIELDS, CHECKS, METHODS, OURS, REQUESTS, TUNED, from_scratch, request
 from examples.benchmarks.runs import RETRAINING, Runs, arguments
 from examples.benchmarks.tasks import TASKS
+from examples.benchmarks.tofu import read
 from examples.classifier import cached
 
-SEEDS = (0, 1, 2)
+MEASURES = ["residual", "distance", "points", "retained"]
+OWN_MEASURES = [
+    "obey",
+    "forgotten_loss",
+    "retained_loss",
+    "unseen_loss",
+    "retained_loss_rise",
+    "forget_quality",
+    "rouge",
+]
 COLUMNS = [
-    "task",
-    "size",
-    "samples",
-    "training_steps",
-    "method",
-    "residual",
-    "noise",
-    "later",
-    "distance",
-    "points",
-    "steps",
-    "time",
-    "strength",
-    "fade",
+    *("task", "size", "samples", "training_steps", "method", "setting"),
+    *MEASURES,
+    *("noise", "later", "steps", "repair", "time", "strength", "fade"),
+    *OWN_MEASURES,
+    *(f"check_{name}_{field}" for name in CHECKS for field in CHECK_FIELDS),
+    "refused",
 ]
 
 
-def result(runs: Runs, name: str, method, count: int, seed: int) -> dict:
-    def run() -> dict:
-        folder, state = runs.recorded(seed)
-        model = runs.task.model(state, seed)
-        return method(runs.task, model, folder, count) | runs.measure(model, count, later=name in OURS)
+class Cell:
+    """The methods' results for one task and request."""
 
-    return cached(runs.folder / f"result-{name}-{count}-{seed}.pt", run)
+    def __init__(self, runs: Runs, count: int, seeds: list[int]) -> None:
+        self.runs, self.count, self.seeds = runs, count, seeds
+
+    def file(self, method: str, seed: int, setting: float | None = None) -> Path:
+        if method == "retraining":
+            return self.runs.folder / f"oracle-{self.count}-{RETRAINING}.pt"
+        name = method if setting is None else f"{method}-{setting:g}"
+        folder = "requests" if method in REQUESTS else "" if method == "untouched" else "rivals"
+        return self.runs.folder / folder / f"{name}-{self.count}-{seed}.pt"
+
+    def result(self, method: str, seed: int, setting: float | None = None) -> dict:
+        runs, task, count = self.runs, self.runs.task, self.count
+        if method == "untouched":
+            return runs.untouched(count, seed)
+        if method == "retraining":
+            return runs.oracle(count, RETRAINING)
+
+        def run() -> dict:
+            store = runs.store(REQUESTS[method][0], seed) if method in REQUESTS else None
+            model = task.model(runs.trained(seed), seed)
+            if store:
+                found = request(task, model, range(count), store, validate=REQUESTS[method][1])
+            elif method in TUNED:
+                found = TUNED[method][0](task, model, count, setting)
+            else:
+                found = from_scratch(task, model, count)
+            return found if "refused" in found else found | runs.measure(model, count, later=method in OURS)
+
+        return cached(self.file(method, seed, setting), run)
+
+    def best_setting(self, method: str, show: Callable[[dict], None]) -> float:
+        """By the distance plus the points lost, on test data or on the retained samples, whichever is more."""
+        seed, badness = self.seeds[0], {}
+        for setting in TUNED[method][1]:
+            found = self.runs.score({seed: self.result(method, seed, setting)}, self.count)
+            show({"method": f"{method} (trial)", "setting": setting} | found)
+            total = found["distance"] + max(found["points"], found["retained"], 0)
+            badness[setting] = math.inf if math.isnan(total) else total
+        return min(badness, key=badness.get)
+
+    def row(self, method: str, run: bool, show: Callable[[dict], None]) -> dict | None:
+        """Without `run`, only from results that are cached, and None if there are none."""
+        setting = None
+        if method in TUNED:
+            if not run and not all(self.file(method, self.seeds[0], each).exists() for each in TUNED[method][1]):
+                return None
+            setting = self.best_setting(method, show if run else lambda row: None)
+        if not run and not all(self.file(method, seed, setting).exists() for seed in self.seeds):
+            return None
+        results = {seed: self.result(method, seed, setting) for seed in self.seeds}
+        if refusals := [result["refused"] for result in results.values() if "refused" in result]:
+            scores = dict.fromkeys(MEASURES, math.nan) | {"refused": " ".join(refusals[0].split())}
+        else:
+            scores = self.runs.score(results, self.count)
+        if "seconds" in scores:
+            scores["time"] = scores.pop("seconds") / self.runs.seconds()
+        row = {"method": method, "setting": setting} | scores
+        if run:
+            show(row)
+        return row
 
 
-def best_push(runs: Runs, count: int) -> float:
-    """By the sum of the distance and the points lost."""
+def describe(row: dict) -> str:
+    """One line. A residual in brackets is noise."""
+    method = row["method"] if row["setting"] is None else f"{row['method']} {row['setting']:g}"
+    if "refused" in row:
+        return f"{method:24} {row['refused']}"
+    residual = f"({row['residual']:+.2f})" if row["noise"] else f" {row['residual']:+.2f} "
+    parts = [f"residual{residual}", f"distance {row['distance']:4.1f}"]
+    parts += [f"test {row['points']:+5.1f}", f"retained {row['retained']:+5.1f}"]
+    parts += [f"{key} {row[key]:.2f}" for key in ("later", *OWN_MEASURES) if key in row]
+    parts += [f"{key} {row[key]:.0%}" for key in ("steps", "time") if "time" in row]
+    for name in CHECKS:
+        if f"check_{name}_passed" in row:
+            verdict = {True: "passed", False: "FAILED", None: "can't tell"}[row[f"check_{name}_passed"]]
+            before, after = (row[f"check_{name}_{field}"] for field in ("before", "after"))
+            parts.append(f"[{name} {verdict}{'' if None in (before, after) else f' {before:.3g} -> {after:.3g}'}]")
+    return f"{method:24} " + "  ".join(parts)
 
-    def badness(push: float) -> float:
-        found = runs.score({0: result(runs, f"neggrad-{push}", partial(neggrad, push=push), count, 0)}, count)
-        return torch.tensor(found["distance"] + max(found["points"], 0)).nan_to_num(math.inf).item()
 
-    return min(PUSHES, key=badness)
+def write(file: Path, rows: list[dict]) -> None:
+    with file.open("w", newline="") as opened:
+        writer = csv.DictWriter(opened, list(dict.fromkeys([*COLUMNS, *(key for row in rows for key in row)])))
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({key: f"{value:.4g}" if isinstance(value, float) else value for key, value in row.items()})
 
 
-def cells(name: str, runs: Runs):
-    for size, count in runs.task.sizes.items():
-        found = {"untouched": {seed: runs.untouched(count, seed) for seed in SEEDS}}
-        found["retraining"] = dict.fromkeys(SEEDS, runs.oracle(count, RETRAINING))
-        for method, function in (OURS | RIVALS).items():
-            found[method] = {seed: result(runs, method, function, count, seed) for seed in SEEDS}
-        push = best_push(runs, count)
-        found["neggrad+"] = {
-            seed: result(runs, f"neggrad-{push}", partial(neggrad, push=push), count, seed) for seed in SEEDS
-        }
-        for method, results in found.items():
-            scores = runs.score(results, count)
-            if "seconds" in scores:
-                scores["time"] = scores.pop("seconds") / runs.seconds()
-            scores = {key: round(value, 3) if isinstance(value, float) else value for key, value in scores.items()}
-            yield {
-                "task": name,
-                "size": size,
-                "samples": count,
-                "training_steps": runs.task.steps,
-                "method": method,
-            } | scores
+def run_task(name: str, runs: Runs, methods: Collection[str], seeds: list[int]) -> None:
+    task, rows = runs.task, []
+    for size, count in task.sizes.items():
+        cell, labels = Cell(runs, count, seeds), {"task": name, "size": size, "samples": count}
+
+        def show(row: dict, count: int = count) -> None:
+            print(f"{name:11} {count:3} {describe(row)}", flush=True)
+
+        for method in METHODS:
+            if method in TUNED and method not in task.tuned_rivals:
+                continue
+            if row := cell.row(method, method in methods, show):
+                rows.append(labels | {"training_steps": task.steps} | row)
+    if rows:
+        write(runs.folder / "results.csv", rows)
+        print(f"{name}: {task.steps:,} steps and {runs.seconds():.0f} s a training", flush=True)
 
 
 def main() -> None:
-    args = arguments(__doc__, list(TASKS)).parse_args()
+    parser = arguments(__doc__, [*TASKS, *MEMORY])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="default: all that fit the task")
+    args = parser.parse_args()
+    if "tofu" in args.tasks:
+        read(args.tofu)  # say now if its data is missing, and not after the other tasks
     for name in args.tasks:
-        rows = list(cells(name, Runs(name, args)))
-        with (args.out / name / "results.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, COLUMNS)
-            writer.writeheader()
-            writer.writerows(rows)
-        print(f"Wrote {file.name}", flush=True)
+        run_task(name, Runs(name, args), args.methods, args.seeds)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ Also measures how much the store's old models still reveal of the samples afterw
 import shutil
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
+from examples.benchmarks.rivals import OURS, request
 from examples.benchmarks.runs import Runs, arguments
 from examples.classifier import cached
-from lightning_amnesia import DeltaStore, Unlearner
+from lightning_amnesia import DeltaStore
 from lightning_amnesia.store import snapshots
 
 REQUESTS = 10
@@ -25,39 +27,39 @@ def revealed(runs: Runs, path: Path, state: dict, count: int) -> list[float]:
         tensors = {name: flat.view(state[name].shape) for name, flat in (saved.weights | saved.buffers).items()}
         model = task.model(state | tensors).eval()
         with torch.no_grad():
-            own = task.margin(model(task.train[0][:count]), task.train[1][:count])
-            controls = task.margin(model(task.controls[0]), task.controls[1])
+            own, controls = task.margins(model, task.rows(slice(count))), task.margins(model, task.controls)
         found.append(float((own[:, None] > controls).float().mean()))
     return found
 
 
 def in_a_row(runs: Runs, mode: str, seed: int) -> dict:
-    """The requests share 1% of the data between them. The oracles lack all of it."""
-    task, count, (folder, state) = runs.task, runs.task.sizes["1%"], runs.recorded(seed)
-    store, model, history = runs.folder / "in-a-row", task.model(state, seed), []
+    """The requests share 1% of the data between them. The oracles lack all of it.
+
+    A request that is refused leaves the model as it was, and the next one goes on from there.
+    """
+    task, count, state, recorded = runs.task, runs.task.sizes["1%"], runs.trained(seed), runs.store(mode, seed)
+    store, model, history = runs.folder / "stores" / "in-a-row", task.model(state, seed), []
     shutil.rmtree(store, ignore_errors=True)
-    shutil.copytree(folder / mode, store)
+    shutil.copytree(recorded, store)
     before = revealed(runs, store, state, count)
     for samples in torch.arange(count).tensor_split(REQUESTS):
-        options = {"data": task.loader(), "validation": task.validation_loader(), "progress": False}
-        receipt = Unlearner(store).unlearn(model, samples, **options)
-        history.append(task.measure(model, count) | {"steps": receipt.repair_steps / task.steps})
+        history.append(request(task, model, samples, store, commit=True) | task.measure(model, count))
     after = revealed(runs, store, state, count)
     shutil.rmtree(store)
     return {"history": history, "before": before, "after": after}
 
 
 def main() -> None:
-    parser = arguments(__doc__, ["tuned", "finetune"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    args = parser.parse_args()
+    args = arguments(__doc__, ["tuned", "finetune"]).parse_args()
     for name in args.tasks:
         runs = Runs(name, args)
-        count = runs.task.sizes["1%"]
+        if (count := runs.task.sizes.get("1%", 0)) < REQUESTS:
+            raise SystemExit(f"{name} has no request for 1% of its data that could be split into {REQUESTS}.")
         first = slice(len(torch.arange(count).tensor_split(REQUESTS)[0]))
-        for mode in ("steps", "snapshots"):
+        for mode in OURS:
+            folder = runs.folder / "requests"
             found = {
-                seed: cached(runs.folder / f"in-a-row-{mode}-{seed}.pt", partial(in_a_row, runs, mode, seed))
+                seed: cached(folder / f"in-a-row-{mode}-{seed}.pt", partial(in_a_row, runs, mode, seed))
                 for seed in args.seeds
             }
             after = [{seed: one["history"][turn] for seed, one in found.items()} for turn in range(REQUESTS)]
@@ -65,7 +67,11 @@ def main() -> None:
             own = [runs.score(results, count, first)["residual"] for results in after]
             print(f"{name}, keep={mode!r}")
             print("  points lost after each request:", *(f"{score['points']:.1f}" for score in scores))
-            print("  steps of each request:", *(f"{score['steps']:.0%}" for score in scores))
+            print("  and on the retained samples:", *(f"{score['retained']:.1f}" for score in scores))
+            steps = [score.get("steps") for score in scores]
+            print("  steps of each request:", *("refused" if share is None else f"{share:.0%}" for share in steps))
+            if later := [share for share in steps[1:] if share is not None]:
+                print(f"  the median of the later requests: {median(later):.0%}; the target is 15%")
             print("  the first request's residual after each:", *(f"{residual:.2f}" for residual in own))
             print("  all samples at the end: residual {residual:.2f}, distance {distance:.2f}".format(**scores[-1]))
             for when in ("before", "after"):

@@ -2,55 +2,110 @@
 
 import math
 import time
-from functools import partial
+from pathlib import Path
 
 import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from examples.benchmarks.task import Task
-from lightning_amnesia import Unlearner
+from examples.benchmarks.task import Model, Task
+from examples.benchmarks.tofu import Tofu
+from lightning_amnesia import AmnesiaError, Receipt, Unlearner
 
-PUSHES = (1, 4, 16)  # NegGrad+ gets the best of these, judged against the oracles on the first seed
-
-
-def request(store: str, task: Task, model, folder, count: int, validate: bool = True) -> dict:
-    validation, start = task.validation_loader() if validate else None, time.process_time()
-    receipt = Unlearner(folder / store).unlearn(
-        model, range(count), data=task.loader(), validation=validation, commit=False, progress=False
-    )
-    cost = {"steps": receipt.repair_steps / task.steps, "seconds": time.process_time() - start}
-    return cost | {"strength": receipt.strength, "fade": receipt.fade, "validation": receipt.validation}
+CHECKS, CHECK_FIELDS = ("forgetting", "retained", "validation", "score"), ("before", "after", "limit", "passed")
 
 
-def from_scratch(task: Task, model, folder, count: int) -> dict:
+def check_columns(receipt: Receipt) -> dict[str, float | bool | None]:
+    columns = {}
+    for name, check in (getattr(receipt, "checks", None) or {}).items():
+        for field in CHECK_FIELDS:
+            value, kind = getattr(check, field), bool if field == "passed" else float
+            columns[f"check_{name}_{field}"] = None if value is None else kind(value)
+    return columns
+
+
+def request(task: Task, model: Model, samples, store: Path, validate: bool = True, commit: bool = False) -> dict:
+    """A default request. Its `steps` are those of every optimiser that it ran, the checks' included."""
+    options = {"data": task.loader(), "validation": task.validation_loader() if validate else None}
+    steps, start = [], time.process_time()
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        try:
+            receipt = Unlearner(store).unlearn(model, samples, commit=commit, progress=False, **options)
+        except AmnesiaError as error:
+            return {"refused": f"{type(error).__name__}: {error}"}
+    found = {"steps": len(steps) / task.steps, "seconds": time.process_time() - start}
+    found["repair"] = receipt.repair_steps / task.steps
+    found |= {key: float(value) for key in ("strength", "fade") if (value := getattr(receipt, key, None)) is not None}
+    return found | check_columns(receipt)
+
+
+def from_scratch(task: Task, model: Model, count: int) -> dict:
     """An exact retraining on a request's budget."""
     model.load_state_dict(task.model(seed=int(torch.randint(1000, ()))).state_dict())
     task.train_briefly(model, count, 2.0)
     return {"steps": 0.1}
 
 
-def neggrad(task: Task, model, folder, count: int, push: float) -> dict:
+def neggrad(task: Task, model: Model, count: int, push: float) -> dict:
     """NegGrad+: ascent on the samples beside descent on the rest, then descent alone.
 
     Over the first half, each sample is pushed away `push` times as hard as one training visit pulled it.
     """
-    half, guests = math.ceil(task.steps / 20), max(1, min(count, task.batch // 8))
+    half, pushed = math.ceil(task.steps / 20), max(1, min(count, task.batch // 8))
 
-    def change(step: int, batch: torch.Tensor):
+    def objective(step: int, batch: Tensor) -> Tensor:
         weights = torch.ones(len(batch))
         if step < half:
-            batch[:guests], weights[:guests] = (
-                (step * guests + torch.arange(guests)) % count,
-                -push * count / (guests * half),
-            )
-        return batch, weights
+            batch[:pushed] = (step * pushed + torch.arange(pushed)) % count
+            weights[:pushed] = -push * count / (pushed * half)
+        return (weights * task.losses(model, task.rows(batch))).mean()
 
-    task.train_briefly(model, count, task.schedule(2 / 3), change)
+    task.train_briefly(model, count, task.schedule(2 / 3), objective)
     return {"steps": 0.1}
 
 
-OURS = {mode: partial(request, mode) for mode in ("steps", "snapshots")}
-RIVALS = {
-    "steps, no validation": partial(request, "steps", validate=False),
-    "paper": partial(request, "paper"),
-    "tenth": from_scratch,
+def with_penalty(task: Tofu, model: Model, count: int, rate: float, penalty) -> dict:
+    """Adds `penalty(indices, summed losses, lengths)` of a batch of forgotten answers to each retained batch's loss."""
+
+    def objective(step: int, batch: Tensor) -> Tensor:
+        forgotten = torch.randperm(count)[: task.batch]
+        summed, _, lengths = task.answers(model, task.rows(forgotten))
+        return model.training_step(task.rows(batch), step) + penalty(forgotten, summed, lengths).mean()
+
+    task.train_briefly(model, count, rate / model.base_optimizer().defaults["lr"], objective)
+    return {"steps": 0.1}
+
+
+def npo(task: Tofu, model: Model, count: int, rate: float, beta: float = 0.1) -> dict:
+    """Negative preference optimisation, as defined in locuslab/open-unlearning."""
+    with torch.no_grad():
+        before = task.answers(model, task.rows(slice(count)))[0]
+
+    def penalty(rows: Tensor, summed: Tensor, lengths: Tensor) -> Tensor:
+        return -2 / beta * logsigmoid(beta * (summed - before[rows]))
+
+    return with_penalty(task, model, count, rate, penalty)
+
+
+def simnpo(task: Tofu, model: Model, count: int, rate: float, beta: float = 4.5, weight: float = 0.125) -> dict:
+    """NPO without a reference model, on the loss per token, as defined there too."""
+
+    def penalty(rows: Tensor, summed: Tensor, lengths: Tensor) -> Tensor:
+        return -weight * 2 / beta * logsigmoid(beta * summed / lengths)
+
+    return with_penalty(task, model, count, rate, penalty)
+
+
+OURS = ("steps", "snapshots")
+# The library's requests: the store that each reads, and whether it is given validation data.
+REQUESTS = {
+    "steps": ("steps", True),
+    "snapshots": ("snapshots", True),
+    "steps, no validation": ("steps", False),
+    "paper": ("paper", True),
 }
+# These get the best of their settings, judged against the oracles on the first seed.
+RATES = (1e-4, 3e-4, 1e-3)
+TUNED = {"neggrad+": (neggrad, (1, 4, 16)), "npo": (npo, RATES), "simnpo": (simnpo, RATES)}
+METHODS = ("untouched", "retraining", "tenth", *TUNED, *REQUESTS)

@@ -1,4 +1,8 @@
-"""A task's recorded runs and oracles, cached on disk, and the measures that compare a model with them."""
+"""A task's trained models, stores and oracles, cached on disk, and the measures that compare a model with them.
+
+In a task's folder, only stores/ and requests/ depend on the library. Delete requests/ after a change to the requests,
+and both after a change to what is recorded. They are made again when a result needs them.
+"""
 
 import argparse
 import shutil
@@ -6,17 +10,23 @@ import time
 import warnings
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from examples.benchmarks.held_out import HELD_OUT
+from examples.benchmarks.memory import MEMORY
 from examples.benchmarks.tasks import TASKS
+from examples.benchmarks.tofu import TOFU_HELP
 from examples.classifier import cached, quieten
 from examples.datasets import DATA_HELP
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning
 
+ALL_TASKS = TASKS | MEMORY | HELD_OUT
 ORACLES, RETRAINING = (100, 101, 102), 103  # seeds
 STORES = {"steps": {}, "snapshots": {"keep": "snapshots"}, "paper": {"attribution": "step"}}
+STORE_BYTES = 2e9  # a larger store keeps only the steps of the samples to forget
+COSTS = ("steps", "repair", "seconds", "strength", "fade")
 
 
 def arguments(description: str, tasks: list[str]) -> argparse.ArgumentParser:
@@ -25,10 +35,12 @@ def arguments(description: str, tasks: list[str]) -> argparse.ArgumentParser:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, *HELD_OUT], default=tasks)
+    parser.add_argument("--tasks", nargs="+", choices=list(ALL_TASKS), default=tasks)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="of the trained models, which are pooled")
     parser.add_argument("--mnist", help=DATA_HELP)
     parser.add_argument("--cifar100", help=DATA_HELP)
     parser.add_argument("--fortunes", default="/usr/share/games/fortunes", help="the folder of Debian's `fortunes`")
+    parser.add_argument("--tofu", metavar="FOLDER", help=TOFU_HELP)
     parser.add_argument("--out", type=Path, default=Path("runs/forgetting"))
     return parser
 
@@ -36,31 +48,46 @@ def arguments(description: str, tasks: list[str]) -> argparse.ArgumentParser:
 class Runs:
     def __init__(self, name: str, args: argparse.Namespace) -> None:
         torch.manual_seed(0)
-        self.task, self.folder = (TASKS | HELD_OUT)[name](args), args.out / name
-
-    def recorded(self, seed: int) -> tuple[Path, dict]:
-        """The folder of one run's three stores, and its weights."""
-        folder, watch = self.folder / f"seed-{seed}", range(max(self.task.sizes.values()))
-
-        def record() -> dict:
-            shutil.rmtree(folder, ignore_errors=True)
-            stores = [AmnesiacCallback(folder / name, watch=watch, **options) for name, options in STORES.items()]
-            return self.task.fit(seed, callbacks=stores)
-
-        return folder, cached(folder / "trained.pt", record)
+        self.task, self.folder = ALL_TASKS[name](args), args.out / name
 
     def retrained(self, count: int, seed: int) -> dict:
-        return cached(self.folder / f"without-{count}-{seed}.pt", lambda: self.task.fit(seed, count))
+        """The state after training without the first `count` samples."""
+
+        def fit() -> dict:
+            start = time.process_time()
+            state = self.task.fit(seed, count)
+            cached(self.folder / "seconds.pt", lambda: time.process_time() - start)
+            return state
+
+        return cached(self.folder / f"without-{count}-{seed}.pt", fit)
+
+    def trained(self, seed: int) -> dict:
+        """Trained without the callback, which changes no weight."""
+        return self.retrained(0, seed)
 
     def seconds(self) -> float:
-        """Of CPU time, for a retraining."""
+        """Of CPU time, for the first training of this task."""
+        return torch.load(self.folder / "seconds.pt", weights_only=True)
 
-        def measure() -> float:
-            start = time.process_time()
-            self.task.fit(RETRAINING)
-            return time.process_time() - start
-
-        return cached(self.folder / "seconds.pt", measure)
+    def store(self, name: str, seed: int) -> Path:
+        """One of `STORES`, recorded when it is first asked for."""
+        path = self.folder / "stores" / f"{name}-{seed}"
+        if not (done := path.with_suffix(".done")).exists() or not path.exists():
+            done.unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            trained = self.trained(seed)
+            # A byte for each weight and step, and about 20 copies of the weights in restore points and snapshots.
+            size = sum(tensor.numel() for tensor in trained.values()) * (self.task.steps + 20 * 4)
+            watch = range(max(self.task.sizes.values())) if size > STORE_BYTES and name != "snapshots" else None
+            recorded = self.task.fit(seed, callbacks=[AmnesiacCallback(path, watch=watch, **STORES[name])])
+            if not all(torch.equal(recorded[key], tensor) for key, tensor in trained.items()):
+                raise SystemExit(
+                    f"The recorded run ended at other weights than the one cached in {self.folder}. "
+                    "If the task, torch or the machine has changed since, delete that folder."
+                )
+            done.touch()
+        return path
 
     def measure(self, model, count: int, later: bool = False) -> dict:
         """With `later`, also after a further tenth of training, at the rate of two thirds of the way through."""
@@ -68,7 +95,7 @@ class Runs:
         if later:
             torch.manual_seed(2)
             self.task.train_briefly(model, count, self.task.schedule(2 / 3))
-            found["later"] = self.task.measure(model, count)["margins"]
+            found["later"] = self.task.standard_margins(model, count)
         return found
 
     def oracle(self, count: int, seed: int) -> dict:
@@ -79,13 +106,13 @@ class Runs:
 
     def untouched(self, count: int, seed: int) -> dict:
         def measure() -> dict:
-            return self.measure(self.task.model(self.recorded(seed)[1]), count)
+            return self.measure(self.task.model(self.trained(seed)), count)
 
         return cached(self.folder / f"untouched-{count}-{seed}.pt", measure)
 
     def score(self, results: dict[int, dict], count: int, samples: slice = slice(None)) -> dict:
         """Pools the results of some seeds. docs/benchmarks.md defines the measures."""
-        oracles = [self.oracle(count, seed) for seed in ORACLES]
+        oracles = [self.oracle(count, seed) for seed in ORACLES[: self.task.oracles]]
 
         def gaps(found, key="margins"):
             return torch.stack([(one[key] - oracle[key])[samples] for one in found for oracle in oracles])
@@ -97,12 +124,21 @@ class Runs:
             "residual": float(gaps(found).mean() / memorised),
             "noise": bool(memorised < 2 * apart),
             "distance": float(gaps(found).abs().mean() / apart),
-            "points": _mean(found, "error") - _mean(oracles, "error"),
+            "points": _pool(found, "error") - _pool(oracles, "error"),
+            "retained": _pool(found, "retained_error") - _pool(oracles, "retained_error"),
         }
         if "later" in found[0]:
             scores["later"] = float(gaps(found, "later").mean() / memorised)
-        return scores | {key: _mean(found, key) for key in ("steps", "seconds", "strength", "fade") if key in found[0]}
+        own = [self.task.compare(one, oracles) for one in found]
+        scores |= {key: _pool(own, key) for key in own[0]}
+        return scores | {key: _pool(found, key) for key in found[0] if key in COSTS or key.startswith("check_")}
 
 
-def _mean(results: list[dict], key: str) -> float:
-    return sum(result[key] for result in results) / len(results)
+def _pool(results: list[dict], key: str) -> float | bool | None:
+    """The mean of figures. A check fails if it does on any seed, and else can't tell if it can't on any."""
+    values = [result.get(key) for result in results]
+    if any(value is False for value in values):
+        return False
+    if None in values:
+        return None
+    return True if values[0] is True else fmean(values)

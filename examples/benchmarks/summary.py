@@ -2,13 +2,17 @@
 
 import argparse
 import csv
+import math
 from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
 
 from examples.benchmarks.held_out import HELD_OUT
+from examples.benchmarks.memory import MEMORY
+from examples.benchmarks.rivals import CHECKS, OURS, REQUESTS
 from examples.benchmarks.tasks import TASKS
+from examples.benchmarks.tofu import FORGOTTEN, QUESTIONS
 
 NAMES = {
     "steps": "ours, steps",
@@ -18,13 +22,16 @@ NAMES = {
     "tenth": "a tenth from scratch",
     "paper": "the paper's formula, repaired",
     "neggrad+": "NegGrad+, tuned on the oracles",
+    "npo": "NPO, tuned on the oracles",
+    "simnpo": "SimNPO, tuned on the oracles",
     "retraining": "a true retraining",
 }
-OURS = ("steps", "snapshots")
+Cells = dict[tuple[str, str], dict[str, dict]]  # each method's row, by task and number of samples
 
 
 def table(header: list[str], lines: list[list]) -> None:
-    print("", *("| " + " | ".join(map(str, line)) + " |" for line in [header, ["---"] * len(header), *lines]), sep="\n")
+    lines = [header, ["---"] * len(header), *lines]
+    print("", *("| " + " | ".join(map(str, line)) + " |" for line in lines), "", sep="\n")
 
 
 def read(file: Path) -> list[dict]:
@@ -32,63 +39,156 @@ def read(file: Path) -> list[dict]:
         return list(csv.DictReader(opened))
 
 
-def figures(row: dict) -> str:
-    residual = f"{float(row['residual']):.2f}"
-    residual = f"({residual})" if row["noise"] == "True" else residual
-    return f"{residual} / {float(row['distance']):.1f} / {float(row['points']):.1f}".replace("-", "\N{MINUS SIGN}")
+def number(row: dict | None, key: str) -> float:
+    """NaN where there is none, as for a refused request. A NaN meets no mark."""
+    return float((row or {}).get(key) or math.nan)
 
 
-def marks(row: dict, untouched: dict) -> dict[str, bool]:
-    """A NaN meets no mark."""
-    distance, points = float(row["distance"]), float(row["points"])
-    residuals = [float(row[key]) for key in ("residual", "later") if row[key] and row["noise"] != "True"]
+def shown(row: dict, key: str, form: str) -> str:
+    return "refused" if row.get("refused") else f"{number(row, key):{form}}".replace("-", "\N{MINUS SIGN}")
+
+
+def figures(row: dict | None) -> str:
+    if row is None or row.get("refused"):
+        return "refused" if row else ""
+    residual = shown(row, "residual", ".2f")
+    others = (shown(row, key, ".1f") for key in ("distance", "points", "retained"))
+    return " / ".join([f"({residual})" if row["noise"] == "True" else residual, *others])
+
+
+def lost_at_most(row: dict, points: float) -> bool:
+    return number(row, "points") <= points and number(row, "retained") <= points
+
+
+def residual_within(row: dict, limit: float, key: str = "residual") -> bool:
+    """Where the model had memorised too little to measure, any residual counts as within."""
+    return row["noise"] == "True" or abs(number(row, key)) <= limit
+
+
+def marks(row: dict, untouched: dict | None = None) -> dict[str, bool | None]:
     good = {
-        "Distance ≤ 1.5": distance <= 1.5,
-        "≤ 1 point lost": points <= 1,
-        "Residual within ±0.15": all(abs(residual) <= 0.15 for residual in residuals),
+        "Residual within ±0.15": residual_within(row, 0.15),
+        "Distance ≤ 1.5": number(row, "distance") <= 1.5,
+        "≤ 1 point lost": lost_at_most(row, 1),
     }
+    later = (all(good.values()) and residual_within(row, 0.15, "later")) if row["later"] else None
     return good | {
         "All three": all(good.values()),
-        "≤ 2 points lost": points <= 2,
-        "No further than untouched": distance <= float(untouched["distance"]),
+        "Also after further training": later,
+        "≤ 2 points lost": lost_at_most(row, 2),
+        "No further than untouched": untouched and number(row, "distance") <= number(untouched, "distance"),
     }
 
 
-def report(cases: dict[tuple[str, str], dict[str, dict]]) -> None:
-    shown = [*OURS, "untouched", "tenth", "paper", "neggrad+"]
-    lines = [[f"`{task}`", count, *(figures(rows[name]) for name in shown)] for (task, count), rows in cases.items()]
-    table(["Task", "Samples", *map(NAMES.get, shown)], lines)
+def of_method(cells: Cells, *methods: str) -> list[dict]:
+    return [rows[method] for rows in cells.values() for method in methods if method in rows]
+
+
+def named(rows: list[dict]) -> str:
+    return ": " + "; ".join("{task} {samples}, {method}".format(**row) for row in rows) if rows else ""
+
+
+def tables(cells: Cells) -> None:
+    methods = [method for method in NAMES if of_method(cells, method)]
+    columns = [method for method in methods if method not in ("steps, no validation", "retraining")]
+    print("The entries are residual / distance / points lost on test data / on the retained samples.")
+    lines = [[f"`{task}`", count, *(figures(rows.get(m)) for m in columns)] for (task, count), rows in cells.items()]
+    table(["Task", "Samples", *map(NAMES.get, columns)], lines)
     lines = []
-    for method, name in NAMES.items():
-        met = [marks(rows[method], rows["untouched"]) for rows in cases.values()]
-        lines.append([name, *(sum(each[mark] for each in met) for mark in met[0])])
-    table([f"Of {len(cases)} cases", *met[0]], lines)
-    long = [rows[name] for rows in cases.values() for name in OURS if int(rows[name]["training_steps"]) >= 1000]
-    for key in ("steps", "time") if long else ():
-        costs = [float(row[key]) for row in long]
-        print(f"Runs of 1,000 steps or more, {key}: median {median(costs):.0%}, most {max(costs):.0%}.")
+    for method in methods:
+        met = [marks(rows[method], rows.get("untouched")) for rows in cells.values() if method in rows]
+        counts = ([each[mark] for each in met if each[mark] is not None] for mark in met[0])
+        lines.append([NAMES[method], len(met), *(sum(known) if known else "" for known in counts)])
+    print("Points are lost on test data or on the retained samples, whichever is more.")
+    table(["Method", "Cells", *met[0]], lines)
 
 
-def plot(cases: dict[tuple[str, str], dict[str, dict]], file: Path) -> None:
+def own_table(cells: Cells, task: str, title: str, columns: dict[str, tuple[str, str]]) -> None:
+    """`columns` has each column's heading and format."""
+    if rows := [row for row in of_method(cells, *NAMES) if row["task"] == task]:
+        lines = [[NAMES[row["method"]], *(shown(row, key, form) for key, (_, form) in columns.items())] for row in rows]
+        table([title, *(heading for heading, _ in columns.values())], lines)
+
+
+def target(text: str, met: bool, found: str) -> None:
+    print(f"- {'Met' if met else 'MISSED'}: {text}. {found}.")
+
+
+def targets(cells: Cells, method: str) -> None:
+    rows = of_method(cells, method)
+    print(f"\nTargets for {NAMES[method]}, with results in {len(rows)} of {len(cells)} cells:")
+    harmed, good = [row for row in rows if not lost_at_most(row, 2)], sum(marks(row)["All three"] for row in rows)
+    target("no cell loses over 2 points", not harmed, f"{len(harmed)} do{named(harmed)}")
+    target("80% of cells meet all three marks", good >= 0.8 * len(rows), f"{good} do, or {good / len(rows):.0%}")
+    if long := [row for row in rows if int(row["training_steps"]) >= 1000 and row["steps"]]:
+        steps, times = ([number(row, key) for row in long] for key in ("steps", "time"))
+        found = f"It takes {median(steps):.0%}, and {max(steps):.0%} at most"
+        found += f"; in CPU time {median(times):.0%} and {max(times):.0%}"
+        target("the median request takes 25% of a run of 1,000 steps or more", median(steps) <= 0.25, found)
+    for (task, _), cell in cells.items():
+        if (row := cell.get(method)) and task == "backdoor":
+            target("at most 5% of stamped inputs obey", number(row, "obey") <= 0.05, shown(row, "obey", ".1%"))
+        if row and task == "tofu":
+            tofu_targets(row, cell.get("npo"))
+
+
+def tofu_targets(row: dict, npo: dict | None) -> None:
+    quality, rise = number(row, "forget_quality"), abs(number(row, "retained_loss_rise"))
+    target("TOFU's residual is within ±0.15", residual_within(row, 0.15), shown(row, "residual", ".2f"))
+    target("its forget quality is above 0.05", quality > 0.05, f"{quality:.2g}")
+    target("its retained loss is within 0.15 of the oracles'", rise <= 0.15, f"{rise:.2f}")
+    if npo:
+        theirs = number(npo, "forget_quality"), abs(number(npo, "retained_loss_rise"))
+        found = "NPO has {:.2g} and {:.2f}".format(*theirs)
+        target("it is ahead of NPO on both", quality > theirs[0] and rise < theirs[1], found)
+
+
+def checks(cells: Cells) -> None:
+    """The receipts' checks against the oracles. A result is good if it meets all three marks."""
+
+    def verdicts(row: dict) -> list[str]:
+        return [row.get(f"check_{name}_passed") or "" for name in CHECKS]
+
+    if not (rows := [row for row in of_method(cells, *REQUESTS) if any(verdicts(row))]):
+        return
+    alarms = [row for row in rows if "False" in verdicts(row) and marks(row)["All three"]]
+    passed = [row for row in rows if "False" not in verdicts(row)]
+    missed = [row for row in passed if not lost_at_most(row, 3) or (row["noise"] != "True" and left(row) > 0.5)]
+    print(f"\nThe checks of {len(rows)} requests, of which {len(rows) - len(passed)} failed one:")
+    target("at most 5% are good and fail", len(alarms) <= 0.05 * len(rows), f"{len(alarms)} do{named(alarms)}")
+    target("none passes that lost over 3 points or left over half", not missed, f"{len(missed)} do{named(missed)}")
+
+
+def left(row: dict) -> float:
+    """The residual, or the share of stamped inputs that obey a backdoor if that is more."""
+    return max(number(row, key) for key in ("residual", "obey") if row.get(key))
+
+
+def plot(cells: Cells, file: Path) -> None:
     styles = {"untouched": ("0.55", "x"), "tenth": ("C1", "+"), "steps": ("C0", "o"), "snapshots": ("C2", "D")}
-    figure = Figure((9, 1.3 + 0.25 * len(cases)), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
-    for axis, key in ((left, "distance"), (right, "points")):
-        for method, (colour, marker) in styles.items():
-            values = [float(rows[method][key]) for rows in cases.values()]
-            axis.scatter(values, range(len(cases)), 22, colour, marker=marker, label=NAMES[method], zorder=2)
+    figure = Figure((11, 1.5 + 0.25 * len(cells)), layout="constrained")
+    axes = dict(zip(("distance", "points", "retained"), figure.subplots(1, 3, sharey=True), strict=True))
+    axes["distance"].set_xscale("log")
+    for key in ("points", "retained"):
+        axes[key].set_xscale("symlog", linthresh=2)
+    for key, axis in axes.items():
+        ticks = [1, 1.5, 2, 3, 5, 10, 20] if key == "distance" else [-2, -1, 0, 1, 2, 5, 10, 20, 50]
+        axis.set_xticks(ticks, map(str, ticks))
+        axis.minorticks_off()
+        axis.axvline(1 if key == "distance" else 0, color="0.3", linewidth=0.8)
         axis.grid(axis="y", color="0.92")
-    left.axvline(1, color="0.3", linewidth=0.8)
-    right.axvline(0, color="0.3", linewidth=0.8)
-    left.set(xscale="log", xlabel="distance from retrained models (1: as near as a retraining)")
-    left.set_xticks([1, 1.5, 2, 3, 5, 10, 20], ["1", "1.5", "2", "3", "5", "10", "20"])
-    right.set_xscale("symlog", linthresh=2)
-    right.set_xticks([-2, -1, 0, 1, 2, 5, 10, 20], ["-2", "-1", "0", "1", "2", "5", "10", "20"])
-    right.set_xlabel("points of test accuracy lost")
-    labels = [f"{task}{' (held out)' * (task in HELD_OUT)}, {count} samples" for task, count in cases]
-    left.set_yticks(range(len(cases)), labels)
-    left.set_ylim(len(cases) - 0.5, -0.5)
-    figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+        for method, (colour, marker) in styles.items():
+            if of_method(cells, method):
+                values = [number(rows.get(method), key) for rows in cells.values()]
+                axis.scatter(values, range(len(cells)), 22, colour, marker=marker, label=NAMES[method], zorder=2)
+    first = axes["distance"]
+    first.set_xlabel("distance from retrained models\n(1: as near as a retraining)")
+    axes["points"].set_xlabel("points lost on test data")
+    axes["retained"].set_xlabel("points lost on the retained samples")
+    labels = [f"{task}{' (held out)' if task in HELD_OUT else ''}, {count} samples" for task, count in cells]
+    first.set_yticks(range(len(cells)), labels)
+    first.set_ylim(len(cells) - 0.5, -0.5)
+    figure.legend(*first.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(file, dpi=100)
 
 
@@ -96,21 +196,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="?", type=Path, default=Path("runs/forgetting"))
     folder = parser.parse_args().runs
-    files = [folder / task / "results.csv" for task in (*TASKS, *HELD_OUT)]
+    files = [folder / task / "results.csv" for task in (*TASKS, *MEMORY, *HELD_OUT)]
     rows = [row for file in files if file.exists() for row in read(file)]
     if not rows:
         raise SystemExit(f"{folder} has no results. Run python -m examples.benchmarks.forgetting first.")
-    cases: dict[tuple[str, str], dict[str, dict]] = {}
+    cells: Cells = {}
     for row in rows:
-        cases.setdefault((row["task"], row["samples"]), {})[row["method"]] = row
-    for tasks in (TASKS, HELD_OUT):
-        if chosen := {case: found for case, found in cases.items() if case[0] in tasks}:
-            report(chosen)
+        cells.setdefault((row["task"], row["samples"]), {})[row["method"]] = row
+    for tasks in (TASKS | MEMORY, HELD_OUT):
+        if chosen := {cell: found for cell, found in cells.items() if cell[0] in tasks}:
+            tables(chosen)
+    own_table(cells, "backdoor", "Backdoor", {"obey": ("Stamped unseen inputs that obey", ".1%")})
+    columns = {f"{kind}_loss": (f"Loss, {kind} authors", ".2f") for kind in ("forgotten", "retained", "unseen")}
+    columns["residual"] = "Residual", ".2f"
+    columns["forget_quality"] = f"Forget quality, {FORGOTTEN * QUESTIONS} questions", ".2g"
+    own_table(cells, "tofu", "TOFU", columns | {"rouge": ("ROUGE-L, retained authors", ".2f")})
+    for method in OURS:
+        if of_method(cells, method):
+            targets(cells, method)
+    checks(cells)
+    if missing := [file.parent.name for file in files if not file.exists()]:
+        print(f"\nNo results for {', '.join(missing)}.")
     with (folder / "forgetting.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-    plot(cases, folder / "forgetting.png")
+    plot(cells, folder / "forgetting.png")
 
 
 if __name__ == "__main__":

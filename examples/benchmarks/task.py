@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import lightning as L
 import torch
@@ -15,6 +16,7 @@ from examples.classifier import QUIET
 from examples.datasets import Rows, batches
 
 Pair = tuple[Tensor, Tensor]
+RETAINED = 4000  # the most retained samples that a model is measured on
 
 
 def class_loss(outputs, labels):
@@ -54,6 +56,26 @@ def sgd(rate: float, momentum: float = 0.0, decay: float = 0.0):
     return partial(torch.optim.SGD, lr=rate, momentum=momentum, weight_decay=decay)
 
 
+class Model(L.LightningModule):
+    def __init__(self, task: "Task") -> None:
+        super().__init__()
+        self.task, self.network = task, task.network()
+
+    def forward(self, inputs):
+        return self.network(inputs)
+
+    def training_step(self, batch, batch_idx):
+        return self.task.loss(self(batch[0]), batch[1]).mean()
+
+    def base_optimizer(self) -> torch.optim.Optimizer:
+        return self.task.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+
+    def configure_optimizers(self):
+        optimizer, steps = self.base_optimizer(), self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.task.schedule((step + 1) / steps))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
 @dataclass
 class Task:
     """The samples to forget come first in `train`. `controls` are unseen samples that were made as those were."""
@@ -72,6 +94,10 @@ class Task:
     margin: Callable = class_margin
     error: Callable = class_error  # in points; lower is better
 
+    module: ClassVar[type[Model]] = Model
+    oracles: ClassVar[int] = 3
+    tuned_rivals: ClassVar[tuple[str, ...]] = ("neggrad+",)
+
     @property
     def steps(self) -> int:
         return self.epochs * len(self.loader())
@@ -83,9 +109,16 @@ class Task:
     def validation_loader(self) -> DataLoader | None:
         return self.validation and batches(Rows(*self.validation), self.batch)
 
-    def model(self, state: dict | None = None, seed: int = 0) -> "Model":
+    def rows(self, which: slice | Tensor) -> Pair:
+        return self.train[0][which], self.train[1][which]
+
+    def retained(self, without: int, most: int = RETAINED) -> Pair:
+        """The retained training samples, or an evenly spaced `most` of them."""
+        return self.rows(slice(without, None, math.ceil((len(self.train[0]) - without) / most)))
+
+    def model(self, state: dict | None = None, seed: int = 0) -> Model:
         torch.manual_seed(seed)
-        model = Model(self)
+        model = self.module(self)
         model.load_state_dict(state or {}, strict=False)
         return model
 
@@ -97,52 +130,50 @@ class Task:
         frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
         return {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}
 
-    def train_briefly(self, model: "Model", without: int, rate: float, change=lambda step, batch: (batch, 1)) -> None:
+    def train_briefly(self, model: Model, without: int, rate: float, objective: Callable | None = None) -> None:
         """A tenth of the steps in plain torch, at `rate` times the recipe's, falling to zero.
 
-        `change(step, samples)` may swap samples, and gives their weights in the loss.
+        `objective(step, indices)` replaces the module's loss on a batch of retained samples.
         """
-        steps, optimizer, (inputs, targets) = math.ceil(self.steps / 10), model.base_optimizer(), self.train
+        steps, optimizer = math.ceil(self.steps / 10), model.base_optimizer()
         rate *= optimizer.param_groups[0]["lr"]
         passes = range(math.ceil(self.epochs / 10) + 1)
-        order = torch.cat([without + torch.randperm(len(inputs) - without) for _ in passes])
+        order = torch.cat([without + torch.randperm(len(self.train[0]) - without) for _ in passes])
         for step, batch in enumerate(order.split(self.batch)[:steps]):
-            batch, weights = change(step, batch)
             optimizer.param_groups[0]["lr"] = rate * min((step + 1) / 10, 1, (1 - step / steps) / 0.65)
             optimizer.zero_grad()
-            (weights * self.loss(model(inputs[batch]), targets[batch])).mean().backward()
+            (objective(step, batch) if objective else model.training_step(self.rows(batch), step)).backward()
             optimizer.step()
 
+    def losses(self, model: Model, batch: Pair) -> Tensor:
+        """Per sample, for the rivals that weigh samples."""
+        return self.loss(model(batch[0]), batch[1])
+
+    def outputs(self, model: Model, inputs: Tensor) -> Tensor:
+        return torch.cat([model(part) for part in inputs.split(4 * self.batch)])
+
+    def margins(self, model: Model, data: Pair) -> Tensor:
+        return self.margin(self.outputs(model, data[0]), data[1])
+
+    def points(self, model: Model, data: Pair) -> float:
+        return float(self.error(self.outputs(model, data[0]), data[1]))
+
     @torch.no_grad()
-    def measure(self, model: nn.Module, count: int) -> dict:
+    def standard_margins(self, model: Model, count: int) -> Tensor:
         """The first samples' margins, in standard deviations of the same model's margins on the controls."""
-
-        def on(function, inputs, targets):
-            return function(torch.cat([model(part) for part in inputs.split(4 * self.batch)]), targets)
-
-        model.eval()
-        controls = on(self.margin, *self.controls)
-        margins = on(self.margin, *(part[:count] for part in self.train))
-        found = {"margins": (margins - controls.mean()) / controls.std(), "error": float(on(self.error, *self.test))}
+        controls = self.margins(model.eval(), self.controls)
+        margins = self.margins(model, self.rows(slice(count)))
         model.train()
-        return found
+        return (margins - controls.mean()) / controls.std()
 
+    def figures(self, model: Model, count: int) -> dict:
+        """The errors on test data and on the retained samples. A task may add measures of its own."""
+        return {"error": self.points(model, self.test), "retained_error": self.points(model, self.retained(count))}
 
-class Model(L.LightningModule):
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.task, self.network = task, task.network()
+    @torch.no_grad()
+    def measure(self, model: Model, count: int) -> dict:
+        return self.figures(model.eval(), count) | {"margins": self.standard_margins(model, count)}
 
-    def forward(self, inputs):
-        return self.network(inputs)
-
-    def training_step(self, batch, batch_idx):
-        return self.task.loss(self(batch[0]), batch[1]).mean()
-
-    def base_optimizer(self) -> torch.optim.Optimizer:
-        return self.task.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
-
-    def configure_optimizers(self):
-        optimizer, steps = self.base_optimizer(), self.trainer.estimated_stepping_batches
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.task.schedule((step + 1) / steps))
-        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+    def compare(self, found: dict, oracles: list[dict]) -> dict[str, float]:
+        """The task's own columns, from one model's measures and the oracles'."""
+        return {}

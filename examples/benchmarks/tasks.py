@@ -79,12 +79,13 @@ def mlp(files):
     return Task(perceptron, *split(*pictures("mnist", files, 4000), 4000, mislabel), sgd(0.1), epochs=30)
 
 
-def convnet(files):
-    def network():
-        layers = nn.Conv2d(1, 12, 5, 2), nn.GELU(), nn.Conv2d(12, 24, 3, 2), nn.GELU(), nn.Flatten()
-        return nn.Sequential(*layers, nn.Linear(600, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
+def digit_convnet():
+    layers = nn.Conv2d(1, 12, 5, 2), nn.GELU(), nn.Conv2d(12, 24, 3, 2), nn.GELU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(600, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 10))
 
-    return Task(network, *split(*pictures("mnist", files, 4000), 4000, mislabel), adam(1e-3), epochs=20)
+
+def convnet(files):
+    return Task(digit_convnet, *split(*pictures("mnist", files, 4000), 4000, mislabel), adam(1e-3), epochs=20)
 
 
 def cnn(files):
