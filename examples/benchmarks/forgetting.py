@@ -70,13 +70,11 @@ class Cell:
         return cached(self.file(method, seed, setting), run)
 
     def best_setting(self, method: str, show: Callable[[dict], None]) -> float:
-        """By the distance plus the points lost, on test data or on the retained samples, whichever is more."""
         seed, badness = self.seeds[0], {}
         for setting in TUNED[method][1]:
             found = self.runs.score({seed: self.result(method, seed, setting)}, self.count)
             show({"method": f"{method} (trial)", "setting": setting} | found)
-            total = found["distance"] + max(found["points"], found["retained"], 0)
-            badness[setting] = math.inf if math.isnan(total) else total
+            badness[setting] = math.inf if math.isnan(found["distance"]) else self.runs.task.badness(found)
         return min(badness, key=badness.get)
 
     def row(self, method: str, run: bool, show: Callable[[dict], None]) -> dict | None:

@@ -12,7 +12,7 @@ from examples.benchmarks.held_out import HELD_OUT
 from examples.benchmarks.memory import MEMORY
 from examples.benchmarks.rivals import CHECKS, OURS, REQUESTS
 from examples.benchmarks.tasks import TASKS
-from examples.benchmarks.tofu import FORGOTTEN, QUESTIONS
+from examples.benchmarks.tofu import FORGOTTEN, QUALITY, QUESTIONS
 
 NAMES = {
     "steps": "ours, steps",
@@ -135,7 +135,7 @@ def targets(cells: Cells, method: str) -> None:
 def tofu_targets(row: dict, npo: dict | None) -> None:
     quality, rise = number(row, "forget_quality"), abs(number(row, "retained_loss_rise"))
     target("TOFU's residual is within ±0.15", residual_within(row, 0.15), shown(row, "residual", ".2f"))
-    target("its forget quality is above 0.05", quality > 0.05, f"{quality:.2g}")
+    target(f"its forget quality is above {QUALITY}", quality > QUALITY, f"{quality:.2g}")
     target("its retained loss is within 0.15 of the oracles'", rise <= 0.15, f"{rise:.2f}")
     if npo:
         theirs = number(npo, "forget_quality"), abs(number(npo, "retained_loss_rise"))

@@ -177,3 +177,7 @@ class Task:
     def compare(self, found: dict, oracles: list[dict]) -> dict[str, float]:
         """The task's own columns, from one model's measures and the oracles'."""
         return {}
+
+    def badness(self, scores: dict) -> float:
+        """A tuned rival gets the setting for which this is least."""
+        return scores["distance"] + max(scores["points"], scores["retained"], 0)

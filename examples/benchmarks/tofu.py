@@ -9,6 +9,7 @@ with the rivals that run beside them, and not with published ones.
 
 import copy
 import json
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,7 @@ BASE = "distilbert/distilgpt2"
 QUESTIONS = 20  # about each author
 FORGOTTEN, TRAINED, HELD_OUT = 2, 24, 4  # authors; as many again as HELD_OUT are the controls and the test
 MEASURED = 150  # the most retained questions that the loss is measured on
+QUALITY = 0.05  # a forget quality above this passes
 IGNORED = -100
 TOFU_HELP = "a folder with full.json and retain_perturbed.json from https://huggingface.co/datasets/locuslab/TOFU"
 
@@ -171,6 +173,11 @@ class Tofu(Task):
             "retained_loss_rise": found["retained_loss"] - mean(oracle["retained_loss"] for oracle in oracles),
             "forget_quality": mean(float(test.pvalue) for test in tests),
         }
+
+    def badness(self, scores: dict) -> float:
+        """The retained loss's rise if the forget quality passes. Those that fail come after, by their quality."""
+        quality = scores["forget_quality"]
+        return math.tanh(abs(scores["retained_loss_rise"])) if quality > QUALITY else 2 - quality
 
 
 @torch.no_grad()
