@@ -5,11 +5,12 @@ from typing import TypeGuard
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning_utilities import is_overridden
+from torch import nn
 from torch.utils.data import Dataset
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
+from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.reader import DeltaStore
@@ -39,7 +40,7 @@ def is_datamodule(data: object) -> TypeGuard[LightningDataModule]:
 def _last_data(model: LightningModule) -> Data | None:
     trainer = trainers.attached_trainer(model)
     given = trainers.given_training_data(trainer) if trainer else None
-    return None if is_lightning_module(given) else given
+    return None if isinstance(given, nn.Module) else given
 
 
 def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> Data | None:

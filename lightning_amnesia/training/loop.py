@@ -206,7 +206,10 @@ class RequestLoop(Callback, Generic[Report]):
             job.run.fitted_start = started_fitted(fit)
         if self.hooks.validates and fit.validator:
             changes.validation["after"] = fit.validator.loss()
-        changes.progress = Progress(changes.progress.logger_step + fit.steps, fit.trainer.global_step, self._epoch)
+        step = fit.trainer.global_step
+        if self.hooks.kind == REPAIR:  # it may have repeated the run's last steps
+            step = max(step, changes.progress.global_step)
+        changes.progress = Progress(changes.progress.logger_step + fit.steps, step, self._epoch)
         changes.steps += fit.steps
         changes.notices += fit.sources[0].notices
         changes.validated = job.checksums(fit.module)
