@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from lightning_amnesia.errors import (
     AmnesiaError,
     AmnesiaWarning,
+    Check,
+    CheckFailed,
     DamagedStoreError,
     RequestError,
     SetupError,
@@ -61,6 +63,8 @@ __all__ = [
     "AmnesiacCallback",
     "Attack",
     "AuditReport",
+    "Check",
+    "CheckFailed",
     "DamagedStoreError",
     "DeltaStore",
     "Effect",

@@ -1,4 +1,4 @@
-"""Everything that the package raises or warns."""
+"""Everything that the package raises or warns, and the checks that a refusal carries."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,14 @@ class SetupError(AmnesiaError):
 
 class RequestError(AmnesiaError):
     """A request cannot be served as it was made. Nothing has changed."""
+
+
+class CheckFailed(RequestError):
+    """A request ran, failed a check, and was undone. `checks` has all of them, as on a receipt."""
+
+    def __init__(self, message: str, checks: "dict[str, Check] | None" = None) -> None:
+        super().__init__(message)
+        self.checks = checks or {}
 
 
 class StoreError(AmnesiaError):
@@ -42,3 +50,25 @@ class Notice:
     code: str
     text: str
     loud: bool = field(default=False, compare=False)  # `unlearn()` also issues it as an AmnesiaWarning
+
+
+@dataclass(frozen=True)
+class Check:
+    """One measurement of a request. Its figures are None if it could not be made."""
+
+    before: float | None
+    after: float | None
+    limit: float | None  # for `after`
+    passed: bool | None  # None if it can't tell
+    reason: str  # what was found, or why it can't tell
+    points: float | None = None  # of accuracy or explained variance that were lost, if the loss tells that
+
+    @classmethod
+    def unknown(cls, reason: str) -> "Check":
+        return cls(None, None, None, None, reason)
+
+    def __str__(self) -> str:
+        verdict = {True: "passed", False: "FAILED", None: "can't tell"}[self.passed]
+        if self.after is None:
+            return f"{verdict}: {self.reason}"
+        return f"{verdict}: {self.before:.3g} -> {self.after:.3g} (limit {self.limit:.3g}); {self.reason}"

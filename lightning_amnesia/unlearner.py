@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, RequestError
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import make_method
-from lightning_amnesia.requests import entries
+from lightning_amnesia.requests import checks, entries
 from lightning_amnesia.requests.plan import Plan, make_plan, resolve
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
@@ -78,6 +78,8 @@ class Unlearner:
         method: str | type[Method] = "amnesiac",
         validation: Data | None = None,
         tolerance: float | None = None,
+        score: Callable[[LightningModule], float] | None = None,
+        accept: str | Collection[str] = (),
         sample_ids: Ids | None = None,
         ids_from_batch: IdsFromBatch | None = None,
         check_data: bool = True,
@@ -101,7 +103,9 @@ class Unlearner:
             data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.
             method: one of the names under "Methods", or a subclass of `Method`.
             validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
-            tolerance: refuse, changing nothing, if the validation loss ends higher by more than this fraction.
+            tolerance: the fraction by which the validation loss may rise, in place of our own limit.
+            score: your own measure of the model, such as recall@k. Higher is better, and it becomes a check.
+            accept: the names of checks that may fail. The receipt and the certificate say so.
             sample_ids: the ids of `data`'s rows as they are today.
             ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
             check_data: False skips comparing rows of `data` with those that were trained on.
@@ -124,6 +128,7 @@ class Unlearner:
         chosen, model = make_method(method, options), _checked(model)
         entries.check_note(note)
         check_validation(validation)
+        accepted = checks.as_accepted(accept)
         subject = Subject(as_selection(samples, "samples"), as_selection(groups, "groups"), note=note)
         if record_unknown:
             subject = entries.with_absent_apart(DeltaStore(self.path), subject)
@@ -134,7 +139,9 @@ class Unlearner:
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
         try:
-            receipt = serve(self.path, Request(model, subject, settings, seed, source, confirm), chosen)
+            receipt = serve(
+                self.path, Request(model, subject, settings, score, accepted, seed, source, confirm), chosen
+            )
         except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
             raise
         except Exception as error:

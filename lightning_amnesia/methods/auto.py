@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
 
 _WORTH_IT = 2  # an exact result may cost this many times an approximate one
+_MOMENT = 30  # seconds; nobody wants an approximation to save so little
 
 
-def is_cheap(exact: MethodPlan, approximate: MethodPlan) -> bool:
-    return bool(approximate.obstacle) or exact.work <= _WORTH_IT * approximate.work
+def is_cheap(store: DeltaStore, exact: MethodPlan, approximate: MethodPlan) -> bool:
+    each = store.manifest.training.seconds_per_step
+    quick = each is not None and each * (exact.work - approximate.work) <= _MOMENT
+    return quick or bool(approximate.obstacle) or exact.work <= _WORTH_IT * approximate.work
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,6 @@ class Auto:
             exact.reverse()
         subtraction = amnesiac.plan(store, samples)
         approximate: list[Method] = [] if subtraction.obstacle and exact else [amnesiac]
-        if exact and is_cheap(exact[0].plan(store, samples), subtraction):
+        if exact and is_cheap(store, exact[0].plan(store, samples), subtraction):
             return [exact[0], *approximate, *exact[1:]]
         return [*approximate, *exact]

@@ -66,6 +66,11 @@ class Method(ABC, Generic[P]):
         """Whether the model must come with weights that the store knows."""
         return True
 
+    @property
+    def obeys_checks(self) -> bool:
+        """Whether a failed check undoes the request. If not, it is only reported."""
+        return True
+
     def adds_to(self, earlier: ServedRequest) -> bool:
         """Whether it does anything for the samples of an earlier request. If not, a request for them is a repeat."""
         return earlier.method != self.name and earlier.effect != Effect.EXACT

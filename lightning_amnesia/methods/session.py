@@ -1,10 +1,9 @@
 """What a method may do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 from lightning.pytorch import LightningModule
-from torch import Tensor
 
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.store.manifest import RestorePoint
@@ -19,7 +18,7 @@ from lightning_amnesia.training.replay.fits import recorded_fits
 from lightning_amnesia.training.restart import Restart
 from lightning_amnesia.training.restoring import restore
 from lightning_amnesia.training.trainer import make_trainer
-from lightning_amnesia.training.updates.removal import Removal, take_stored_updates
+from lightning_amnesia.training.updates.removal import Removal, Updates, take_stored_updates
 from lightning_amnesia.weights import load_tensors, tensors_of
 
 
@@ -49,9 +48,9 @@ class Session:
         data = training_data(self.model, job.settings.data, job.settings.ids)
         return run_fit(job, trainer, self.model if model is None else model, data, hooks)
 
-    def stored_updates(self, removal: Removal) -> Mapping[str, Tensor]:
+    def stored_updates(self, removal: Removal) -> Updates:
         """What `removal` takes from each parameter, in a store of updates. It needs no data."""
-        return take_stored_updates(self._job, self.model, removal).amounts
+        return take_stored_updates(self._job, self.model, removal)
 
     def replay(self, point: RestorePoint | None, serials: np.ndarray) -> int:
         """Go back to `point`, or with None stay, and repeat these steps. Returns how many samples the data lacked."""

@@ -32,7 +32,8 @@ def open_transaction(
                 "train from the start."
             )
         choices = options["attribution"], options["keep"], options["codec"], "key" if keyed else "position"
-        return Transaction(folder, Manifest(uuid4().hex, *choices, trial, unfinished=True))
+        keeps_snapshots = options["keep"] == "snapshots" or options["attribution"] != "step"
+        return Transaction(folder, Manifest(uuid4().hex, *choices, trial, keeps_snapshots, unfinished=True))
     if known is None and not (_was_cut_short(current) and trainer.global_step == 0):
         raise SetupError(
             f"The store {folder} belongs to another run: it does not know this model's weights. Give this run a "

@@ -88,7 +88,7 @@ class Recorder:
         self.writer = UpdateWriter(transaction.folder, transaction.manifest.codec)
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
-        self.old_models = OldModels(transaction, schedule, kind, ranks.rank == 0, self._capture)
+        self.old_models = OldModels(transaction, schedule, ranks.rank == 0, self._capture)
         self.log = BatchLog(trainer, transaction, resumes)
         self.restore_points = RestorePoints(trainer, transaction, ranks, schedule) if kind == TRAINING else None
         self._optimizers: list[_OptimizerState] = []
@@ -99,7 +99,7 @@ class Recorder:
         self.edits = EditTracker(transaction)
         self._updating = False
         self._deferred: _OptimizerState | None = None
-        self._clipping = None if self.keeps_updates else ClippingObserver(trainer)
+        self._clipping = ClippingObserver(trainer) if transaction.manifest.keeps_snapshots else None
         self._in_batch = self._closure_ran = self._stepped = False
         self._epoch = trainer.current_epoch  # of the last batch
         self.hasher = Hasher(transaction.manifest.training, parts or {})
@@ -149,7 +149,6 @@ class Recorder:
 
     def finish(self) -> None:
         """The fit has taken its last step."""
-        self.old_models.finish()
         if self.restore_points:
             self.restore_points.finish()
 
@@ -297,7 +296,6 @@ class Recorder:
             {
                 transaction.slot(state.recorder.number, name): whole(denominator).bfloat16()
                 for state in self._optimizers
-                if not self.keeps_updates
                 for name, denominator in state.recorder.denominators()
             },
         )

@@ -10,7 +10,6 @@ from lightning_amnesia.store.manifest import Snapshot
 
 _PER_RUN = 7
 _FIRST = 10
-_CANDIDATE_RATIO = 3
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,6 @@ class SnapshotSchedule:
         while step <= self.total:
             step, count = self.after(step), count + 1
         return max(count, 1)
-
-
-@dataclass(frozen=True)
-class AnchorSchedule:
-    """At a tenth of the planned training. As a run may end far sooner, also at a third of that, a ninth, and so on."""
-
-    total: float  # steps of this fit; infinite if unknown
-    done: int  # steps before it
-
-    def after(self, step: float) -> float:
-        now = self.done + step
-        if math.isinf(self.total):
-            return (
-                _FIRST * _CANDIDATE_RATIO ** math.floor(math.log(max(now / _FIRST, 0.5), _CANDIDATE_RATIO) + 1 + 1e-9)
-                - self.done
-            )
-        due = max(1, round(defaults.ANCHOR * (self.done + self.total)))
-        while due // _CANDIDATE_RATIO > max(now, _FIRST):
-            due //= _CANDIDATE_RATIO
-        return due - self.done if due > now else math.inf
 
 
 def nearest_anchor(snapshots: list[Snapshot], lineage: np.ndarray, training_steps: int) -> Snapshot | None:

@@ -1,26 +1,65 @@
-"""Judging a request by its validation loss, before anything is committed."""
+"""Deciding from a request's checks whether it may be committed."""
 
-from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.training.cost import has_recovered
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-_REMEDIES = "Try a longer `repair`, a lower `strength` or `fade`, or the method 'rewind' or 'retrain'."
-_EXACT_REMEDIES = "Check that `data` holds all that was trained on, and that `trainer_kwargs` has the run's callbacks."
-_RETRAINING_NOISE = 0.1  # of the validation loss; two seeds of one recipe may differ by that much
-NOT_VALIDATED = Notice(
-    "not-validated",
-    "There was no validation loss, so we could not check what this did to the model's quality. Pass `validation`.",
-)
+from lightning_amnesia import defaults
+from lightning_amnesia.errors import Check, CheckFailed, Notice, RequestError
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.receipt import Receipt
+
+NAMES = "forgetting", "retained", "validation", "score"
+_CODES = {
+    "forgetting": "not-forgotten",
+    "retained": "others-harmed",
+    "validation": "not-recovered",
+    "score": "score-fell",
+}
+_DUPLICATE = "the result is exact, so a retained sample that is like them, such as a duplicate, explains it"
 
 
-def failures(validation: dict[str, float], tolerance: float | None, exact: bool) -> list[Notice]:
-    """Raises if the loss has risen by more than `tolerance`."""
-    before, after = validation["before"], validation["after"]
-    remedies = _EXACT_REMEDIES if exact else _REMEDIES
-    recovered = after <= before + _RETRAINING_NOISE * abs(before) if exact else has_recovered(after, before)
-    rise = f"The validation loss rose from {before:.4g} to {after:.4g}"
-    if tolerance is not None and not after <= before + tolerance * abs(before):
-        raise RequestError(f"{rise}, more than a `tolerance` of {tolerance} allows, so nothing was changed. {remedies}")
-    if tolerance is not None or recovered:
-        return []
-    text = f"{rise}: the model has not recovered. {remedies} With `tolerance`, this is refused."
-    return [Notice("not-recovered", text, loud=True)]
+def as_accepted(accept: str | Collection[str]) -> list[str]:
+    names = [accept] if isinstance(accept, str) else list(accept)
+    if unknown := [name for name in names if name not in NAMES]:
+        raise RequestError(f"`accept` names {listed(unknown)}. It takes the names of checks: {listed(NAMES)}.")
+    return names
+
+
+def score_check(before: float, after: float) -> Check:
+    """It may fall by as many per cent as accuracy may by points."""
+    if not math.isfinite(before):
+        return Check.unknown("the score before the request is not finite")
+    limit = before - defaults.MOST_POINTS / 100 * abs(before)
+    return Check(before, after, limit, after >= limit, "your own measure; higher is better")
+
+
+def excuse_exact_result(receipt: Receipt) -> None:
+    if receipt.exact and (check := receipt.checks["forgetting"]).passed is False:
+        receipt.checks["forgetting"] = replace(check, passed=None, reason=f"{check.reason}, but {_DUPLICATE}")
+
+
+def failed(receipt: Receipt) -> list[str]:
+    return [name for name, check in receipt.change.checks.items() if check.passed is False]
+
+
+def notices(receipt: Receipt, accept: Collection[str]) -> Iterator[Notice]:
+    for name in failed(receipt):
+        text = f"The check {name!r} {receipt.checks[name]}."
+        yield Notice(_CODES[name], f"{text} It was accepted." if name in accept else text, loud=name not in accept)
+    if not receipt.validation and not receipt.exact:
+        text = "There was no validation loss, so only the retained samples could be checked. Pass `validation`."
+        yield Notice("not-validated", text)
+
+
+def refusal(receipt: Receipt, names: list[str], exact_way: str | None) -> CheckFailed:
+    """`exact_way` names an exact method and its price, if the request was not one."""
+    if exact_way is None:
+        advice = "Check that `data` holds all that was trained on, and that `trainer_kwargs` has the run's callbacks."
+    elif names == ["forgetting"]:
+        advice = f"{exact_way} Or try a higher `strength`."
+    else:
+        advice = f"{exact_way} Or try a longer `repair`, or a lower `strength` or `fade`."
+    lines = [f"The check {name!r} {receipt.checks[name]}." for name in names]
+    lines.append(f"Nothing was changed. {advice} To commit all the same, name {listed(names)} in `accept`.")
+    return CheckFailed("\n".join(lines), receipt.checks)

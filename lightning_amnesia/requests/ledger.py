@@ -98,7 +98,8 @@ def commit(
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
     served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
-    content.requests.append(ServedRequest(*served, effect, scrubbed=job.changes.scrubbed is not False))
+    scrubbed, summed = job.changes.scrubbed is not False, job.changes.coverage
+    content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
     add_absence(content, receipt.subject)
     content.trial = False
     drop_samples(content.dataset.get("probes", []), set(numbers.tolist()))

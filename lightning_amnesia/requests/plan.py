@@ -136,16 +136,17 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         (Retrain.name, not retrain.stopped_early, retrain),
     ]
     rewind_share = None if rewind.obstacle else len(rewind.replayed) / max(len(samples.training), 1)
-    missing = "Subtraction would miss a good part of these samples." if amnesiac.failures else None
+    shortfall = [coverage.shortfall] if coverage.shortfall else []
+    missing = "Subtraction would miss a good part of these samples." if shortfall else None
     exact_name, _, exact = possible[2 if rewind.obstacle else 1]
     if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
         recommended = Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name
-    elif is_cheap(exact, amnesiac):
-        recommended, advice = exact_name, "It costs at most twice as much as subtraction and a repair."
+    elif is_cheap(store, exact, amnesiac):
+        recommended, advice = exact_name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
         advice = f"Subtraction and a repair take about {amnesiac.work / exact.work:.0%} of the exact way's time."
-    notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
+    notices = [*amnesiac.notices, *shortfall, *self_update_notices(run.self_updated)]
     if run.fitted_start:
         notices.append(FITTED_START)
     return Plan(
@@ -166,6 +167,14 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         rewind_share=rewind_share,
         choices=[choice(name, is_exact, plan) for name, is_exact, plan in possible if not plan.obstacle],
     )
+
+
+def exact_way(store: DeltaStore, samples: Footprint) -> str:
+    """The cheapest exact method and its price, as a sentence."""
+    choices = [choice for choice in make_plan(store, samples, None).choices if choice.method != Amnesiac.name]
+    best = min(choices, key=lambda choice: choice.work)
+    time = "" if best.seconds is None else f", about {_duration(best.seconds)}"
+    return f"The method {best.method!r} would train again without the samples, in {best.steps:,} steps{time}."
 
 
 def _drift(store: DeltaStore, start: KnownWeights | None) -> str | None:

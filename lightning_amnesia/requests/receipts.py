@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.base import Method, Result
-from lightning_amnesia.requests import checks, ledger
+from lightning_amnesia.requests import ledger
 from lightning_amnesia.requests.entries import unlabelled_notices
 from lightning_amnesia.requests.plan import FITTED_START, self_update_notices
 from lightning_amnesia.requests.request import Request
@@ -35,14 +35,14 @@ def make_receipt(
         weights_before=job.start.weights_hash,
         weights_after=weights_hash(parameters_of(request.model)),
         total_steps=len(samples.lineage),
-        coverage=dict(zip(samples.ids, samples.coverage.shares.tolist(), strict=True)),
+        coverage=dict(zip(samples.ids, (changes.coverage or samples.coverage).shares.tolist(), strict=True)),
         repair_steps=changes.steps,
         validation=changes.validation or None,
+        checks=changes.checks,
     )
     erasure = _erasure(store, request, method.effect, job)
     notices = [*changes.doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
-        notices += [] if changes.validation else [checks.NOT_VALIDATED]
         notices += self_update_notices(_self_updated(request.model, job))
     if job.run.fitted_start:
         notices.append(FITTED_START)

@@ -99,11 +99,7 @@ class Rehearsal:
         self.options |= {"sample_ids": ids.sample_ids, "ids_from_batch": ids.ids_from_batch}
         owner = self.data = finding.training_data(model, self.data, ids)
         lightning = namespace_of(model)
-        if finding.is_datamodule(owner) and owner.trainer is None:
-            owner.prepare_data()
-            owner.setup("fit")
-        loader = model.train_dataloader() if owner is None else owner
-        loader = loader.train_dataloader() if finding.is_datamodule(loader) else loader
+        loader = finding.training_loaders(model, owner, ids)
         if finding.is_set_up(model, owner):
             self.data = loader  # no second setup()
         combine = lightning.utilities.CombinedLoader
@@ -134,10 +130,8 @@ class Rehearsal:
         trained[list(self._barred)] = False
         pool = chance.permutation(np.flatnonzero(trained))
         pool = pool[np.isin(pool, source.present())] if source.pass_length() is not None else pool
-        any_sample = kind_of(self.method) is not Amnesiac
-        servable = (
-            np.isin(pool, list(registry.watched)) | registry.watch_all | any_sample | (store.manifest.keep != "steps")
-        )
+        any_sample = registry.watch_all or store.manifest.keeps_snapshots or kind_of(self.method) is not Amnesiac
+        servable = np.isin(pool, list(registry.watched)) | any_sample
         forget = pool[servable][: min(count, len(pool) // 2)]
         retain = pool[~np.isin(pool, forget)][:_RETAINED]
         missing = source.gather(np.concatenate([forget, retain]))

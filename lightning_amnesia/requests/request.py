@@ -20,6 +20,8 @@ class Request:
     model: "LightningModule"
     subject: Subject
     settings: "Settings"
+    score: "Callable[[LightningModule], float] | None"
+    accept: list[str]
     seed: int | None
     loaded_from: str | None
     confirm: Callable[[Receipt], bool] | None

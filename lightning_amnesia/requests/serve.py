@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from lightning_amnesia.errors import DamagedStoreError, Notice, RequestError, StoreBusyError, StoreError
+from lightning_amnesia.errors import CheckFailed, DamagedStoreError, Notice, RequestError, StoreBusyError, StoreError
 from lightning_amnesia.internals.averaging import restart_averages
-from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.methods.auto import Auto
@@ -22,7 +23,7 @@ from lightning_amnesia.methods.session import Session
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.requests import checks, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
-from lightning_amnesia.requests.plan import resolve
+from lightning_amnesia.requests.plan import exact_way, resolve
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
@@ -35,7 +36,7 @@ from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.training import data
 from lightning_amnesia.training.job import Changes, Job
-from lightning_amnesia.training.launch import validating
+from lightning_amnesia.training.launch import check_without_training
 from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
 from lightning_amnesia.training.updates.removal import scrub_old_models
 from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
@@ -57,7 +58,7 @@ def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
         start = ledger.recognise(store, request.model)
         return method.candidates(store, find_footprint(store, *resolve(store, subject.samples, subject.groups), start))
 
-    candidates = store.steadily(choose)
+    candidates, failed = store.steadily(choose), None
     for candidate in candidates:
         strict = candidate is not candidates[-1] and candidate.effect != Effect.EXACT
         try:
@@ -65,8 +66,10 @@ def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
         except RequestError as error:
             if len(candidates) == 1 or isinstance(error, _Declined):
                 raise
+            failed = error if isinstance(error, CheckFailed) else failed
             notices.append(Notice("fell-back", f"The method {candidate.name!r} did not serve: {error}"))
-    raise RequestError("\n".join(["Nothing has changed.", *(notice.text for notice in notices)]))
+    message = "\n".join(["Nothing has changed.", *(notice.text for notice in notices)])
+    raise CheckFailed(message, failed.checks) if failed else RequestError(message)
 
 
 def _attempt(path: Path, request: Request, method: Method, strict: bool, notices: Sequence[Notice]) -> Receipt:
@@ -128,14 +131,8 @@ class _Attempt:
         job, receipt = self._job(samples, start), None
         try:
             result, metrics = self._run(job, plan)
-            failures = list(result.failures)
-            if job.changes.validation:
-                failures += checks.failures(
-                    job.changes.validation, job.settings.tolerance, method.effect == Effect.EXACT
-                )
-            if strict and failures:
-                raise RequestError(failures[0].text)
-            receipt = make_receipt(store, request, method, job, replace(result, failures=failures), discarded)
+            receipt = make_receipt(store, request, method, job, result, discarded)
+            self._judge(job, receipt, result, strict)
             receipt.notices += notices
             receipt.change.metrics, receipt.change.seconds = metrics, round(time.perf_counter() - began, 3)
             ranks = Ranks(self.together)
@@ -152,6 +149,21 @@ class _Attempt:
             restart_averages(last, model)
         return receipt
 
+    def _judge(self, job: Job, receipt: Receipt, result: Result, strict: bool) -> None:
+        """Raises unless the checks allow the commit. A trial only reports them, but `tolerance` always binds."""
+        checks.excuse_exact_result(receipt)
+        accept, failed = self.request.accept, checks.failed(receipt)
+        binding = [name for name in failed if name not in accept]
+        if not strict and not (job.settings.commit and self.method.obeys_checks):
+            binding = [name for name in binding if name == "validation" and job.settings.tolerance is not None]
+        if binding:
+            way = None if self.method.effect == Effect.EXACT else exact_way(self.store, job.samples)
+            raise checks.refusal(receipt, binding, way)
+        if strict and result.failures:
+            raise RequestError(result.failures[0].text)
+        receipt.change.accepted = [name for name in failed if name in accept]
+        receipt.notices += checks.notices(receipt, accept)
+
     def _locate(self) -> KnownWeights:
         model, content = self.request.model, self.store.manifest
         if self.method.effect != Effect.EXACT and not _is_finite(model):
@@ -162,12 +174,19 @@ class _Attempt:
         if self.method.needs_weights:
             return ledger.recognise(self.store, model)
         step = content.known_weights[-1].logger_step if content.known_weights else 0
-        return KnownWeights(weights_hash(parameters_of(model)), content.head, len(content.requests), step, step, 0)
+        return KnownWeights(
+            weights_hash(parameters_of(model)),
+            content.head,
+            len(content.requests),
+            step,
+            step,
+            max(content.training.epochs - 1, 0),
+        )
 
     def _job(self, samples: Footprint, start: KnownWeights) -> Job:
         store, registry, exact = self.store, self.store.registry, self.method.effect == Effect.EXACT
         model, subject, settings = self.request.model, self.request.subject, self.request.settings
-        if self.trainer:
+        with suppress(*() if self.trainer else [RequestError]):  # without a Trainer, only the checks would read data
             settings = replace(settings, ids=data.sample_ids(model, settings.data, settings.ids, store))
         transaction = Transaction(store.path, manifest.load(store.path))
         transaction.continue_from(start)
@@ -186,7 +205,7 @@ class _Attempt:
             start=start,
             original=_backup(model, store.manifest, everything=self.method.from_scratch),
             excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),
-            untrained=unvisited if self.trainer and not exact else np.arange(0),
+            untrained=np.arange(0) if exact else unvisited,
             known_safe=known_safe,
             seed=own_seed if self.request.seed is None else self.request.seed,
             loggers=loggers_for(model, settings, self.trainer, store.manifest.training),
@@ -203,20 +222,30 @@ class _Attempt:
         measured = {"before": metrics.log_to(job.loggers, model, first)} if metrics else {}
         session = Session(model, job, self.trainer)
         job.changes.doubts += plan.doubts
-        with isolate_rng(job.seed), nullcontext() if self.trainer else validating(job, model):
+        score = self._score()
+        with isolate_rng(job.seed):
             result = self.method.run(plan, session)
             if not self.trainer:
                 scrub_old_models(job, model, None)
+                check_without_training(job, model)
             elif job.changes.validated != job.checksums(model):  # no fit has scrubbed for it, or seen its last change
                 session.repair(0)
         if not _is_finite(model):
             raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
+        if score is not None:
+            job.changes.checks["score"] = checks.score_check(score, self._score() or 0.0)
         job.changes.progress = job.changes.progress._replace(logger_step=first + max(job.changes.steps, 1))
         if metrics:
             measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step)
         for logger in job.loggers:
             logger.finalize("success")
         return result, measured
+
+    def _score(self) -> float | None:
+        if self.request.score is None:
+            return None
+        with isolate_rng(0), evaluating(self.request.model), torch.no_grad():
+            return Ranks(self.together).gather(float(self.request.score(self.request.model)))[0]
 
     def _commit(self, job: Job, receipt: Receipt) -> Receipt:
         if self.request.confirm and not self.request.confirm(receipt):

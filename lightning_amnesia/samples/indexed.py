@@ -135,7 +135,7 @@ class Indexed(Source):
         return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        self._index_of = self.keys_of(numbers)
+        self._index_of |= self.keys_of(numbers)
         return np.setdiff1d(numbers, list(self._index_of))
 
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:

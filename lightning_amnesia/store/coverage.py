@@ -15,6 +15,7 @@ LOW = 0.8  # a share of the steps
 
 @dataclass(frozen=True)
 class Coverage:
+    recomputes: bool  # their own gradients at the snapshots, where otherwise their whole stored steps are taken
     shares: np.ndarray  # by sample: the share of its steps that can be subtracted, or have been
     served: np.ndarray  # by sample: whether an earlier request has left nothing to subtract
     serials: np.ndarray  # the steps that can be subtracted
@@ -39,13 +40,13 @@ def served_samples(store: DeltaStore, counts: Callable[[ServedRequest], bool]) -
     return served | later.intersection(store.index.unvisited(store.registry.size).tolist() if later else ())
 
 
-def _samples_with(store: DeltaStore, effect: Effect) -> np.ndarray:
-    requests = (request for request in store.manifest.requests if request.effect == effect)
+def _samples_with(store: DeltaStore, counts: Callable[[ServedRequest], bool]) -> np.ndarray:
+    requests = filter(counts, store.manifest.requests)
     return np.array([number for request in requests for number in request.samples], np.int64)
 
 
 def find_coverage(
-    store: DeltaStore, numbers: np.ndarray, groups: list[Id], lineage: np.ndarray, altered: bool
+    store: DeltaStore, numbers: np.ndarray, groups: list[Id], lineage: np.ndarray, altered: bool, recomputes: bool
 ) -> Coverage:
     """`altered` says that something other than an optimiser changed the weights after the end of `lineage`."""
     manifest, registry, index = store.manifest, store.registry, store.index
@@ -54,12 +55,12 @@ def find_coverage(
     serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)  # the masks below are by these visits
     stored = np.setdiff1d(index.updates(serials)["serial"], manifest.erased).astype(np.int64)
     on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
-    intact = on_lineage & ~np.isin(samples, _samples_with(store, Effect.CHANGED))
-    usable = intact & np.isin(serials, stored) if manifest.keep == "steps" else intact
+    intact = on_lineage & ~np.isin(samples, _samples_with(store, lambda request: request.effect == Effect.CHANGED))
     erased = on_lineage & np.isin(serials, manifest.erased)
-    subtracted = index.visits(_samples_with(store, Effect.SUBTRACTED))[0] if erased.any() else ()
-    taken = erased & intact & np.isin(serials, subtracted)  # for a batch-mate, and so for everyone in the step
-    lost = erased & ~taken
+    whole = _samples_with(store, lambda request: request.effect == Effect.SUBTRACTED and request.whole_steps)
+    taken = erased & intact & np.isin(serials, index.visits(whole)[0] if len(whole) else ())  # with a batch-mate's
+    usable = intact & ~taken if recomputes else intact & np.isin(serials, stored)
+    lost = erased & ~taken & ~usable
     visits, covered = (
         np.bincount(np.searchsorted(numbers, samples[mask]), minlength=len(numbers))
         for mask in (on_lineage, usable | taken)
@@ -70,7 +71,7 @@ def find_coverage(
     def named(mask: np.ndarray) -> str:
         return listed(registry.ids(numbers[mask].tolist()))
 
-    unwatched = ~np.isin(numbers, list(registry.watched)) & (manifest.keep == "steps" and not registry.watch_all)
+    unwatched = ~np.isin(numbers, list(registry.watched)) & (not recomputes and not registry.watch_all)
     never_seen, nothing_left = (visits == 0) & ~served, (visits > 0) & (covered == 0)
     grouped = np.isin(numbers, [number for label in groups for number in registry.groups[label]])
     obstacle = None
@@ -83,7 +84,7 @@ def find_coverage(
     elif nothing_left.any():
         obstacle = (
             f"No step of samples {named(nothing_left)} is left to subtract: they or their batch-mates were served by "
-            "a method that erases updates without subtracting them, as relabelling does."
+            "a request that erased those updates without subtracting them whole."
         )
     elif (never_seen & ~grouped).any() or (never_seen.any() and not covered.any()):
         obstacle = (
@@ -110,13 +111,14 @@ def find_coverage(
         )
         shortfall = Notice("low-coverage", text, loud=True)
     return Coverage(
+        recomputes=recomputes,
         shares=shares,
         served=served,
         serials=hit,
         samples=np.unique(samples[usable]),
         stored=stored,
         first_serial=int(serials[0]) if len(serials) else manifest.steps,
-        plain_diffs=manifest.keep == "steps" and index.has_plain_diffs(hit),
+        plain_diffs=not recomputes and index.has_plain_diffs(hit),
         obstacle=obstacle,
         notices=notices,
         shortfall=shortfall,

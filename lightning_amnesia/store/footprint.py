@@ -25,7 +25,8 @@ class Footprint:
     optimizers: int  # each one's step has a serial of its own
     first_use: int | None  # the first of those serials that trained on a sample
     points: list[RestorePoint]  # all that lead to the weights and never saw the samples, oldest first
-    coverage: Coverage
+    coverage: Coverage  # by the best way that the store offers
+    stored: Coverage | None  # by its stored updates, for samples that cannot be recomputed; None if it keeps none
     scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
 
     @cached_property
@@ -56,6 +57,9 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         if (store.path / point.name).exists()
     ]
     scrubbed = {number for request in manifest.requests if request.scrubbed for number in request.samples}
+    where = store, numbers, groups, lineage, bool(start and start.altered)
+    stored = find_coverage(*where, recomputes=False) if manifest.keep == "steps" else None
+    recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not _combines(store)
     return Footprint(
         numbers=numbers,
         ids=store.registry.ids(numbers.tolist()),
@@ -65,6 +69,12 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         optimizers=max(1, len({optimizer for optimizer, _ in manifest.slots})),
         first_use=first_use,
         points=points,
-        coverage=find_coverage(store, numbers, groups, lineage, bool(start and start.altered)),
+        coverage=stored if stored and not recomputes else find_coverage(*where, recomputes=True),
+        stored=stored,
         scrubbed=scrubbed.issuperset(numbers.tolist()),
     )
+
+
+def _combines(store: DeltaStore) -> bool:
+    """Whether a batch has come from several loaders, so that no sample has a gradient of its own."""
+    return any(chunk.batches["loader"].any() for chunk in store.index)

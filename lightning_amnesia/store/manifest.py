@@ -106,6 +106,7 @@ class ServedRequest:
     groups: list[int | str]
     effect: Effect
     scrubbed: bool  # no old model in the store was left as it was
+    whole_steps: bool  # a subtraction took the samples' steps out for their batch-mates too
 
     def __post_init__(self) -> None:
         self.effect = Effect(self.effect)
@@ -133,6 +134,7 @@ class Manifest:
     codec: str
     numbering: str  # "position" or "key"
     trial: bool = False  # made by fast_dev_run: a real run may replace it
+    keeps_snapshots: bool = True  # since its first step, so that any sample's gradients can be recomputed
     training: TrainingRun = field(default_factory=TrainingRun)
     dataset: dict[str, Any] = field(default_factory=dict)  # to notice shifted positions
     parameters: dict[str, list[int]] = field(default_factory=dict)

@@ -46,6 +46,8 @@ def manifest(folder: Path, stored: Json, version: int) -> Json:
         probe.setdefault("whole", [])
     for number, request in enumerate(stored["requests"], 1):
         request |= _ledger_entry(folder / f"receipt-{number:04d}.json", request)
+        request["whole_steps"] = stored["keep"] == "steps"
+    stored["keeps_snapshots"] = stored["keep"] == "snapshots"
     return {"restore_points": [], "first_values": [], "entries": []} | stored
 
 
@@ -77,6 +79,7 @@ def receipt(stored: Json) -> Json:
         return stored
     later: Json = {"validation": None, "exact": False, "note": None, "version": None}
     later |= {"absent_samples": [], "absent_groups": [], "missing_checkpoints": [], "unfinished": False}
+    later |= {"checks": {}, "accepted": []}
     added = {
         "description": _METHODS[stored["method"]][1],
         "details": {name: stored[name] for name in _DETAILS.split() if name in stored},

@@ -1,4 +1,4 @@
-"""What a request applied. A receipt does not say that anything is forgotten: only an audit measures that."""
+"""What a request applied, and what its checks measured."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Check, Notice
 from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
@@ -37,6 +37,8 @@ class Change:
     seconds: float = 0.0
     validation: dict[str, float] | None = None  # the loss "before" and "after"
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    checks: dict[str, Check] = field(default_factory=dict)
+    accepted: list[str] = field(default_factory=list)  # the checks that failed, and that the user accepted
 
 
 @dataclass
@@ -115,7 +117,11 @@ class Receipt:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON types, without groups. `coverage` is a list beside `samples`: JSON keys would lose their type."""
         own = {name: value for name, value in asdict(self).items() if name not in (*GROUPS, "notices")}
-        plain = {"coverage": list(self.coverage.values()), "checkpoint": self.checkpoint and str(self.checkpoint)}
+        plain: dict[str, object] = {
+            "coverage": list(self.coverage.values()),
+            "checkpoint": self.checkpoint and str(self.checkpoint),
+        }
+        plain["checks"] = {name: asdict(check) for name, check in self.checks.items()}
         return self._grouped() | own | plain | {"warnings": self.warnings, "warning_codes": self.warning_codes}
 
     def to_bytes(self) -> bytes:
@@ -144,7 +150,7 @@ class Receipt:
             *self._erasure_lines(),
             ("version", self.version),
         ]
-        return table(title, lines + warnings) + "\nThis says what was applied. An audit measures what is forgotten."
+        return table(title, lines + warnings)
 
     def _detail_lines(self) -> Iterator[tuple[str, str]]:
         if self.strength is not None:
@@ -166,8 +172,10 @@ class Receipt:
         yield "exact", "yes: trained from weights that never saw the samples" if self.exact else "no"
         yield "trained", f"{change.repair_steps:,} steps; {change.seconds:.1f} s in all"
         yield "weights", f"{change.weights_before[:12]} -> {change.weights_after[:12]}"
-        if change.validation:
+        yield from ((name, str(check)) for name, check in change.checks.items())
+        if change.validation and not change.checks:
             yield "validation loss", "{before:.4g} -> {after:.4g}".format(**change.validation)
+        yield "accepted", listed(change.accepted)
         for name, after in change.metrics.get("after", {}).items():
             yield name.replace("_", " "), f"{change.metrics['before'][name]:.3f} -> {after:.3f}"
         yield "checkpoint", str(self.checkpoint or "")
@@ -216,6 +224,7 @@ def read_chain(folder: Path, manifest: Manifest) -> list[Receipt]:
 def _parse(stored: dict[str, Any], folder: Path) -> Receipt:
     stored["coverage"] = dict(zip(stored["samples"], stored["coverage"], strict=True))
     stored["checkpoint"] = folder / stored["checkpoint"]
+    stored["checks"] = {name: Check(**check) for name, check in stored["checks"].items()}
     stored["notices"] = list(map(Notice, stored["warning_codes"], stored["warnings"]))
     for name, group in GROUPS.items():
         stored[name] = group(**{each.name: stored[each.name] for each in fields(group)})

@@ -12,6 +12,12 @@ def repair_steps(training_steps: float, fraction: float | None) -> int:
     return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps))) if fraction is None else steps
 
 
+def reference_steps(training_steps: float) -> int:
+    return max(
+        math.ceil(defaults.REFERENCE * training_steps), min(defaults.SHORTEST_REPAIR, int(training_steps) // 4), 1
+    )
+
+
 def has_recovered(loss: float, target: float) -> bool:
     return loss <= target + defaults.RECOVERED * abs(target)
 

@@ -62,6 +62,17 @@ def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> 
     return data
 
 
+def training_loaders(model: LightningModule, data: Data | None, ids: SampleIds) -> Data:
+    """As a fit would get them."""
+    owner = training_data(model, data, ids)
+    if not is_datamodule(owner):
+        return model.train_dataloader() if owner is None else owner
+    if owner.trainer is None:  # no Trainer has set it up yet
+        owner.prepare_data()
+        owner.setup("fit")
+    return owner.train_dataloader()
+
+
 def validation_loaders(model: LightningModule) -> Data | None:
     """Those that the model's last Trainer was given. A DataModule's and the module's own are found by Lightning."""
     trainer = trainers.attached_trainer(model)

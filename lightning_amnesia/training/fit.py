@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
+from lightning_amnesia.evaluation.gauge import Reading
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng, namespace_of
@@ -27,6 +28,10 @@ from lightning_amnesia.training.validation import Validator
 from lightning_amnesia.weights import borrowing, checksums, parameters_of
 
 
+def _nothing() -> None:
+    """Before the fit has started."""
+
+
 class Fit:
     """The Trainer and the data. `job` is for `training/` alone: a method reads the rest."""
 
@@ -38,6 +43,10 @@ class Fit:
         self.sources: list[Source] = []  # one for each training loader
         self.ranks = Ranks(False)
         self.validator: Validator | None = None
+        self.last_seen: dict[int, int] = {}  # by sample: the last step of a repair that trained on it
+        # The request's checks, as far as a method may steer by them.
+        self.gauge: Callable[[], Reading | None] = _nothing
+        self.is_harmed: Callable[[], bool | None] = _nothing
         self._smallest_batch: int | None = None
 
     @property
@@ -94,9 +103,14 @@ class Fit:
     def retained_batches(self, count: int) -> list[Batch]:
         """Some of this rank's, ready for `training_step`, without advancing the fit's own loaders."""
         with isolate_rng(self.job.seed):
-            loaders = [source.loader(count, *self.place, self.job.seed + 1) for source in self.sources]
-            batches = islice(whole_batches(self.combine(loaders)), count)
-            return [trainers.prepare_batch(self.trainer, batch) for batch in batches if batch is not None]
+            return list(self.draw(count, *self.place, seed=self.job.seed + 1))
+
+    def draw(self, count: int, rank: int, world: int, seed: int, prepared: bool = True) -> Iterator[Batch]:
+        """Retained batches, one at a time."""
+        loaders = [source.loader(count, rank, world, seed) for source in self.sources]
+        for batch in islice(whole_batches(self.combine(loaders)), count):
+            if batch is not None:
+                yield trainers.prepare_batch(self.trainer, batch) if prepared else batch
 
     def every_retained_batch(self) -> Iterator[Batch]:
         """One pass over all retained samples, whatever the user's sampler would draw, as the loaders give them."""

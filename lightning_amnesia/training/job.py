@@ -8,11 +8,12 @@ import numpy as np
 from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Check, Notice
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals.trainers import Data as Data
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.source import Selection
+from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
@@ -51,6 +52,8 @@ class Changes:
     doubts: list[Notice] = field(default_factory=list)  # why restored weights may still depend on the samples
     validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
     validated: list[int] | None = None  # the checksums of the weights that the last fit ended with
+    checks: dict[str, Check] = field(default_factory=dict)  # of those weights
+    coverage: Coverage | None = None  # of the updates that were summed
     scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried
 
 

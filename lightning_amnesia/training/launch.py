@@ -13,14 +13,21 @@ from lightning.pytorch import Callback, LightningModule
 from lightning_utilities import is_overridden
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import AmnesiaError, Check, RequestError
 from lightning_amnesia.internals import request_fit, trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, callback_types, namespace_of, quiet_lightning
+from lightning_amnesia.internals.files import FileGuard
+from lightning_amnesia.internals.frameworks import (
+    NAMESPACES,
+    callback_types,
+    is_lightning_module,
+    namespace_of,
+    quiet_lightning,
+)
 from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training import optimizers
+from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Data, Job
@@ -70,34 +77,37 @@ def run_fit(
     return report
 
 
-@contextmanager
-def validating(job: Job, model: LightningModule) -> Iterator[None]:
-    """For a change that needs no training: notes the validation loss before and after it, if there is one."""
+def check_without_training(job: Job, model: LightningModule) -> None:
+    """For a change that needed no Trainer: measures what the data at hand allows."""
     settings, last = job.settings, trainers.attached_trainer(model)
     owners = [settings.data, model, last and trainers.datamodule_of(last)]
-    given = settings.validation, settings.tolerance, job.last_validation
-    wanted = any(map(_has_validation, owners)) or any(value is not None for value in given)
-    if not wanted or not isinstance(model, namespace_of(model).LightningModule):
-        yield
+    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown("no data was given"))
+    given = settings.data, settings.validation, settings.tolerance, last
+    if not is_lightning_module(model) or not (any(map(_has_data, owners)) or any(each is not None for each in given)):
         return
     placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
     trainer = make_trainer(model, {"devices": 1} | placement, job.run, False, job.scratch)
-    trainer.timeline = timeline_at(job, 0)
-    datamodule = next(filter(finding.is_datamodule, owners), None)
-    with quiet_lightning(), as_found(model):
-        trainers.attach(trainer, model, datamodule)
-        if validator := open_validator(trainer, job, Ranks(False)):
-            job.changes.validation["before"] = validator.loss()
-    yield
-    if validator:
-        with quiet_lightning(), as_found(model):
-            trainers.attach(trainer, model, datamodule)
-            job.changes.validation["after"] = validator.loss()
+    trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)
+    with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active():
+        trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
+        optimizers.set_modes(model, job.run)
+        if validator := open_validator(trainer, job, fit.ranks):
+            with fit.given_weights():
+                job.changes.validation["before"] = validator.loss()
+            fit.validator, job.changes.validation["after"] = validator, validator.loss()
+        try:
+            fit.open_data(finding.training_loaders(model, settings.data, settings.ids))
+        except AmnesiaError as error:  # this request needs no data, so that is no reason to refuse it
+            unknown = Check.unknown(str(error).rstrip("."))
+            job.changes.checks = Checker(fit).checks() | {"forgetting": unknown, "retained": unknown}
+        else:
+            job.changes.checks = Checker(fit).checks()
 
 
-def _has_validation(owner: object) -> bool:
+def _has_data(owner: object) -> bool:
+    hooks = "train_dataloader", "val_dataloader"
     bases = [kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule)]
-    return any(isinstance(owner, base) and is_overridden("val_dataloader", owner, base) for base in bases)
+    return any(isinstance(owner, base) and is_overridden(hook, owner, base) for base in bases for hook in hooks)
 
 
 def _own_callbacks(from_scratch: bool, closing: Callback, own: Sequence[Callback] | Callback) -> list[Callback]:

@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Generic
 
@@ -28,6 +29,7 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
+from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.fitted_start import started_fitted
 from lightning_amnesia.training.hooks import Hooks, Report
@@ -114,10 +116,12 @@ class RequestLoop(Callback, Generic[Report]):
         self._tracker = SampleTracker(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
         checks.refuse([*problems, *checks.problems_of(trainer, pl_module, job.manifest.keep)])
-        fit.validator = open_validator(trainer, job, fit.ranks)
+        fit.validator = open_validator(fit.trainer, job, fit.ranks)
         if fit.validator and hooks.validates and not job.changes.validation:
             with fit.given_weights():
                 job.changes.validation["before"] = fit.validator.loss()
+        self._checker = Checker(fit)
+        fit.gauge, fit.is_harmed = self._checker.steering, self._checker.is_harmed
         hooks.on_start(fit)
         if hooks.kind == REPAIR:
             scrub_old_models(job, pl_module, fit)
@@ -152,6 +156,9 @@ class RequestLoop(Callback, Generic[Report]):
             self._recorder.start_batch(batch, batch_idx)
         else:
             self._tracker.numbers(batch)
+        if self.hooks.kind == REPAIR:
+            seen = (numbers.tolist() for loaders in self._tracker.parts for numbers in loaders.values())
+            self.fit.last_seen |= dict.fromkeys(chain.from_iterable(seen), self.fit.steps)
         self._epoch = trainer.current_epoch
         if batch_idx % trainer.accumulate_grad_batches:
             return
@@ -206,6 +213,8 @@ class RequestLoop(Callback, Generic[Report]):
             job.run.fitted_start = started_fitted(fit)
         if self.hooks.validates and fit.validator:
             changes.validation["after"] = fit.validator.loss()
+        if self.hooks.validates:
+            changes.checks = self._checker.checks()
         step = fit.trainer.global_step
         if self.hooks.kind == REPAIR:  # it may have repeated the run's last steps
             step = max(step, changes.progress.global_step)

@@ -83,7 +83,7 @@ class Repair(Hooks[Any]):
     kind = REPAIR
     title = "Repairing"
     steps: int  # grows by the extension, if that is needed
-    may_extend = False  # whether it trains on if the validation loss has not recovered
+    may_extend = False  # whether it trains on if the model has not recovered
 
     def __init__(self, share: float | None = None) -> None:
         self.share = share
@@ -139,7 +139,8 @@ class Repair(Hooks[Any]):
     def after_step(self, fit: Fit) -> None:
         if fit.steps != self.planned or not self._extension:
             return
-        if fit.validator is None or has_recovered(fit.validator.loss(), _recovery_target(fit.job)):
+        recovered = fit.validator is None or has_recovered(fit.validator.loss(), _recovery_target(fit.job))
+        if recovered and not fit.is_harmed():
             fit.trainer.should_stop = True
         else:
             self.steps += self._extension

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from inspect import signature
 from itertools import islice
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning_utilities import is_overridden
 from torch import Tensor
@@ -18,6 +18,7 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng, namespace_of
 from lightning_amnesia.internals.request_fit import capturing_logs
+from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.batches import Batch, copy_tensors
 from lightning_amnesia.training.data import is_datamodule
@@ -27,22 +28,33 @@ from lightning_amnesia.training.loss import training_loss, without_trace
 _MOST_BATCHES = 100  # enough for a mean, and a bound on the cost of a large or endless validation set
 
 
+@contextmanager
+def measuring(trainer: RequestTrainer, job: Job) -> Iterator[None]:
+    """Eval mode, fixed random numbers and no trace. The counters stand at the last step before the request."""
+    module, run, start = trainer.lightning_module, job.run, job.start
+    step = max(start.global_step - 1, 0)
+    timeline = Timeline(start.epoch, step, run.max_epochs, run.max_steps, run.estimated_steps or step + 1, step)
+    with ExitStack() as stack:
+        stack.enter_context(isolate_rng(0))
+        stack.enter_context(evaluating(module))
+        stack.enter_context(without_trace(module, run))
+        stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
+        stack.callback(setattr, trainer, "timeline", trainer.timeline)
+        trainer.timeline, trainer.validating = timeline, True  # DataModules read that to decide whether to augment
+        yield
+
+
 class Validator:
     """Every measurement is on the same batches, with the same random numbers."""
 
-    def __init__(self, trainer: Trainer, job: Job, loader: Iterable[Batch], ranks: Ranks) -> None:
+    def __init__(self, trainer: RequestTrainer, job: Job, loader: Iterable[Batch], ranks: Ranks) -> None:
         self.trainer, self.job, self.loader, self.ranks = trainer, job, loader, ranks
         self._step = self._validation_loss
 
     def loss(self, batches: int = _MOST_BATCHES) -> float:
         """The mean over the first `batches`, in eval mode."""
         trainer, total, count = self.trainer, 0.0, 0
-        with ExitStack() as stack:
-            stack.enter_context(isolate_rng(0, self.loader))
-            stack.enter_context(evaluating(trainer.lightning_module))
-            stack.enter_context(without_trace(trainer.lightning_module, self.job.run))
-            stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
-            trainer.validating = True  # DataModules read it to decide whether to augment
+        with isolate_rng(0, self.loader), measuring(trainer, self.job):
             for batch in islice((batch for batch in self.loader if batch is not None), batches):
                 loss = self._step(trainers.prepare_batch(trainer, copy_tensors(batch)))
                 if loss is not None:
@@ -99,7 +111,7 @@ def check_validation(validation: object) -> None:
         )
 
 
-def open_validator(trainer: Trainer, job: Job, ranks: Ranks) -> Validator | None:
+def open_validator(trainer: RequestTrainer, job: Job, ranks: Ranks) -> Validator | None:
     """On the request's validation data, or else the DataModule's, the module's or the last Trainer's."""
     settings = job.settings
     try:

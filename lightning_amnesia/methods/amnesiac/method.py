@@ -43,8 +43,13 @@ class Amnesiac(Method[SubtractionPlan]):
     def trains(self) -> bool:
         return self.repair != 0
 
+    @property
+    def obeys_checks(self) -> bool:
+        """Without a repair it is the paper's formula, which is taken as it comes."""
+        return self.trains
+
     def plan(self, store: DeltaStore, samples: Footprint) -> SubtractionPlan:
-        return plan_subtraction(store, samples)
+        return plan_subtraction(store, samples, samples.coverage if self.trains else samples.stored or samples.coverage)
 
     def run(self, plan: SubtractionPlan, session: "Session") -> Result:
         from lightning_amnesia.methods.amnesiac.repair import SubtractingRepair, subtract_without_data

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.methods.base import MethodPlan
+from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.reader import DeltaStore
@@ -15,7 +17,6 @@ from lightning_amnesia.training.cost import repair_steps
 _PROBES = 20  # steps' worth of forward passes, to choose the pull
 _STEPS_PER_UPDATE = 0.25  # reading and summing a stored one
 _MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
-_MOST_SAMPLES = 0.05  # of the dataset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class SubtractionPlan(MethodPlan):
     papers_formula: bool  # the user asked for plain diffs, so there is no pull and no row is reset
     too_large: str | None
     notices: list[Notice]
+    fallback: "SubtractionPlan | None"  # with whole stored steps, in case the samples have left the data
     failures: list[Notice]
 
 
@@ -41,9 +43,8 @@ class SubtractionDetails:
     reset_rows: int
 
 
-def plan_subtraction(store: DeltaStore, samples: Footprint) -> SubtractionPlan:
-    manifest, coverage, steps = store.manifest, samples.coverage, samples.steps
-    recomputes, hit = manifest.keep == "snapshots", coverage.serials
+def plan_subtraction(store: DeltaStore, samples: Footprint, coverage: Coverage) -> SubtractionPlan:
+    manifest, steps, recomputes, hit = store.manifest, samples.steps, coverage.recomputes, coverage.serials
     if recomputes:  # each snapshot runs the samples' batches for the visits on either side of it
         batches = math.ceil(len(samples.numbers) * max(1, steps["batches"].sum()) / max(1, steps["samples"].sum()))
         reading: float = len(manifest.snapshots) * (2 * batches + 1)
@@ -63,6 +64,7 @@ def plan_subtraction(store: DeltaStore, samples: Footprint) -> SubtractionPlan:
         papers_formula=not recomputes and manifest.attribution == "step",
         too_large=_why_too_large(share_of_steps, len(samples.numbers) / store.registry.size),
         notices=[*coverage.notices, _plain_diffs(manifest)] if coverage.plain_diffs else coverage.notices,
+        fallback=plan_subtraction(store, samples, samples.stored) if recomputes and samples.stored else None,
         failures=[coverage.shortfall] if coverage.shortfall else [],
     )
 
@@ -84,7 +86,7 @@ def _plain_diffs(manifest: Manifest) -> Notice:
 
 
 def _why_too_large(share_of_steps: float, share_of_samples: float) -> str | None:
-    if share_of_steps <= _MOST_STEPS and share_of_samples <= _MOST_SAMPLES:
+    if share_of_steps <= _MOST_STEPS and share_of_samples <= defaults.LARGE_REQUEST:
         return None
     size = (
         f"{share_of_steps:.0%} of the steps" if share_of_steps > _MOST_STEPS else f"{share_of_samples:.0%} of the data"

@@ -54,13 +54,18 @@ class PullProbe:
             return self.fit.validator.loss(_BATCHES)
 
     def choose(self) -> tuple[float, str]:
-        """The deepest pull that the model can afford, and the reason."""
-        step = defaults.DEEPEST_PULL / _DEPTHS
-        if self.fit.validator is None:
-            return step, "without validation data, the pull is the shallowest"
-        now = self._validation_loss(0)
-        allowed = now + defaults.PULL_COST * abs(now)
-        for count in range(_DEPTHS):
-            if not self._validation_loss((count + 1) * step) <= allowed:
+        """The deepest pull that the model can afford, and the reason.
+
+        Forgetting everybody can lower the validation loss, so the loss on retained samples limits it too.
+        """
+        step, validates = defaults.DEEPEST_PULL / _DEPTHS, self.fit.validator is not None
+        retained, unseen = self.training_loss(0), self._validation_loss(0) if validates else 0
+        most_retained = retained + defaults.LOSS_COST * max(self.training_loss(1) - retained, 0)
+        for count in range(_DEPTHS if validates else 1):
+            if self.training_loss((count + 1) * step) > most_retained:
+                return count * step, "a deeper pull would cost the retained samples too much"
+            if validates and not self._validation_loss((count + 1) * step) <= unseen + defaults.LOSS_COST * abs(unseen):
                 return count * step, "a deeper pull would cost too much validation loss"
-        return defaults.DEEPEST_PULL, "validation allows the deepest pull"
+        if not validates:
+            return step, "without validation data, the pull is the shallowest"
+        return defaults.DEEPEST_PULL, "both losses allow the deepest pull"

@@ -1,4 +1,4 @@
-"""Snapshot stores: recomputing what each visit of a sample put into the weights."""
+"""Recomputing, at the snapshots, what each visit of a sample put into the weights."""
 
 import copy
 import math
@@ -35,6 +35,20 @@ _VANISHED = 1e-30  # float32 holds no smaller sums
 _Visit = tuple[int, np.ndarray, np.ndarray]  # a sample, its step's entry, and its weight by slot
 
 
+def why_not_recomputable(fit: Fit) -> str | None:
+    """Gathers the samples from the data."""
+    if len(fit.sources) > 1:
+        return "`data` combines several loaders, so no sample has a gradient of its own. Use an exact method."
+    with isolate_rng(None, fit.sources[0].original):
+        missing = fit.sources[0].gather(fit.job.samples.coverage.samples)
+    if not any(fit.ranks.gather(len(missing))):
+        return None
+    return (
+        f"Samples {listed(fit.job.transaction.registry.ids(missing.tolist()))} are gone from the data, and snapshots "
+        "need them once more: unlearn first and delete afterwards. Put them back, or use an exact method."
+    )
+
+
 class RecomputedUpdates:
     """Runs inside a Trainer, so that `training_step` finds everything that it expects."""
 
@@ -48,13 +62,6 @@ class RecomputedUpdates:
         on_lineage = set(self.samples.lineage.tolist())
         self.snapshots = [snapshot for snapshot in self.job.manifest.snapshots if snapshot.serial in on_lineage]
         self._gradients: dict[int, dict[str, Tensor]] = {}  # by optimiser
-        missing = self.source.gather(self.samples.coverage.samples)
-        if len(missing):
-            raise RequestError(
-                f"Samples {listed(self.job.transaction.registry.ids(missing.tolist()))} are gone from the data, and a "
-                "snapshot store needs them once more: unlearn first and delete afterwards. Put them back, or "
-                "use an exact method."
-            )
 
     def total(self, visit: OldModelVisitor, progress: bool) -> dict[str, Tensor]:
         work = list(zip(self.snapshots, self._visits(), strict=True))

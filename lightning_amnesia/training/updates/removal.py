@@ -1,7 +1,6 @@
 """Taking the samples' summed update out of the store's old models, and handing it over for the model itself."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +10,8 @@ from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.recording.schedule import nearest_anchor
-from lightning_amnesia.store import coverage, snapshots
+from lightning_amnesia.store import snapshots
+from lightning_amnesia.store.coverage import LOW, Coverage
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.training.fit import Fit
@@ -19,7 +19,7 @@ from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.updates import stored
 from lightning_amnesia.training.updates.cap import capped, limit_for
 from lightning_amnesia.training.updates.own_rows import OwnRows
-from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
+from lightning_amnesia.training.updates.recomputed import RecomputedUpdates, why_not_recomputable
 from lightning_amnesia.training.updates.stored import Sums
 from lightning_amnesia.weights import parameters_of
 
@@ -59,6 +59,7 @@ class Removal:
 @dataclass
 class Updates:
     amounts: Sums  # to subtract from the model
+    coverage: Coverage  # of what was summed
     anchor: Sums  # the anchor's flat weights without the samples' part; empty if there is none
 
 
@@ -104,18 +105,32 @@ def _take(job: Job, model: nn.Module, fit: Fit | None, removal: Removal, with_an
             snapshot = replace(job.transaction.write_snapshot(snapshot.serial, state), gradient=snapshot.gradient)
         kept.append(snapshot)
 
-    with fit.given_weights() if fit else nullcontext():
-        if fit and manifest.keep == "snapshots":
+    coverage = job.changes.coverage = _source(job, fit)
+    if fit and coverage.recomputes:
+        with fit.given_weights():
             total = RecomputedUpdates(fit).total(visit, progress)
-        else:
-            total = stored.total(job, visit, progress)
+    else:
+        total = stored.total(job, coverage.serials, visit, progress)
     if gone := total.keys() - parameters.keys():
         raise RequestError(f"The recorded steps changed {min(gone)}, which this model no longer has. Train it anew.")
     repairs = [one for one in kept if samples.steps["kind"][np.searchsorted(samples.lineage, one.serial)] == REPAIR]
     manifest.snapshots = [one for one in kept if one not in repairs[:-_REPAIR_SNAPSHOTS]]
     manifest.blanking = {name: rows.tolist() for name, rows in removal.own.rows.items()}
     job.changes.scrubbed = True
-    return Updates({name: removal.amount(name, total.pop(name), job.original[name]) for name in list(total)}, anchor)
+    amounts = {name: removal.amount(name, total.pop(name), job.original[name]) for name in list(total)}
+    return Updates(amounts, coverage, anchor)
+
+
+def _source(job: Job, fit: Fit | None) -> Coverage:
+    """The samples' own gradients if they can be had. A whole step takes away what its other samples learnt, too."""
+    best, fallback = job.samples.coverage, job.samples.stored
+    cause = why_not_recomputable(fit) if fit and best.recomputes else None
+    if fit and best.recomputes and not cause:
+        return best
+    if fallback is None or fallback.obstacle:
+        causes = [fallback.obstacle] if fallback and fallback.obstacle else []
+        raise RequestError(" ".join([*causes, cause or "Snapshots need `data` and a repair."]))
+    return fallback
 
 
 def _scrub(job: Job, state: snapshots.State, updates: Iterator[tuple[str, Tensor]], removal: Removal) -> bool:
@@ -136,7 +151,7 @@ def rebuilt_anchor(fit: Fit, removal: Removal) -> Sums:
     job, samples, anchor = fit.job, fit.job.samples, Sums()
     later = samples.lineage[max(1, round(defaults.ANCHOR * len(samples.training))) :]
     present = np.setdiff1d(job.index.updates(later)["serial"], job.manifest.erased)
-    if len(present) and len(present) >= coverage.LOW * len(later):
+    if len(present) and len(present) >= LOW * len(later):
         where = samples.lineage, job.start.averaged
         own = stored.sum_of(job, np.setdiff1d(samples.coverage.serials, later), *where)
         for name, moved in stored.sum_of(job, present, *where, job.settings.progress and not fit.ranks.rank).items():

@@ -16,9 +16,9 @@ Sums = dict[str, Tensor]  # by parameter name
 OldModelVisitor = Callable[[Snapshot, snapshots.State, Iterator[tuple[str, Tensor]]], None]
 
 
-def total(job: Job, visit: OldModelVisitor, progress: bool) -> Sums:
-    """The samples' updates, as far as they are left in the request's weights."""
-    serials, lineage = job.samples.coverage.serials, job.samples.lineage
+def total(job: Job, serials: np.ndarray, visit: OldModelVisitor, progress: bool) -> Sums:
+    """The updates of these steps, as far as they are left in the request's weights."""
+    lineage = job.samples.lineage
     for snapshot in [one for one in job.manifest.snapshots if one.serial in lineage]:
         early = sum_of(job, serials[serials <= snapshot.serial], lineage[lineage <= snapshot.serial])
         visit(snapshot, snapshots.read(job.transaction.folder, job.manifest, snapshot), iter(early.items()))

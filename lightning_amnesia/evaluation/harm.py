@@ -1,0 +1,65 @@
+"""Whether a request has harmed the model on samples that it should keep, or has only cost what their loss must."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_amnesia import defaults
+from lightning_amnesia.errors import Check
+from lightning_amnesia.evaluation.predictions import Predictions
+
+_SURE = 2  # standard errors
+_WRECKED = 0.5  # of the way to the reference's loss
+
+
+class Measurement(NamedTuple):
+    loss: float
+    predictions: Predictions | None  # None if the module's loss cannot be taken apart
+
+
+def harm_check(before: Measurement, after: Measurement, far: float | None, counted: np.ndarray | None = None) -> Check:
+    """`far` is the loss of a model that has learnt little. Targets that are not `counted` may get worse.
+
+    A loss moves with a model's confidence as much as with its quality. So where we can count points of accuracy or of
+    explained variance, they decide, and the loss only has to stay far from that of a wreck.
+    """
+    if not math.isfinite(before.loss):
+        return Check.unknown("the loss before the request is not finite")
+    way = max(abs(before.loss), 0 if far is None or not math.isfinite(far) else far - before.loss)
+    old, new = before.predictions, after.predictions
+    if old is None or new is None or len(old) != len(new):
+        limit = before.loss + defaults.LOSS_COST * way
+        return Check(before.loss, after.loss, limit, after.loss <= limit, "by the loss alone")
+    counted = np.ones(len(old), bool) if counted is None else counted
+    scale, unit = (1, "accuracy") if old.classes.any() else (_variance(old), "explained variance")
+    lost = 100 * (new.error - old.error)[counted] / scale
+    points, error = float(lost.mean()), float(lost.std()) / math.sqrt(len(lost))
+    excused = max(0.0, float((new.loss - old.loss)[~counted].sum())) / len(old)
+    limit = before.loss + _WRECKED * way + excused
+    passed = True if points <= defaults.MOST_POINTS else None if points <= _SURE * error else False
+    reason = f"{abs(points):.1f} points of {unit} {'lost' if points > 0 else 'gained'} (± {_SURE * error:.1f})"
+    if not counted.all():
+        reason += f", apart from {1 - counted.mean():.0%} of the targets that the forgotten data stood for"
+    return Check(before.loss, after.loss, limit, passed if after.loss <= limit else False, reason, points)
+
+
+def _variance(found: Predictions) -> float:
+    """Of the targets: two samples' differ by twice that."""
+    return max(float(np.square(found.swapped).mean()) / 2, float(found.target.var()), 1e-30)
+
+
+def still_taught(
+    old: Predictions, new: Predictions, forgotten: Predictions | None, retained: Predictions | None, share: float
+) -> np.ndarray:
+    """Which unseen targets the retained data can still teach, after `share` of the data has gone.
+
+    Those of a class that only the forgotten samples had cannot. A large request may have taken any other part of the
+    distribution with it, so there the same share of the targets, those that got worst, is excused.
+    """
+    counted = np.ones(len(old), bool)
+    if forgotten is not None and retained is not None and old.classes.any():
+        counted = ~np.isin(old.target, np.setdiff1d(forgotten.target, retained.target))
+    if counted.all() and share > defaults.LARGE_REQUEST:
+        counted[np.argsort(old.loss - new.loss)[: math.ceil(share * len(old))]] = False
+    return counted if counted.any() else ~counted
