@@ -107,13 +107,16 @@ def describe(row: dict) -> str:
     residual = f"({row['residual']:+.2f})" if row["noise"] else f" {row['residual']:+.2f} "
     parts = [f"residual{residual}", f"distance {row['distance']:4.1f}"]
     parts += [f"test {row['points']:+5.1f}", f"retained {row['retained']:+5.1f}"]
-    parts += [f"{key} {row[key]:.2f}" for key in ("later", *OWN_MEASURES) if key in row]
+    parts += [f"{key} {row[key]:.2f}" for key in ("later", "strength", "fade", *OWN_MEASURES) if key in row]
     parts += [f"{key} {row[key]:.0%}" for key in ("steps", "time") if "time" in row]
     for name in CHECKS:
         if f"check_{name}_passed" in row:
             verdict = {True: "passed", False: "FAILED", None: "can't tell"}[row[f"check_{name}_passed"]]
             before, after = (row[f"check_{name}_{field}"] for field in ("before", "after"))
-            parts.append(f"[{name} {verdict}{'' if None in (before, after) else f' {before:.3g} -> {after:.3g}'}]")
+            figures = "" if after is None else f" {before:.3g} -> {after:.3g}"
+            if (points := row.get(f"check_{name}_points")) is not None:
+                figures += f", {points:+.1f}"
+            parts.append(f"[{name} {verdict}{figures}]")
     return f"{method:24} " + "  ".join(parts)
 
 

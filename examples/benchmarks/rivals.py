@@ -13,12 +13,15 @@ from examples.benchmarks.task import Model, Task
 from examples.benchmarks.tofu import Tofu
 from lightning_amnesia import AmnesiaError, Receipt, Unlearner
 
-CHECKS, CHECK_FIELDS = ("forgetting", "retained", "validation", "score"), ("before", "after", "limit", "passed")
+CHECKS, CHECK_FIELDS = (
+    ("forgetting", "retained", "validation", "score"),
+    ("before", "after", "limit", "passed", "points"),
+)
 
 
 def check_columns(receipt: Receipt) -> dict[str, float | bool | None]:
     columns = {}
-    for name, check in (getattr(receipt, "checks", None) or {}).items():
+    for name, check in receipt.checks.items():
         for field in CHECK_FIELDS:
             value, kind = getattr(check, field), bool if field == "passed" else float
             columns[f"check_{name}_{field}"] = None if value is None else kind(value)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_trainer import Timeline
@@ -117,7 +117,7 @@ class Repair(Hooks[Any]):
         optimizers.match_the_run(fit.trainer, fit.run)
         self._rates = optimizers.Rates(fit.trainer, repair_rates(fit.job))
         fit.patches.enter_context(request_fit.holding_schedulers(fit.trainer.lr_scheduler_configs))
-        if fit.job.manifest.keep == "snapshots" or tables_of(fit.module, fit.run):  # these run steps before the first
+        if fit.job.manifest.keeps_snapshots or tables_of(fit.module, fit.run):  # these run steps before the first
             with suppress(RequestError):  # no retained sample is left, which only a repair minds
                 self._stay_within_tables(fit, fit.retained_batches(1)[0])
 

@@ -1,0 +1,74 @@
+"""The checks themselves, judged against the oracles: python -m examples.benchmarks.checks
+
+Each task's request is "served" by a method that only loads other weights: those of a true retraining, of a rival, or of
+a model on the way between the trained and a brief one. The checks then judge these as they would any result.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from examples.benchmarks.forgetting import describe, write
+from examples.benchmarks.memory import MEMORY
+from examples.benchmarks.rivals import check_columns, from_scratch, neggrad
+from examples.benchmarks.runs import ORACLES, RETRAINING, Runs, arguments
+from examples.benchmarks.task import Model
+from examples.benchmarks.tasks import TASKS
+from examples.classifier import cached
+from lightning_amnesia import Method, Result, Unlearner
+
+
+@dataclass(frozen=True)
+class Load(Method):
+    name = "load"
+    description = "Other weights were loaded"
+    state: dict
+
+    def run(self, plan, session):
+        session.model.load_state_dict(self.state, strict=False)
+        return Result()
+
+
+def candidates(runs: Runs, count: int) -> Iterator[tuple[str, Callable[[Model], object]]]:
+    """Each changes a trained model. Some are good, some leave the samples, and some harm the others."""
+    task = runs.task
+    yield "retraining", lambda model: model.load_state_dict(runs.retrained(count, RETRAINING), strict=False)
+    yield "oracle", lambda model: model.load_state_dict(runs.retrained(count, ORACLES[0]), strict=False)
+    yield "fine-tuned", lambda model: task.train_briefly(model, count, task.schedule(2 / 3))
+    yield "neggrad+", partial(neggrad, task, count=count, push=4)
+    yield "tenth", partial(from_scratch, task, count=count)
+
+
+def judge(runs: Runs, count: int, seed: int, name: str, change: Callable[[Model], object]) -> dict:
+    task = runs.task
+
+    def make() -> dict:
+        change(model := task.model(runs.trained(seed), seed))
+        state = {key: value for key, value in model.state_dict().items() if key in runs.trained(seed)}
+        return {"state": state, "found": runs.measure(model, count)}
+
+    def check() -> dict:
+        options = {"data": task.loader(), "validation": task.validation_loader(), "commit": False, "progress": False}
+        unlearner, model = Unlearner(runs.store("snapshots", seed)), task.model(runs.trained(seed), seed)
+        return check_columns(unlearner.unlearn(model, range(count), method=Load, state=made["state"], **options))
+
+    made = cached(runs.folder / "candidates" / f"{name}-{count}-{seed}.pt", make)
+    return runs.score({seed: made["found"]}, count) | cached(
+        runs.folder / "checks" / f"{name}-{count}-{seed}.pt", check
+    )
+
+
+def main() -> None:
+    args = arguments(__doc__, [*TASKS, *MEMORY]).parse_args()
+    for name in args.tasks:
+        runs, rows = Runs(name, args), []
+        for size, count in runs.task.sizes.items():
+            for method, change in candidates(runs, count):
+                row = {"task": name, "size": size, "samples": count, "method": method, "setting": None}
+                rows.append(row | judge(runs, count, args.seeds[0], method, change))
+                print(f"{name:11} {count:3} {describe(rows[-1])}", flush=True)
+        write(runs.folder / "checks.csv", rows)
+
+
+if __name__ == "__main__":
+    main()
