@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_trainer import Timeline
@@ -25,6 +25,7 @@ from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.loss import training_loss, without_trace
+from lightning_amnesia.training.updates.own_rows import tables_of
 from lightning_amnesia.weights import parameters_of
 
 _STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
@@ -116,13 +117,20 @@ class Repair(Hooks[Any]):
         optimizers.match_the_run(fit.trainer, fit.run)
         self._rates = optimizers.Rates(fit.trainer, repair_rates(fit.job))
         fit.patches.enter_context(request_fit.holding_schedulers(fit.trainer.lr_scheduler_configs))
+        if fit.job.manifest.keep == "snapshots" or tables_of(fit.module, fit.run):  # these run steps before the first
+            with suppress(RequestError):  # no retained sample is left, which only a repair minds
+                self._stay_within_tables(fit, fit.retained_batches(1)[0])
 
     def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
         return SnapshotSchedule(math.inf, math.inf, only=max(1, self.steps // 2))
 
     def before_batch(self, fit: Fit, batch: Batch, batch_idx: int) -> None:
+        if not fit.steps:  # the module's own start hooks have run by now
+            self._stay_within_tables(fit, batch)
+
+    def _stay_within_tables(self, fit: Fit, batch: Batch) -> None:
         """A module may keep a table with an entry for each of the run's steps, which `global_step` must not pass."""
-        if fit.steps or not _overruns(fit, batch, self._extended, self.steps + self._extension):
+        if not _overruns(fit, batch, self._extended, self.steps + self._extension):
             return
         timeline = timeline_at(fit.job, self.steps)
         if _overruns(fit, batch, timeline, self.steps):
@@ -158,7 +166,9 @@ def _recovery_target(job: Job) -> float:
 def _overruns(fit: Fit, batch: Batch, timeline: Timeline, steps: int) -> bool:
     """Whether the module's hooks of one batch raise an IndexError at the last of these steps. They leave no trace."""
     trainer, module, present = fit.trainer, fit.module, fit.trainer.timeline
-    trainer.timeline = replace(timeline, first_step=timeline.first_step + steps * fit.job.samples.optimizers - 1)
+    trainer.timeline = replace(
+        timeline, first_step=timeline.first_step + max(steps, 1) * fit.job.samples.optimizers - 1
+    )
     batch, optimizer, overruns = copy.deepcopy(batch), trainer.optimizers[0], False
     with isolate_rng(), without_trace(module, fit.run), suppress(Exception):  # any other will show in the fit itself
         try:

@@ -55,13 +55,14 @@ def test_an_earlier_checkpoint_continues_from_its_own_place(path, tmp_path):
 
 
 @pytest.mark.parametrize("hook", ["training_step", "on_train_batch_start", "on_before_zero_grad", "on_train_batch_end"])
-def test_a_table_with_an_entry_for_each_step_is_not_overrun(path, hook):
+@pytest.mark.parametrize("keep", ["steps", "snapshots"])
+def test_a_table_with_an_entry_for_each_step_is_not_overrun(path, keep, hook):
     def look_up(self, first, *args):
         assert np.ones(24)[self.global_step - (hook == "on_train_batch_end")]
         return getattr(Counters, hook)(self, first, *args)
 
     Tabled = type("Tabled", (Counters,), {hook: look_up})
-    fit(model := Tabled(), loader(), exact(path), max_epochs=4)
+    fit(model := Tabled(), loader(), exact(path, keep=keep), max_epochs=4)
     receipt = Unlearner(path).unlearn(model, 1, repair=0.25)
     assert [step for _, step, *_ in model.seen] == list(range(18, 24))
     assert "not-carried-over" in receipt.warning_codes
