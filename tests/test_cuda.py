@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit, invert
 from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
-from tests.requests.test_own_rows import LABELS, Factors, ratings
+from tests.requests.test_embedding_rows import LABELS, Factors, ratings
 from tests.requests.weekly import Noisy
 
 ON_GPU = {"accelerator": "cuda", "devices": 1}

@@ -167,9 +167,9 @@ def test_the_cap_clips_singular_values(shape):
     torch.testing.assert_close(capped(share, 0.5, limit), ((left * values.clamp(max=limit)) @ right).view(shape))
 
 
-def test_worn_snapshots_give_damped_shares_and_a_warning(tmp_path):
+def test_scrubbed_snapshots_give_damped_shares_and_a_warning(tmp_path):
     moved = []
-    for name, norm in (("sound", 1e6), ("worn", 1e-4)):  # the gradient norm that each snapshot is said to have had
+    for name, norm in (("sound", 1e6), ("degraded", 1e-4)):  # the gradient norm that each snapshot is said to have had
         model = Net("SGD")
         record(tmp_path / name, model)
         content, before = manifest.load(tmp_path / name), weights(model)["layers.2.bias"]
@@ -177,6 +177,6 @@ def test_worn_snapshots_give_damped_shares_and_a_warning(tmp_path):
             snapshot.gradient = norm
         (tmp_path / name / "manifest.json").write_bytes(content.to_bytes())
         receipt = Unlearner(tmp_path / name).unlearn(model, 5, repair=0, strength=1)
-        assert ("worn the snapshots" in str(receipt)) == (name == "worn")
+        assert ("changed the snapshots much" in str(receipt)) == (name == "degraded")
         moved.append(float((weights(model)["layers.2.bias"] - before).norm()))
     assert 0 < moved[1] < moved[0] / 100

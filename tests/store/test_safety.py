@@ -182,7 +182,7 @@ def test_rows_that_could_not_be_erased_are_not_reported_as_erased(path, model, m
     with monkeypatch.context() as patch:
         patch.setattr(disk, "zero", throw(StoreError("The file is read-only.")))
         assert main([*arguments, "--yes"]) == 3
-    assert "remaining       2 rows" in capsys.readouterr().out
+    assert "remaining       2 stored updates" in capsys.readouterr().out
     assert [(found.erased_rows, found.remaining_rows) for found in DeltaStore(path).receipts()] == [(0, 2)]
     assert main(["verify", str(path), "--finish"]) == 0
     assert [(found.erased_rows, found.remaining_rows) for found in DeltaStore(path).receipts()] == [(2, 0)]

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from lightning_amnesia.store import keys, packing, registry
 from tests.kit import At, Net, Witness, assert_close, dataset, exact, fit, loader, weights
-from tests.requests.test_own_rows import Factors, ratings
+from tests.requests.test_embedding_rows import Factors, ratings
 from tests.requests.weekly import Diary
 
 
