@@ -89,7 +89,7 @@ def test_a_column_by_number_is_never_taken_for_a_header(tmp_path):
         read(tmp_path, ",0\n0,17\n1,42", column="2")
     with pytest.raises(RequestError, match="pandas"):
         read(tmp_path, "0,1\n17,5\n42,3", column="2")
-    with pytest.raises(RequestError, match="several columns"):
+    with pytest.raises(RequestError, match="wrong column"):
         read(tmp_path, "email,type\np1,customer\np2,staff", {"p1", "p2"}, of_groups=True, unknown_too=True)
 
 
