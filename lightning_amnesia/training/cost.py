@@ -19,7 +19,7 @@ def reference_steps(training_steps: float) -> int:
 
 
 def has_recovered(loss: float, target: float) -> bool:
-    return loss <= target + defaults.RECOVERED * abs(target)
+    return loss <= target + defaults.HARMLESS * abs(target)
 
 
 def earlier_losses(loss: float, receipts: list[Receipt]) -> Iterator[float]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amnesia import defaults
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.frameworks import isolate_rng
@@ -45,7 +44,7 @@ def train_reference(fit: Fit) -> dict[str, Tensor]:
         with keeping_attributes(module), without_steps(module, Tensor.backward, step):
             for number, batch in enumerate(fit.draw(steps, 0, 1, seed=2)):
                 for group, peak in peaks:
-                    group["lr"] = defaults.REFERENCE_RATE * peak * rate_factor(number, steps)
+                    group["lr"] = peak * rate_factor(number, steps)
                 loss = training_loss(module, batch)
                 if module.automatic_optimization and loss is not None and math.isfinite(float(loss.detach())):
                     loss.backward()

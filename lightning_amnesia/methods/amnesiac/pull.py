@@ -60,12 +60,10 @@ class PullProbe:
         """
         step, validates = defaults.DEEPEST_PULL / _DEPTHS, self.fit.validator is not None
         retained, unseen = self.training_loss(0), self._validation_loss(0) if validates else 0
-        most_retained = retained + defaults.LOSS_COST * max(self.training_loss(1) - retained, 0)
-        for count in range(_DEPTHS if validates else 1):
+        most_retained = retained + defaults.HARMLESS * max(self.training_loss(1) - retained, 0)
+        for count in range(_DEPTHS):
             if self.training_loss((count + 1) * step) > most_retained:
                 return count * step, "a deeper pull would cost the retained samples too much"
             if validates and not self._validation_loss((count + 1) * step) <= unseen + defaults.LOSS_COST * abs(unseen):
                 return count * step, "a deeper pull would cost too much validation loss"
-        if not validates:
-            return step, "without validation data, the pull is the shallowest"
-        return defaults.DEEPEST_PULL, "both losses allow the deepest pull"
+        return defaults.DEEPEST_PULL, "the losses allow the deepest pull"

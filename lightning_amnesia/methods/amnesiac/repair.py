@@ -106,10 +106,9 @@ class SubtractingRepair(Repair):
         if not step:
             self._begin(fit)
         pulling = step < self._turns and bool(self._anchor)
-        if step < self._turns:
-            self._pace = 1 / self._turns
-        elif (step - self._turns) % math.ceil(self._turns / 2) == 0:
-            self._pace = self._correction(fit, step) / math.ceil(self._turns / 2)
+        phase, turn = divmod(step, self._turns)
+        if not turn:  # the second phase only heals: straight after a subtraction, the gauge reads far too low
+            self._pace = (1 if phase == 0 else 0 if phase == 1 else self._correction(fit, step)) / self._turns
         if pulling or self._pace:
             self._take_a_turn(fit, step, pulling)
             self._taken += self._pace
@@ -117,11 +116,10 @@ class SubtractingRepair(Repair):
 
     def _correction(self, fit: Fit, step: int) -> float:
         """How much more to subtract, or to give back. The last part of the repair is left to healing."""
-        left = fit.gauge() if self.removal.cautious and step < defaults.DECAY * self.planned else None
-        if left is None or abs(left.value) <= max(defaults.NEAR_ZERO, left.error):
+        left = fit.gauge() if self.removal.cautious and step < self.planned / 2 else None
+        if left is None or abs(off := left.value + defaults.AIM) <= max(defaults.AIM, left.error):
             return 0.0
-        wanted = defaults.STEERING * left.value / max(1 - left.value, 0.3) * self._taken * min(self._taken, 1)
-        return max(-defaults.STEERING / 2, min(defaults.STEERING, wanted))
+        return self._taken * defaults.STEERING * max(-1, min(1, off / max(1 - left.value, 1 / 2)))
 
     @torch.no_grad()
     def _take_a_turn(self, fit: Fit, step: int, pulling: bool) -> None:
