@@ -1,14 +1,15 @@
 """Running a module without side effects on its logs, callbacks or attributes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
+import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.tensors import own_attributes
+from lightning_amnesia.internals.tensors import buffer_slots, own_attributes
 
 
 @contextmanager
@@ -24,11 +25,72 @@ def without_own_callbacks(module: LightningModule) -> Iterator[None]:
         yield
 
 
+def replace_inference_tensors(module: nn.Module) -> None:
+    """`test`, `validate` and `predict` leave tensors that cannot be changed in place or take part in a backward pass.
+
+    Such metric states, caches and buffers become ordinary tensors of the same values.
+    """
+    for part in module.modules():
+        vars(part).update({name: _ordinary(value) for name, value in own_attributes(part).items()})
+        _ordinary(buffer_slots(part))
+
+
+def _ordinary(value: object, depth: int = 2) -> object:
+    """The value without inference tensors. A list or a dict is changed in place."""
+    if type(value) is Tensor and value.is_inference():
+        with torch.inference_mode(False):
+            return value.clone()
+    if depth and isinstance(value, dict):
+        for key, item in list(value.items()):
+            if (new := _ordinary(item, depth - 1)) is not item:
+                value[key] = new
+    elif depth and type(value) is list:
+        value[:] = [_ordinary(item, depth - 1) for item in value]
+    elif depth and type(value) is tuple:
+        return tuple(_ordinary(item, depth - 1) for item in value)
+    return value
+
+
+@contextmanager
+def keeping_values(tensors: Iterable[Tensor]) -> Iterator[None]:
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            if not torch.equal(tensor, values):
+                tensor.data.copy_(values)
+
+
+@contextmanager
+def keeping_buffers(module: nn.Module) -> Iterator[None]:
+    """Put them back, whether a step changes or replaces them."""
+    slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in module.modules()]
+    try:
+        with keeping_values(module.buffers()):
+            yield
+    finally:
+        for buffers, before in slots:
+            buffers.update(before)
+
+
+@contextmanager
+def with_hooks_of(module: nn.Module, owner: object, names: Iterable[str]) -> Iterator[None]:
+    """The module answers these hooks with the owner's."""
+    with ExitStack() as stack:
+        for name in names:
+            hook = getattr(owner, name)
+            stack.enter_context(MethodPatch(module, name, lambda _, *args, hook=hook: hook(*args)))
+        yield
+
+
 @contextmanager
 def keeping_attributes(module: LightningModule) -> Iterator[None]:
     """Put back what a step keeps on the module: a carried hidden state, a list of outputs, a metric's counts."""
     saved = []
     for part in module.modules():
+        if isinstance(part, Metric):
+            replace_inference_tensors(part)
         attributes = own_attributes(part)
         kinds = (list, dict, set, Tensor) if isinstance(part, Metric) else (list, dict, set)
         mutable = [value for value in attributes.values() if type(value) in kinds]

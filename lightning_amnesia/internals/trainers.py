@@ -1,16 +1,23 @@
 """The private parts of Lightning's Trainer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from inspect import signature
 from typing import Any, TypeVar, cast
 
+import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from lightning_utilities import is_overridden
 from torch import Tensor, nn
 
+from lightning_amnesia.internals.frameworks import is_lightning_module, namespace_of
 from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
+_VALIDATION_ENDS = "on_validation_epoch_end", "on_validation_end"
+_LONGEST_STREAM = 1000  # validation batches of a loader without a length, which may be endless
 
 Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what makes them
 
@@ -149,6 +156,61 @@ def prepare_batch(trainer: Trainer, batch: Any) -> Any:
     batch = trainer.precision_plugin.convert_input(batch)
     batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def batch_size_of(trainer: Trainer) -> int | None:
+    """Of its training loader, if that has one."""
+    loader = next(iter(training_loaders(trainer)), given_training_data(trainer))
+    sizes = (getattr(owner, "batch_size", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def precision_context(trainer: Trainer, dtype: torch.dtype) -> AbstractContextManager[object]:
+    """For weights of this type, which may no longer be the one that a "true" precision gave them."""
+    if dtype == torch.float32 and str(trainer.precision).endswith("true"):
+        return nullcontext()
+    return trainer.precision_plugin.forward_context()
+
+
+@contextmanager
+def validating(trainer: Trainer, model: nn.Module, datamodule: LightningDataModule | None) -> Iterator[None]:
+    """The model and the DataModule have this Trainer, and it is validating: hooks augment only if it is training."""
+    with ExitStack() as stack:
+        if is_lightning_module(model):
+            stack.callback(setattr, model, "trainer", attached_trainer(model))
+            model.trainer = trainer
+        if datamodule is not None:
+            stack.callback(setattr, datamodule, "trainer", datamodule.trainer)
+            datamodule.trainer = trainer
+        stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
+        trainer.validating = True
+        yield
+
+
+def reads_whole_validation(trainer: Trainer) -> bool:
+    """Whether the module or a callback of the user's has a hook that could sum up a validation pass."""
+    module = trainer.lightning_module
+    lightning = namespace_of(module)
+    if any(
+        is_overridden(hook, module, lightning.LightningModule) for hook in (*_VALIDATION_ENDS, "on_train_epoch_end")
+    ):
+        return True
+    hooks = (getattr(callback, hook) for callback in callbacks_of(trainer) for hook in _VALIDATION_ENDS)
+    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
+    return bool(packages - {"lightning", "pytorch_lightning", "lightning_amnesia"})
+
+
+def validating_wholly(trainer: Trainer) -> MethodPatch:
+    """The fit's validation passes are not cut short, unless a loader may be endless."""
+
+    def loaders(original: Callable[[], object]) -> object:
+        found = original()
+        combine = namespace_of(trainer).utilities.CombinedLoader
+        flattened = (found if isinstance(found, combine) else combine(found)).flattened
+        trainer.limit_val_batches = _LONGEST_STREAM if None in map(sized_len, flattened) else 1.0
+        return found
+
+    return MethodPatch(validation_source(trainer), "dataloader", loaders)
 
 
 def takes_batch_idx(step: Callable[..., object]) -> bool:

@@ -54,6 +54,16 @@ def timeline_at(job: Job, steps: int, ending_here: bool = False) -> Timeline:
     )
 
 
+def keep_validation_whole(fit: Fit) -> None:
+    """A few batches serve most modules. Hooks that sum up a pass get all of it, and no sanity check."""
+    trainer, given = fit.trainer, fit.job.settings.trainer_kwargs
+    if trainer.limit_val_batches and trainers.reads_whole_validation(trainer):
+        if "num_sanity_val_steps" not in given:
+            trainer.num_sanity_val_steps = 0
+        if "limit_val_batches" not in given:
+            fit.patches.enter_context(trainers.validating_wholly(trainer))
+
+
 def repair_rates(job: Job) -> dict[str, dict[str, float]]:
     """By optimiser and parameter: the mean rate of the last part of training, or the peak if it has none there."""
     training = job.samples.training
@@ -105,6 +115,7 @@ class Repair(Hooks[Any]):
 
     def before_optimizers(self, fit: Fit) -> None:
         optimizers.unfreeze_trained(fit.module, fit.run)
+        keep_validation_whole(fit)
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         if not self.steps:

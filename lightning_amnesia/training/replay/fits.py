@@ -22,7 +22,7 @@ from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.job import Job
-from lightning_amnesia.training.repair import timeline_at
+from lightning_amnesia.training.repair import keep_validation_whole, timeline_at
 from lightning_amnesia.training.replay.script import Epoch, RankSplitter, Window, read_fits
 from lightning_amnesia.training.replay.stages import StepSettings, run_at
 from lightning_amnesia.training.restoring import missing_notices
@@ -106,6 +106,7 @@ class Replay(Hooks[set[int]]):
 
     def before_optimizers(self, fit: Fit) -> None:
         optimizers.unfreeze_trained(fit.module, self.recorded_run(fit.job))
+        keep_validation_whole(fit)
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         sources, module = fit.sources, fit.module
