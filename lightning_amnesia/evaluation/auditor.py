@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningDataModule
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation import references, validity
@@ -14,18 +16,31 @@ from lightning_amnesia.evaluation.fitting import fine_tuned_copy
 from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
 from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import rate_attack
-from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, observe
+from lightning_amnesia.evaluation.observation import (
+    Outputs,
+    Samples,
+    check_batches,
+    check_model,
+    device_for,
+    hold,
+    observe,
+)
 from lightning_amnesia.evaluation.report import AuditReport
+from lightning_amnesia.evaluation.scoring import Setup, batched_alike
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
-from lightning_amnesia.evaluation.verdict import Evidence, decide
-from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.evaluation.verdict import Evidence, Verdict, decide
+from lightning_amnesia.internals.frameworks import NAMESPACES, isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.text import now
 from lightning_amnesia.weights import parameters_of, weights_hash
 
 Results = dict[str, Outputs]  # of one model, by the name of the set
 CLASS_SLACK = 0.05  # the accuracy on a removed class, above the references', that is put down to chance
+_UNEVEN = (
+    "A sample's score depends on its batch, and the sets' batches differ in size and cannot be made anew. Pass plain "
+    "DataLoaders, or batches that all have one size."
+)
 
 
 def audit(
@@ -47,6 +62,9 @@ def audit(
     seed: int = 0,
     progress: bool = True,
     device: str | torch.device | None = None,
+    datamodule: LightningDataModule | None = None,
+    precision: str | None = None,
+    batch_size: int | None = None,
 ) -> AuditReport:
     """Test whether `model` still knows the forget set. No model and no random generator is changed.
 
@@ -55,8 +73,8 @@ def audit(
         retain: batches of training samples that the model should keep.
         unseen: batches of samples like the forget set that no model trained on. They are held in memory.
         reference: a model, or several, retrained without the forget set. Two or more give the distance.
-        original: the model before unlearning. It shows what the attacks can see, and gives the residual.
-        predict: `predict(model, batch)` for batches other than `(inputs, labels, ...)` and Hugging Face dicts.
+        original: the model before unlearning. It shows what the attacks can see and any harm, and gives the residual.
+        predict: `predict(model, batch)` where neither `forward` nor `training_step` gives each sample a score.
         shadows: adds LiRA, and for classifiers the paper's shadow-model attack.
         comeback: epochs for which a copy is fine-tuned on `retain` before it is attacked again.
         trainer_kwargs: for the comeback's Trainer.
@@ -65,6 +83,9 @@ def audit(
         confidence: of all intervals. A model that never saw the samples is accused at most 1 − confidence of the time.
         seed: of the comeback's training.
         device: where the models are scored; by default where `model` was last trained, or else where each one is.
+        datamodule: the run's, for its transfer hooks. This and the next two default to the models' last Trainer's.
+        precision: the run's, such as "bf16-mixed".
+        batch_size: the run's, for scores that depend on the batch, as with in-batch negatives.
     """
     if isinstance(reference, Sequence) and not isinstance(reference, str):
         retrained = list(reference)
@@ -74,16 +95,24 @@ def audit(
     models |= {f"reference {number}": other for number, other in enumerate(retrained, 1)}
     inversions = {"model": inversions} if isinstance(inversions, Inversion) else inversions or {}
     _check(models, retain, shadows, comeback, inversions, tolerance, confidence)
+    _check_setup(datamodule, batch_size)
+    check_batches("retain", retain)
     alpha, device = 1 - confidence, device_for(model, device)
+    setup = Setup.of(*models.values(), datamodule=datamodule, precision=precision, batch_size=batch_size, device=device)
     predict = predict or (shadows.predict if shadows else None)
 
     sets = {"forget": hold("forget", forget), "retain": retain, "unseen": hold("unseen", unseen)}
-    samples, results = score(sets, models, predict, shadows is not None, progress, device)
+    # A DataLoader can make batches of any size, which held ones with their own padding cannot.
+    loaders = {name: each for name, each in (("forget", forget), ("unseen", unseen)) if isinstance(each, DataLoader)}
+    anew, comparable = batched_alike(sets | loaders, model, predict, setup)
+    sets |= {name: batches for name, batches in anew.items() if batches is not loaders.get(name)}
+    samples, results = score(sets, models, predict, shadows is not None, progress, setup)
     if comeback:
+        options = {"enable_progress_bar": progress, **(trainer_kwargs or {})}
         with isolate_rng(seed, retain), torch.enable_grad():
-            copy = fine_tuned_copy(model, retain, comeback, {"enable_progress_bar": progress, **(trainer_kwargs or {})})
-        results |= score(sets, {"after comeback": copy}, predict, False, progress, device)[1]
-    case = Case(samples, results, alpha)
+            copy = fine_tuned_copy(model, retain, comeback, options, setup)
+        results |= score(sets, {"after comeback": copy}, predict, False, progress, setup)[1]
+    case = Case(samples, results, alpha, comparable)
     trials, notes = list(case.margin_trials()), list(_notes(case, forget))
     if shadows is not None:
         trials += case.shadow_trials(shadows, [*sets["forget"], *sets["unseen"]], notes)
@@ -93,18 +122,26 @@ def audit(
 
 
 def conclude(
-    case: "Case", trials: list[tuple[Evidence, float]], model: nn.Module, unused: list[str], tolerance: float = 0.1
+    case: "Case",
+    trials: list[tuple[Evidence, float]],
+    model: nn.Module,
+    unused: list[str],
+    tolerance: float = 0.1,
+    failures: Sequence[str] = (),
 ) -> AuditReport:
-    """A report without title or notes. `unused` is as for `decide`."""
+    """A report without title or notes. `unused` is as for `decide`, and any of `failures` rules out "consistent"."""
     samples, results, alpha = case.samples, case.results, case.alpha
     margin = results["model"]["forget"].margin
     residual, distance = case.against_references(lambda found: found["forget"].margin)
     standardised = case.against_references(lambda found: references.standardised(*Case.margins(found)))
     others = [found for name, found in results.items() if name not in ("model", "after comeback")]
     caveats = [
+        *failures,
         *validity.about_samples(samples),
         *validity.about_model(results["model"], others, samples["retain"].labels),
     ]
+    if "original" in results:
+        caveats += validity.about_harm(results["model"], results["original"], case.references)
     if case.references:
         theirs = np.stack([found["forget"].margin for found in case.references])
         if any(np.array_equal(margin, row) for row in theirs):
@@ -122,6 +159,8 @@ def conclude(
         alpha=alpha,
         unused=unused,
     )
+    if not case.comparable:
+        verdict, reasons = Verdict.CANNOT_TELL, [_UNEVEN, *caveats]
     return AuditReport(
         title="",
         verdict=verdict,
@@ -150,6 +189,7 @@ class Case:
     samples: dict[str, Samples]
     results: dict[str, Results]
     alpha: float
+    comparable: bool = True  # whether the sets' scores are
 
     def __post_init__(self) -> None:
         self.references = [found for name, found in self.results.items() if name.startswith("reference")]
@@ -293,20 +333,27 @@ def _check(
         )
 
 
+def _check_setup(datamodule: object, batch_size: object) -> None:
+    if datamodule is not None and not isinstance(datamodule, tuple(space.LightningDataModule for space in NAMESPACES)):
+        raise AmnesiaError(f"`datamodule` is a {type(datamodule).__name__}. Pass the run's LightningDataModule.")
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise AmnesiaError(f"`batch_size` is {batch_size!r}. Pass the number of samples in the run's batches.")
+
+
 def score(
     sets: Mapping[str, Iterable[Batch]],
     models: Mapping[str, nn.Module],
     predict: Predict | None,
     softmax: bool,
     progress: bool,
-    device: torch.device | None,
+    setup: Setup,
 ) -> tuple[dict[str, Samples], dict[str, Results]]:
     samples: dict[str, Samples] = {}
     results: dict[str, Results] = {name: {} for name in models}
     for name, batches in sets.items():
         wanted = softmax and name != "retain"
         samples[name], outputs = observe(
-            name, batches, [*models.values()], predict, softmax=wanted, progress=progress, device=device
+            name, batches, [*models.values()], predict, softmax=wanted, progress=progress, setup=setup
         )
         for owner, found in zip(models, outputs, strict=True):
             results[owner][name] = found if owner == "model" else replace(found, softmax=None)

@@ -1,6 +1,6 @@
 """Finding a batch's labels and scoring its samples, for metrics, audits and relabelling."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import Parameter, signature
 
@@ -116,11 +116,3 @@ def scores_from(predicted: Prediction) -> Scores:
     counted = (targets != IGNORED).flatten(1).sum(1).clamp(min=1)
     loss = loss.flatten(1).sum(1) / counted
     return Scores(loss, -loss, correct.flatten(1).sum(1) / counted)
-
-
-def score_batches(model: nn.Module, batches: Iterable[Batch], predict: Predict | None = None) -> Iterator[Scores]:
-    """Scores batch by batch. The caller sets the model's mode."""
-    for batch in batches:
-        with torch.no_grad():
-            scores = scores_from(prediction(model, batch, predict))
-        yield scores

@@ -10,7 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.internals.attributes import without_own_callbacks
+from lightning_amnesia.evaluation.scoring import Setup
+from lightning_amnesia.internals.attributes import with_hooks_of, without_own_callbacks
 from lightning_amnesia.internals.frameworks import (
     Callback,
     is_lightning_module,
@@ -72,7 +73,7 @@ def fit_quietly(model: nn.Module, batches: Iterable[Batch], trainer_kwargs: Mapp
 
 
 def fine_tuned_copy(
-    model: nn.Module, batches: Iterable[Batch], epochs: int, trainer_kwargs: Mapping[str, object]
+    model: nn.Module, batches: Iterable[Batch], epochs: int, trainer_kwargs: Mapping[str, object], setup: Setup
 ) -> nn.Module:
     """A copy of `model`, trained on for `epochs` on the device that it is on."""
     device = next(model.parameters()).device
@@ -85,5 +86,6 @@ def fine_tuned_copy(
     place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
     if "accelerator" in trainer_kwargs:
         place = {}
-    fit_quietly(copy, batches, {**place, "max_epochs": epochs, **trainer_kwargs})
+    with with_hooks_of(copy, setup.datamodule, setup.datamodule_hooks()):
+        fit_quietly(copy, batches, {**place, "max_epochs": epochs, **trainer_kwargs})
     return copy.to(device)

@@ -1,6 +1,6 @@
 """Forget-set and retain-set curves, through the Trainer's logger."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from lightning.pytorch import LightningModule, Trainer
@@ -9,10 +9,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import MeanMetric
 
-from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.batches import Predict, labels_of, score_batches
-from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate_rng
+from lightning_amnesia.errors import AmnesiaError, Check
+from lightning_amnesia.evaluation.batches import Predict
+from lightning_amnesia.evaluation.scoring import Setup, batched_alike, scoring
+from lightning_amnesia.internals.frameworks import Callback, isolate_rng
 from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.rebatching import Held
 
 
 class ForgettingMetrics(Callback):
@@ -21,7 +23,7 @@ class ForgettingMetrics(Callback):
     Args:
         forget: batches of the samples that are, or may be, forgotten.
         retain: batches of samples that the model should keep.
-        predict: `predict(model, batch)` for batches other than `(inputs, labels, ...)` and Hugging Face dicts.
+        predict: `predict(model, batch)` where neither `forward` nor `training_step` gives each sample a score.
         every_n_steps: how often to measure during training; by default after each epoch.
     """
 
@@ -46,44 +48,58 @@ class ForgettingMetrics(Callback):
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
         """`forget_loss` and `retain_loss`, and for tasks with classes `forget_accuracy` and `retain_accuracy`."""
+        return self._evaluate(model, Setup.of(model))
+
+    def _evaluate(self, model: nn.Module, setup: Setup) -> dict[str, float]:
         values: dict[str, float] = {}
-        with evaluating(model):
-            for name, batches in self.sets.items():
-                values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches).items()}
+        for name, batches in batched_alike(self.sets, model, self.predict, setup)[0].items():
+            values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches, setup).items()}
         return values
 
-    def _measure(self, model: nn.Module, name: str, batches: Iterable[Batch]) -> dict[str, float]:
+    def _measure(self, model: nn.Module, name: str, batches: Iterable[Batch], setup: Setup) -> dict[str, float]:
         means: dict[str, MeanMetric] = {}
-        with isolate_rng(0, batches):  # it may share its generator with the training loader, or be that loader
-            for scores in score_batches(model, batches, self.predict):
+        # The loader may share its generator with the training loader, or be that loader.
+        with isolate_rng(0, batches), scoring(model, self.predict, setup) as scorer:
+            for held in (item if isinstance(item, Held) else Held(item) for item in batches):
+                scores = scorer(held.batch).scores
                 for key, values in (("accuracy", scores.correct), ("loss", scores.loss)):
                     if values is not None:
                         if key not in means:
                             means[key] = MeanMetric(sync_on_compute=False)
-                        means[key].update(values.nan_to_num(nan=float("inf"), posinf=float("inf")).cpu())
+                        means[key].update(values[: held.own].nan_to_num(nan=float("inf"), posinf=float("inf")).cpu())
         if not means:
             raise AmnesiaError(f"The `{name}` loader gave no batch. Give it at least one sample.")
         return {key: float(mean.compute()) for key, mean in means.items()}
 
-    def log_to(self, loggers: Iterable[Logger], model: nn.Module, step: int) -> dict[str, float]:
+    def log_to(
+        self, loggers: Iterable[Logger], model: nn.Module, step: int, setup: Setup | None = None
+    ) -> dict[str, float]:
         """Evaluate, and write the values at `step` under `amnesia/`."""
-        values = self.evaluate(model)
+        values = self._evaluate(model, setup or Setup.of(model))
         for logger in loggers:
             logger.log_metrics({f"amnesia/{key}": value for key, value in values.items()}, step=step)
         return values
 
+    def log_checks(self, loggers: Iterable[Logger], checks: Mapping[str, Check], step: int) -> None:
+        """Write each check's figures under `amnesia/check/`. `passed` is 1 or 0, and absent if it can't tell."""
+        values = {
+            f"amnesia/check/{name}/{key}": float(value)
+            for name, check in checks.items()
+            for key in ("before", "after", "limit", "points", "passed")
+            if (value := getattr(check, key)) is not None
+        }
+        for logger in loggers if values else ():
+            logger.log_metrics(values, step=step)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loggers, self._logged_step = list(trainer.loggers), trainer.global_step
-        if self.loggers:  # a batch that we cannot read must show now, and not after an epoch
-            lazy = any(map(is_lazy, pl_module.parameters()))
-            with evaluating(pl_module), trainer.precision_plugin.forward_context():
-                for name, batches in self.sets.items():
-                    with isolate_rng(0, batches):
-                        first = list(islice(batches, 1))
-                    if not lazy:
-                        self._measure(pl_module, name, first)
-                    elif first and not self.predict:  # a forward pass would initialise the lazy weights
-                        labels_of(first[0])
+        # A batch that we cannot read must show now, and not after an epoch. But that would initialise lazy weights.
+        if self.loggers and not any(map(is_lazy, pl_module.parameters())):
+            setup = Setup.of(pl_module)
+            for name, batches in batched_alike(self.sets, pl_module, self.predict, setup)[0].items():
+                with isolate_rng(0, batches):
+                    first = list(islice(batches, 1))
+                self._measure(pl_module, name, first, setup)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if self.every_n_steps and trainer.global_step - self._logged_step >= self.every_n_steps:
@@ -96,5 +112,4 @@ class ForgettingMetrics(Callback):
     def _log_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._logged_step = trainer.global_step
         if trainer.loggers:
-            with trainer.precision_plugin.forward_context():
-                self.log_to(trainer.loggers, pl_module, trainer.global_step)
+            self.log_to(trainer.loggers, pl_module, trainer.global_step)

@@ -1,7 +1,7 @@
 """Reading a set of samples once, and scoring it with several models."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +13,12 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.batches import Predict, prediction, scores_from
-from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
+from lightning_amnesia.evaluation.batches import Predict
+from lightning_amnesia.evaluation.scoring import Setup, scoring
+from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves
+from lightning_amnesia.samples.rebatching import Held
 
 SKETCH_SIZE = 256
 _Columns = tuple[Tensor | None, ...]  # one batch's part of each field of Samples or Outputs
@@ -64,18 +66,6 @@ def device_for(model: nn.Module, given: str | torch.device | None) -> torch.devi
         raise AmnesiaError(f"Cannot use the device {given!r}: {error}. Pass one such as 'cuda:0' or 'cpu'.") from error
 
 
-@contextmanager
-def _on_device(model: nn.Module, device: torch.device | None) -> Iterator[None]:
-    home = next(model.parameters()).device
-    try:
-        if device not in (None, home):
-            model.to(device)
-        yield
-    finally:
-        if device not in (None, home):
-            model.to(home)
-
-
 def hold(name: str, batches: Iterable[Batch]) -> list[Batch]:
     """The batches in memory, so that later passes see the same samples in the same order."""
     check_batches(name, batches)
@@ -91,32 +81,30 @@ def observe(
     *,
     softmax: bool = False,
     progress: bool = False,
-    device: torch.device | None = None,
+    setup: Setup | None = None,
 ) -> tuple[Samples, list[Outputs]]:
-    """One pass over the batches, in which every model sees every batch in eval mode, on `device` or else its own."""
+    """One pass, in which every model sees every batch in eval mode. `setup` defaults to their last Trainer's."""
     check_batches(name, batches)
     described: list[_Columns] = []
     results: list[list[_Columns]] = [[] for _ in models]
     with ExitStack() as stack:
         stack.enter_context(isolate_rng(0, batches))
-        stack.enter_context(torch.no_grad())
-        for model in models:
-            stack.enter_context(evaluating(model))
-            stack.enter_context(_on_device(model, device))
-        for batch in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
-            for model, batch_results in zip(models, results, strict=True):
-                predicted = prediction(model, copy_tensors(batch), predict)
-                scores = scores_from(predicted)
-                targets = None if isinstance(predicted, Tensor) else predicted[1]
+        setup = setup or Setup.of(*models)
+        scorers = [stack.enter_context(scoring(model, predict, setup)) for model in models]
+        for item in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
+            held = item if isinstance(item, Held) else Held(item)
+            for scorer, batch_results in zip(scorers, results, strict=True):
+                scored = scorer(held.batch)
+                scores, (logits, targets) = scored.scores, scored.pair or (None, None)
                 classes = scores.correct is not None and targets is not None and targets.ndim == 1
-                probabilities = _softmax(predicted[0]) if softmax and classes else None
+                probabilities = _softmax(logits) if softmax and classes and logits is not None else None
                 loss, margin = scores.loss.cpu().double(), scores.margin.cpu().double()
-                batch_results.append((loss, margin, scores.correct, probabilities))
-            size = len(scores.loss)
-            values = None
+                batch_results.append(_cut((loss, margin, scores.correct, probabilities), held.own))
+            size, values = len(scores.loss), None
             if targets is not None and targets.is_floating_point():
                 values = targets.reshape(size, -1).float().mean(1)
-            described.append((keys_of(batch, size), targets if classes else None, _sketch(batch, size), values))
+            facts = keys_of(held.batch, size), targets if classes else None, _sketch(held.batch, size), values
+            described.append(_cut(facts, held.own))
     if not described:
         raise AmnesiaError(f"`{name}` gave no batch. Give it at least one sample.")
     outputs = []
@@ -125,6 +113,10 @@ def observe(
         assert losses is not None and margins is not None
         outputs.append(Outputs(losses, margins, correct, softmaxes))
     return Samples(*_joined(described)), outputs
+
+
+def _cut(columns: _Columns, count: int | None) -> _Columns:
+    return tuple(None if column is None else column[:count] for column in columns)
 
 
 def keys_of(batch: Batch, size: int) -> Tensor | None:

@@ -2,18 +2,19 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.errors import AmnesiaError, Check
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite
 from lightning_amnesia.evaluation.inversion import Inversion
 from lightning_amnesia.evaluation.membership import Attack
 from lightning_amnesia.evaluation.page import render
 from lightning_amnesia.evaluation.verdict import Verdict
 from lightning_amnesia.store.disk import local_path
+from lightning_amnesia.text import printable
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import TensorBoardLogger
@@ -43,6 +44,7 @@ class AuditReport:
     weights_hash: str = ""  # of the audited model, as on receipts
     time: str = ""  # UTC
     rehearsal: dict[str, Any] | None = None  # what `Unlearner.rehearse` tried, and what it cost
+    checks: list[dict[str, Check]] = field(default_factory=list)  # of each request of a rehearsal
 
     @property
     def membership_auc(self) -> float:
@@ -70,6 +72,9 @@ class AuditReport:
         ours = self.performance["model"]
         measure = "accuracy" if "forget_accuracy" in ours else "loss"
         lines.append(f"{measure.title()}: " + ", ".join(f"{n} {ours[f'{n}_{measure}']:.3f}" for n in self.sizes))
+        for number, checks in enumerate(self.checks, 1):
+            lines.append(f"Checks of request {number}:")
+            lines += [f"  {name:<12}{printable(check)}" for name, check in checks.items()]
         for caption, found in self.inversions.items():
             title = f"Inversion of class {found.target} ({caption}):"
             if found.lookalikes is not None:
@@ -153,10 +158,10 @@ class AuditReport:
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Estimate):
+    if isinstance(value, (Estimate, Check)):
         value = asdict(value)
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, float):
         return float(value) if isfinite(value) else None
-    return list(value) if isinstance(value, list) else value
+    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -18,6 +18,7 @@ from lightning_amnesia.evaluation.fitting import fit_quietly
 from lightning_amnesia.evaluation.intervals import all_finite
 from lightning_amnesia.evaluation.membership import Attack, rate_attack
 from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
+from lightning_amnesia.evaluation.scoring import Setup
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.internals.frameworks import isolate_rng
@@ -100,9 +101,9 @@ class ShadowModels:
         for index in tqdm(missing, "Training shadow models", disable=not (self.progress and missing)):
             model = self.model(index) if cache.has(f"weights-{index}") else self._train(index)
             pool = DataLoader(self._pool, self._batch_size, collate_fn=self._collate)
-            device = device_for(model, None)
+            setup = Setup.of(model, device=device_for(model, None))
             samples, (outputs,) = observe(
-                "the pool", pool, [model], self.predict, softmax=True, progress=self.progress, device=device
+                "the pool", pool, [model], self.predict, softmax=True, progress=self.progress, setup=setup
             )
             if not all_finite([outputs.margin]):
                 raise AmnesiaError(f"Shadow model {index} gives NaN or infinite scores. Check the data and the recipe.")

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from lightning_amnesia.evaluation.harm import Measurement, harm_check
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc
 from lightning_amnesia.evaluation.observation import Outputs, Samples
+from lightning_amnesia.evaluation.predictions import Predictions
 from lightning_amnesia.evaluation.shift import OVERLAP
 
 RESIDUAL_BAND = 0.25
@@ -35,6 +37,28 @@ def about_model(
         yield f"The model does no better than guessing on `retain`. {remedy}"
     elif any(all(_far_worse(model[name], other[name]) for name in ("retain", "unseen")) for other in others):
         yield f"The model is far worse than the original or a reference on retained and unseen samples. {remedy}"
+
+
+def about_harm(
+    model: Mapping[str, Outputs], original: Mapping[str, Outputs], references: Sequence[Mapping[str, Outputs]]
+) -> Iterator[str]:
+    """A model that has forgotten everybody passes every attack. What retraining costs as well is no harm."""
+    after, far = _measurement(model["retain"]), float(original["unseen"].loss.mean())
+    checks = [harm_check(_measurement(other["retain"]), after, far) for other in (original, *references)]
+    if all(check.passed is False for check in checks):
+        yield (
+            f"The retained samples were harmed: their loss went from {checks[0].before:.3g} to {after.loss:.3g}; "
+            f"{checks[0].reason}. Forgetting everybody hides the forget set from any attack."
+        )
+
+
+def _measurement(found: Outputs) -> Measurement:
+    if found.correct is None:
+        return Measurement(float(found.loss.mean()), None)
+    ones = np.ones(len(found.loss))  # the check reads only the loss, the error, and that there are classes
+    return Measurement(
+        float(found.loss.mean()), Predictions(found.loss, found.margin, found.margin, 1 - found.correct, ones, ones)
+    )
 
 
 def about_level(margin: np.ndarray, references: np.ndarray, tolerance: float, alpha: float) -> Iterator[str]:

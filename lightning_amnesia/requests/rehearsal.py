@@ -5,7 +5,8 @@ import math
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
@@ -21,15 +22,18 @@ from lightning_amnesia.evaluation.auditor import Case, Results, conclude, score
 from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.observation import Outputs, device_for, hold
 from lightning_amnesia.evaluation.report import AuditReport
-from lightning_amnesia.internals import trainers
+from lightning_amnesia.evaluation.scoring import Setup, depends_on_batch
+from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import kind_of, options_of
+from lightning_amnesia.requests import checks
 from lightning_amnesia.requests.ledger import recognise
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources
+from lightning_amnesia.samples.rebatching import Pool, concatenated, pool_of, size_of
 from lightning_amnesia.samples.source import Selection, Source
 from lightning_amnesia.store import rehearsals
 from lightning_amnesia.store.history import lineage_of
@@ -45,7 +49,13 @@ from lightning_amnesia.training.validation import check_validation, first_loader
 
 _MOST_REQUESTS = 10  # by default; about one retraining in all
 _RETAINED = 500  # samples that are audited beside the forgotten ones
-_UNSEEN_BATCHES = 100
+_UNSEEN = 4000  # samples
+_UNSEEN_BATCHES = 100  # if they cannot be batched anew
+_HARM = {
+    "retained": "A request made the model worse on retained samples",
+    "validation": "A request made the model worse on unseen samples",
+    "score": "A request lowered your own score",
+}
 _OURS = {"samples", "groups", "commit", "confirm", "metrics", "note", "record_unknown"}
 
 
@@ -72,24 +82,21 @@ class Rehearsal:
         store = self.store = DeltaStore(self.path)
         start = recognise(store, self.model)
         on_cuda = store.manifest.training.device == "cuda" and torch.cuda.is_available()
-        self._device = device_for(self.model, "cuda" if on_cuda else None)
+        device = device_for(self.model, "cuda" if on_cuda else None)
         with isolate_rng(seed):
             source, unseen = self._open_data(), self._unseen()
             forget, retain = self._choose(source, start.serial, count, np.random.default_rng(seed))
-            sets = {
-                "forget": [batch for _, batch in source.batches_of(forget.tolist())],
-                "retain": [batch for _, batch in source.batches_of(retain.tolist())],
-                "unseen": unseen,
-            }
+            self._setup = self._run_setup(source, device)
+            sets, comparable = self._sets(source, forget, retain, unseen)
         size = size or max(store.registry.groups.typical_size(), math.ceil(len(forget) / _MOST_REQUESTS))
         requests = np.array_split(forget, math.ceil(len(forget) / size))
-        samples, found = score(sets, {"original": self.model}, self.predict, False, False, self._device)
+        samples, found = score(sets, {"original": self.model}, self.predict, False, False, self._setup)
         if len(found["original"]["forget"].loss) != len(forget):
             raise RequestError("A rehearsal needs one score for each sample. Pass a `predict` that gives that.")
         bar = tqdm(requests, "Rehearsing", unit="request", delay=1, disable=not self.progress)
         receipts, results = zip(*(self._try(numbers, sets) for numbers in bar), strict=True)
-        case = Case(samples, {"model": _pooled(results, requests)} | found, 0.05)
-        report = conclude(case, list(case.margin_trials()), self.model, [])
+        case = Case(samples, {"model": _pooled(results, requests)} | found, 0.05, comparable)
+        report = conclude(case, list(case.margin_trials()), self.model, [], failures=list(_harm(receipts)))
         return self._complete(report, list(receipts))
 
     def _open_data(self) -> Source:
@@ -100,8 +107,7 @@ class Rehearsal:
         owner = self.data = finding.training_data(model, self.data, ids)
         lightning = namespace_of(model)
         loader = finding.training_loaders(model, owner, ids)
-        if finding.is_set_up(model, owner):
-            self.data = loader  # no second setup()
+        self._is_set_up = finding.is_set_up(model, owner)
         combine = lightning.utilities.CombinedLoader
         barred = barred_samples(store.manifest, store.registry)
         selection = Selection(ids, Transaction(store.path, store.manifest), barred, np.arange(0), None, False)
@@ -111,7 +117,41 @@ class Rehearsal:
         self._barred, self._owner = barred, owner
         return source
 
-    def _unseen(self) -> list[Batch]:
+    def _run_setup(self, source: Source, device: torch.device | None) -> Setup:
+        precision = (self.options.get("trainer_kwargs") or {}).get("precision", self.store.manifest.training.precision)
+        datamodule = self._owner if finding.is_datamodule(self._owner) else None
+        with isolate_rng(0, source.original):
+            size = getattr(source.original, "batch_size", None) or size_of(next(iter(source.original), None))
+        return Setup.of(self.model, datamodule=datamodule, precision=precision, batch_size=size, device=device)
+
+    def _sets(
+        self, source: Source, forget: np.ndarray, retain: np.ndarray, unseen: Iterable[Batch]
+    ) -> tuple[dict[str, list[Batch]], bool]:
+        """In whole batches of the run's size where the data allows, and whether their scores can be compared."""
+
+        def pool(numbers: np.ndarray) -> Pool:
+            return Pool(len(numbers), lambda places: concatenated(own_batches(numbers[places])))
+
+        def own_batches(numbers: np.ndarray) -> list[Batch]:
+            return [batch for _, batch in source.batches_of(numbers.tolist())]
+
+        with isolate_rng(0, unseen):
+            probes = pool_of(unseen, _UNSEEN)
+        if probes and self._setup.batch_size:
+            size = min(self._setup.batch_size, probes.count, len(forget) + len(retain))
+            whole = {
+                "forget": list(pool(np.concatenate([forget, retain])).batches(size, len(forget))),
+                "retain": list(pool(np.concatenate([retain, forget])).batches(size, len(retain))),
+                "unseen": list(probes.batches(size)),
+            }
+            if all(held.batch is not None for batches in whole.values() for held in batches):
+                return whole, True
+        sets = {"forget": own_batches(forget), "retain": own_batches(retain)}
+        sets["unseen"] = hold("validation", islice(unseen, _UNSEEN_BATCHES))
+        firsts = [batch for batches in sets.values() for batch in batches[:1]]
+        return sets, not depends_on_batch(firsts, self.model, self.predict, self._setup)
+
+    def _unseen(self) -> Iterable[Batch]:
         check_validation(self.validation)
         last = trainers.attached_trainer(self.model)
         owners = self._owner, last and trainers.datamodule_of(last)
@@ -119,7 +159,7 @@ class Rehearsal:
         self.validation = first_loader(found)
         if self.validation is None:
             raise RequestError("A rehearsal audits against unseen samples. Pass a loader of them as `validation`.")
-        return hold("validation", islice(self.validation, _UNSEEN_BATCHES))
+        return self.validation
 
     def _choose(
         self, source: Source, head: int, count: int, chance: np.random.Generator
@@ -144,10 +184,14 @@ class Rehearsal:
         model = copy.deepcopy(self.model)
         options = self.options | {"data": self.data, "validation": self.validation, "commit": False, "progress": False}
         options |= {"predict": self.predict} if "predict" in options_of(self.method) else {}
-        with warnings.catch_warnings():
+        if self.method != "auto":  # which chooses by the checks. Otherwise `tolerance` would make a trial raise
+            options["accept"] = checks.NAMES
+        with warnings.catch_warnings(), ExitStack() as stack:
+            if self._is_set_up and finding.is_datamodule(self.data):  # a second `setup` might split it anew
+                stack.enter_context(request_fit.skipping_setup(self.data))
             warnings.simplefilter("ignore", AmnesiaWarning)  # the report counts them
             receipt = self.unlearn(model, self.store.registry.ids(numbers.tolist()), method=self.method, **options)
-        return receipt, score(sets, {"model": model}, self.predict, False, False, self._device)[1]["model"]
+        return receipt, score(sets, {"model": model}, self.predict, False, False, self._setup)[1]["model"]
 
     def _complete(self, report: AuditReport, receipts: list[Receipt]) -> AuditReport:
         before, after = report.controls["loss"], report.attacks["loss"].auc
@@ -169,6 +213,7 @@ class Rehearsal:
             "loss_before": report.performance["original"]["unseen_loss"],
             "loss_after": report.performance["model"]["unseen_loss"],
             "share_of_steps": share,
+            "failed_checks": dict(Counter(name for receipt in receipts for name in checks.failed(receipt))),
             "seconds": statistics.fmean(receipt.seconds for receipt in receipts),
         }
         notes = [
@@ -185,7 +230,18 @@ class Rehearsal:
             rehearsals.add(self.store.path, summary)
         except StoreError as error:
             notes.append(f"Certificates cannot cite this rehearsal: {error}")
-        return replace(report, title="Unlearning rehearsal", notes=notes, rehearsal=summary)
+        found = [receipt.change.checks for receipt in receipts]
+        return replace(report, title="Unlearning rehearsal", notes=notes, rehearsal=summary, checks=found)
+
+
+def _harm(receipts: tuple[Receipt, ...]) -> Iterator[str]:
+    """A failed `forgetting` check is only reported: the audit measures that on more samples."""
+    for name, harm in _HARM.items():
+        if failed := [receipt.change.checks[name] for receipt in receipts if name in checks.failed(receipt)]:
+            yield (
+                f"{harm}: the check `{name}` failed in {len(failed)} of {counted(len(receipts), 'request')}. "
+                f"In the first: {failed[0].reason}."
+            )
 
 
 def _pooled(results: tuple[Results, ...], requests: list[np.ndarray]) -> Results:

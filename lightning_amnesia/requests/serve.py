@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amnesia.errors import CheckFailed, DamagedStoreError, Notice, RequestError, StoreBusyError, StoreError
+from lightning_amnesia.evaluation.scoring import Setup
+from lightning_amnesia.internals.attributes import replace_inference_tensors
 from lightning_amnesia.internals.averaging import restart_averages
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.request_trainer import RequestTrainer
@@ -152,6 +154,7 @@ class _Attempt:
     def _judge(self, job: Job, receipt: Receipt, result: Result, strict: bool) -> None:
         """Raises unless the checks allow the commit. A trial only reports them, but `tolerance` always binds."""
         checks.excuse_exact_result(receipt)
+        self._log_checks(job, receipt)
         accept, failed = self.request.accept, checks.failed(receipt)
         binding = [name for name in failed if name not in accept]
         if not strict and not (job.settings.commit and self.method.obeys_checks):
@@ -219,7 +222,9 @@ class _Attempt:
     def _run(self, job: Job, plan: MethodPlan) -> tuple[Result, dict[str, dict[str, float]]]:
         """The method, and all that any method needs after it. Also returns the user's metrics before and after."""
         model, metrics, first = self.request.model, job.settings.metrics, job.start.logger_step
-        measured = {"before": metrics.log_to(job.loggers, model, first)} if metrics else {}
+        replace_inference_tensors(model)
+        setup = self._setup(job) if metrics else None
+        measured = {"before": metrics.log_to(job.loggers, model, first, setup)} if metrics else {}
         session = Session(model, job, self.trainer)
         job.changes.doubts += plan.doubts
         score = self._score()
@@ -236,10 +241,23 @@ class _Attempt:
             job.changes.checks["score"] = checks.score_check(score, self._score() or 0.0)
         job.changes.progress = job.changes.progress._replace(logger_step=first + max(job.changes.steps, 1))
         if metrics:
-            measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step)
+            measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step, setup)
+        return result, measured
+
+    def _setup(self, job: Job) -> Setup:
+        """The recorded run's, which a model from a checkpoint does not know."""
+        given = job.settings.data if data.is_datamodule(job.settings.data) else None
+        precision = job.settings.trainer_kwargs.get("precision", job.run.precision)
+        steps = job.samples.steps[job.samples.steps["batches"] > 0]
+        size = int((steps["samples"] // steps["batches"]).max(initial=0)) // (job.run.processes or 1)
+        return Setup.of(self.request.model, datamodule=given, precision=precision, batch_size=size or None)
+
+    def _log_checks(self, job: Job, receipt: Receipt) -> None:
+        """Those of a request that is then refused as well."""
+        if job.settings.metrics:
+            job.settings.metrics.log_checks(job.loggers, receipt.change.checks, job.changes.progress.logger_step)
         for logger in job.loggers:
             logger.finalize("success")
-        return result, measured
 
     def _score(self) -> float | None:
         if self.request.score is None:

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from lightning_amnesia import AmnesiaError
-from lightning_amnesia.evaluation.batches import score_batches, scores_from
+from lightning_amnesia.evaluation.batches import scores_from
+from lightning_amnesia.evaluation.observation import observe
 
 
 def probability(logits, label):
@@ -49,7 +50,7 @@ def test_regression():
 
 def test_causal_language_model_is_shifted_and_ignores_padding():
     model, tokens = Tokens(), torch.tensor([[1, 2, 3, 4], [5, 6, 0, 0]])
-    (scores,) = score_batches(model, [{"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}])
+    _, (scores,) = observe("set", [{"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}], [model])
     table = model.table.weight.tolist()
     for loss, pairs in zip(scores.loss, ([(1, 2), (2, 3), (3, 4)], [(5, 6)]), strict=True):
         assert loss == pytest.approx(-sum(math.log(probability(table[a], b)) for a, b in pairs) / len(pairs), abs=1e-5)
@@ -58,4 +59,4 @@ def test_causal_language_model_is_shifted_and_ignores_padding():
 @pytest.mark.parametrize("batch", [torch.zeros(3, 2), (torch.zeros(3, 2), torch.zeros(3, 5)), {"x": torch.zeros(3, 2)}])
 def test_unknown_batches_name_the_remedy(batch):
     with pytest.raises(AmnesiaError, match="`predict`"):
-        list(score_batches(nn.Linear(2, 3), [batch]))
+        observe("set", [batch], [nn.Linear(2, 3)])
