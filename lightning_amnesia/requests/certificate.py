@@ -3,14 +3,15 @@
 import os
 import re
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import Check, RequestError
+from lightning_amnesia.requests import checks
 from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
@@ -36,6 +37,13 @@ _CAVEATS = {
     "erasure-unfinished": "The erasure in the store is unfinished.",
     "unspecified": "The receipt has further warnings.",
 }
+_QUESTIONS = {
+    "forgetting": "Was the data forgotten?",
+    "retained": "Was the other training data kept?",
+    "validation": "Does the model work as well on new data?",
+    "score": "Did the operator's own score hold?",
+}
+_FIGURES = {"retained": "Loss", "validation": "Loss", "score": "Score"}
 
 
 def write_certificate(store: DeltaStore, samples: list[Id], groups: list[Id], path: str | os.PathLike[str]) -> Path:
@@ -80,10 +88,12 @@ class _Person:
         unserved = [number for number in self.numbers - latest.keys() if seen[number]]
         deciding = [(content.requests[(each.number or 0) - 1].effect, each.exact) for each in latest.values()]
         last = served[-1][2] if served else None
+        failures = {(name, name in each.accepted) for each in latest.values() for name in checks.failed(each)}
         return {
             "subject": ", ".join(map(printable, self.groups or self.samples)),
             "is_group": bool(self.groups),
-            "status": _status(deciding, bool(unserved)),
+            "status": _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures)),
+            "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],
             "unserved": len(unserved),
             "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
             "entries": [{"kind": e.kind, "time": e.time, "note": self._note(e.note)} for e in entries],
@@ -107,7 +117,29 @@ class _Person:
             "description": receipt.description,
             "note": self._note(receipt.note),
             "caveats": [_CAVEATS[code] for code in dict.fromkeys(receipt.warning_codes) if code in _CAVEATS],
+            "shared": len(receipt.subject.samples) > count,
+            "checks": [self._check(name, check, name in receipt.accepted) for name, check in receipt.checks.items()],
         }
+
+    def _check(self, name: str, check: Check, accepted: bool) -> dict[str, object]:
+        measured = check.after is not None
+        return {
+            "name": name,
+            "question": _QUESTIONS[name],
+            "passed": check.passed,
+            "accepted": accepted,
+            "measured": measured,
+            "reason": check.reason if measured else self._why_not(check.reason),
+            "figures": f"{_FIGURES[name]} {check.before:.3g} before and {check.after:.3g} after."
+            if measured and name in _FIGURES
+            else "",
+        }
+
+    def _why_not(self, reason: str) -> str:
+        """It may be an error's message, which can quote anybody's data. So it ends before any number or quotation."""
+        clauses = re.split(r"(?=[,:] )|(?<=failed)(?= with )", reason.partition(". ")[0])
+        plain = "".join(takewhile(re.compile(r"([A-Za-z ,`_-]|(?<=\w)'(?=[st] ))*").fullmatch, clauses))
+        return self._note(plain) or "it could not be measured"
 
     def _note(self, note: str | None) -> str | None:
         """One that was written for a batch of people may name the others."""
@@ -134,7 +166,7 @@ class _Person:
         return len(np.setdiff1d(stored, np.setdiff1d(content.erased, content.erasing or [])))
 
 
-def _status(deciding: list[tuple[Effect, bool]], unserved: bool) -> str:
+def _status(deciding: list[tuple[Effect, bool]], unserved: bool, remembered: bool) -> str:
     """`deciding` has the effect of the latest request for each of the person's samples, and whether it was exact."""
     if unserved:
         return "partial"
@@ -142,4 +174,6 @@ def _status(deciding: list[tuple[Effect, bool]], unserved: bool) -> str:
         return "absent"
     if any(effect == Effect.WEAK for effect, _ in deciding):
         return "weak"
+    if remembered:
+        return "remembered"
     return "exact" if all(exact for _, exact in deciding) else "approximate"
