@@ -4,6 +4,7 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
 from lightning_amnesia.methods.table import METHODS
+from lightning_amnesia.requests.checks import NAMES
 
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store
@@ -51,6 +52,7 @@ def _add_training(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
     )
+    parser.add_argument("--score", metavar=_IMPORT, help="score(model), your own measure to check; higher is better")
     parser.add_argument("--accelerator", help="for the repair; default: that of the training run")
 
 
@@ -78,6 +80,14 @@ def build_parser() -> ArgumentParser:
     _add_request(forget)
     _add_training(forget)
     _add_note(forget)
+    forget.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        choices=NAMES,
+        metavar="NAME",
+        help=f"a check that may fail: {', '.join(NAMES)}; may be repeated",
+    )
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
 
     rehearse = add("rehearse", "forget random samples on copies of the model, and audit the result")
@@ -111,5 +121,8 @@ def build_parser() -> ArgumentParser:
     audit.add_argument("--comeback", type=int, default=0, metavar="EPOCHS", help="fine-tune a copy and measure again")
     audit.add_argument("--out", type=Path, action="append", default=[], help="an .html or .json report to write")
     audit.add_argument("--device", help="such as cpu or cuda:1; default: cuda if there is one")
+    audit.add_argument("--datamodule", metavar=_IMPORT, help="the run's, if it has transfer hooks")
+    audit.add_argument("--precision", help="the run's, such as bf16-mixed")
+    audit.add_argument("--batch-size", type=int, help="the run's, if a sample's loss depends on its batch")
     audit.add_argument("--tensorboard", type=Path, metavar="FOLDER", help="also log the figures there")
     return parser

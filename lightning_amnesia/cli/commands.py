@@ -1,6 +1,7 @@
 """Parse, call, print. Lightning and torch are imported only by the commands that need a model."""
 
 import json
+import math
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -13,7 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_amnesia.cli.arguments import build_parser
 from lightning_amnesia.cli.id_files import read_ids, read_text, typed
-from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, StoreBusyError, StoreError
+from lightning_amnesia.errors import (
+    AmnesiaError,
+    AmnesiaWarning,
+    Check,
+    CheckFailed,
+    RequestError,
+    StoreBusyError,
+    StoreError,
+)
 from lightning_amnesia.methods.table import options_of
 from lightning_amnesia.requests import entries
 from lightning_amnesia.requests.plan import resolve
@@ -56,13 +65,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
         print("amnesia:", "\n  > ".join(map(printable, message.split("\n"))), file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": type(error).__name__, "message": message}))
+            refusal: dict[str, object] = {"error": type(error).__name__, "message": message}
+            if isinstance(error, CheckFailed):
+                refusal["checks"] = {name: _plain_check(check) for name, check in error.checks.items()}
+            print(json.dumps(refusal))
         return next(code for kind, code in _CODES if isinstance(error, kind))
     except KeyboardInterrupt:
         print("amnesia: interrupted. `amnesia receipts` shows whether a request was applied.", file=sys.stderr)
         return 130
     print(json.dumps(answer.data, indent=1) if args.json else answer.text)
     return answer.code
+
+
+def _plain_check(check: Check) -> dict[str, object]:
+    """JSON has no NaN or infinity."""
+    fields = asdict(check).items()
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields}
 
 
 def _inspect(args: Namespace) -> Answer:
@@ -112,8 +130,12 @@ def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Pa
     elif ids is not None:
         ids = made(ids)
     options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
+    score = imported(args.score) if args.score else None
+    if args.score and not callable(score):
+        raise RequestError(f"`score` is a {type(score).__name__}. Name a function of the model that returns a number.")
     model = recipe.trained(checkpoint)
     options |= {
+        "score": score,
         "data": recipe.data(args.data),
         "check_data": not args.no_check_data,
         "validation": args.validation and made(args.validation),
@@ -133,6 +155,7 @@ def _forget(args: Namespace) -> Answer:
     if not args.yes and (subject.samples or subject.groups) and args.method in ("amnesiac", "auto"):
         print(unlearner.plan(subject.samples, groups=subject.groups, model=model, method=args.method))
     options |= {"loaded_from": checkpoint, "note": args.note, "record_unknown": args.record_unknown}
+    options["accept"] = args.accept
     ids, groups = subject.samples + subject.absent_samples, subject.groups + subject.absent_groups
     receipt = unlearner.unlearn(model, ids, groups=groups, confirm=None if args.yes else _confirm, **options)
     return Answer(str(receipt), receipt.to_dict(), 3 if receipt.erasure.unfinished else 0)
@@ -152,6 +175,8 @@ def _confirm(result: Receipt) -> bool:
     """The request has run by now, and nothing is committed yet."""
     if result.validation:
         print("Validation loss: {before:.4g} before, {after:.4g} after.".format(**result.validation))
+    for name, check in result.checks.items():
+        print(f"Check {name}{' (accepted)' if name in result.accepted else ''}: {printable(check)}")
     for warning in result.warnings:
         print(f"Warning: {printable(warning)}")
     absent = [*result.absent_groups, *result.absent_samples]
@@ -236,6 +261,9 @@ def _audit(args: Namespace) -> Answer:
         predict=args.predict and imported(args.predict),
         comeback=args.comeback,
         device=args.device or ("cuda" if torch.cuda.is_available() else None),
+        datamodule=args.datamodule and made(args.datamodule),
+        precision=args.precision,
+        batch_size=args.batch_size,
     )
     if args.tensorboard:
         report.to_tensorboard(args.tensorboard)

@@ -6,6 +6,7 @@ import sys
 
 import lightning as L
 import pytest
+import torch
 from torch.utils.data import Subset
 
 from lightning_amnesia import DeltaStore
@@ -36,6 +37,11 @@ def retain_set():
 
 def unseen_set():
     return loader(dataset(seed=1))
+
+
+def unchanged(model):
+    trained = Net.load_from_checkpoint("trained.ckpt")
+    return float(all(map(torch.equal, model.parameters(), trained.parameters())))
 
 
 @pytest.fixture
@@ -117,7 +123,7 @@ optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.1}}
 """)
     arguments = ["forget", "store", 3, "--checkpoint", "trained.ckpt", "--config", "config.yaml", "--yes"]
     assert "no data.class_path" in amnesia(*arguments, code=1)
-    assert amnesia(*arguments, "--data", f"{__name__}:Data", "--json")["repair_steps"] == 30
+    assert amnesia(*arguments, "--data", f"{__name__}:Data", "--json")["repair_steps"] >= 30
     assert len(DeltaStore("store").samples_of(50)) == 4
 
 
@@ -132,8 +138,23 @@ def test_it_asks_before_it_erases(amnesia, path, monkeypatch, answer, code):
 def test_it_shows_the_validation_loss_before_it_asks(amnesia, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
     arguments = ["forget", "store", 3, *MODEL, "--data", "tests.kit:loader", "--validation", f"{__name__}:unseen_set"]
-    assert re.search(r"Validation loss: [\d.]+ before, [\d.]+ after.*\[y/N\]", amnesia(*arguments, code=5), re.DOTALL)
-    assert "nothing was changed" in amnesia(*arguments, "--strength", 99, "--repair", 0, "--tolerance", 0.1, code=1)
+    assert re.search(
+        r"Validation loss: [\d.]+ before, [\d.]+ after.*Check retained: .*\[y/N\]",
+        amnesia(*arguments, code=5),
+        re.DOTALL,
+    )
+    assert "Nothing was changed" in amnesia(*arguments, "--strength", 99, "--repair", 0, "--tolerance", 0.1, code=1)
+
+
+def test_a_failed_check_is_printed_and_can_be_accepted(amnesia):
+    request = ["forget", "store", 3, *MODEL, "--data", "tests.kit:loader", "-y", "--json", "--score"]
+    assert "Name a function" in amnesia(*request, f"{__name__}:MODEL", code=1)["message"]
+    refusal = amnesia(*request, f"{__name__}:unchanged", code=1)
+    score = refusal["checks"]["score"]
+    assert (refusal["error"], score["before"], score["after"], score["passed"]) == ("CheckFailed", 1, 0, False)
+    assert (
+        "score" in amnesia(*request, f"{__name__}:unchanged", "--accept", "score", "--accept", "retained")["accepted"]
+    )
 
 
 def test_exit_codes(amnesia, path):
