@@ -19,6 +19,7 @@ INTERNAL = {  # members that only the package's other modules call
     "AmnesiacCallback": {"before_checkpoint", "checkpoint_removed"},
     "DeltaStore": {"steadily", "check_files", "lineage", "registry"},
     "Receipt": {"note_unfinished_erasure", "to_bytes"},
+    "Check": {"unknown"},
     "ShadowModels": {"holds", "prepare", "lira_scores", "shadow_scores"},
 }
 HEAD = """# Reference

@@ -14,7 +14,6 @@ from lightning_amnesia.errors import Check
 from lightning_amnesia.evaluation.predictions import Predictions
 
 _NEIGHBOURS = 40
-_COVERED = 0.8  # the share of the samples' targets that must be within the probes' range of difficulty
 _SURE = 2  # standard errors
 
 
@@ -43,7 +42,7 @@ class Gauge:
         self._independent = math.sqrt(len(own) * min(samples, len(own)))  # a sample's tokens are partly alike
         self._lead, error = self._lead_of(*trained)
         self.obstacle = None
-        if (np.abs(self._offset) <= self._difficulty.std()).mean() < _COVERED:
+        if np.abs(self._offset).mean() > self._difficulty.std():
             self.obstacle = "no validation sample is as hard or as easy as these samples"
         elif not self._lead > _SURE * error:
             self.obstacle = "before the request, the model did no better on these samples than on unseen ones"

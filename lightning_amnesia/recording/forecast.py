@@ -30,7 +30,6 @@ from lightning_amnesia.text import printable
 from lightning_amnesia.weights import buffers_of
 
 _LARGE = 10**9
-_CROWDED = 0.1  # of the steps; ten such requests subtract most of the training
 
 
 def schedule_of(trainer: Trainer) -> SnapshotSchedule:
@@ -87,33 +86,24 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
     kept_moments = max(map(_moments, trainer.optimizers), default=0)
     moments = (0, 2, 3)[kept_moments] * large + 4 * kept_moments * small + weights - 4 * sum(counts)  # on top of that
+    snapshots, rows = manifest.keeps_snapshots, manifest.keep == "steps"
     if math.isinf(schedule.total):
-        rate = (
-            f"{readable(kept * update + index)} a step"
-            if manifest.keep == "steps"
-            else f"{readable(snapshot)} a snapshot"
+        rate = " and ".join(
+            [f"{readable(kept * update + index)} a step"] * rows + [f"{readable(snapshot)} a snapshot"] * snapshots
         )
         if most:
             rate += f", and up to {readable(most * (point + max(moments, 0)))} of restore points"
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
-    anchor = weights if manifest.attribution != "step" and not manifest.snapshots else 0
     count = restore_points.count(schedule, most)
     points = count * point + max(count - 1, 0) * moments
     as_snapshots = schedule.count() * snapshot + schedule.total * index + points
-    size = as_snapshots if manifest.keep == "snapshots" else schedule.total * (kept * update + index) + anchor + points
+    size = schedule.total * (rows * kept * update + index) + snapshots * schedule.count() * snapshot + points
     part = f", {readable(points)} of it restore points" if points else ""
     message = f"{start} take about {readable(size)} for {schedule.total:,} steps{part}{end}"
     hint = f"keep='snapshots' would take {readable(as_snapshots)}"
     if size > max(_LARGE, 2 * as_snapshots):
         message += f" With every sample forgettable, {hint}."
-    if manifest.keep == "steps" and transaction.registry.groups:
-        typical = transaction.registry.groups.typical_size() / transaction.registry.size
-        if (share := 1 - (1 - typical) ** per_step) > _CROWDED:
-            message += (
-                f" A typical group is in {share:.0%} of the steps, and a request takes those from everyone in them. "
-                "keep='snapshots' subtracts one group's gradients alone, and would do better."
-            )
     if size <= free:
         return Forecast(message, None)
     smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller updates; "

@@ -248,9 +248,7 @@ class _Attempt:
         """The recorded run's, which a model from a checkpoint does not know."""
         given = job.settings.data if data.is_datamodule(job.settings.data) else None
         precision = job.settings.trainer_kwargs.get("precision", job.run.precision)
-        steps = job.samples.steps[job.samples.steps["batches"] > 0]
-        size = int((steps["samples"] // steps["batches"]).max(initial=0)) // (job.run.processes or 1)
-        return Setup.of(self.request.model, datamodule=given, precision=precision, batch_size=size or None)
+        return Setup.of(self.request.model, datamodule=given, precision=precision, batch_size=job.batch_size)
 
     def _log_checks(self, job: Job, receipt: Receipt) -> None:
         """Those of a request that is then refused as well."""

@@ -9,7 +9,6 @@ from itertools import islice
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import AmnesiaError, Check, RequestError
@@ -19,11 +18,10 @@ from lightning_amnesia.evaluation.predictions import Predictions
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.indexed import Indexed
-from lightning_amnesia.samples.positions import fetch_batch
-from lightning_amnesia.samples.source import draws_lists
+from lightning_amnesia.samples.rebatching import Held, pool_of
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.reference import train_reference
-from lightning_amnesia.training.scoring import Held, Scorer, joined
+from lightning_amnesia.training.scoring import Scorer, joined
 from lightning_amnesia.weights import borrowing
 
 # Each set is cut to these sizes, which bounds the cost of the checks.
@@ -70,7 +68,7 @@ class Checker:
 
     def _retained_check(self) -> Check:
         with self.fit.given_weights():
-            batches, parts = self._hold(self._retained_batches())
+            batches, parts = self._hold(map(Held, self._retained_batches()))
         before, after = joined(parts), self.scorer.measure(batches)
         self._retained = before.predictions
         return harm_check(before, after, self._reference_loss(batches))
@@ -140,14 +138,14 @@ class Checker:
     def _gauge_inputs(self, probes: list[Held]) -> tuple[Predictions, Predictions]:
         return _predictions(self.scorer.measure(self._forgotten[0])), _predictions(self.scorer.measure(probes))
 
-    def _hold(self, batches: Iterable[Batch]) -> tuple[list[Held], list[Measurement]]:
+    def _hold(self, batches: Iterable[Held]) -> tuple[list[Held], list[Measurement]]:
         """As many of the batches as are needed, and how the module does on each."""
         held: list[Held] = []
         parts: list[Measurement] = []
 
         def noted() -> Iterator[Held]:
-            for batch in islice((batch for batch in batches if batch is not None), _MOST_BATCHES):
-                held.append(Held(batch))
+            for batch in islice((each for each in batches if each.batch is not None), _MOST_BATCHES):
+                held.append(batch)
                 yield held[-1]
 
         with closing(self.scorer.each(noted())) as measurements:  # type: ignore[type-var]
@@ -164,7 +162,10 @@ class Checker:
             raise RequestError("there is no validation data to compare the samples with")
         loader = self.fit.validator.loader
         with isolate_rng(0, loader), self.fit.given_weights():
-            return self._hold(_rebatched(loader, self.job.batch_size))
+            size = self.job.batch_size
+            if (pool := pool_of(loader, _MOST_BATCHES * size)) is None:
+                return self._hold(map(Held, loader))
+            return self._hold(pool.batches(size))
 
     @cached_property
     def _forgotten(self) -> tuple[list[Held], Measurement, int]:
@@ -205,17 +206,6 @@ class Checker:
         chosen = np.resize(numbers[np.argsort(last, kind="stable")], count - count % size)
         source.gather(chosen)
         yield from (batch for _, batch in source.batches_of(chosen.tolist()))
-
-
-def _rebatched(loader: Iterable[Batch], size: int) -> Iterable[Batch]:
-    """Random samples of a plain DataLoader in whole batches of this size. Any other gives its batches as they are."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not draws_lists(loader):
-        return loader
-    drawn = islice(loader.batch_sampler or loader.sampler, 100 * _MOST_BATCHES)
-    keys = [key for draw in drawn for key in (draw.tolist() if hasattr(draw, "tolist") else draw)]
-    order = np.random.default_rng(0).permutation(len(keys)).tolist()
-    starts = range(0, max(len(keys) - size, 0) + 1, size)
-    return (fetch_batch(loader, [keys[place] for place in order[start : start + size]]) for start in starts)
 
 
 def _predictions(found: Measurement) -> Predictions:

@@ -104,9 +104,10 @@ class Job:
 
     @property
     def batch_size(self) -> int:
-        """Of one rank, in the last step."""
-        step = self.samples.steps[-1]
-        return int(step["samples"] // step["batches"]) // (self.run.processes or 1)
+        """Of one rank: the usual one in the last steps, where an epoch's last batch may be short."""
+        steps = self.samples.steps[self.samples.steps["batches"] > 0][-100:]
+        sizes = np.sort(steps["samples"] // steps["batches"])
+        return max(1, int(sizes[len(sizes) // 2]) // (self.run.processes or 1)) if len(sizes) else 1
 
     @property
     def fixed_batches(self) -> bool:

@@ -4,7 +4,8 @@ import pickle
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
@@ -85,6 +86,8 @@ def check_without_training(job: Job, model: LightningModule) -> None:
     given = settings.data, settings.validation, settings.tolerance, last
     if not is_lightning_module(model) or not (any(map(_has_data, owners)) or any(each is not None for each in given)):
         return
+    with suppress(RequestError):  # while the model still has its own Trainer; the checks will say if there is none
+        settings = replace(settings, data=finding.training_data(model, settings.data, settings.ids))
     placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
     trainer = make_trainer(model, {"devices": 1} | placement, job.run, False, job.scratch)
     trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)

@@ -169,8 +169,7 @@ class RequestLoop(Callback, Generic[Report]):
         if metrics and loggers and step:
             every = metrics.every_n_steps or max(1, round(min(self.hooks.steps, 10**4) / _MEASUREMENTS))
             if step % every == 0:
-                with trainer.precision_plugin.forward_context():
-                    metrics.log_to(loggers, pl_module, self.job.changes.progress.logger_step + step)
+                metrics.log_to(loggers, pl_module, self.job.changes.progress.logger_step + step)
         self.hooks.before_step(self.fit, step)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_amnesia.internals.attributes import keeping_attributes, muted
+from lightning_amnesia.internals.attributes import keeping_attributes, keeping_buffers, keeping_values, muted
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_fit import without_steps
-from lightning_amnesia.internals.tensors import buffer_slots, is_batch_norm, plain_name
+from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.internals.trainers import takes_batch_idx
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.run import TrainingRun
@@ -39,17 +39,9 @@ def fitting_batch_norm(module: LightningModule, run: TrainingRun) -> Iterator[bo
 @contextmanager
 def keeping_tensors(module: LightningModule, run: TrainingRun) -> Iterator[None]:
     """Put back the buffers, and the parameters that the module changes by itself."""
-    slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in module.modules()]
     own = [p for name, p in parameters_of(module).items() if name in run.self_updated] if run.self_updated else []
-    saved = [(tensor, tensor.detach().clone()) for tensor in (*module.buffers(), *own)]
-    try:
+    with keeping_buffers(module), keeping_values(own):
         yield
-    finally:
-        for buffers, before in slots:
-            buffers.update(before)
-        for tensor, values in saved:
-            if not torch.equal(tensor, values):
-                tensor.data.copy_(values)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
+from lightning_amnesia.training.repair import keep_validation_whole
 from lightning_amnesia.training.restoring import missing_notices
 from lightning_amnesia.weights import parameters_of
 
@@ -47,6 +48,7 @@ class Restart(Hooks[int]):
 
     def before_optimizers(self, fit: Fit) -> None:
         optimizers.freeze_untrained(fit.module, fit.run)
+        keep_validation_whole(fit)
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         job, sources = fit.job, fit.sources

@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -16,19 +15,12 @@ from lightning_amnesia.evaluation.predictions import LossReader, Pair, Predictio
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.attributes import keeping_attributes
 from lightning_amnesia.samples.batches import Batch, copy_tensors
+from lightning_amnesia.samples.rebatching import Held
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.loss import training_loss
 from lightning_amnesia.training.validation import measuring
 
 _SAME_LOSS = 0.25  # the share by which a loss from `forward` may differ from the step's
-
-
-@dataclass(frozen=True)
-class Held:
-    """A batch as its loader gives it."""
-
-    batch: Batch
-    own: int | None = None  # if the rest only fills it up: the number of samples that count
 
 
 class Scorer:

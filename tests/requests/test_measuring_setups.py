@@ -183,7 +183,7 @@ class Counter(L.Callback):
         self.batches += 1
 
 
-@pytest.mark.parametrize("method", ["amnesiac", "rewind"])
+@pytest.mark.parametrize("method", ["amnesiac", "rewind", "retrain"])
 def test_hooks_that_sum_up_validation_get_all_of_it(path, method):
     model, counter, options = Ranked(), Counter(), {"max_epochs": 2, "num_sanity_val_steps": 0}
     L.Trainer(callbacks=[AmnesiacCallback(path)], **options, **QUIET).fit(model, loader(), sets()["unseen"])
