@@ -19,7 +19,6 @@ from lightning_amnesia import AmnesiacCallback, Unlearner
 TRIALS = {
     "the default": {},
     "without validation": {"validation": None},
-    "strength=1": {"strength": 1},
     "rewound": {"method": "rewind"},
 }
 

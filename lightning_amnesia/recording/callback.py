@@ -44,7 +44,7 @@ class AmnesiacCallback(Callback):
 
     Args:
         path: the store's folder.
-        watch: the samples that may be forgotten later; None is all. Only their steps keep an update.
+        watch: only the steps of these samples keep an update; None is all. Snapshots serve any sample.
         groups: a label per sample (person, tenant, class), or a dict from id to label, so requests can name groups.
         sample_ids: a stable int or str key per sample, for datasets whose order changes.
         attribution: "momentum" follows a batch's gradient into later steps; "step" is the paper's plain diff.
@@ -85,7 +85,7 @@ class AmnesiacCallback(Callback):
         )
         check_unique(self.ids.sample_ids or [])
         if self.ids.watch == []:
-            raise SetupError("watch is empty, so nothing could ever be forgotten. Pass some samples, or None for all.")
+            raise SetupError("watch is empty, so no update would be kept. Pass some samples, or None for all.")
         if not isinstance(restore_points, int) or restore_points < 0:
             raise SetupError(
                 f"restore_points={restore_points!r} is not a count. Pass a number such as 8, or 0 for none."
