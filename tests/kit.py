@@ -1,6 +1,7 @@
 """Small real models and data, and a witness that records a run the slow, plain way."""
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -15,6 +16,9 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
+
+# For tests of the arithmetic, whose unrepaired results may well fail a check. They only report it.
+reports_checks = pytest.mark.filterwarnings("ignore:The check '")
 
 
 def dataset(size=48, seed=0, first=0):

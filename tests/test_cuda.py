@@ -1,6 +1,8 @@
 """The GPU path: on a CUDA device if there is one, and otherwise on an imitation."""
 
 import copy
+from itertools import pairwise
+from statistics import median
 
 import pytest
 import torch
@@ -107,7 +109,7 @@ class Deep(Net):
 def test_a_step_waits_for_nothing_and_its_launches_do_not_grow_with_the_tensors(tmp_path, gpu, options):
     def per_step(depth):
         seen = []
-        notes = [At(step, lambda *_: seen.append(gpu.counts.copy())) for step in (12, 20)]
+        notes = [At(step, lambda *_: seen.append(gpu.counts.copy())) for step in range(12, 21)]
         fit(
             Deep(depth, **options),
             loader(batch_size=2),
@@ -116,7 +118,8 @@ def test_a_step_waits_for_nothing_and_its_launches_do_not_grow_with_the_tensors(
             max_epochs=1,
             **ON_GPU,
         )
-        return {name: (seen[1][name] - seen[0][name]) / 8 for name in ("waits", "launches")}
+        steps = list(pairwise(seen))  # the median leaves out those that take a snapshot
+        return {name: median(new[name] - old[name] for old, new in steps) for name in ("waits", "launches")}
 
     few, many = per_step(2), per_step(20)
     assert few == many

@@ -198,7 +198,8 @@ class Checker:
         """Of the samples that the repair saw longest ago, or not at all, if we can choose."""
         (source, *others), size = self.fit.sources, self.job.batch_size
         if others or not isinstance(source, Indexed):
-            yield from self.fit.draw(_MOST_BATCHES, 0, 1, seed=3, prepared=False)
+            one_pass = max(1, int(self.job.seen.sum()) // size)  # a repeated sample is no further evidence
+            yield from self.fit.draw(min(_MOST_BATCHES, one_pass), 0, 1, seed=3, prepared=False)
             return
         numbers = np.random.default_rng(0).permutation(np.unique(source.numbers[source.allowed]))
         last = np.array([self.fit.last_seen.get(number, -1) for number in numbers[: 100 * _MOST_TARGETS].tolist()])

@@ -5,7 +5,7 @@ from torch.optim import lr_scheduler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
 from lightning_amnesia.store import migrate
-from tests.kit import Net, Witness, assert_close, assert_same, assert_witnessed, fit, loader, weights
+from tests.kit import Net, Witness, assert_close, assert_same, assert_witnessed, fit, loader, reports_checks, weights
 
 
 def recorded(path, model, *extra, trainer=None, **options):
@@ -69,6 +69,7 @@ def undecayed(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@reports_checks
 def test_shares_sum_to_the_whole_change_and_training_is_untouched(path, name, undecayed):
     model, plain = MODELS[name](), MODELS[name]()
     initial = weights(model)

@@ -21,6 +21,7 @@ from tests.kit import (
     fit,
     loader,
     reloaded,
+    reports_checks,
     throw,
     weights,
 )
@@ -90,7 +91,7 @@ def test_no_average_from_before_a_request_is_left(path, keep):
 
 
 @averaging
-@pytest.mark.filterwarnings("ignore:The validation loss rose")
+@reports_checks
 def test_training_on_from_an_average_and_resuming_still_add_up(path, tmp_path):
     def run(model, **options):
         saver = callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)

@@ -146,7 +146,9 @@ def test_frozen_parameters_cost_no_storage(tmp_path):
         model = Net(width=512)
         model.layers[0].requires_grad_(not frozen)
         fit(model, loader(), AmnesiacCallback(tmp_path / str(frozen)))
-        sizes[frozen] = Unlearner(tmp_path / str(frozen)).plan(range(48)).bytes_to_read
+        sizes[frozen] = sum(
+            each.update_bytes * each.rows for each in DeltaStore(tmp_path / str(frozen)).manifest.segments
+        )
     assert sizes == {False: 12 * 260 * (16 + 2 + 6 + 1), True: 12 * 260 * (6 + 1)}
     assert set(DeltaStore(tmp_path / "True").delta(0)) == {"layers.2.weight", "layers.2.bias"}
 

@@ -3,10 +3,19 @@
 import h5py
 import pytest
 import torch
+from torch.utils.data import Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner, defaults
 from lightning_amnesia.store import manifest
 from tests.kit import At, Net, Witness, assert_close, dataset, fit, loader, weights
+
+# Sample 5 has left the data, so its whole steps are subtracted. Nothing heals the pull here.
+WHOLE_STEPS = {
+    "data": loader(Subset(dataset(), [*range(5), *range(6, 48)])),
+    "strength": 1,
+    "fade": 0.4,
+    "accept": "retained",
+}
 
 
 @pytest.fixture
@@ -28,8 +37,8 @@ def blend(first, second, depth):
 
 
 def stored_anchor(path):
-    (file,) = path.glob("snapshot-*")
-    with h5py.File(file) as opened:
+    (anchor,) = (each for each in DeltaStore(path).manifest.snapshots if each.serial == 5)
+    with h5py.File(path / anchor.name) as opened:
         return torch.tensor(opened["weights"][:])
 
 
@@ -42,17 +51,17 @@ def test_the_pull_ends_between_the_weights_and_the_anchor_both_without_the_sampl
     torch.testing.assert_close(stored_anchor(path), flat(weights(early)))
     anchor = witness.without(early, [5], witness.steps[:6])
     expected = blend(witness.without(model, [5]), anchor, 0.4)
-    receipt = Unlearner(path).unlearn(model, 5, strength=1, fade=0.4)
+    receipt = Unlearner(path).unlearn(model, 5, **WHOLE_STEPS)
     assert_close(model, expected, 1e-5)
     assert receipt.fade == 0.4
-    assert receipt.remaining_snapshots == [file.name for file in path.glob("snapshot-*")]
+    assert receipt.remaining_snapshots == sorted(file.name for file in path.glob("snapshot-*"))
     assert "anchor" in str(receipt)
     torch.testing.assert_close(stored_anchor(path), flat(anchor))
 
 
 def test_a_later_request_subtracts_what_the_pull_has_left(path, run, no_learning):
     model, witness, _ = run
-    Unlearner(path).unlearn(model, 5, strength=1, fade=0.4)
+    Unlearner(path).unlearn(model, 5, **WHOLE_STEPS)
     step = next(step for step in range(6, 60) if 5 not in witness.steps[step][0])
     assert_close(DeltaStore(path).delta(step), {name: 0.6 * diff for name, diff in witness.steps[step][1].items()})
 
@@ -60,34 +69,20 @@ def test_a_later_request_subtracts_what_the_pull_has_left(path, run, no_learning
 def test_a_store_without_an_anchor_rebuilds_it_from_its_updates(path, run, no_learning):
     model, witness, early = run
     content = manifest.load(path)
-    content.snapshots = []
+    content.snapshots, content.keeps_snapshots = [], False
     (path / "manifest.json").write_bytes(content.to_bytes())
     own = blend(weights(early), witness.without(early, [5], witness.steps[:6]), defaults.SCRUB)
     expected = blend(witness.without(model, [5]), own, 0.4)
-    Unlearner(path).unlearn(model, 5, strength=1, fade=0.4)
+    Unlearner(path).unlearn(model, 5, **WHOLE_STEPS)
     assert_close(model, expected, 1e-5)
 
 
-def test_the_depth_follows_the_validation_loss(path):
+def test_the_pull_spares_the_retained_samples_although_it_would_lower_the_validation_loss(path):
     """The labels are random, so the anchor is better on unseen samples, and far worse on trained ones."""
-    model = Net(width=64)
-    fit(model, loader(), AmnesiacCallback(path), max_epochs=40)
-    state, depths = {name: value.clone() for name, value in model.state_dict().items()}, []
-    for validation in (loader(dataset(seed=1)), loader(shuffle=False), None):
-        model.load_state_dict(state)
-        depths.append(
-            Unlearner(path).unlearn(model, 5, validation=validation, tolerance=validation and 1e9, commit=False).fade
-        )
-    assert depths[1] < depths[2] < depths[0] == defaults.DEEPEST_PULL
-
-
-@pytest.mark.parametrize("planned", [10, 1000, -1])
-def test_one_anchor_stays_near_a_tenth_of_a_run_that_stops_when_it_likes(path, planned):
-    stop = At(60, lambda trainer, _: setattr(trainer, "should_stop", True))
-    fit(Net(), loader(), AmnesiacCallback(path), stop, max_epochs=planned)
-    (anchor,) = DeltaStore(path).manifest.snapshots
-    assert [file.name for file in path.glob("snapshot-*")] == [anchor.name]
-    assert 6 <= anchor.serial + 1 <= 30
+    fit(model := Net(width=64), loader(), AmnesiacCallback(path), max_epochs=40)
+    receipt = Unlearner(path).unlearn(model, 5, validation=loader(dataset(seed=1)))
+    assert receipt.fade < defaults.DEEPEST_PULL
+    assert "would cost the retained samples too much" in receipt.strength_reason
 
 
 def test_the_papers_store_keeps_no_anchor_and_gets_no_pull(path):

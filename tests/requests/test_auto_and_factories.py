@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
+from lightning_amnesia import AmnesiacCallback, CheckFailed, DeltaStore, RequestError, Unlearner
 from tests.kit import Net, assert_same, contents, dataset, fit, loader, reloaded, weights
 from tests.requests.weekly import WEEK, Noisy, rewind, rows, train_weekly
 
@@ -15,10 +15,21 @@ RUINOUS = {"strength": 300, "repair": 0.01, "validation": loader(dataset(64, 1))
 @pytest.fixture
 def model(path):
     """Twenty-four weeks of eight steps."""
-    return train_weekly(Net(), path, rows(24), callback={"restore_points": 24})
+    return train_weekly(Net(), path, rows(24), callback={"restore_points": 24, "attribution": "step"})
 
 
-def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model):
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """As on a real model, whose replay takes more than a moment."""
+    monkeypatch.setattr("lightning_amnesia.methods.auto._MOMENT", 0)
+
+
+def test_nobody_gets_an_approximation_to_save_seconds(path, model):
+    assert Unlearner(path).plan(0).recommended == "rewind"
+    assert rewind(path, model, 0, rows(24), method="auto").exact
+
+
+def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model, slow_steps):
     early, late = Unlearner(path).plan(0), Unlearner(path).plan(22 * WEEK)
     found = [(choice.method, choice.exact, choice.steps) for choice in late.choices]
     assert found == [("amnesiac", False, 30), ("rewind", True, 16), ("retrain", True, 192)]
@@ -32,7 +43,7 @@ def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model)
     assert rewind(path, model, 0, rows(24), method="auto").repeated
 
 
-def test_auto_takes_the_exact_way_when_the_check_fails(path, model):
+def test_auto_takes_the_exact_way_when_the_check_fails(path, model, slow_steps):
     expected, files = reloaded(model), contents(path)
     rewind(path, expected, 0, rows(24), commit=False)
     with pytest.raises(RequestError, match="not confirmed"):
@@ -43,15 +54,15 @@ def test_auto_takes_the_exact_way_when_the_check_fails(path, model):
     assert_same(model, weights(expected))
 
 
-def test_auto_without_an_exact_way_warns_as_the_default_does(path):
+def test_auto_without_an_exact_way_refuses_as_the_default_does(path):
     model = train_weekly(Net(), path, rows(1), callback={"restore_points": 0})
-    with pytest.warns(AmnesiaWarning, match="has not recovered"):
-        assert rewind(path, model, 0, rows(1), method="auto", **RUINOUS).method == "amnesiac"
+    with pytest.raises(CheckFailed, match="'retained' FAILED"):
+        rewind(path, model, 0, rows(1), method="auto", **RUINOUS)
     assert rewind(path, model, 1, rows(1), method="auto", model_factory=Net).method == "retrain"
 
 
 def test_auto_serves_samples_that_were_not_watched(path):
-    model = train_weekly(Net(), path, rows(), callback={"watch": [0]})
+    model = train_weekly(Net(), path, rows(), callback={"watch": [0], "attribution": "step"})
     with pytest.raises(RequestError, match="'rewind' and 'retrain' are exact"):
         Unlearner(path).plan(WEEK)
     assert Unlearner(path).plan(WEEK, method="auto").recommended == "rewind"

@@ -9,7 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
 from lightning_amnesia.store import disk, snapshots
-from tests.kit import fit, loader, weights
+from tests.kit import fit, loader, reports_checks, weights
 
 USERS, EACH, RARE = 12, 8, 9
 LABELS = [f"user-{row // EACH}" for row in range(USERS * EACH)]
@@ -121,8 +121,8 @@ def test_with_a_penalty_on_the_table_and_after_the_ratings_were_deleted(path, op
 def test_users_whom_the_data_lacks_keep_their_rows(path):
     model = record(path)
     half = loader(Subset(ratings(), range(6 * EACH)))
-    assert "data-incomplete" in Unlearner(path).unlearn(model, groups="user-0", data=half).warning_codes
     assert "rows-not-reset" in Unlearner(path).unlearn(model, groups="user-7", data=half).warning_codes
+    assert "data-incomplete" in Unlearner(path).unlearn(model, groups="user-0", data=half).warning_codes
     assert set(initial_rows(model)["users.weight"]) <= {0}
 
 
@@ -151,6 +151,7 @@ def test_random_lookups_do_not_make_a_row_look_unshared(path):
     assert (receipt.reset_rows, "rows-not-reset" in receipt.warning_codes) == (1, True)
 
 
+@reports_checks
 def test_what_cannot_be_reset_is_on_the_receipt(tmp_path):
     class Tied(Factors):
         def training_step(self, batch, batch_idx):

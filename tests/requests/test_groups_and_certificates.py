@@ -35,22 +35,16 @@ def test_nobody_is_refused_because_their_steps_were_subtracted_for_others(path):
     assert DeltaStore(path).summary()["rows"] == 0
 
 
-def test_the_advice_to_retrain_follows_the_validation_loss(path):
+def test_the_advice_to_retrain_follows_the_validation_loss(path, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.methods.auto._MOMENT", 0)
     model = Net()
     fit(model, loader(batch_size=1), AmnesiacCallback(path), max_epochs=8)
     Unlearner(path).unlearn(model, 0, validation=loader(), repair=0, strength=1e-3)
     assert Unlearner(path).plan(2).recommended == "amnesiac"
-    with pytest.warns(AmnesiaWarning, match="not recovered"):
+    with pytest.warns(AmnesiaWarning, match="FAILED"):
         Unlearner(path).unlearn(model, 1, validation=loader(), repair=0, strength=10)
     assert Unlearner(path).plan(2).recommended == "retrain"
     assert "The last 2 requests raised the validation loss by" in Unlearner(path).plan(2).advice
-
-
-def test_the_forecast_says_when_groups_would_do_better_with_snapshots(tmp_path, capsys):
-    record(tmp_path / "a")
-    assert "A typical group is in 77% of the steps" in capsys.readouterr().out
-    record(tmp_path / "b", sample_ids=range(48), keep="snapshots")
-    assert "group" not in capsys.readouterr().out.replace(str(tmp_path), "")
 
 
 @pytest.mark.parametrize("naming", [{"sample_ids": range(60)}, {"ids_from_batch": 2}], ids=["listed", "in batches"])

@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 import lightning_amnesia
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Effect, Method, RequestError, Result, Unlearner
 from lightning_amnesia.store import snapshots
-from tests.kit import Net, Seen, assert_same, contents, dataset, fit, loader, reloaded, weights
+from tests.kit import Net, Seen, assert_same, contents, dataset, fit, loader, reloaded, reports_checks, weights
 from tests.requests.shrink import Shrink
 
-pytestmark = pytest.mark.filterwarnings("ignore:The validation loss rose")
+pytestmark = reports_checks
 
 
 def old_models(path):

@@ -17,7 +17,22 @@ from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, IterableDataset, RandomSampler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
-from tests.kit import QUIET, At, Net, Seen, assert_same, contents, dataset, exact, fit, loader, reloaded, throw, weights
+from tests.kit import (
+    QUIET,
+    At,
+    Net,
+    Seen,
+    assert_same,
+    contents,
+    dataset,
+    exact,
+    fit,
+    loader,
+    reloaded,
+    reports_checks,
+    throw,
+    weights,
+)
 
 
 class Counters(Net):
@@ -123,7 +138,7 @@ class Validating(Net):
         }
 
 
-@pytest.mark.filterwarnings("ignore:The validation loss rose")
+@reports_checks
 def test_hooks_find_a_validation_metric_with_or_without_its_data(path):
     model, unseen = Validating(), dataset(16, 1)
     L.Trainer(callbacks=[exact(path)], max_epochs=2, **QUIET).fit(model, loader(), loader(unseen))

@@ -169,7 +169,7 @@ def test_the_module_sees_the_recorded_counters(path):
     model = train_weekly(Counting(), path, rows(2))
     recorded, seen[:] = seen[8:], []
     rewind(path, model, LATE, rows(2))
-    assert seen[2:] == recorded  # after our two probes
+    assert seen[2 : 2 + len(recorded)] == recorded  # between our two probes and the checks
 
 
 @pytest.mark.parametrize("method", ["amnesiac", "relabel", "finetune"])
@@ -290,7 +290,7 @@ def test_choices_made_with_the_samples_are_not_exact(path, kind, callbacks, retr
     assert [choice.exact for choice in Unlearner(path).plan(1).choices] == [False, False, retrained]
     for sample in (1, 2):  # the first replay repeats the choices, so the second must know of them
         receipt = rewind(path, model, sample, dataset())
-        assert (receipt.exact, receipt.warning_codes) == (False, ["not-exact"])
+        assert (receipt.exact, receipt.warning_codes) == (False, ["not-exact", "not-validated"])
     assert rewind(path, model, 2, dataset(), method="retrain").exact == retrained
     assert rewind(path, model, 3, dataset(), method="retrain", trainer_kwargs={"max_epochs": 2}).exact
 

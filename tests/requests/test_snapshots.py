@@ -8,7 +8,19 @@ from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupE
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import manifest
 from lightning_amnesia.training.updates.cap import capped
-from tests.kit import At, Net, Witness, assert_close, assert_same, contents, dataset, fit, loader, weights
+from tests.kit import (
+    At,
+    Net,
+    Witness,
+    assert_close,
+    assert_same,
+    contents,
+    dataset,
+    fit,
+    loader,
+    reports_checks,
+    weights,
+)
 
 
 class Summing(Net):
@@ -50,6 +62,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@reports_checks
 def test_the_share_is_each_visits_own_gradient_times_its_reach(path, name):
     make, beta, part, options = CASES[name]
     model, plain = make(), make()

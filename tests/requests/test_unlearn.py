@@ -288,7 +288,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
     monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 3000)
-    with pytest.raises(RequestError, match="before any training, so the request was undone"):
+    with pytest.raises(RequestError, match="'retained' FAILED"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)
     assert contents(path) == files

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from tests.kit import Net, assert_same, contents, dataset, fit, loader, weights
 
 
@@ -50,7 +50,7 @@ def test_the_receipt_has_the_loss_before_and_after(path, model, options):
     before = unseen_loss(model)
     receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), tolerance=100, **options)
     assert receipt.validation == pytest.approx({"before": before, "after": unseen_loss(model)}, rel=1e-5)
-    assert f"{before:.4g} -> " in str(receipt)
+    assert f"{before:.3g} -> " in str(receipt)
     assert DeltaStore(path).receipts()[0].validation == receipt.validation
 
 
@@ -69,11 +69,10 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
     assert (receipt.validation, receipt.warning_codes, receipt.repair_steps) == (None, ["not-validated"], 40)
 
 
-def test_a_model_that_does_not_recover_trains_on_to_a_quarter_and_warns(path, model, monkeypatch):
+def test_a_model_that_does_not_recover_trains_on_for_as_long_again(path, model, monkeypatch):
     monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
-    with pytest.warns(AmnesiaWarning, match=r"has not recovered.*longer `repair`.*retrain"):
-        receipt = Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1, fade=0.8)
-    assert receipt.repair_steps == 100
+    options = {"strength": 1, "fade": 0.8, "accept": ["retained", "validation"]}
+    assert Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), **options).repair_steps == 80
 
 
 def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
@@ -84,8 +83,8 @@ def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"strength": 20, "repair": 0, "tolerance": 0.5}, "more than a `tolerance` of 0.5 allows"),
-        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "more than a `tolerance` of 0.5 allows"),
+        ({"strength": 20, "repair": 0, "tolerance": 0.5}, "by a `tolerance` of 0.5"),
+        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "by a `tolerance` of 0.5"),
         ({"confirm": lambda receipt: False}, "not confirmed"),
         ({"validation": UNSEEN}, "Pass a DataLoader"),
         ({"validation": iter([])}, "only once"),

@@ -9,13 +9,14 @@ import torch
 from lightning_amnesia import DeltaStore, Unlearner
 from lightning_amnesia.store.format import VERSION
 from tests.fixtures.make_stores import IDS, STORES, data, describe
-from tests.kit import Net
+from tests.kit import Net, reports_checks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("name", STORES)
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
+@reports_checks
 def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     shutil.copytree(FIXTURES / f"format-{version}" / name, path)
     DeltaStore(path).verify()

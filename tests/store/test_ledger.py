@@ -131,7 +131,7 @@ class Ledger(RuleBasedStateMachine):
         witness = Witness()
         expected = witness.without(self.model, [sample], [(step["held"], step["delta"]) for step in hit])
         options = {"data": self.data(), "repair": 0.3 * repair, "trainer_kwargs": {"callbacks": [witness]}}
-        receipt = Unlearner(self.path).unlearn(self.model, sample, **options)
+        receipt = Unlearner(self.path).unlearn(self.model, sample, accept="retained", **options)
         assert receipt.repeated == (sample in self.forgotten)
         self.forgotten.add(sample)
         assert not any(self.forgotten & set(held) for held, _ in witness.steps)

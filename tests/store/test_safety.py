@@ -173,7 +173,7 @@ def test_moved_and_late_checkpoints_stay_on_the_list(path, tmp_path):
     receipt = Unlearner(path).unlearn(model, 1)
     assert (receipt.remaining_checkpoints, receipt.missing_checkpoints) == (list(map(str, others)), [str(first)])
     assert len(others) == 3
-    assert first.name in receipt.warnings[-1]
+    assert first.name in " ".join(receipt.warnings)
 
 
 def test_rows_that_could_not_be_erased_are_not_reported_as_erased(path, model, monkeypatch, capsys):

@@ -8,13 +8,14 @@ from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from lightning_amnesia.store import keys, packing, registry
-from tests.kit import At, Net, Witness, assert_close, dataset, exact, fit, loader, weights
+from tests.kit import At, Net, Witness, assert_close, dataset, exact, fit, loader, reports_checks, weights
 from tests.requests.test_embedding_rows import Factors, ratings
 from tests.requests.weekly import Diary
 
 
 @pytest.mark.parametrize("optimizer", ["SparseAdam", "Adagrad", "SGD"])
 @pytest.mark.parametrize("options", [{}, {"watch": [3, 50]}])
+@reports_checks
 def test_a_sparse_table_is_stored_by_the_rows_that_moved(path, optimizer, options):
     model, witness = Factors("SparseAdam"), Witness()
     model.optimizer, model.users = optimizer, nn.Embedding(20_000, 24, sparse=True)
