@@ -105,8 +105,10 @@ def main() -> None:
     print(f"\n{f'{args.users} users':11}{'Mean correlation':>16}{'Spread':>8}{'Others, accuracy':>18}")
     for name, each in (("trained", trained), ("unlearned", model), ("retrained", retrained)):
         summarise(name, each)
-    warned = sum("not-recovered" in receipt.warning_codes for receipt in receipts)
-    print(f"{sum(receipt.reset_rows for receipt in receipts)} rows were reset, and {warned} requests did not recover.")
+    measured = sum(receipt.checks["forgetting"].passed is True for receipt in receipts)
+    print(
+        f"{sum(receipt.reset_rows for receipt in receipts)} rows were reset, and {measured} requests passed `forgetting`."
+    )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.text import counted, table
-from lightning_amnesia.training.cost import earlier_losses
+from lightning_amnesia.training.cost import earlier_losses, reference_steps
 
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 FITTED_START = Notice(
@@ -126,9 +126,11 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         Retrain().plan(store, samples),
     )
 
+    checking = reference_steps(samples.training_steps) if samples.first_point else 0
+
     def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
-        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * plan.work, 3)
-        return Choice(method, exact, round(plan.steps), plan.work, seconds)
+        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * (plan.work + checking), 3)
+        return Choice(method, exact, round(plan.steps), plan.work + checking, seconds)
 
     possible: list[tuple[str, bool, MethodPlan]] = [
         (Amnesiac.name, False, amnesiac),
@@ -145,7 +147,8 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         recommended, advice = exact_name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
-        advice = f"Subtraction and a repair take about {amnesiac.work / exact.work:.0%} of the exact way's time."
+        share = (amnesiac.work + checking) / (exact.work + checking)
+        advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
     notices = [*amnesiac.notices, *shortfall, *self_update_notices(run.self_updated)]
     if run.fitted_start:
         notices.append(FITTED_START)
