@@ -107,7 +107,7 @@ def main() -> None:
         summarise(name, each)
     measured = sum(receipt.checks["forgetting"].passed is True for receipt in receipts)
     print(
-        f"{sum(receipt.reset_rows for receipt in receipts)} rows were reset, and {measured} requests passed `forgetting`."
+        f"{sum(receipt.reset_rows for receipt in receipts)} rows were reset; {measured} requests passed `forgetting`."
     )
 
 
