@@ -143,18 +143,20 @@ def tofu_targets(row: dict, npo: dict | None) -> None:
         target("it is ahead of NPO on both", quality > theirs[0] and rise < theirs[1], found)
 
 
-def checks(cells: Cells) -> None:
-    """The receipts' checks against the oracles. A result is good if it meets all three marks."""
+def checks(title: str, results: list[dict]) -> None:
+    """The receipts' checks against the oracles. A result is good if it is a retraining, or meets all three marks."""
 
     def verdicts(row: dict) -> list[str]:
         return [row.get(f"check_{name}_passed") or "" for name in CHECKS]
 
-    if not (rows := [row for row in of_method(cells, *REQUESTS) if any(verdicts(row))]):
+    if not (rows := [row for row in results if any(verdicts(row))]):
         return
-    alarms = [row for row in rows if "False" in verdicts(row) and marks(row)["All three"]]
+    good = [row for row in rows if row["method"] in ("retraining", "oracle") or marks(row)["All three"]]
+    alarms = [row for row in good if "False" in verdicts(row)]
     passed = [row for row in rows if "False" not in verdicts(row)]
-    missed = [row for row in passed if not lost_at_most(row, 3) or (row["noise"] != "True" and left(row) > 0.5)]
-    print(f"\nThe checks of {len(rows)} requests, of which {len(rows) - len(passed)} failed one:")
+    bad = [row for row in rows if not lost_at_most(row, 3) or (row["noise"] != "True" and left(row) > 0.5)]
+    missed = [row for row in bad if row in passed]
+    print(f"\nThe checks of {len(rows)} {title}: {len(good)} are good, {len(bad)} bad, and {len(passed)} pass.")
     target("at most 5% are good and fail", len(alarms) <= 0.05 * len(rows), f"{len(alarms)} do{named(alarms)}")
     target("none passes that lost over 3 points or left over half", not missed, f"{len(missed)} do{named(missed)}")
 
@@ -214,7 +216,8 @@ def main() -> None:
     for method in OURS:
         if of_method(cells, method):
             targets(cells, method)
-    checks(cells)
+    checks("requests", of_method(cells, *REQUESTS))
+    checks("loaded models", [row for file in sorted(folder.glob("*/checks.csv")) for row in read(file)])
     if missing := [file.parent.name for file in files if not file.exists()]:
         print(f"\nNo results for {', '.join(missing)}.")
     with (folder / "forgetting.csv").open("w", newline="") as file:
