@@ -28,7 +28,7 @@ SCRUB = 0.5  # of the strength, for old models: no repair heals them, and all of
 
 # The subtraction.
 STRENGTH = 0.7  # to start with; later training has already undone part of every update
-CAP = 0.35  # of a layer's largest singular value; gradients pile up in directions where other samples cancelled them
+CAP = 0.25  # of a layer's largest singular value; gradients pile up in directions where other samples cancelled them
 FLOOR = 0.01  # of a recomputed gradient's square, added to Adam's second moment, which is stale where it is tiny
 DAMPING = 0.8  # the power of a scrubbed snapshot's gradient growth; a batch's grows faster than one sample's
 AIM = 0.12  # how far below zero the gauge is steered, since the rest of the repair brings a little back
