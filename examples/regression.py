@@ -51,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store:
         model = train(data, AmnesiacCallback(store, groups=clinics, keep="snapshots"))
         results = {"trained": metrics.evaluate(model)}
-        Unlearner(store).unlearn(model, groups=["clinic-0"])
+        print(Unlearner(store).unlearn(model, groups=["clinic-0"], method="auto"))
     results["unlearned"] = metrics.evaluate(model)
     results["retrained"] = metrics.evaluate(train(Subset(data, range(8, 400))))
     print(f"{'squared error':14}{'clinic-0':>9}{'test':>7}")

@@ -18,8 +18,12 @@ class Measurement(NamedTuple):
     predictions: Predictions | None  # None if the module's loss cannot be taken apart
 
 
-def harm_check(before: Measurement, after: Measurement, far: float | None, counted: np.ndarray | None = None) -> Check:
+def harm_check(
+    before: Measurement, after: Measurement, far: float | None, counted: np.ndarray | None = None, earlier: float = 0
+) -> Check:
     """`far` is the loss of a model that has learnt little. Targets that are not `counted` may get worse.
+
+    The points that `earlier` requests lost count too, or many small losses would add up unseen.
 
     A loss moves with a model's confidence as much as with its quality. So where we can count points of accuracy or of
     explained variance, they decide, and the loss only has to stay far from that of a wreck.
@@ -37,8 +41,11 @@ def harm_check(before: Measurement, after: Measurement, far: float | None, count
     points, error = float(lost.mean()), float(lost.std()) / math.sqrt(len(lost))
     excused = max(0.0, float((new.loss - old.loss)[~counted].sum())) / len(old)
     limit = before.loss + _WRECKED * way + excused
-    passed = True if points <= defaults.MOST_POINTS else None if points <= _SURE * error else False
+    total = points + max(earlier, 0)
+    passed = True if total <= defaults.MOST_POINTS else None if total <= _SURE * error else False
     reason = f"{abs(points):.1f} points of {unit} {'lost' if points > 0 else 'gained'} (± {_SURE * error:.1f})"
+    if earlier > 0:
+        reason += f", after {earlier:.1f} lost by earlier requests"
     if not counted.all():
         reason += f", apart from {1 - counted.mean():.0%} of the targets that the forgotten data stood for"
     return Check(before.loss, after.loss, limit, passed if after.loss <= limit else False, reason, points)

@@ -94,6 +94,8 @@ class LossReader(TorchFunctionMode):
     ) -> Any:
         if func in (*_CLASSES, *_BINARY, *_REGRESSION) and len(args) >= 2 and args[0].ndim:
             outputs, targets = args[:2]
+            if func in _CLASSES and outputs.ndim == 1:  # a lone sample, with no batch dimension
+                outputs, targets = outputs[None], targets[None]
             if func in _BINARY:
                 outputs = outputs if func is _BINARY[0] else outputs.detach().float().logit(1e-7)
                 targets = (targets > 0.5).long()

@@ -18,7 +18,7 @@ from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.text import counted, table
-from lightning_amnesia.training.cost import earlier_losses, reference_steps
+from lightning_amnesia.training.cost import reference_steps, requests_before
 
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 FITTED_START = Notice(
@@ -186,7 +186,7 @@ def _drift(store: DeltaStore, start: KnownWeights | None) -> str | None:
     if not receipts or not (start.weights_hash == receipts[-1].weights_after if start else store.checkpoint_is_newest):
         return None
     last = receipts[-1].change.validation
-    losses = list(earlier_losses(last["after"], receipts)) if last else []
-    rise = (last["after"] - losses[-1]) / abs(losses[-1]) if last and losses and losses[-1] else 0
+    losses = [each.validation["before"] for each in requests_before(last["after"], receipts)] if last else []
+    rise = (last["after"] - losses[0]) / abs(losses[0]) if last and losses and losses[0] else 0
     text = f"The last {counted(len(losses), 'request')} raised the validation loss by {rise:.0%}."
     return text if rise > _MOST_DRIFT else None

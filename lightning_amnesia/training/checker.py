@@ -85,11 +85,21 @@ class Checker:
             seen = self.job.seen
             share = seen[self.job.samples.numbers].sum() / max(seen.sum(), 1)
             counted = still_taught(old, new, self._forgotten_before(), self._retained, share)
-        check = harm_check(Measurement(loss_before, old), Measurement(loss_after, new), far, counted)
+        check = harm_check(
+            Measurement(loss_before, old), Measurement(loss_after, new), far, counted, self._lost_earlier()
+        )
         if (tolerance := self.job.settings.tolerance) is None:
             return check
         limit = loss_before + tolerance * abs(loss_before)
         return replace(check, limit=limit, passed=loss_after <= limit, reason=f"by a `tolerance` of {tolerance}")
+
+    def _lost_earlier(self) -> float:
+        """Points on the same validation data, since the model was trained or a loss was last accepted."""
+        lost = 0.0
+        for receipt in self.job.since_training:
+            check = receipt.change.checks.get("validation")
+            lost = 0 if check is None or check.passed is False else lost + (check.points or 0)
+        return lost
 
     def _forgotten_before(self) -> Predictions | None:
         try:

@@ -1,7 +1,6 @@
 """How long a repair is, and when it has been long enough. It imports no torch: `amnesia plan` needs it."""
 
 import math
-from collections.abc import Iterator
 
 from lightning_amnesia import defaults
 from lightning_amnesia.store.receipt import Receipt
@@ -22,10 +21,13 @@ def has_recovered(loss: float, target: float) -> bool:
     return loss <= target + defaults.HARMLESS * abs(target)
 
 
-def earlier_losses(loss: float, receipts: list[Receipt]) -> Iterator[float]:
-    """The validation loss before each of the approximate requests that led straight to `loss`, newest first."""
+def requests_before(loss: float, receipts: list[Receipt]) -> list[Receipt]:
+    """The approximate requests that led straight to this validation loss since the model was trained, oldest first."""
+    found: list[Receipt] = []
     for receipt in reversed(receipts):
         figures = receipt.change.validation
         if receipt.exact or not figures or abs(figures["after"] - loss) > 1e-4 * abs(loss):  # other weights or data
-            return
-        yield (loss := figures["before"])
+            break
+        found.insert(0, receipt)
+        loss = figures["before"]
+    return found

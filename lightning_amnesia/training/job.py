@@ -20,6 +20,7 @@ from lightning_amnesia.store.manifest import KnownWeights, Manifest
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
+from lightning_amnesia.training.cost import requests_before
 from lightning_amnesia.weights import checksums, parameters_of
 
 
@@ -101,6 +102,11 @@ class Job:
     def seen(self) -> np.ndarray:
         """By sample, whether the given weights have been trained on it."""
         return self.index.seen(self.samples.lineage, self.transaction.registry.size)
+
+    @property
+    def since_training(self) -> list[Receipt]:
+        """The approximate requests that led from the trained model to the given one, if the validation losses tell."""
+        return requests_before(self.changes.validation["before"], self.earlier) if self.changes.validation else []
 
     @property
     def batch_size(self) -> int:

@@ -20,7 +20,7 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import optimizers
-from lightning_amnesia.training.cost import earlier_losses, has_recovered, repair_steps
+from lightning_amnesia.training.cost import has_recovered, repair_steps
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.job import Job
@@ -172,7 +172,7 @@ class Repair(Hooks[Any]):
 def _recovery_target(job: Job) -> float:
     """No more than the loss when the model was last trained, so that small losses cannot add up over many requests."""
     before = job.changes.validation["before"]
-    return min([before, *list(earlier_losses(before, job.earlier))[-1:]])
+    return min([before, *(first.validation["before"] for first in job.since_training[:1])])
 
 
 def _overruns(fit: Fit, batch: Batch, timeline: Timeline, steps: int) -> bool:

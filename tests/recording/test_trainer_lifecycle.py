@@ -337,7 +337,7 @@ trainer:
     ("options", "message"),
     [
         ({"codec": "zip"}, "'int8'"),
-        ({"watch": []}, "nothing could ever"),
+        ({"watch": []}, "no update would be kept"),
         ({"watch": torch.ones(4, dtype=torch.bool)}, "boolean mask"),
         ({"sample_ids": ["a", "b", "a"]}, "'a' more than once"),
     ],

@@ -211,3 +211,22 @@ def test_a_model_of_facts_keeps_everybody_elses(path, keep):
     assert accuracy(before, known) == 1
     assert accuracy(model, Subset(known, range(4))) <= 0.25
     assert accuracy(model, others) >= 0.98
+
+
+def test_small_losses_cannot_add_up_unseen(path, model):
+    """Each request makes the model a little fonder of one class."""
+
+    @dataclass(frozen=True)
+    class Tilt(Method):
+        name, description = "tilt", "A bias was raised"
+
+        def run(self, plan, session):
+            session.model.layers[2].bias.data[0] += 1
+            return Result()
+
+    start = accuracy(model, UNSEEN)
+    with pytest.raises(CheckFailed, match=r"'validation' FAILED.*lost by earlier requests") as refusal:
+        for sample in range(20, 60):
+            Unlearner(path).unlearn(model, sample, method=Tilt, accept=["forgetting", "retained"], **DATA)
+    assert refusal.value.checks["validation"].points < 3
+    assert start - accuracy(model, UNSEEN) <= 0.03

@@ -53,6 +53,12 @@ class PullProbe:
                     probe_loss(module, self._batches[0])
             return self.fit.validator.loss(_BATCHES)
 
+    def _overfitting(self) -> float:
+        """How far earlier repairs have lowered the retained loss since training. The pull may take that back."""
+        checks = [each.change.checks["retained"] for each in self.fit.job.since_training if each.change.checks]
+        losses = [loss for check in checks for loss in (check.before, check.after) if loss is not None]
+        return max(losses[0] - losses[-1], 0) if losses else 0
+
     def choose(self) -> tuple[float, str]:
         """The deepest pull that the model can afford, and the reason.
 
@@ -60,7 +66,7 @@ class PullProbe:
         """
         step, validates = defaults.DEEPEST_PULL / _DEPTHS, self.fit.validator is not None
         retained, unseen = self.training_loss(0), self._validation_loss(0) if validates else 0
-        most_retained = retained + defaults.HARMLESS * max(self.training_loss(1) - retained, 0)
+        most_retained = retained + defaults.HARMLESS * max(self.training_loss(1) - retained, 0) + self._overfitting()
         for count in range(_DEPTHS):
             if self.training_loss((count + 1) * step) > most_retained:
                 return count * step, "a deeper pull would cost the retained samples too much"
