@@ -174,7 +174,7 @@ def plot(cells: Cells, file: Path) -> None:
     for key in ("points", "retained"):
         axes[key].set_xscale("symlog", linthresh=2)
     for key, axis in axes.items():
-        ticks = [1, 1.5, 2, 3, 5, 10, 20] if key == "distance" else [-2, -1, 0, 1, 2, 5, 10, 20, 50]
+        ticks = [1, 2, 3, 5, 10, 20] if key == "distance" else [-2, -1, 0, 1, 2, 5, 15, 50]
         axis.set_xticks(ticks, map(str, ticks))
         axis.minorticks_off()
         axis.axvline(1 if key == "distance" else 0, color="0.3", linewidth=0.8)

@@ -1,6 +1,5 @@
 """Every request measures what is left of the samples, and what it did to everybody else."""
 
-import copy
 import shutil
 from dataclasses import dataclass
 
@@ -200,15 +199,18 @@ class Facts(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 5e-3)
 
 
-@pytest.mark.parametrize("keep", ["steps", "snapshots"])
-def test_a_model_of_facts_keeps_everybody_elses(path, keep):
+def test_a_model_of_facts_keeps_everybody_elses_in_both_modes(path, tmp_path):
     inputs, _, ids = dataset(400).tensors
     codes = torch.randint(10, (400,), generator=torch.Generator().manual_seed(1))
     known, unseen = (TensorDataset(inputs[part], codes[part], ids[part]) for part in (slice(120), slice(120, None)))
-    fit(model := Facts(), loader(known, batch_size=12), AmnesiacCallback(path, keep=keep), max_epochs=60)
-    before, others = copy.deepcopy(model), Subset(known, range(4, 120))
+    callbacks = AmnesiacCallback(path), AmnesiacCallback(tmp_path / "snapshots", keep="snapshots")
+    fit(model := Facts(), data := loader(known, batch_size=12), *callbacks, max_epochs=60)
+    twin, others = Facts(), Subset(known, range(4, 120))
+    twin.load_state_dict(model.state_dict())
+    assert accuracy(model, known) == 1
     Unlearner(path).unlearn(model, range(4), validation=loader(unseen))
-    assert accuracy(before, known) == 1
+    Unlearner(tmp_path / "snapshots").unlearn(twin, range(4), data=data, validation=loader(unseen))
+    assert_same(twin, weights(model))
     assert accuracy(model, Subset(known, range(4))) <= 0.25
     assert accuracy(model, others) >= 0.98
 
