@@ -8,7 +8,8 @@ REPAIR = 0.1  # of the training steps
 EXTENSION = 1  # times the repair, if the model has not recovered
 REFERENCE = 0.05  # of the training steps, for the gauge's reference
 
-# What the checks promise. These three are not tuned either.
+# What the checks promise. These four are not tuned either.
+SURE = 2  # standard errors, beyond which a figure is not chance
 MOST_LEFT = 1 / 3  # of the samples; with the gauge's error, a result that passes has under half left
 MOST_POINTS = 3  # of accuracy or explained variance, that the retained or the validation samples may lose
 LARGE_REQUEST = 0.05  # of the data; a larger one may take a whole part of the distribution with it

@@ -14,7 +14,6 @@ from lightning_amnesia.errors import Check
 from lightning_amnesia.evaluation.predictions import Predictions
 
 _NEIGHBOURS = 40
-_SURE = 2  # standard errors
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Gauge:
         self.obstacle = None
         if np.abs(self._offset).mean() > self._difficulty.std():
             self.obstacle = "no validation sample is as hard or as easy as these samples"
-        elif not self._lead > _SURE * error:
+        elif not self._lead > defaults.SURE * error:
             self.obstacle = "before the request, the model did no better on these samples than on unseen ones"
 
     def _lead_of(self, own: Predictions, probes: Predictions) -> tuple[float, float]:
@@ -62,6 +61,7 @@ class Gauge:
         if self.obstacle:
             return Check.unknown(self.obstacle)
         left, limit = self.read(own, probes), defaults.MOST_LEFT
-        passed = True if left.value <= limit else None if left.value - _SURE * left.error <= limit else False
-        reason = f"{max(left.value, 0):.0%} of the model's lead on these samples is left (± {_SURE * left.error:.0%})"
+        doubt = defaults.SURE * left.error
+        passed = True if left.value <= limit else None if left.value - doubt <= limit else False
+        reason = f"{max(left.value, 0):.0%} of the model's lead on these samples is left (± {doubt:.0%})"
         return Check(1.0, left.value, limit, passed, reason)

@@ -9,7 +9,6 @@ from lightning_amnesia import defaults
 from lightning_amnesia.errors import Check
 from lightning_amnesia.evaluation.predictions import Predictions
 
-_SURE = 2  # standard errors
 _WRECKED = 0.5  # of the way to the reference's loss
 
 
@@ -42,8 +41,8 @@ def harm_check(
     excused = max(0.0, float((new.loss - old.loss)[~counted].sum())) / len(old)
     limit = before.loss + _WRECKED * way + excused
     total = points + max(earlier, 0)
-    passed = True if total <= defaults.MOST_POINTS else None if total <= _SURE * error else False
-    reason = f"{abs(points):.1f} points of {unit} {'lost' if points > 0 else 'gained'} (± {_SURE * error:.1f})"
+    passed = True if total <= defaults.MOST_POINTS else None if total <= defaults.SURE * error else False
+    reason = f"{abs(points):.1f} points of {unit} {'lost' if points > 0 else 'gained'} (± {defaults.SURE * error:.1f})"
     if earlier > 0:
         reason += f", after {earlier:.1f} lost by earlier requests"
     if not counted.all():

@@ -138,8 +138,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         (Retrain.name, not retrain.stopped_early, retrain),
     ]
     rewind_share = None if rewind.obstacle else len(rewind.replayed) / max(len(samples.training), 1)
-    shortfall = [coverage.shortfall] if coverage.shortfall else []
-    missing = "Subtraction would miss a good part of these samples." if shortfall else None
+    missing = "Subtraction would miss a good part of these samples." if amnesiac.failures else None
     exact_name, _, exact = possible[2 if rewind.obstacle else 1]
     if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
         recommended = Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name
@@ -149,7 +148,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         recommended = Amnesiac.name
         share = (amnesiac.work + checking) / (exact.work + checking)
         advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
-    notices = [*amnesiac.notices, *shortfall, *self_update_notices(run.self_updated)]
+    notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
     if run.fitted_start:
         notices.append(FITTED_START)
     return Plan(

@@ -67,10 +67,15 @@ def training_loaders(model: LightningModule, data: Data | None, ids: SampleIds) 
     owner = training_data(model, data, ids)
     if not is_datamodule(owner):
         return model.train_dataloader() if owner is None else owner
-    if owner.trainer is None:  # no Trainer has set it up yet
-        owner.prepare_data()
-        owner.setup("fit")
-    return owner.train_dataloader()
+    return prepared(owner).train_dataloader()
+
+
+def prepared(datamodule: LightningDataModule) -> LightningDataModule:
+    """Set up for a fit, unless a Trainer has done that."""
+    if datamodule.trainer is None:
+        datamodule.prepare_data()
+        datamodule.setup("fit")
+    return datamodule
 
 
 def validation_loaders(model: LightningModule) -> Data | None:

@@ -1,8 +1,5 @@
 """One fit of a request, as its hooks see it."""
 
-import math
-import statistics
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
@@ -38,7 +35,6 @@ class Fit:
     def __init__(self, trainer: RequestTrainer, job: Job) -> None:
         self.trainer, self.job = trainer, job
         self.steps = 0  # begun so far
-        self.losses: deque[Tensor] = deque(maxlen=9)  # of the last batches
         self.patches = ExitStack()  # undone when the fit ends
         self.sources: list[Source] = []  # one for each training loader
         self.ranks = Ranks(False)
@@ -94,11 +90,6 @@ class Fit:
     def combine(self, loaders: list[Iterable[Batch]]) -> Iterable[Batch]:
         """One loader for each source, in the structure that the user's had."""
         return recombine(self._combined, self.sources, loaders)
-
-    def running_loss(self) -> float:
-        """The mean loss of the last three batches on all ranks, or NaN."""
-        losses = [loss for part in self.ranks.gather([float(loss) for loss in [*self.losses][-3:]]) for loss in part]
-        return statistics.fmean(losses) if losses else math.nan
 
     def retained_batches(self, count: int) -> list[Batch]:
         """Some of this rank's, ready for `training_step`, without advancing the fit's own loaders."""

@@ -179,10 +179,9 @@ class RequestLoop(Callback, Generic[Report]):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
-        if (loss := loss_of(trainer, outputs)) is not None:
-            self.fit.losses.append(loss)
-            if self._from_the_start and self.fit.steps == 1 and self.job.run.first_loss is None and loss.isfinite():
-                self.job.run.first_loss = float(loss)
+        first = self._from_the_start and self.fit.steps == 1 and self.job.run.first_loss is None
+        if first and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
+            self.job.run.first_loss = float(loss)
         if self._recorder:
             self._recorder.end_batch()
             if self._recorder.is_full:

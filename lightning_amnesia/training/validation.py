@@ -21,7 +21,7 @@ from lightning_amnesia.internals.request_fit import capturing_logs
 from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.batches import Batch, copy_tensors
-from lightning_amnesia.training.data import is_datamodule
+from lightning_amnesia.training.data import is_datamodule, prepared
 from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loss import training_loss, without_trace
 
@@ -147,10 +147,7 @@ def validation_data(
     lightning = namespace_of(module)
     for owner in (given, *owners):
         if is_datamodule(owner) and is_overridden("val_dataloader", owner, lightning.LightningDataModule):
-            if owner.trainer is None:  # no Trainer has set it up yet
-                owner.prepare_data()
-                owner.setup("fit")
-            return owner.val_dataloader()
+            return prepared(owner).val_dataloader()
     if last is not None:
         return last
     return module.val_dataloader() if is_overridden("val_dataloader", module, lightning.LightningModule) else None

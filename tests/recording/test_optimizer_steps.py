@@ -1,12 +1,11 @@
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
-from tests.kit import Net, assert_close, assert_same, check_exact, fit, loader, weights
+from tests.kit import Net, Unfreeze, assert_close, assert_same, check_exact, fit, loader, weights
 
 
 class Manual(Net):
@@ -60,15 +59,6 @@ class Skipping(Net):
 
     def on_train_batch_start(self, batch, batch_idx):
         return -1 if batch_idx == 5 else None
-
-
-class Unfreeze(BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze(module.layers[0])
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(module.layers[0], optimizer)
 
 
 class Head(Net):

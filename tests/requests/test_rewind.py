@@ -6,14 +6,14 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
-from tests.kit import At, Net, Seen, assert_close, contents, dataset, fit, loader, reloaded, throw, weights
+from tests.kit import At, Net, Seen, Unfreeze, assert_close, contents, dataset, fit, loader, reloaded, throw, weights
 from tests.requests.weekly import WEEK, Diary, Noisy, Scheduled, rewind, rows, train_weekly
 
 LATE = [WEEK + 3, WEEK + 4]
@@ -85,15 +85,6 @@ class Centred(Noisy):
         if self.training:
             self.mean.lerp_(batch[0].mean(0), 0.1)
         return [batch[0] - self.mean, *batch[1:]]
-
-
-class Unfreeze(BaseFinetuning):
-    def freeze_before_training(self, module):
-        self.freeze(module.layers[0])
-
-    def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
-            self.unfreeze_and_add_param_group(module.layers[0], optimizer)
 
 
 class Tuned(Noisy):
