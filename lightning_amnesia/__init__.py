@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from lightning_amnesia.requests.plan import Plan
     from lightning_amnesia.store.manifest import Effect
     from lightning_amnesia.store.reader import DeltaStore
-    from lightning_amnesia.store.receipt import Receipt
+    from lightning_amnesia.store.receipt import Receipt, Verification
     from lightning_amnesia.unlearner import Unlearner
 
 # Imported on first use, so that the command line answers without loading Lightning.
@@ -53,6 +53,7 @@ _HOMES = {
     "ShadowModels": "evaluation.shadows",
     "Unlearner": "unlearner",
     "Verdict": "evaluation.verdict",
+    "Verification": "store.receipt",
     "audit": "evaluation.auditor",
     "invert": "evaluation.inversion",
 }
@@ -84,6 +85,7 @@ __all__ = [
     "StoreError",
     "Unlearner",
     "Verdict",
+    "Verification",
     "audit",
     "invert",
 ]

@@ -197,6 +197,10 @@ class Unlearner:
         """Let forgotten groups' new samples be trained on again. Those that were forgotten stay out."""
         return entries.amend(self.path, partial(entries.readmit, groups=as_selection(groups, "groups"), note=note))
 
+    def declare_start(self, start: str, *, note: str | None = None) -> Entry:
+        """Put on record that the first weights are "unrelated" to this data, as with a public base model."""
+        return entries.amend(self.path, partial(entries.declare_start, start=start, note=note))
+
     def record_deletion(self, *, note: str | None = None) -> Entry:
         """Put on record that the checkpoints on all receipts so far are deleted. Refuses if one is still there."""
         return entries.amend(self.path, partial(entries.record_deletion, note=note))
@@ -205,6 +209,7 @@ class Unlearner:
 def _checked(model: LightningModule) -> LightningModule:
     from torch import nn
 
+    from lightning_amnesia.internals.copying import compile_like
     from lightning_amnesia.internals.tensors import uncompiled
     from lightning_amnesia.weights import is_sharded
 
@@ -214,4 +219,6 @@ def _checked(model: LightningModule) -> LightningModule:
         raise RequestError(
             "The model is sharded. Load its checkpoint into a whole model in one process, and pass that."
         )
-    return uncompiled(model)
+    model = uncompiled(model)
+    compile_like(model, model)  # the compiled steps of a deep copy would run the original
+    return model

@@ -103,6 +103,9 @@ def build_parser() -> ArgumentParser:
     certificate.add_argument("--out", default="certificate.html", help="the .html file to write")
 
     _add_note(add("deleted", "record that the checkpoints on the receipts are deleted"))
+    declare = add("declare-start", "record that the first weights never met this data, as with a public base model")
+    declare.add_argument("start", choices=["unrelated"])
+    _add_note(declare)
     readmit = add("readmit", "let a forgotten group's new samples be trained on again")
     readmit.add_argument("--group", action="append", required=True, help="a group label; may be repeated")
     _add_note(readmit)

@@ -210,6 +210,11 @@ def _deleted(args: Namespace) -> Answer:
     return Answer(entries.describe(entry), asdict(entry))
 
 
+def _declare_start(args: Namespace) -> Answer:
+    entry = Unlearner(args.store).declare_start(args.start, note=args.note)
+    return Answer(entries.describe(entry), asdict(entry))
+
+
 def _readmit(args: Namespace) -> Answer:
     forgotten = DeltaStore(args.store).forgotten_groups
     entry = Unlearner(args.store).readmit([typed(text, forgotten) for text in args.group], note=args.note)
@@ -290,6 +295,7 @@ _COMMANDS = {
     "rehearse": _rehearse,
     "certificate": _certificate,
     "deleted": _deleted,
+    "declare-start": _declare_start,
     "readmit": _readmit,
     "verify": _verify,
     "receipts": _receipts,

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.scoring import Setup
 from lightning_amnesia.internals.attributes import with_hooks_of, without_own_callbacks
+from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import (
     Callback,
     is_lightning_module,
@@ -78,7 +79,7 @@ def fine_tuned_copy(
     """A copy of `model`, trained on for `epochs` on the device that it is on."""
     device = next(model.parameters()).device
     try:
-        copy = deepcopy(model)
+        copy = copy_of(model)
     except (RuntimeError, TypeError) as error:
         raise AmnesiaError(
             f"The comeback test cannot copy the model: {error}. Audit a model freshly loaded from its checkpoint."

@@ -19,8 +19,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_amnesia.errors import SetupError
+from lightning_amnesia.internals import generators
 from lightning_amnesia.internals.patch import MethodPatch, private
 from lightning_amnesia.internals.trainers import remember_data
+from lightning_amnesia.store.restore_points import Generators
 
 
 def changed(what: str) -> SetupError:
@@ -56,8 +58,9 @@ class CheckpointListener(Protocol):
 class _Draws:
     """Wraps the sampler of one iterator, and keeps each draw until its batch arrives."""
 
-    def __init__(self, sampler: _Sampler) -> None:
-        self.sampler, self.count = sampler, 0
+    def __init__(self, sampler: _Sampler, keeps: bool, shuffled: Callable[[], None] | None = None) -> None:
+        """`shuffled` is called after the first draw of each pass, which is when samplers use the global generators."""
+        self.sampler, self.keeps, self.shuffled, self.count = sampler, keeps, shuffled, 0
         self.waiting: dict[int, ArrayLike] = {}
 
     def __len__(self) -> int:
@@ -68,7 +71,10 @@ class _Draws:
         return map(self._keep, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
 
     def _keep(self, index: ArrayLike) -> ArrayLike:
-        self.waiting[self.count] = index.copy() if isinstance(index, list) else index  # samplers may reuse a list
+        if self.shuffled and not self.count:
+            self.shuffled()
+        if self.keeps:
+            self.waiting[self.count] = index.copy() if isinstance(index, list) else index  # samplers may reuse a list
         self.count += 1
         return index
 
@@ -93,7 +99,10 @@ class LoaderHook:
         self._patches = [
             MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint),
             MethodPatch(trainer.strategy, "remove_checkpoint", self._remove_checkpoint),
+            MethodPatch(trainer.strategy, "process_dataloader", self._process_dataloader),
         ]
+        # By loader, the random state that its latest pass loads with. Recording takes them out.
+        self.passes: weakref.WeakKeyDictionary[DataLoader, Generators] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()  # reloading must not keep old ones alive
         self._following = False
         self._fetches: dict[tuple[int, int], Fetch] = {}
@@ -112,11 +121,7 @@ class LoaderHook:
             loader_hook = vars(trainer)["_amnesia_hook"] = cls(trainer)
         loader_hook.listeners.append(listener)
         remember_data(trainer)
-        if follow_loaders and not loader_hook._following:
-            loader_hook._patches.append(
-                MethodPatch(trainer.strategy, "process_dataloader", loader_hook._process_dataloader)
-            )
-            loader_hook._following = True
+        loader_hook._following |= follow_loaders
         return loader_hook
 
     def leave(self, listener: CheckpointListener) -> None:
@@ -143,16 +148,31 @@ class LoaderHook:
         loader = original(loader)
         if isinstance(loader, DataLoader) and why_opaque(loader) is None and loader not in self._loaders:
             self._loaders.add(loader)
-            private(DataLoader, "_get_iterator")
+            if self._following:
+                private(DataLoader, "_get_iterator")
             vars(loader)["_get_iterator"] = partial(_hooked_iterator, self, loader)
-            persistent = private(loader, "_iterator")
+            persistent = private(loader, "_iterator") if self._following else None
             if persistent is not None:  # its workers are running already; it draws anew at each iter()
                 sampler = private(persistent, "_index_sampler")
-                persistent._index_sampler = sampler if isinstance(sampler, _Draws) else _Draws(sampler)
+                persistent._index_sampler = sampler if isinstance(sampler, _Draws) else _Draws(sampler, True)
                 self.attach(persistent)
         return loader
 
+    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Draws:
+        """Workers take their seeds from the loader's generator. Without any, samples are loaded with the global ones."""
+        if loader.num_workers:
+            self.passes[loader] = {"workers": (loader.generator or torch.default_generator).get_state()}
+            return _Draws(sampler, self._following)
+
+        def shuffled() -> None:
+            if self.trainer.training:
+                self.passes[loader] = generators.capture(self.trainer.strategy.root_device)
+
+        return _Draws(sampler, self._following, shuffled)
+
     def attach(self, iterator: _BaseDataLoaderIter) -> None:
+        if not self._following:
+            return
         private(iterator, "_next_data")
         # By weak reference: a cycle would keep the iterator, and so its workers, alive.
         vars(iterator)["_next_data"] = partial(self._next_data, weakref.ref(iterator))
@@ -206,12 +226,12 @@ class LoaderHook:
 def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoader) -> _BaseDataLoaderIter:
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = vars(loader)[name]
-    draws = vars(loader)[name] = _Draws(sampler)
+    draws = vars(loader)[name] = loader_hook.draws_of(loader, sampler)
     try:
         iterator = DataLoader._get_iterator(loader)
     finally:
         vars(loader)[name] = sampler
-    if private(iterator, "_index_sampler") is not draws:
+    if draws.keeps and private(iterator, "_index_sampler") is not draws:
         raise changed("the DataLoader's iterator does not draw from its sampler")
     loader_hook.attach(iterator)
     return iterator
@@ -219,6 +239,9 @@ def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoad
 
 class _InactiveHook:
     """What a LoaderHook becomes in a pickled or deep-copied loader or Trainer: it records nothing."""
+
+    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Draws:
+        return _Draws(sampler, False)
 
     def attach(self, iterator: _BaseDataLoaderIter) -> None:
         iterator._index_sampler = private(iterator, "_index_sampler").sampler

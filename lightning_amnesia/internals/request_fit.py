@@ -113,15 +113,6 @@ def set_epochs(trainer: Trainer, most: int, fewest: int | None = None) -> None:
         trainer.fit_loop.min_epochs = fewest
 
 
-def set_max_steps(trainer: Trainer, steps: int) -> None:
-    trainer.fit_loop.epoch_loop.max_steps = steps
-
-
-def steps_taken(trainer: Trainer) -> int:
-    """By this Trainer, whatever a Timeline shows to the hooks."""
-    return trainer.fit_loop.epoch_loop.global_step
-
-
 def spawns(trainer: Trainer) -> bool:
     """Whether it trains in new processes, to which its model and callbacks are pickled."""
     return "MultiProcessing" in type(trainer.strategy.launcher).__name__

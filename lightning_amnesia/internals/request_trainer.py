@@ -1,7 +1,7 @@
 """A Trainer whose counters can stand anywhere in a recorded run, while its loops start from zero."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,6 @@ class Timeline:
 
 class _TimelineMixin(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
     timeline: Timeline | None = None
-    steered_by: Sequence[str] = ()  # what chose the recorded rates or length, such as EarlyStopping
     around_run: Callable[[], AbstractContextManager[None]] | None = None  # runs in the process that trains
 
     @property

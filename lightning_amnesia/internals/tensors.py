@@ -4,8 +4,10 @@ import time
 from itertools import count
 from typing import Any, TypeVar
 
+import lightning.pytorch
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
@@ -60,12 +62,27 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def tensor_slots(module: nn.Module) -> list[dict]:
+    """Those of its own parameters and of its own buffers."""
+    return [module._parameters, module._buffers]
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for all views of one tensor."""
+    if is_lazy(tensor):
+        return 0
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse else 0
+
+
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds besides torch's own bookkeeping: counters, carried states, lists of outputs."""
     return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
 
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_hparams", "_hparams_initial"}
+LIGHTNINGS_OWN = frozenset(vars(lightning.pytorch.LightningModule())) - {"_automatic_optimization"}
+LIGHTNINGS_OWN |= {"log", "log_dict", "trainer", "_hparams", "_hparams_initial", "_hparams_name", "_compiled_call_impl"}
 
 
 def all_ranks_arrive(seconds: float) -> bool:

@@ -94,15 +94,6 @@ def keep_first_iterator(trainer: Trainer) -> None:
     trainer.fit_loop._resuming_from_checkpoint = True
 
 
-def begin_epoch(trainer: Trainer, lengths: list[int]) -> None:
-    """For loaders that change between epochs. Lightning reads their lengths only when it loads the data, and makes no
-    new iterator in an epoch that has the number 0."""
-    private(trainer.fit_loop, "_combined_loader").limits = list(lengths)
-    trainer.fit_loop.max_batches = trainer.val_check_batch = max(lengths)
-    if trainer.current_epoch == 0:
-        iter(private(trainer.fit_loop, "_data_fetcher"))
-
-
 def finished_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """`callback_metrics` as they stand. Reading that property may compute epoch metrics, across ranks."""
     return trainer._logger_connector._callback_metrics

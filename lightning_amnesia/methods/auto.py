@@ -10,6 +10,7 @@ from lightning_amnesia.methods.retrain import Retrain
 from lightning_amnesia.methods.rewind import Rewind
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.training.doubts import start_notices
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -22,6 +23,16 @@ def is_cheap(store: DeltaStore, exact: MethodPlan, approximate: MethodPlan) -> b
     each = store.manifest.training.seconds_per_step
     quick = each is not None and each * (exact.work - approximate.work) <= _MOMENT
     return quick or bool(approximate.obstacle) or exact.work <= _WORTH_IT * approximate.work
+
+
+def exact_methods(store: DeltaStore, samples: Footprint, retrain: Retrain) -> list[tuple[Method, MethodPlan]]:
+    """Those that the record does not rule out. The cheaper one comes first, unless only the other can be verified."""
+    rewind, again = Rewind().plan(store, samples), retrain.plan(store, samples)
+    if rewind.obstacle or rewind.needs:
+        return [(retrain, again)]
+    escapes_the_start = retrain.model_factory and start_notices(store.manifest.training)
+    found: list[tuple[Method, MethodPlan]] = [(Rewind(), rewind), (retrain, again)]
+    return found[::-1] if again.start and (escapes_the_start or (rewind.doubts and not again.doubts)) else found
 
 
 @dataclass(frozen=True)
@@ -37,11 +48,11 @@ class Auto:
     def candidates(self, store: DeltaStore, samples: Footprint) -> list[Method]:
         """If nothing can serve the samples, subtraction is left to say why."""
         amnesiac, retrain = Amnesiac(self.repair, self.strength, self.fade), Retrain(self.model_factory)
-        exact: list[Method] = [] if Rewind().plan(store, samples).obstacle else [Rewind()]
-        if retrain.plan(store, samples).start:
-            exact.append(retrain)
-        if self.model_factory and store.manifest.training.fitted_start:  # only a new model escapes that
-            exact.reverse()
+        exact = [
+            method
+            for method, _ in exact_methods(store, samples, retrain)
+            if method is not retrain or retrain.plan(store, samples).start
+        ]
         subtraction = amnesiac.plan(store, samples)
         approximate: list[Method] = [] if subtraction.obstacle and exact else [amnesiac]
         if exact and is_cheap(store, exact[0].plan(store, samples), subtraction):

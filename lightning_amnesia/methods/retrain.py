@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
-from lightning_amnesia.methods.restore_points import doubts_about, missing_parameters, steered_by
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.manifest import Effect, RestorePoint, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.training.cost import control_steps
+from lightning_amnesia.training.doubts import History
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class RetrainPlan(MethodPlan):
     start: "RestorePoint | Callable[[], LightningModule] | None"  # None until a factory is given
-    stopped_early: bool
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class RetrainDetails:
 
 @dataclass(frozen=True)
 class Retrain(Method[RetrainPlan]):
-    """Runs the recipe again from the start."""
+    """Runs every recorded fit again from the start, in a new order."""
 
     name = "retrain"
     description = "The model was trained again from the start, without the data"
@@ -51,13 +51,16 @@ class Retrain(Method[RetrainPlan]):
         return earlier.method != self.name
 
     def plan(self, store: DeltaStore, samples: Footprint) -> RetrainPlan:
-        point = None if self.model_factory else samples.first_point
-        point = point if point and not missing_parameters(store, point) else None
+        history, point = (
+            History(store.manifest, store.index, samples),
+            None if self.model_factory else samples.first_point,
+        )
+        point = point if point and not history.missing_parameters(point) else None
         return RetrainPlan(
             steps=samples.training_steps,
-            doubts=doubts_about(store, point) if point else [],
+            overhead=control_steps(int(samples.training_steps)) if point else 0,
+            doubts=history.doubts(point, redraws=True),
             start=self.model_factory or point,
-            stopped_early="EarlyStopping" in steered_by(store, samples.training),
         )
 
     def run(self, plan: RetrainPlan, session: "Session") -> Result:
@@ -66,4 +69,4 @@ class Retrain(Method[RetrainPlan]):
                 "This store has no restore point from before its first step, so the method 'retrain' needs "
                 "`model_factory` (--model): a function that makes the untrained model."
             )
-        return Result(RetrainDetails(session.restart(plan.start, plan.stopped_early)))
+        return Result(RetrainDetails(session.restart(plan.start)))

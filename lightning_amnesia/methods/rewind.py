@@ -7,11 +7,13 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
-from lightning_amnesia.methods.restore_points import doubts_about, missing_parameters, steered_by
+from lightning_amnesia.store.fits import Order
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect, RestorePoint
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.training.cost import control_steps
+from lightning_amnesia.training.doubts import History
 
 if TYPE_CHECKING:
     from lightning_amnesia.methods.session import Session
@@ -20,13 +22,19 @@ _NOTHING_TO_REPLAY = Notice(
     "never-trained",
     "None of the recorded steps that led to these weights held the samples, so there was nothing to replay.",
 )
+_STREAM = Notice(
+    "needs-dataset",
+    "Training read a stream, and a rewind must fetch single samples. It needs a DataLoader over a map-style dataset of "
+    "the same samples as `data`.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewindPlan(MethodPlan):
     point: RestorePoint | None  # to go back to; None if the weights never saw the samples
-    kept: int  # the steps that lead to it
-    replayed: np.ndarray  # the serials of the training steps after it
+    lineage: np.ndarray  # the serials of all steps
+    replayed: np.ndarray  # and of the training steps after the point
+    needs: Notice | None  # what the training's own data cannot give
 
 
 @dataclass(frozen=True)
@@ -44,35 +52,28 @@ class Rewind(Method[RewindPlan]):
     effect = Effect.EXACT
 
     def plan(self, store: DeltaStore, samples: Footprint) -> RewindPlan:
-        point, lineage, cause = None, samples.lineage, None
-        if samples.first_use is not None and not samples.points:
-            cause = "The store has no restore point from before the samples: it was recorded without them."
-        elif samples.first_use is not None:
-            point = samples.points[-1]
-            if missing := missing_parameters(store, point):
+        history, point, cause = History(store.manifest, store.index, samples), None, None
+        if samples.first_use is not None or history.first_redrawn:
+            if (point := next(reversed(history.points()), None)) is None:
+                cause = "The store has no restore point from before the samples: it was recorded without them."
+            elif missing := history.missing_parameters(point):
                 cause = f"{listed(missing)} began to train while restore points were turned off."
-        replayed = samples.training[samples.training > point.serial] if point else lineage[:0]
+        fits = [fit for fit, _ in history.after(point)] if point else []
+        if len({len(store.manifest.stages[stage].loaders) for fit in fits if fit.complete for stage in fit.stages}) > 1:
+            cause = "The fits to replay drew from different numbers of loaders, and `data` can have only one form."
+        replayed = samples.training[samples.training > point.serial] if point else samples.lineage[:0]
         return RewindPlan(
             steps=len(replayed) / samples.optimizers,
+            overhead=control_steps(len(replayed) // samples.optimizers),
             obstacle=cause and f"{cause} Use the method 'retrain' with `model_factory` (--model), or 'amnesiac'.",
-            doubts=_steering(store, samples, replayed) + (doubts_about(store, point) if point else []),
+            doubts=history.doubts(point) if point else history.unreplayed_doubts(),
             point=point,
-            kept=int((lineage <= point.serial).sum()) if point else len(lineage),
+            lineage=samples.lineage,
             replayed=replayed,
+            needs=_STREAM if any(Order.STREAM in history.orders(fit) for fit in fits) else None,
         )
 
     def run(self, plan: RewindPlan, session: "Session") -> Result:
-        skipped = session.replay(plan.point, plan.replayed)
-        return Result(RewindDetails(plan.kept, skipped), [] if plan.point else [_NOTHING_TO_REPLAY])
-
-
-def _steering(store: DeltaStore, samples: Footprint, replayed: np.ndarray) -> list[Notice]:
-    """A sample that was never trained on may have been validated on all along."""
-    steering = steered_by(store, samples.lineage)
-    if steering and store.index.seen(samples.lineage, store.registry.size)[samples.numbers].all():
-        steering = steered_by(store, replayed)
-    text = (
-        f"{' and '.join(steering)} shaped the recorded run, and may have gone by the samples. A rewind keeps those "
-        "choices, so it is not exact in that respect."
-    )
-    return [Notice("not-exact", text)] if steering else []
+        point, skipped = session.replay(plan.point)
+        kept = int((plan.lineage <= point.serial).sum()) if point else len(plan.lineage)
+        return Result(RewindDetails(kept, skipped), [] if point else [_NOTHING_TO_REPLAY])

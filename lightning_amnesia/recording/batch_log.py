@@ -1,4 +1,4 @@
-"""Noting what a replay must repeat: each batch's samples and place, each step's rates, and the Trainer's settings."""
+"""Noting what a replay must repeat: each batch's samples and place, and each step's rates."""
 
 import math
 
@@ -6,9 +6,15 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_amnesia.recording.description import describe_stage
 from lightning_amnesia.store.format import Starts
 from lightning_amnesia.store.transaction import Transaction
+
+
+def settings_of(group: dict) -> tuple[float, ...]:
+    """A parameter group's rate, momentum, second beta and weight decay. NaN stands for none."""
+    betas = group.get("betas") or (group.get("momentum"), None)
+    values = group.get("lr"), betas[0], betas[-1], group.get("weight_decay")
+    return tuple(math.nan if value is None else float(value) for value in values)
 
 
 class BatchLog:
@@ -19,34 +25,29 @@ class BatchLog:
         self._waiting: list[tuple[tuple[int, ...], np.ndarray]] = []
         self._epoch: int | None = None
         self._window = -1
-        self._seen: tuple[list[int], list[list[bool]]] | None = None  # the stage's optimisers and `requires_grad`s
-        self._stage = 0
 
-    def add_batch(self, parts: list[dict[int, np.ndarray]], batch_idx: int) -> Starts:
+    @property
+    def is_between_steps(self) -> bool:
+        return not self._waiting
+
+    def add_batch(self, parts: list[dict[int, np.ndarray]], batch_idx: int, stage: int) -> None:
         """`parts` has each rank's samples, by loader."""
         trainer = self.trainer
         epoch, window = trainer.current_epoch, batch_idx // trainer.accumulate_grad_batches
         starts = Starts.EPOCH if epoch != self._epoch else Starts.WINDOW if window != self._window else Starts.BATCH
         starts = Starts.FIT if self._epoch is None and not self.resumes else starts
         self._epoch, self._window = epoch, window
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        seen = list(map(id, trainer.optimizers)), [[p.requires_grad for p in group["params"]] for group in groups]
-        if starts >= Starts.EPOCH or seen != self._seen:
-            self._seen, self._stage = seen, self.transaction.stage(describe_stage(trainer))
         for rank, loaders in enumerate(parts):
             for place, (loader, numbers) in enumerate(loaders.items()):
                 level = Starts.LOADER if place else Starts.RANK if rank else starts
-                self._waiting.append(((trainer.global_step, epoch, self._stage, loader, level), numbers))
-        return starts
+                self._waiting.append(((trainer.global_step, epoch, stage, loader, level), numbers))
 
     def before_step_is_added(self, number: int, optimizer: Optimizer) -> None:
         for entry, numbers in self._waiting:
             self.transaction.add_batch(self.transaction.next_serial, entry, numbers)
         self._waiting = []
         for place, group in enumerate(optimizer.param_groups):
-            betas = group.get("betas") or (group.get("momentum"), None)
-            values = group.get("lr"), betas[0], betas[-1], group.get("weight_decay")
-            self.transaction.add_settings((number, place, *(math.nan if v is None else float(v) for v in values)))
+            self.transaction.add_settings((number, place, *settings_of(group)))
 
     def note_waiting(self) -> None:
         """Enter the batches that await a step: the run may end here, and they have changed BatchNorm's buffers."""

@@ -4,21 +4,22 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, Subset
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
+from lightning_amnesia.internals import fit_loop
 from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
-from lightning_amnesia.internals.losses import FITTED, share_of_guessing
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording import checks, description, opening
+from lightning_amnesia.recording.fit_log import FitLog, has_tuner
 from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
@@ -28,6 +29,7 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique
 from lightning_amnesia.store import people
 from lightning_amnesia.store.disk import local_path
+from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.format import BLOCK_BYTES
 from lightning_amnesia.store.ids import Id, Ids, as_ids, as_labels, as_selection
 from lightning_amnesia.store.transaction import Transaction
@@ -54,6 +56,7 @@ class AmnesiacCallback(Callback):
         check_disk: False lets a run start although its forecast exceeds the free space.
         check_data: False skips comparing reloaded or later data with rows that were trained on.
         restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
+        start: "unrelated" declares that the first weights never met this data, as with a public base model.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class AmnesiacCallback(Callback):
         check_disk: bool = True,
         check_data: bool = True,
         restore_points: int = _RESTORE_POINTS,
+        start: str | None = None,
     ) -> None:
         self.path = local_path(path, SetupError)
         self.options = {"attribution": attribution, "keep": keep, "codec": codec}
@@ -92,7 +96,11 @@ class AmnesiacCallback(Callback):
             )
         self.restore_points = _RESTORE_POINTS if restore_points is True else int(restore_points)
         self.check_disk = check_disk
-        self._began, self._first_backward, self._first_serial = 0.0, False, -2
+        self.start = start and check_start(start, SetupError)
+        self._began, self._first_serial = 0.0, -2
+        self._tuned = False  # a Tuner has run with this callback, or a LearningRateFinder beside it
+        self._fit_log: FitLog | None = None
+        self._patches: ExitStack | None = None
         self._loader_hook: LoaderHook | None = None
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
@@ -100,7 +108,7 @@ class AmnesiacCallback(Callback):
         self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_loader_hook": None, "_writer": None, "_recorder": None}
+        return vars(self) | dict.fromkeys(("_loader_hook", "_writer", "_recorder", "_fit_log", "_patches"))
 
     @property
     def state_key(self) -> str:
@@ -117,6 +125,14 @@ class AmnesiacCallback(Callback):
         if stage == "fit":  # the first iterator is made before any later hook
             self._close()
             self._loader_hook = LoaderHook.join(trainer, self, follow_loaders=self.ids.ids_from_batch is None)
+            self._tuned |= has_tuner(trainer)
+            self._fit_log, self._patches = FitLog(trainer, tuned=self._tuned), ExitStack()
+            self._patches.callback(self._fit_log.close)
+            self._patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
+
+    def _before_fetch(self) -> None:
+        if self._recorder:
+            self._recorder.before_fetch()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._loader_hook is None:
@@ -146,17 +162,25 @@ class AmnesiacCallback(Callback):
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
         how = self.ids.ids_from_batch
         run.ids_from_batch = {"function": True} if callable(how) else how
+        run.start = self.start or run.start
         watched = None if watch is None else transaction.registry.watched
         schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
         self._recorder = Recorder(
-            trainer, transaction, tracker, ranks, watched=watched, schedule=schedule, resumes=resumes, parts=parts
+            trainer,
+            transaction,
+            tracker,
+            ranks,
+            watched=watched,
+            schedule=schedule,
+            fit_log=self._fit_log,
+            resumes=resumes,
+            parts=parts,
         )
         start = find(transaction.manifest)
         self._logger_offset = start.logger_step - trainer.global_step if start else 0
         self._commit()
         self._next_commit, self._began = 0.0, time.monotonic()
-        self._first_backward = transaction.manifest.head < 0
-        self._first_serial = transaction.next_serial if self._first_backward else -2
+        self._first_serial = transaction.next_serial if transaction.manifest.head < 0 else -2
 
     def _barred(self, transaction: Transaction) -> tuple[set[int], bool]:
         return people.barred_samples(transaction.manifest, transaction.registry), bool(
@@ -167,19 +191,9 @@ class AmnesiacCallback(Callback):
         self._writer = StoreWriter.for_recording(self.path)
         return opening.open_transaction(self._writer, trainer, find, self.options, self.ids.keyed)
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._recorder and self._recorder.restore_points:
-            self._recorder.restore_points.after_start_hooks()
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         if self._recorder:
             self._recorder.start_batch(batch, batch_idx)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._recorder and self._first_backward:
-            self._first_backward, share = False, share_of_guessing(loss)
-            if share is not None and share >= 0:
-                self._recorder.transaction.manifest.training.fitted_start = share < FITTED
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
@@ -222,6 +236,8 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.transaction.manifest.unfinished = False
             self._recorder.finish()
+            if self._fit_log:
+                self._fit_log.note_stop()
             self._note_weights(final=True)
             self._commit()
 
@@ -230,7 +246,8 @@ class AmnesiacCallback(Callback):
         if recorder and not recorder.sharded:  # later callbacks may have changed the weights once more
             known = len(recorder.transaction.manifest.known_weights)
             self._note_weights()
-            if len(recorder.transaction.manifest.known_weights) != known:
+            last_hooks = self._fit_log and any(hook.endswith("on_train_end") for hook in self._fit_log.watch.written)
+            if last_hooks or len(recorder.transaction.manifest.known_weights) != known:
                 self._commit()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -285,3 +302,6 @@ class AmnesiacCallback(Callback):
             writer.close()
         if loader_hook:
             loader_hook.leave(self)
+        if self._patches:
+            self._patches.close()
+        self._patches = self._fit_log = None

@@ -4,28 +4,19 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import WeightedRandomSampler
 
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 
 # We set the rate, and the way in which a step is computed may differ between devices.
 _NOT_CARRIED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
-_EACH_STEP = {"momentum", "betas", "weight_decay"}  # schedulers change these, so the index has them
-_STAGE = {
-    *("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "eval_mode", "frozen"),
-    *("max_epochs", "max_steps", "estimated_steps", "optimizers", "schedulers", "averaging", "validated", "adaptive"),
-}
 
 
 def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
@@ -62,37 +53,9 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         max_epochs=-1 if trainer.max_epochs is None else trainer.max_epochs,
         max_steps=trainer.max_steps,
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
-        averaging=bool(averaging_callbacks(trainer)),
         loggers=[type(logger).__name__ for logger in trainer.loggers],
         validated=trainer.enable_validation,
-        adaptive=_adaptive(trainer),
     )
-
-
-def describe_stage(trainer: Trainer) -> dict[str, Any]:
-    """The fields of TrainingRun that a replay of the next batch needs, as JSON gives them back."""
-    module = trainer.lightning_module
-    names = {id(parameter): plain_name(name) for name, parameter in module.named_parameters()}
-    run = describe_fit(trainer, TrainingRun())
-    run.optimizers = [describe_optimizer(optimizer, names) for optimizer in trainer.optimizers]
-    for group in (group for settings in run.optimizers for group in settings.groups):
-        group.options = {key: value for key, value in group.options.items() if key not in _EACH_STEP}
-    run.frozen = [names[id(parameter)] for parameter in module.parameters() if not parameter.requires_grad]
-    run.schedulers = len(trainer.lr_scheduler_configs)
-    return json.loads(json.dumps({key: value for key, value in asdict(run).items() if key in _STAGE}))
-
-
-def _adaptive(trainer: Trainer) -> list[str]:
-    """The parts of the run that adapt to the data or to the model's scores, and so depend on every sample."""
-    found = set(getattr(trainer, "steered_by", ()))
-    if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
-        found.add("ReduceLROnPlateau")
-    samplers = (trainers.own_sampler(getattr(loader, "sampler", None)) for loader in trainers.training_loaders(trainer))
-    if any(isinstance(sampler, WeightedRandomSampler) for sampler in samplers):
-        found.add("WeightedRandomSampler")
-    if trainer.early_stopping_callbacks:
-        found.add("EarlyStopping")
-    return sorted(found)
 
 
 def note_progress(trainer: Trainer, run: TrainingRun) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
-from torch.optim import SGD, Optimizer
 
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording import restore_points
@@ -22,6 +21,7 @@ from lightning_amnesia.store.format import (
     SMALLEST_PACKED,
     STEP,
     TERM,
+    WITNESS,
     readable,
     update_bytes,
 )
@@ -45,13 +45,6 @@ class Forecast:
     problem: str | None
 
 
-def _moments(optimizer: Optimizer) -> int:
-    """How many values it keeps for each weight."""
-    if "betas" in optimizer.defaults:
-        return 2
-    return 0 if isinstance(optimizer, SGD) and not optimizer.defaults["momentum"] else 1
-
-
 def _sparse_tables(trainer: Trainer) -> set[int]:
     """The ids of the tables whose updates hold only the rows that moved."""
     groups = (g for each in trainer.optimizers for g in each.param_groups if moves_only_looked_up_rows(each, g))
@@ -68,6 +61,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
     index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
+    index += WITNESS.itemsize
     index += BATCH.itemsize * trainer.accumulate_grad_batches * trainer.world_size
     sparse = _sparse_tables(trainer)
     moved = (min(p.numel(), 2 * per_step * (p.shape[1] + 1)) if id(p) in sparse else p.numel() for p in trained)
@@ -84,18 +78,18 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
         end += " That assumes that a sample looks up a row or two of each sparse table."
     most = manifest.training.restore_points
     point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
-    kept_moments = max(map(_moments, trainer.optimizers), default=0)
-    moments = (0, 2, 3)[kept_moments] * large + 4 * kept_moments * small + weights - 4 * sum(counts)  # on top of that
+    kept_moments = restore_points.moments_of(trainer)
+    moments = 4 * kept_moments * sum(counts)  # on top of that, in mid-fit
     snapshots, rows = manifest.keeps_snapshots, manifest.keep == "steps"
     if math.isinf(schedule.total):
         rate = " and ".join(
             [f"{readable(kept * update + index)} a step"] * rows + [f"{readable(snapshot)} a snapshot"] * snapshots
         )
         if most:
-            rate += f", and up to {readable(most * (point + max(moments, 0)))} of restore points"
+            rate += f", and up to {readable(most * point)} of restore points"
         return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
 
-    count = restore_points.count(schedule, most)
+    count = restore_points.count(schedule, most, kept_moments)
     points = count * point + max(count - 1, 0) * moments
     as_snapshots = schedule.count() * snapshot + schedule.total * index + points
     size = schedule.total * (rows * kept * update + index) + snapshots * schedule.count() * snapshot + points

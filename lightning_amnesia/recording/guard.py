@@ -35,6 +35,27 @@ class Change(NamedTuple):
         return max(found, key=lambda other: SequenceMatcher(None, other, name).ratio(), default=None)
 
 
+class Probe:
+    """Gives evenly spaced values from every tensor, end to end."""
+
+    def __init__(self) -> None:
+        self._key: list[int] = []
+        self.views: dict[str, Tensor] = {}
+        self._scattered = False  # over several devices
+
+    def __call__(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
+        tensors = [p if type(p) in (nn.Parameter, Tensor) else local_part(p) for p in parameters.values()]
+        key = [tensor.data_ptr() for tensor in tensors]
+        if key != self._key:
+            self._key = key
+            self.views = {name: _spread(tensor.detach()) for name, tensor in zip(parameters, tensors, strict=True)}
+            self._scattered = len({tensor.device for tensor in tensors}) > 1
+        views = list(self.views.values())
+        if not views:
+            return None
+        return torch.cat([view.to(views[0].device) for view in views] if self._scattered else views).float()
+
+
 class Guard:
     """Compares evenly spaced values from every tensor, which is cheap enough for every step.
 
@@ -42,9 +63,7 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self._key: list[int] = []
-        self._views: dict[str, Tensor] = {}
-        self._scattered = False  # over several devices
+        self._probe = Probe()
         self._seen: Tensor | None = None
         self._pending: list[tuple[Tensor, Tensor, bool, torch.cuda.Event | None]] = []
         self._checksums: dict[str, int] | None = None
@@ -88,24 +107,12 @@ class Guard:
         return found
 
     def _describe(self, first: Tensor, second: Tensor, inside_step: bool) -> Change:
-        sizes = [len(view) for view in self._views.values()]
-        before, after = (dict(zip(self._views, values.split(sizes), strict=True)) for values in (first, second))
+        sizes = [len(view) for view in self._probe.views.values()]
+        before, after = (dict(zip(self._probe.views, values.split(sizes), strict=True)) for values in (first, second))
         names = [
             name for name in before if not torch.equal(before[name].view(torch.int32), after[name].view(torch.int32))
         ]
         return Change(names, inside_step, before, after)
-
-    def _probe(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
-        tensors = [p if type(p) is nn.Parameter else local_part(p) for p in parameters.values()]
-        key = [tensor.data_ptr() for tensor in tensors]
-        if key != self._key:
-            self._key = key
-            self._views = {name: _spread(tensor.detach()) for name, tensor in zip(parameters, tensors, strict=True)}
-            self._scattered = len({tensor.device for tensor in tensors}) > 1
-        views = list(self._views.values())
-        if not views:
-            return None
-        return torch.cat([view.to(views[0].device) for view in views] if self._scattered else views).float()
 
 
 def _spread(tensor: Tensor) -> Tensor:

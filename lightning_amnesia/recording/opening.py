@@ -57,7 +57,8 @@ def open_transaction(
     else:  # the earlier attempt stays, as an abandoned branch
         transaction.dropped += [file.name for file in (*current.restore_points, *current.first_values)]
         current.head, current.restore_points, current.first_values = -1, [], []
-        current.training.epochs, current.training.first_loss, current.training.fitted_start = 0, None, None
+        current.fits, run = [], current.training
+        run.epochs, run.first_loss, run.trained_start, run.start_loss_tested = 0, None, None, False
     return transaction
 
 

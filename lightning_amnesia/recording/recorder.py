@@ -1,5 +1,6 @@
 """Recording one fit's optimiser steps in a transaction."""
 
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +23,7 @@ from lightning_amnesia.recording.batch_log import BatchLog
 from lightning_amnesia.recording.clipping import ClippingObserver
 from lightning_amnesia.recording.description import describe_optimizer
 from lightning_amnesia.recording.edits import EditTracker
+from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.hasher import Hasher
 from lightning_amnesia.recording.interrupts import SignalShield
 from lightning_amnesia.recording.old_models import OldModels
@@ -30,15 +32,20 @@ from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.restore_points import RestorePoints
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.sparse import sparse_tables
+from lightning_amnesia.recording.start import trained_matrix
 from lightning_amnesia.recording.tracker import SampleTracker
+from lightning_amnesia.recording.witness import Witnesses
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store import snapshots
-from lightning_amnesia.store.format import TRAINING, Starts
+from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.segments import UpdateWriter
 from lightning_amnesia.store.transaction import Progress, Term, Transaction
 from lightning_amnesia.weights import buffers_of, is_sharded, parameters_of, weights_hash, whole
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
+_ROWS_MOVED = (
+    "A hook chose which rows to train on, and may have gone by the samples. A loader that is reloaded can do so again."
+)
 
 
 @dataclass
@@ -59,6 +66,10 @@ def loss_of(trainer: Trainer, outputs: STEP_OUTPUT) -> Tensor | None:
     return loss.detach() * trainer.accumulate_grad_batches if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
+def _has_scaler(trainer: Trainer) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
 class Recorder:
     """Driven by a callback's batch hooks and by torch's optimiser hooks. It commits nothing."""
 
@@ -71,17 +82,19 @@ class Recorder:
         *,
         watched: Collection[int] | None,
         schedule: SnapshotSchedule,
-        kind: int = TRAINING,
+        fit_log: FitLog | None = None,
         withheld: Collection[int] = (),
         resumes: bool = False,
+        continues: bool = False,
         parts: dict[str, bytes] | None = None,
     ) -> None:
         """Steps keep their update if they hold a `watched` sample (None is any) and no `withheld` one.
 
-        A fit that `resumes` has the optimiser state of the steps before it. `parts` are as for Hasher.
+        A repair has no `fit_log`. A fit that `resumes` has the optimiser state of the steps before it, and one that
+        `continues` is the rest of the last recorded one. `parts` are as for Hasher.
         """
         self.trainer, self.module, self.transaction = trainer, trainer.lightning_module, transaction
-        self.tracker, self.ranks, self.kind = tracker, ranks, kind
+        self.tracker, self.ranks, self.kind = tracker, ranks, TRAINING if fit_log else REPAIR
         self.watched = None if watched is None else set(watched)
         self.withheld = set(withheld)
         self.keeps_updates = transaction.manifest.keep == "steps"
@@ -89,8 +102,11 @@ class Recorder:
         self.parameters: dict[str, Tensor] = {}
         self.steps = 0
         self.old_models = OldModels(transaction, schedule, ranks.rank == 0, self._capture)
-        self.log = BatchLog(trainer, transaction, resumes)
-        self.restore_points = RestorePoints(trainer, transaction, ranks, schedule) if kind == TRAINING else None
+        self.log, self.fit_log = BatchLog(trainer, transaction, resumes), fit_log
+        self.restore_points = fit_log and RestorePoints(fit_log, transaction, ranks, schedule)
+        self._witnesses = Witnesses(trainer) if fit_log and transaction.manifest.training.restore_points else None
+        self._witnessed: deque[int] = deque()  # the serials of those that are still on their way
+        self._continues, self._begun = continues, False
         self._optimizers: list[_OptimizerState] = []
         self._names: dict[int, str] = {}
         self._sparse: set[int] = set()  # the ids of tables with sparse gradients
@@ -122,6 +138,22 @@ class Recorder:
             self._averaging.close()
         if self._clipping:
             self._clipping.close()
+        if self._witnesses:
+            self._witnesses.patch.undo()
+
+    def before_fetch(self) -> None:
+        if not self.fit_log or not self.restore_points:
+            return
+        with self.shield:
+            if not self._begun:
+                self._begun = True
+                self.fit_log.begin(self.transaction, self.log.resumes, self._continues)
+                run = self.transaction.manifest.training
+                if self.transaction.manifest.head < 0 and not (run.start or run.trained_start or run.start_loss_tested):
+                    run.trained_start = trained_matrix(parameters_of(self.module))
+            self.fit_log.before_fetch()
+            if self.log.is_between_steps:
+                self.restore_points.before_fetch(self.steps)
 
     def start_batch(self, batch: Batch, batch_idx: int) -> None:
         self.writer.check()
@@ -129,9 +161,12 @@ class Recorder:
         self._follow_optimizers()
         with self.shield:
             numbers = self.tracker.numbers(batch)
-            if self.restore_points:
-                self._log_batch(numbers, batch_idx, self.restore_points)
-        if getattr(self.trainer.precision_plugin, "scaler", None):  # it runs training_step before the step's hooks
+            if self.fit_log and self.restore_points:
+                self.log.add_batch(self.tracker.parts, batch_idx, self.fit_log.stage)
+                self.restore_points.after_fetch(numbers)
+                if self._witnesses:
+                    self.fit_log.after_fetch(batch_idx, self.tracker.loader_hook, self.ranks)
+        if _has_scaler(self.trainer):  # it runs training_step before the step's hooks
             self._check_for_edits()
         # Lightning zeroes the gradients in a window's first batch. If that batch was None it does not, nor do we.
         zeroed = batch_idx % self.trainer.accumulate_grad_batches == 0
@@ -142,11 +177,6 @@ class Recorder:
             state.stepped, state.depth = False, 0
         self._in_batch, self._closure_ran, self._epoch = True, False, self.trainer.current_epoch
 
-    def _log_batch(self, numbers: np.ndarray, batch_idx: int, points: RestorePoints) -> None:
-        automatic, stepped = self.module.automatic_optimization, any(state.stepped for state in self._optimizers)
-        between_steps = self.log.add_batch(self.tracker.parts, batch_idx) >= Starts.WINDOW and (automatic or stepped)
-        points.before_batch(numbers, self.steps, between_steps, self.log.resumes)
-
     def finish(self) -> None:
         """The fit has taken its last step."""
         if self.restore_points:
@@ -156,8 +186,6 @@ class Recorder:
         if not self._in_batch:
             self.tracker.pass_over()
         self._in_batch = False
-        if self.restore_points:
-            self.restore_points.after_batch(self.steps)
         trainer = self.trainer
         last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
         if self.kind == TRAINING and not self._stepped:
@@ -232,6 +260,9 @@ class Recorder:
             samples = np.concatenate([np.arange(0), *state.batches])
             if self.kind == TRAINING:
                 self.log.before_step_is_added(recorder.number, recorder.optimizer)
+            if self._witnesses:
+                self._witnessed.append(self.transaction.next_serial)
+                self._witnesses.take()
             self.transaction.add_step(samples, len(state.batches), self.kind, terms)
             state.stepped = self._stepped = True
             self.steps += recorder.number == 0
@@ -323,6 +354,12 @@ class Recorder:
     def seal(self) -> None:
         """Make the steps so far durable and enter them in the transaction. With sharded parameters, on every rank."""
         self.log.note_waiting()
+        if self._witnesses:
+            self.transaction.witnesses += [(self._witnessed.popleft(), *each) for each in self._witnesses.finished()]
+        if self.fit_log:
+            self.fit_log.update()
+            if self.tracker.rows_moved and _ROWS_MOVED not in self.fit_log.record.doubts:
+                self.fit_log.record.doubts.append(_ROWS_MOVED)
         segments = self.writer.flush()
         if self.sharded:
             segments = [segment for part in self.ranks.gather(segments) for segment in part]
@@ -336,6 +373,7 @@ class Recorder:
                 for name, _, group in state.recorder.members:
                     known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
             if self._stepped:
+                run.loss_scale = self.trainer.precision_plugin.state_dict() if _has_scaler(self.trainer) else {}
                 run.optimizers = [
                     describe_optimizer(state.recorder.optimizer, self._names) for state in self._optimizers
                 ]

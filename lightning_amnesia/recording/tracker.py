@@ -38,6 +38,7 @@ class SampleTracker:
         self._positions: Positions | None = None
         self._numbers: np.ndarray | None = None  # by position
         self._probing, self._probed = False, 0
+        self.rows_moved = False  # a Subset's indices were changed under a running loader
 
     def start(self, loaders: list[Iterable[Batch]], trusted: bool) -> list[str]:
         """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
@@ -172,6 +173,7 @@ class SampleTracker:
         parts = {}
         for fetch in self.loader_hook.fetches():
             positions = self._positions.of(fetch.loader, fetch.index)
+            self.rows_moved |= self._positions.moved
             parts[fetch.loader] = positions if self._numbers is None else self._numbers[positions]
             if self._probing and fetch.checksums:
                 self._probed += len(positions)

@@ -19,6 +19,7 @@ from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.text import counted, now, printable
+from lightning_amnesia.training.doubts import start_notices
 from lightning_amnesia.version import __version__
 
 _CAVEATS = {
@@ -28,8 +29,8 @@ _CAVEATS = {
     "plain-diffs": "The recorded updates hold only a part of each sample's contribution.",
     "no-repair": "The model was not trained on afterwards, so its statistics still come from all the data.",
     "no-anchor": "The store was too old for a part of the method, so more of the samples may remain.",
-    "fitted-start": "The model seems to have been trained on this data before recording began. That was not removed.",
-    "not-exact": "Some settings or values that were computed with the samples were kept.",
+    "fitted-start": "The model shows training from before the recording. That training is not covered.",
+    "not-exact": "It could not be verified that nothing in the new training depends on the data.",
     "self-updated": "Some of the model's parameters are beyond this method, and may still hold the samples.",
     "rows-not-reset": "Parameters that belong to these samples alone may not have been reset.",
     "old-models-untouched": "The old models in the store were not changed.",
@@ -54,6 +55,7 @@ def write_certificate(store: DeltaStore, samples: list[Id], groups: list[Id], pa
         raise RequestError(f"Cannot save a certificate as {target.name!r}. End the name in .html.")
     source = files("lightning_amnesia.requests").joinpath("certificate.html.jinja").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["first_sentence"] = lambda text: text.partition(". ")[0].rstrip(".") + "."  # the rest is advice
     facts = store.steadily(lambda: _Person(store, samples, groups).facts())
     page = environment.from_string(source).render(**facts, counted=counted, time=now(), version=__version__)
     try:
@@ -95,6 +97,8 @@ class _Person:
             "status": _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures)),
             "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],
             "unserved": len(unserved),
+            "trained_start": bool(start_notices(content.training))
+            or any("fitted-start" in each.warning_codes for each in latest.values()),
             "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
             "entries": [{"kind": e.kind, "time": e.time, "note": self._note(e.note)} for e in entries],
             "rehearsal": last and self._rehearsal(last),
@@ -110,7 +114,17 @@ class _Person:
         }
 
     def _request(self, count: int, digest: str, receipt: Receipt) -> dict[str, Any]:
-        shown = ("number", "time", "method", "exact", "validation", "weights_after", "version", "total_steps")
+        shown = (
+            "number",
+            "time",
+            "method",
+            "exact",
+            "verification",
+            "validation",
+            "weights_after",
+            "version",
+            "total_steps",
+        )
         return {name: getattr(receipt, name) for name in shown} | {
             "count": count,
             "hash": digest,
@@ -176,4 +190,6 @@ def _status(deciding: list[tuple[Effect, bool]], unserved: bool, remembered: boo
         return "weak"
     if remembered:
         return "remembered"
-    return "exact" if all(exact for _, exact in deciding) else "approximate"
+    if all(effect == Effect.EXACT for effect, _ in deciding):
+        return "exact" if all(exact for _, exact in deciding) else "unverified"
+    return "approximate"

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.store import manifest, people
+from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
@@ -127,6 +128,12 @@ def readmit(store: DeltaStore, groups: list[Id], note: str | None) -> None:
     store.manifest.entries.append(Entry("readmitted", now(), len(store.manifest.requests), [], groups, note))
 
 
+def declare_start(store: DeltaStore, start: str, note: str | None) -> None:
+    check_note(note)
+    store.manifest.training.start = check_start(start, RequestError)
+    store.manifest.entries.append(Entry("declared", now(), len(store.manifest.requests), note=note))
+
+
 def record_deletion(store: DeltaStore, note: str | None) -> None:
     """A file that a later fit has saved anew under the same name no longer holds the old weights."""
     check_note(note)
@@ -151,6 +158,7 @@ def describe(entry: Entry) -> str:
         "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
         "barred": f"Already forgotten, and kept out from now on: {listed(entry.groups)}",
         "readmitted": f"Readmitted, for new samples: {listed(entry.groups)}",
+        "declared": "Declared: the starting weights never met this data",
         "deleted": (
             f"The checkpoints of requests up to {entry.request} are deleted: {len(entry.checked):,} seen to be gone, "
             f"and {len(entry.unchecked):,} on the operator's word"

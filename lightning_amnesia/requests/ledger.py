@@ -9,10 +9,9 @@ from torch import nn
 
 from lightning_amnesia.errors import RequestError, StoreError
 from lightning_amnesia.methods.base import Method
-from lightning_amnesia.requests.checkpoint import write_checkpoint
 from lightning_amnesia.requests.entries import add_absence
 from lightning_amnesia.samples.probes import drop_samples
-from lightning_amnesia.store import disk, manifest
+from lightning_amnesia.store import checkpoints, disk, manifest
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import lineage_of
@@ -91,10 +90,10 @@ def commit(
     transaction.seal([])
     transaction.join_last_indexes()
     _drop_losses(job)
-    transaction.erase(erase, strip=effect == Effect.EXACT)
+    transaction.erase(erase, _witnesses_to_erase(store, job), strip=effect == Effect.EXACT)
     receipt.erasure.erased_rows = len(erase)
     receipt.checkpoint = transaction.folder / f"unlearned-{receipt.number:04d}.ckpt"
-    content.checkpoint = write_checkpoint(receipt.checkpoint, checkpoint)
+    content.checkpoint = checkpoints.write(receipt.checkpoint, checkpoint)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
     served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
@@ -111,6 +110,12 @@ def commit(
         if not is_committed(transaction.folder, receipt):
             raise
         receipt.note_unfinished_erasure(str(error))
+
+
+def _witnesses_to_erase(store: DeltaStore, job: Job) -> range:
+    """From the samples' first step on any branch: with the steps before it, each later one can confirm a guess."""
+    first = store.index.first_use(np.arange(store.manifest.steps), job.samples.numbers)
+    return range(store.manifest.steps if first is None else first, store.manifest.steps)
 
 
 def _drop_losses(job: Job) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
-from lightning_amnesia.methods.auto import is_cheap
+from lightning_amnesia.methods.auto import exact_methods, is_cheap
 from lightning_amnesia.methods.base import MethodPlan
 from lightning_amnesia.methods.retrain import Retrain
 from lightning_amnesia.methods.rewind import Rewind
@@ -19,15 +19,9 @@ from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
 from lightning_amnesia.text import counted, table
 from lightning_amnesia.training.cost import reference_steps, requests_before
+from lightning_amnesia.training.doubts import start_notices
 
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
-FITTED_START = Notice(
-    "fitted-start",
-    "The starting weights already fitted the data, so they had probably been trained on it without the callback. "
-    "What they had learnt of these samples is not in the store, and stays. To remove it, use the method 'retrain' "
-    "with a `model_factory` (--model) for weights that never saw this data.",
-    loud=True,
-)
 
 
 class Choice(NamedTuple):
@@ -134,23 +128,24 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
 
     possible: list[tuple[str, bool, MethodPlan]] = [
         (Amnesiac.name, False, amnesiac),
-        (Rewind.name, not (rewind.doubts or run.fitted_start), rewind),
-        (Retrain.name, not retrain.stopped_early, retrain),
+        (Rewind.name, not (rewind.doubts or start_notices(run)), rewind),
+        (Retrain.name, not (retrain.doubts or (retrain.start and start_notices(run))), retrain),
     ]
     rewind_share = None if rewind.obstacle else len(rewind.replayed) / max(len(samples.training), 1)
     missing = "Subtraction would miss a good part of these samples." if amnesiac.failures else None
-    exact_name, _, exact = possible[2 if rewind.obstacle else 1]
+    best, exact = exact_methods(store, samples, Retrain())[0]
     if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
-        recommended = Rewind.name if rewind_share is not None and rewind_share < 1 else Retrain.name
+        recommended = best.name if rewind_share is not None and rewind_share < 1 else Retrain.name
     elif is_cheap(store, exact, amnesiac):
-        recommended, advice = exact_name, "It takes only seconds, or at most twice as long as subtraction and a repair."
+        recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
         share = (amnesiac.work + checking) / (exact.work + checking)
         advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
     notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
-    if run.fitted_start:
-        notices.append(FITTED_START)
+    notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
+    if rewind.obstacle and run.restore_points:
+        notices.append(Notice("no-rewind", rewind.obstacle))
     return Plan(
         samples=samples.ids,
         groups=samples.groups,
@@ -167,7 +162,11 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         warnings=[notice.text for notice in notices],
         warning_codes=[notice.code for notice in notices],
         rewind_share=rewind_share,
-        choices=[choice(name, is_exact, plan) for name, is_exact, plan in possible if not plan.obstacle],
+        choices=[
+            choice(name, is_exact, plan)
+            for name, is_exact, plan in possible
+            if not plan.obstacle and not (plan is rewind and rewind.needs)
+        ],
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.base import Method, Result
 from lightning_amnesia.requests import ledger
 from lightning_amnesia.requests.entries import unlabelled_notices
-from lightning_amnesia.requests.plan import FITTED_START, self_update_notices
+from lightning_amnesia.requests.plan import self_update_notices
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Subject
+from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Subject, Verification
 from lightning_amnesia.text import now
+from lightning_amnesia.training.doubts import doubt, start_notices
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.version import __version__
 from lightning_amnesia.weights import parameters_of, weights_hash
@@ -41,11 +42,12 @@ def make_receipt(
         checks=changes.checks,
     )
     erasure = _erasure(store, request, method.effect, job)
-    notices = [*changes.doubts, *result.notices, *changes.notices, *result.failures]
+    doubts = list(dict.fromkeys([*start_notices(job.run), *changes.doubts]))
+    if exact and changes.verification is None:
+        doubts.append(doubt("The method trained by its own means, which nothing has verified."))
+    notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
         notices += self_update_notices(_self_updated(request.model, job))
-    if job.run.fitted_start:
-        notices.append(FITTED_START)
     if left := len(np.setdiff1d(store.lineage, samples.lineage)):
         text = f"These are not the newest weights: {left:,} later steps are not part of the result."
         notices.append(Notice("older-weights", text))
@@ -59,9 +61,14 @@ def make_receipt(
         change=change,
         erasure=erasure,
         details=json.loads(json.dumps(asdict(result.details))) if result.details else {},  # as it will be read back
-        exact=exact and not changes.doubts and not job.run.fitted_start,
+        verification=_verification(changes.verification, doubts) if exact else None,
         notices=list(dict.fromkeys(notices)),
     )
+
+
+def _verification(found: Verification | None, doubts: list[Notice]) -> Verification:
+    found = found or Verification("unverified", 0, [], [])
+    return replace(found, level="unverified", reasons=[each.text for each in doubts]) if doubts else found
 
 
 def _erasure(store: DeltaStore, request: Request, effect: Effect, job: Job) -> Erasure:

@@ -1,6 +1,5 @@
 """Trying requests out on copies of the model, with enough random samples for an audit to tell."""
 
-import copy
 import math
 import statistics
 import warnings
@@ -24,6 +23,7 @@ from lightning_amnesia.evaluation.observation import Outputs, device_for, hold
 from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.evaluation.scoring import Setup, depends_on_batch
 from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.base import Method
@@ -181,7 +181,7 @@ class Rehearsal:
         return forget, retain
 
     def _try(self, numbers: np.ndarray, sets: dict[str, list[Batch]]) -> tuple[Receipt, Results]:
-        model = copy.deepcopy(self.model)
+        model = copy_of(self.model)
         options = self.options | {"data": self.data, "validation": self.validation, "commit": False, "progress": False}
         options |= {"predict": self.predict} if "predict" in options_of(self.method) else {}
         if self.method != "auto":  # which chooses by the checks. Otherwise `tolerance` would make a trial raise

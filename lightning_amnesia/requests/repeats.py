@@ -8,7 +8,7 @@ from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.entries import add_absence
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.coverage import served_samples
-from lightning_amnesia.store.manifest import Entry
+from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
@@ -22,11 +22,14 @@ def _latest(store: DeltaStore) -> dict[int, Receipt]:
 
 
 def unserved(store: DeltaStore, numbers: np.ndarray, method: Method, request: Request) -> np.ndarray:
-    """A retraining that was not exact may be repeated with the remedy that its receipt named."""
+    """A request that was not exact may be repeated with the remedy that its receipt named."""
     served = served_samples(store, lambda earlier: not method.adds_to(earlier))
-    own_length = {"max_epochs", "max_steps"} & request.settings.trainer_kwargs.keys()
-    if method.from_scratch and (own_length or not method.needs_weights):
+    given = request.settings.trainer_kwargs.keys() & {"max_epochs", "max_steps", "callbacks"}
+    if method.from_scratch and (given or not method.needs_weights):
         served -= {number for number, receipt in _latest(store).items() if not receipt.exact}
+    elif method.effect == Effect.EXACT and store.manifest.training.start:
+        unverified = ((number, receipt) for number, receipt in _latest(store).items() if receipt.verification)
+        served -= {number for number, receipt in unverified if "fitted-start" in receipt.warning_codes}
     return np.setdiff1d(numbers, list(served))
 
 
@@ -45,7 +48,7 @@ def repeat(store: DeltaStore, writer: StoreWriter | None, subject: Subject, numb
     return replace(
         last,
         subject=replace(last.subject, absent_samples=subject.absent_samples, absent_groups=subject.absent_groups),
-        exact=all(receipt.exact for receipt in receipts.values()),
+        verification=next((each for each in receipts.values() if not each.exact), last).verification,
         notices=list(dict.fromkeys(notices)),
         checkpoint=store.checkpoint,
         repeated=True,

@@ -1,9 +1,9 @@
 """One request: lock the store, run the method, check, commit. If it fails before its commit, nothing has changed."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,7 +80,7 @@ def _attempt(path: Path, request: Request, method: Method, strict: bool, notices
         scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-", ignore_cleanup_errors=True))
         trainer = writer = None
         if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
-            trainer = make_trainer(request.model, given, content.training, method.from_scratch, scratch)
+            trainer = make_trainer(request.model, given, content.training, scratch)
         together = runs_on_every_rank(trainer, given)
         first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
         if request.settings.commit and first:
@@ -111,6 +111,7 @@ class _Attempt:
     trainer: RequestTrainer | None
     together: bool  # every rank runs this
     scratch: str
+    _undo: list[Callable[[], None]] = field(default_factory=list)  # besides loading the model's tensors again
 
     def serve(self, strict: bool, notices: Sequence[Notice]) -> Receipt:
         """If `strict`, it refuses where it would warn that a check has failed."""
@@ -142,6 +143,8 @@ class _Attempt:
             receipt = ranks.from_first(partial(self._commit, job, receipt))
         except BaseException:
             if not (self.writer and receipt and ledger.is_committed(store.path, receipt)):
+                for undo in reversed(self._undo):
+                    undo()
                 load_tensors(model, job.original)
                 if self.writer:
                     with suppress(StoreError):  # what is left is unnamed, and the next writer removes it
@@ -225,8 +228,7 @@ class _Attempt:
         replace_inference_tensors(model)
         setup = self._setup(job) if metrics else None
         measured = {"before": metrics.log_to(job.loggers, model, first, setup)} if metrics else {}
-        session = Session(model, job, self.trainer)
-        job.changes.doubts += plan.doubts
+        session = Session(model, job, self.trainer, self._undo)
         score = self._score()
         with isolate_rng(job.seed):
             result = self.method.run(plan, session)

@@ -26,6 +26,7 @@ class Positions:
 
     def __init__(self, loaders: Sequence[DataLoader]) -> None:
         self.size = 0
+        self.moved = False  # a draw has shown that a Subset's indices were changed
         self._loaders = list(loaders)
         self._bases: dict[int, np.ndarray] = {}  # the positions of each base dataset, by its id
         self._subsets_in_concat = False
@@ -54,7 +55,9 @@ class Positions:
         loader, indices = self._loaders[number], as_indices(drawn)
         try:
             positions = self._now(loader.dataset, indices)
-            if not loader.num_workers or np.array_equal(positions, self.maps[number][indices]):
+            known = self.maps[number]
+            self.moved |= indices.max(initial=0) >= len(known) or not np.array_equal(positions, known[indices])
+            if not loader.num_workers or not self.moved:
                 return positions
         except (IndexError, KeyError):
             pass

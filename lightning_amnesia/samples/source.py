@@ -85,13 +85,17 @@ class Source(ABC):
         return next(self.batches_of([number] * times))[1] if copies is None else copies
 
 
-def loader_like(original: DataLoader, draws: Iterable[object]) -> DataLoader:
+def loader_like(
+    original: DataLoader, draws: Iterable[object], batch_size: int | None = None, **own: object
+) -> DataLoader:
     """The user's loader with our draws: lists of indices, or single ones if it makes no batches itself."""
     shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
-    options = {name: getattr(original, name) for name in shared}
+    options: dict = {name: getattr(original, name) for name in shared} | own
+    if not options["num_workers"]:
+        options |= {"timeout": 0, "multiprocessing_context": None}
     options |= {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
     loader = DataLoader(original.dataset, **options)
-    report_batch_size(loader, original.batch_size)
+    report_batch_size(loader, batch_size or original.batch_size)
     return loader
 
 

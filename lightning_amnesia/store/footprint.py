@@ -18,6 +18,7 @@ class Footprint:
     """The samples of a request, and the steps that led to the weights that it starts from."""
 
     numbers: np.ndarray  # the store's own, sorted
+    known: int  # how many samples the store has
     ids: list[Id]
     groups: list[Id]
     lineage: np.ndarray  # the serials of those steps
@@ -62,6 +63,7 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
     recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not _combines(store)
     return Footprint(
         numbers=numbers,
+        known=store.registry.size,
         ids=store.registry.ids(numbers.tolist()),
         groups=groups,
         lineage=lineage,

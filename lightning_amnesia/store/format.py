@@ -53,6 +53,11 @@ SETTINGS = np.dtype(  # of one parameter group in one step
         ("weight_decay", "<f8"),
     ]
 )
+SKETCH = 16
+WITNESS = np.dtype(  # what a training step saw and left
+    [("serial", "<i8"), ("weights", "<u8"), ("batch", "<u8"), ("sketch", "<f4", (SKETCH,))]
+)
+GENERATORS = np.dtype([("serial", "<i8"), ("starts", "<u8"), ("data", "u1", (240,))])  # a piece of their states
 
 
 class Starts(IntEnum):

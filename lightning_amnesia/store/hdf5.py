@@ -6,6 +6,7 @@ forked worker cannot inherit it, and no link or declared size in a file from els
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,13 +36,18 @@ class _HeaderOnly(io.BytesIO):
 
 def frame(datasets: Mapping[str, tuple[tuple[int, ...], np.dtype]]) -> tuple[bytes, dict[str, int]]:
     """The header of a file with these (shape, dtype) datasets, and where each one's bytes belong after it."""
+    return _frame(tuple(datasets.items()))
+
+
+@lru_cache(64)
+def _frame(datasets: tuple[tuple[str, tuple[tuple[int, ...], np.dtype]], ...]) -> tuple[bytes, dict[str, int]]:
     import h5py
 
     image = _HeaderOnly()
     with h5py.File(image, "w", libver=("earliest", "v110"), alignment_threshold=1, alignment_interval=8) as file:
         made = {
             name: file.create_dataset(name, *kind, fill_time="never", track_times=False)
-            for name, kind in datasets.items()
+            for name, kind in datasets
         }
         file.flush()
         for dataset in made.values():

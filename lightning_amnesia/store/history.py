@@ -12,12 +12,25 @@ from pathlib import Path
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, migrate
-from lightning_amnesia.store.format import AVERAGING, BATCH, RATE, SAMPLE, SCALING, SETTINGS, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import (
+    AVERAGING,
+    BATCH,
+    GENERATORS,
+    RATE,
+    SAMPLE,
+    SCALING,
+    SETTINGS,
+    STEP,
+    TERM,
+    UPDATE,
+    WITNESS,
+)
 from lightning_amnesia.store.manifest import File, Manifest
 
 # The datasets of an index file, in the order of Chunk's fields.
 _TABLES: dict[str, np.dtype] = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM, "scalings": SCALING}
 _TABLES |= {"averaging": AVERAGING, "rates": RATE, "batches": BATCH, "batch_samples": SAMPLE, "settings": SETTINGS}
+_TABLES |= {"witnesses": WITNESS, "generators": GENERATORS}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -45,6 +58,8 @@ class Chunk:
     batches: np.ndarray
     batch_samples: np.ndarray
     settings: np.ndarray
+    witnesses: np.ndarray
+    generators: np.ndarray
 
     def samples_of_batches(self) -> np.ndarray:
         """Usually they are those of the steps, and are then not stored twice."""
@@ -63,7 +78,7 @@ class Chunk:
             return np.ones(len(table), bool) if serials is None else np.isin(table["serial"], serials)
 
         tables = {"steps": self.steps, "samples": self.samples, "rows": self.updates}
-        for name in ("terms", "scalings", "averaging", "batches", "settings"):
+        for name in ("terms", "scalings", "averaging", "batches", "settings", "witnesses", "generators"):
             tables[name] = getattr(self, name)[chosen(getattr(self, name))]
         own = np.repeat(chosen(self.batches), self.batches["samples"])
         return tables | {
@@ -152,7 +167,7 @@ class Index:
         return np.concatenate([np.empty(0, UPDATE), *found])
 
     def events(self, table: str, lineage: np.ndarray) -> np.ndarray:
-        """The entries of `scalings`, `averaging` or `settings` that belong to steps of `lineage`."""
+        """The entries of a table such as `scalings` or `witnesses` that belong to steps of `lineage`."""
         numbers = (n for n, file in enumerate(self.manifest.indexes) if file.datasets[table][1])
         tables = (getattr(self.chunk(number), table).copy() for number in numbers)
         found = np.concatenate([np.empty(0, _TABLES[table]), *tables])

@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning_amnesia.errors import DamagedStoreError, StoreError
 from lightning_amnesia.store import disk, migrate
+from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
 from lightning_amnesia.store.format import BLOCK_BYTES, ROW_NUMBER, SPARSE, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
@@ -22,6 +23,7 @@ COUNTER = re.compile(r"commits-(\d{8,})")
 COUNTER_TEXT = b"This file's name counts the store's commits.\n"
 OWN_FILE = re.compile(
     r"(rows|index|snapshot|restore|roster)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
+    r"|restore-\d{8,}-[0-9a-f]{8}\.ckpt"
     r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
 )
 Encoded = dict[str, tuple[list[object], str]]  # by field: a list's entries, and their JSON
@@ -71,6 +73,9 @@ class RestorePoint(File):
     averaged: bool = False
     metrics: dict[str, float] = field(default_factory=dict)  # as for TrainingRun
     served: int = 0  # how many samples first came between it and the next
+    fit: int | None = None  # the first serial of the fit that took it; None is whichever follows
+    copies: float = 1  # its size, in copies of the trained weights
+    buffers: dict[str, int] = field(default_factory=dict)  # checksums of large ones, which later points need not repeat
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class ServedRequest:
 class Entry:
     """Something that the operator put on record, and that changed no weights."""
 
-    kind: str  # "absent", "barred", "readmitted" or "deleted"
+    kind: str  # "absent", "barred", "readmitted", "deleted" or "declared"
     time: str
     request: int  # how many requests had been served
     samples: list[int | str] = field(default_factory=list)  # ids
@@ -153,7 +158,9 @@ class Manifest:
     snapshots: list[Snapshot] = field(default_factory=list)
     restore_points: list[RestorePoint] = field(default_factory=list)  # oldest first
     first_values: list[RestorePoint] = field(default_factory=list)  # of parameters that began to train later
-    stages: list[dict[str, Any]] = field(default_factory=list)  # fields of TrainingRun, as they stood for some batches
+    fits: list[RecordedFit] = field(default_factory=list)  # oldest first
+    setups: list[FitSetup] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
     requests: list[ServedRequest] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     checkpoint: File | None = None  # the newest unlearned weights
@@ -179,6 +186,10 @@ class Manifest:
     def forgotten(self) -> set[int]:
         return {number for request in self.requests for number in request.samples}
 
+    def fit_of(self, serial: int) -> RecordedFit:
+        """The one that took a training step."""
+        return next(fit for fit in reversed(self.fits) if fit.first <= serial)
+
     def find_weights(self, weights_hash: str) -> KnownWeights | None:
         return next((known for known in reversed(self.known_weights) if known.weights_hash == weights_hash), None)
 
@@ -202,6 +213,7 @@ class Manifest:
 _ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*)\}', re.DOTALL)
 _LISTS = {"known_weights": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
 _LISTS |= {"restore_points": RestorePoint, "first_values": RestorePoint, "requests": ServedRequest, "entries": Entry}
+_LISTS |= {"fits": RecordedFit, "setups": FitSetup, "stages": Stage}
 
 
 def counters(folder: Path) -> dict[int, str]:

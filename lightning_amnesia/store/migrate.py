@@ -5,13 +5,14 @@ A format 3 store may have begun as format 1 or 2, so gaps are found by their val
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lightning_amnesia.store import disk
-from lightning_amnesia.store.format import RATE, VERSION
+from lightning_amnesia.store import disk, hdf5
+from lightning_amnesia.store.format import BATCH, RATE, VERSION, Starts
 
 Json = dict[str, Any]
 
@@ -26,7 +27,8 @@ _METHODS = {  # each one's effect and description
     "rewind": ("exact", "The model was put back to before the data was first used, and trained again without it"),
 }
 _DETAILS = "steps batch_mates strength strength_reason fade reset_rows rewound_to skipped_samples"
-_LATER_TABLES = "scalings averaging rates batches batch_samples settings"
+_LATER_TABLES = "scalings averaging rates batches batch_samples settings witnesses generators"
+_TRAINER = "precision accumulate_grad_batches gradient_clip_val gradient_clip_algorithm max_epochs max_steps"
 
 
 def manifest(folder: Path, stored: Json, version: int) -> Json:
@@ -47,8 +49,45 @@ def manifest(folder: Path, stored: Json, version: int) -> Json:
     for number, request in enumerate(stored["requests"], 1):
         request |= _ledger_entry(folder / f"receipt-{number:04d}.json", request)
         request["whole_steps"] = stored["keep"] == "steps"
+    _add_fits(folder, stored)
     stored["keeps_snapshots"] = stored["keep"] == "snapshots"
     return {"restore_points": [], "first_values": [], "entries": []} | stored
+
+
+def _add_fits(folder: Path, stored: Json) -> None:
+    """Format 3 kept the Trainer's settings with each batch. Formats 1 and 2 kept no batches, and count as one fit."""
+    run, old = stored["training"], stored.get("stages", [])
+    final = run | {"adaptive": run.pop("adaptive", [])}
+    old, fitted = [*old, final], run.pop("start_buffers", [])
+    used: dict[int, dict[int, None]] = {}  # each fit's stages, by its first serial
+    for index in stored["indexes"]:
+        if index["datasets"]["batches"][1]:
+            data = disk.read_span(folder / index["name"], index["size"], 0, index["size"], index["checksum"])
+            batches = hdf5.unpack(data, index["datasets"]["batches"], BATCH)
+            for serial, stage, starts in batches[batches["starts"] >= Starts.EPOCH][
+                ["serial", "stage", "starts"]
+            ].tolist():
+                used.setdefault(serial if starts == Starts.FIT or not used else max(used), {})[stage] = None
+    used = {0: {len(old) - 1: None}} | used
+    stored["fits"], stored["setups"], stored["stages"] = [], [], []
+    for stage in old:
+        order = "weighted" if "WeightedRandomSampler" in stage["adaptive"] else "random"
+        stored["stages"].append(
+            {"accumulate": stage["accumulate_grad_batches"], "batches": None, "loaders": [{"order": order}]}
+        )
+    for (first, stages), following in zip(used.items(), [*list(used)[1:], stored["steps"]], strict=True):
+        stage = old[next(iter(stages))]
+        trainer = {name: stage[name] for name in _TRAINER.split() if name in stage}
+        frozen = [name for name in stage.get("frozen", ()) if all(name in old[n].get("frozen", ()) for n in stages)]
+        about = {"first": first, "last": following - 1, "setup": len(stored["setups"]), "stages": list(stages)}
+        stored["setups"].append({"trainer": trainer, "eval_mode": stage["eval_mode"], "frozen": frozen})
+        steering = [name for name in stage["adaptive"] if name != "WeightedRandomSampler"]
+        edits = {"module.on_train_start": [f"weights.{name}" for name in fitted]} if fitted else {}
+        about |= {"validated": stage.get("validated", False), "steering": steering, "edits": edits}
+        stored["fits"].append(about | {"complete": False, "rates_from": "the record of an earlier release"})
+    if run.pop("fitted_start", None):
+        run["trained_start"] = "their first loss was far below that of guessing"
+    run.pop("averaging", None)
 
 
 def _run(run: Json, version: int) -> Json:
@@ -77,9 +116,12 @@ def receipt(stored: Json) -> Json:
     """Receipts are hashed into a chain, so their files stay as they are."""
     if "details" in stored:
         return stored
-    later: Json = {"validation": None, "exact": False, "note": None, "version": None}
+    later: Json = {"validation": None, "note": None, "version": None}
     later |= {"absent_samples": [], "absent_groups": [], "missing_checkpoints": [], "unfinished": False}
-    later |= {"checks": {}, "accepted": []}
+    later |= {"checks": {}, "accepted": [], "verification": None}
+    if _METHODS[stored["method"]][0] == "exact":
+        reason = "The release that served this request did not verify it."
+        later["verification"] = {"level": "unverified", "steps": 0, "reasons": [reason], "assumptions": []}
     added = {
         "description": _METHODS[stored["method"]][1],
         "details": {name: stored[name] for name in _DETAILS.split() if name in stored},
@@ -96,6 +138,37 @@ def index(tables: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     rates = np.zeros(len(terms), RATE)
     rates["rate"] = np.where(terms["lead"] == 1, np.abs(terms["intake"]), terms["lead"])
     return tables | {"rates": rates}
+
+
+def is_old_restore_point(name: str) -> bool:
+    return name.endswith(".h5")
+
+
+def restore_point(path: Path, data: bytearray, datasets: dict[str, list[int]]) -> Json:
+    """Format 3 kept named tensors end to end, the large ones in fewer bits, and optimiser states by parameter name."""
+    import torch
+
+    from lightning_amnesia.store import packing
+
+    def take(entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return entry
+        if "codes" in entry:
+            packed = packing.Packed(take(entry["codes"]), take(entry["scales"]))
+            return packing.unpack(packed, math.prod(entry["shape"])).view(entry["shape"])
+        kind, shape = getattr(torch, entry["type"]), torch.Size(entry["shape"])
+        return values[entry["start"] :][: shape.numel() * kind.itemsize].view(kind).view(shape)
+
+    def take_all(entries: Json) -> Json:
+        return {key: take(entry) for key, entry in entries.items()}
+
+    try:
+        values = torch.from_numpy(hdf5.unpack(data, datasets["values"], "u1"))
+        contents = json.loads(hdf5.unpack(data, datasets["contents"], "u1").tobytes())
+        moments = [{name: take_all(entries) for name, entries in each.items()} for each in contents["optimizers"]]
+        return {"state_dict": take_all(contents["tensors"]), "moments": moments}
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+        raise disk.damaged(path, "it does not hold its declared tensors") from error
 
 
 def may_be_outdated(folder: Path, commits: int, requests: int) -> bool:

@@ -53,6 +53,24 @@ class Erasure:
     unfinished: bool = False  # the request stands, but the store may still hold its updates
 
 
+@dataclass
+class Verification:
+    """What an exact method checked, and so whether its result is exact."""
+
+    level: str  # "bitwise", "close" or "unverified"
+    steps: int  # recorded ones that a replay repeated, and that matched their witnesses
+    reasons: list[str]  # why it is unverified
+    assumptions: list[str]  # what no check can show
+
+    def __str__(self) -> str:
+        if self.level == "unverified":
+            return "no: trained again without the samples, but unverified"
+        how = "bit for bit" if self.level == "bitwise" else "within rounding"
+        if not self.steps:
+            return "yes: trained with fresh objects from weights that never saw the samples"
+        return f"yes: a replay repeated {counted(self.steps, 'recorded step')} {how}"
+
+
 GROUPS = {"subject": Subject, "change": Change, "erasure": Erasure}
 # The details that every receipt answers, with their values under a method that does not report them.
 COMMON_DETAILS: dict[str, object] = {
@@ -80,7 +98,7 @@ class Receipt:
     change: Change = field(default_factory=Change)
     erasure: Erasure = field(default_factory=Erasure)
     details: dict[str, Any] = field(default_factory=dict)
-    exact: bool = False
+    verification: Verification | None = None  # None for an approximate method
     notices: list[Notice] = field(default_factory=list)
     number: int | None = None
     checkpoint: Path | None = None
@@ -94,6 +112,11 @@ class Receipt:
 
     def _grouped(self) -> dict[str, Any]:
         return COMMON_DETAILS | self.details | vars(self.subject) | vars(self.change) | vars(self.erasure)
+
+    @property
+    def exact(self) -> bool:
+        """Whether the result was verified not to depend on the samples."""
+        return self.verification is not None and self.verification.level != "unverified"
 
     @property
     def warnings(self) -> list[str]:
@@ -120,6 +143,7 @@ class Receipt:
         plain: dict[str, object] = {
             "coverage": list(self.coverage.values()),
             "checkpoint": self.checkpoint and str(self.checkpoint),
+            "exact": self.exact,
         }
         plain["checks"] = {name: asdict(check) for name, check in self.checks.items()}
         return self._grouped() | own | plain | {"warnings": self.warnings, "warning_codes": self.warning_codes}
@@ -169,7 +193,9 @@ class Receipt:
 
     def _change_lines(self) -> Iterator[tuple[str, str]]:
         change = self.change
-        yield "exact", "yes: trained from weights that never saw the samples" if self.exact else "no"
+        yield "exact", str(self.verification or "no")
+        if self.verification and self.exact:
+            yield from (("assumed", text) for text in self.verification.assumptions)
         yield "trained", f"{change.repair_steps:,} steps; {change.seconds:.1f} s in all"
         yield "weights", f"{change.weights_before[:12]} -> {change.weights_after[:12]}"
         yield from ((name, str(check)) for name, check in change.checks.items())
@@ -225,6 +251,7 @@ def _parse(stored: dict[str, Any], folder: Path) -> Receipt:
     stored["coverage"] = dict(zip(stored["samples"], stored["coverage"], strict=True))
     stored["checkpoint"] = folder / stored["checkpoint"]
     stored["checks"] = {name: Check(**check) for name, check in stored["checks"].items()}
+    stored["verification"] = stored["verification"] and Verification(**stored["verification"])
     stored["notices"] = list(map(Notice, stored["warning_codes"], stored["warnings"]))
     for name, group in GROUPS.items():
         stored[name] = group(**{each.name: stored[each.name] for each in fields(group)})

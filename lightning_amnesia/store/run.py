@@ -44,15 +44,17 @@ class TrainingRun:
     schedulers: int = 0
     frozen: list[str] = field(default_factory=list)
     self_updated: dict[str, str | None] = field(default_factory=dict)
-    averaging: bool = False
     loggers: list[str] = field(default_factory=list)
     checkpointing: dict[str, Any] | None = field(default_factory=dict)
     validated: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
-    adaptive: list[str] = field(default_factory=list)
-    start_buffers: list[str] = field(default_factory=list)
+    changing: list[str] = field(default_factory=list)
+    learnt: list[str] = field(default_factory=list)
+    loss_scale: dict[str, float] = field(default_factory=dict)
     restore_points: int = 0
-    fitted_start: bool | None = None
+    trained_start: str | None = None
+    start_loss_tested: bool = False
+    start: str | None = None
     seconds_per_step: float | None = None
 
     @classmethod

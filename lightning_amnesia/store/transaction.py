@@ -4,14 +4,26 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import uuid4
 
 import numpy as np
 
-from lightning_amnesia.store import disk, hdf5, restore_points, snapshots
+from lightning_amnesia.store import checkpoints, disk, hdf5, restore_points, snapshots
 from lightning_amnesia.store.blanking import Blanker
-from lightning_amnesia.store.format import AVERAGING, BATCH, RATE, SAMPLE, SCALING, SETTINGS, STEP, TERM, UPDATE
+from lightning_amnesia.store.format import (
+    AVERAGING,
+    BATCH,
+    GENERATORS,
+    RATE,
+    SAMPLE,
+    SCALING,
+    SETTINGS,
+    STEP,
+    TERM,
+    UPDATE,
+    WITNESS,
+)
 from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import File, KnownWeights, Manifest, RestorePoint, Segment, Snapshot
 from lightning_amnesia.store.registry import SampleRegistry
@@ -43,6 +55,8 @@ class Transaction:
         self._batches: list[tuple[int, ...]] = []
         self._batch_samples: list[np.ndarray] = []
         self._settings: list[tuple[float, ...]] = []
+        self.witnesses: list[tuple[int, int, int, np.ndarray]] = []  # pending, as WITNESS
+        self._generators: list[tuple[int, int, np.ndarray]] = []
         self._slots = {slot: number for number, slot in enumerate(manifest.slots)}
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
@@ -76,10 +90,11 @@ class Transaction:
         """After the head step, the moving average went this fraction of the way to the weights."""
         self._averaging.append((self.manifest.head, fraction))
 
-    def stage(self, stage: dict[str, Any]) -> int:
-        if stage not in self.manifest.stages:
-            self.manifest.stages.append(stage)
-        return self.manifest.stages.index(stage)
+    def add_generators(self, data: bytes) -> None:
+        """Their packed states, at a batch of the next step."""
+        size = GENERATORS["data"].itemsize
+        pieces = np.frombuffer(data + bytes(-len(data) % size), "u1").reshape(-1, size)
+        self._generators += [(self.next_serial, not place, piece) for place, piece in enumerate(pieces)]
 
     def add_batch(self, serial: int, entry: tuple[int, ...], samples: np.ndarray) -> None:
         """`entry` is a BATCH without its first and last field."""
@@ -119,11 +134,15 @@ class Transaction:
         self.drop_abandoned_models()
         manifest.restore_points = [one for one in manifest.restore_points if point and one.serial <= point.serial]
         manifest.first_values = manifest.first_values if point else []
+        manifest.fits = [fit for fit in manifest.fits if fit.first in lineage_of(manifest, manifest.head)]
+        if manifest.fits and manifest.head < manifest.fits[-1].last:  # what the fit did later is no longer part of it
+            manifest.fits[-1] = replace(manifest.fits[-1], last=manifest.head, stopped_by_hook=False)
+        manifest.training.loss_scale = {}
         self.drop_metrics(point.metrics if point else {})
         if manifest.head < 0:
             manifest.training.first_loss = None
         if point is None:
-            manifest.training.fitted_start = None
+            manifest.training.trained_start, manifest.training.start_loss_tested = None, False
 
     def drop_metrics(self, but: Mapping[str, float]) -> None:
         """The others become 1, since hooks that read them must still find them."""
@@ -136,7 +155,7 @@ class Transaction:
         kept = lineage_of(self.manifest, self.manifest.head)
         self.manifest.snapshots = [snapshot for snapshot in self.manifest.snapshots if snapshot.serial in kept]
 
-    def erase(self, serials: np.ndarray, strip: bool) -> None:
+    def erase(self, serials: np.ndarray, witnesses: range, strip: bool) -> None:
         """Enter what the commit erases, and take out of the index what could confirm a guess of it.
 
         With `strip`, steps off the head's lineage keep only their samples and the places of their updates: a term can
@@ -155,8 +174,12 @@ class Transaction:
             if blanker:
                 updates["checksum"] = np.array([blanker.checksum(*entry) for entry in updates.tolist()], np.uint64)
             stripped = strip and not np.isin(chunk.terms["serial"], lineage).all()
-            if stripped or not np.array_equal(updates, chunk.updates):
+            witnessed = ~_outside(chunk.witnesses, witnesses)
+            if stripped or witnessed.any() or not np.array_equal(updates, chunk.updates):
                 tables = chunk.tables(lineage if stripped else None) | {"rows": updates}
+                tables |= {
+                    name: tables[name][_outside(tables[name], witnesses)] for name in ("witnesses", "generators")
+                }
                 manifest.indexes[number] = self._write_index(chunk.first, tables)
 
     def join_last_indexes(self) -> None:
@@ -180,11 +203,10 @@ class Transaction:
         return snapshots.write(self.new_path("snapshot", serial, "h5"), serial, state)
 
     def write_restore_point(self, state: restore_points.State, serial: int) -> RestorePoint:
-        parameters = [name for name in state.tensors if name in self.manifest.parameters]
-        path = self.new_path("restore", serial + 1, "h5")
-        file = restore_points.write(path, state, set(parameters) if state.optimizers and serial >= 0 else ())
+        parameters = [name for name in state["state_dict"] if name in self.manifest.parameters]
+        file = checkpoints.write(self.new_path("restore", serial + 1, "ckpt"), state)
         about = serial, parameters, self.altered, self.averaged, dict(self.manifest.training.metrics)
-        return RestorePoint(file.name, file.size, file.checksum, file.datasets, *about)
+        return RestorePoint(file.name, file.size, file.checksum, {}, *about)
 
     def seal(self, segments: Iterable[Written]) -> None:
         """Write the pending steps and registry changes, and enter them and `segments` in the manifest."""
@@ -220,6 +242,8 @@ class Transaction:
             "batches": np.array(self._batches, BATCH),
             "batch_samples": np.concatenate([np.arange(0), *self._batch_samples]).astype(SAMPLE),
             "settings": np.array(self._settings, SETTINGS),
+            "witnesses": np.array(self.witnesses, WITNESS),
+            "generators": np.array(self._generators, GENERATORS),
         }
         manifest.indexes.append(self._write_index(manifest.steps, tables))
         self.drop_pending()
@@ -236,4 +260,9 @@ class Transaction:
         self.manifest.steps += len(self._steps)
         self._steps, self._samples, self._terms, self._scalings, self._averaging = [], [], [], [], []
         self._batches, self._batch_samples, self._settings = [], [], []
+        self.witnesses, self._generators = [], []
         self.pending_pairs = 0
+
+
+def _outside(table: np.ndarray, serials: range) -> np.ndarray:
+    return (table["serial"] < serials.start) | (table["serial"] >= serials.stop)

@@ -5,6 +5,8 @@ import math
 from lightning_amnesia import defaults
 from lightning_amnesia.store.receipt import Receipt
 
+_CONTROL, _FEWEST_CONTROL_STEPS = 0.05, 16
+
 
 def repair_steps(training_steps: float, fraction: float | None) -> int:
     steps = math.ceil((defaults.REPAIR if fraction is None else fraction) * training_steps - 1e-9)
@@ -15,6 +17,11 @@ def reference_steps(training_steps: float) -> int:
     return max(
         math.ceil(defaults.REFERENCE * training_steps), min(defaults.SHORTEST_REPAIR, int(training_steps) // 4), 1
     )
+
+
+def control_steps(steps: int) -> int:
+    """The most that a control takes before so many steps are run again."""
+    return min(steps, max(_FEWEST_CONTROL_STEPS, int(_CONTROL * steps)))
 
 
 def has_recovered(loss: float, target: float) -> bool:

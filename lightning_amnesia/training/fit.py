@@ -13,6 +13,7 @@ from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng, namespace_of
 from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.loaders import open_sources, recombine, whole_batches
@@ -38,6 +39,7 @@ class Fit:
         self.patches = ExitStack()  # undone when the fit ends
         self.sources: list[Source] = []  # one for each training loader
         self.ranks = Ranks(False)
+        self.log: FitLog | None = None  # of a fit that runs a recorded one again
         self.validator: Validator | None = None
         self.last_seen: dict[int, int] = {}  # by sample: the last step of a repair that trained on it
         # The request's checks, as far as a method may steer by them.

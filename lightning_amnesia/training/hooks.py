@@ -9,9 +9,7 @@ import numpy as np
 
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.job import Job
 
 Report = TypeVar("Report")
 
@@ -25,16 +23,15 @@ class Hooks(ABC, Generic[Report]):
     changes_batches = False  # whether `on_batch` is needed
     trains_on_samples = False  # on those of the request; their steps then keep no update
     keeps_weights = True  # whether it is an error if starting the fit changes them
-    resumes = False  # whether its optimisers go on from the state of the steps before
+    resumes = continues = False  # as for Recorder
     validates = True  # whether it reports the validation loss
-
-    def recorded_run(self, job: Job) -> TrainingRun:
-        """The settings that it trains with."""
-        return job.run
 
     @abstractmethod
     def configure(self, fit: Fit) -> None:
         """Set the length of the fit."""
+
+    def setup(self, fit: Fit) -> None:
+        """Before any other callback's `setup`, and before the module's."""
 
     @abstractmethod
     def before_optimizers(self, fit: Fit) -> None:
@@ -55,6 +52,9 @@ class Hooks(ABC, Generic[Report]):
     def before_epoch(self, fit: Fit) -> None:
         """Before any other callback's `on_train_epoch_start`."""
 
+    def before_fetch(self, fit: Fit) -> None:
+        """Before each batch is loaded."""
+
     def before_batch(self, fit: Fit, batch: Batch, batch_idx: int) -> None:
         """Before the batch is recorded."""
 
@@ -67,6 +67,12 @@ class Hooks(ABC, Generic[Report]):
 
     def after_step(self, fit: Fit) -> None:
         """After the last batch of each optimiser step."""
+
+    def after_batch(self, fit: Fit) -> None:
+        """Before any other callback's `on_train_batch_end`."""
+
+    def before_last_hooks(self, fit: Fit) -> None:
+        """Before any other callback's `on_train_end`."""
 
     @abstractmethod
     def on_end(self, fit: Fit) -> Report:

@@ -17,7 +17,7 @@ from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
-from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.receipt import Receipt, Verification
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.training.cost import requests_before
@@ -51,6 +51,7 @@ class Changes:
     steps: int = 0
     notices: list[Notice] = field(default_factory=list)
     doubts: list[Notice] = field(default_factory=list)  # why restored weights may still depend on the samples
+    verification: Verification | None = None  # as far as an exact method's controls go, without those doubts
     validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
     validated: list[int] | None = None  # the checksums of the weights that the last fit ended with
     checks: dict[str, Check] = field(default_factory=dict)  # of those weights

@@ -34,6 +34,7 @@ from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loop import RequestLoop
 from lightning_amnesia.training.repair import timeline_at
+from lightning_amnesia.training.start import check_start
 from lightning_amnesia.training.trainer import differences, make_trainer, usable_callbacks
 from lightning_amnesia.training.validation import open_validator
 
@@ -42,11 +43,13 @@ def run_fit(
     job: Job, trainer: RequestTrainer, model: LightningModule, data: Data | None, hooks: Hooks[Report]
 ) -> Report:
     """Train `model` on the retained part of `data`, and add what that does to `job.changes`."""
-    fit, run, lightning = Fit(trainer, job), hooks.recorded_run(job), namespace_of(model)
+    fit, run, lightning = Fit(trainer, job), job.run, namespace_of(model)
     validation = job.settings.validation if isinstance(job.settings.validation, DataLoader) else job.last_validation
     handover = Path(job.scratch, f"outcome-{uuid4().hex}") if request_fit.spawns(trainer) else None
     loop = RequestLoop(fit, hooks, model, handover)
-    job.changes.notices += differences(trainer, run)
+    if hooks.kind == TRAINING and job.last_validation is not None:
+        validation = job.last_validation
+    job.changes.notices += differences(trainer, run) if hooks.validates else ()
     hooks.configure(fit)
     trainers.callbacks_of(trainer).insert(0, loop)
     trainer.around_run = loop.running
@@ -63,7 +66,8 @@ def run_fit(
         stack.enter_context(request_fit.changing_own_callbacks(model, own_callbacks))
         if not is_overridden("configure_optimizers", model, lightning.LightningModule):
             stack.enter_context(request_fit.making_optimizers(model, partial(optimizers.from_the_record, model, run)))
-        optimizers.set_modes(model, run)
+        if hooks.kind != TRAINING:
+            optimizers.set_modes(model, run)
         try:
             trainer.fit(model, data, validation)
         except SystemExit:
@@ -89,7 +93,7 @@ def check_without_training(job: Job, model: LightningModule) -> None:
     with suppress(RequestError):  # while the model still has its own Trainer; the checks will say if there is none
         settings = replace(settings, data=finding.training_data(model, settings.data, settings.ids))
     placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
-    trainer = make_trainer(model, {"devices": 1} | placement, job.run, False, job.scratch)
+    trainer = make_trainer(model, {"devices": 1} | placement, job.run, job.scratch)
     trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)
     with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active():
         trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
@@ -105,6 +109,7 @@ def check_without_training(job: Job, model: LightningModule) -> None:
             job.changes.checks = Checker(fit).checks() | {"forgetting": unknown, "retained": unknown}
         else:
             job.changes.checks = Checker(fit).checks()
+            check_start(fit)
 
 
 def _has_data(owner: object) -> bool:
@@ -113,9 +118,9 @@ def _has_data(owner: object) -> bool:
     return any(isinstance(owner, base) and is_overridden(hook, owner, base) for base in bases for hook in hooks)
 
 
-def _own_callbacks(from_scratch: bool, closing: Callback, own: Sequence[Callback] | Callback) -> list[Callback]:
+def _own_callbacks(replays: bool, closing: Callback, own: Sequence[Callback] | Callback) -> list[Callback]:
     """They are part of the module's recipe, apart from those that a request never runs."""
-    kept = usable_callbacks(own, from_scratch)
+    kept = usable_callbacks(own, replays)
     return [*(callback for callback in kept if not isinstance(callback, callback_types("ProgressBar"))), closing]
 
 

@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Generic
@@ -16,12 +17,13 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice, RequestError
-from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals import fit_loop, request_fit, trainers
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.description import note_new_metrics
+from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
@@ -31,10 +33,10 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.fitted_start import started_fitted
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Changes, Data
 from lightning_amnesia.training.stand_ins import save_best_stand_in
+from lightning_amnesia.training.start import check_start
 from lightning_amnesia.training.updates.removal import scrub_old_models
 from lightning_amnesia.training.validation import open_validator
 from lightning_amnesia.weights import checksums, load_tensors, parameters_of, tensors_of
@@ -47,12 +49,13 @@ class RequestLoop(Callback, Generic[Report]):
 
     def __init__(self, fit: Fit, hooks: Hooks[Report], model: LightningModule, handover: Path | None) -> None:
         self.fit, self.job, self.hooks, self.handover = fit, fit.job, hooks, handover
-        self.closing = _Closing(self._finish)
+        self.closing = _Closing(self._finish if hooks.kind == REPAIR else partial(save_best_stand_in, fit.trainer))
         self.outcome: tuple[Changes, Report] | None = None
         self.exception: BaseException | None = None
         self._recorder: Recorder | None = None
         self._refusal: AmnesiaError | None = None
         self._given = _checksums_of(model) if hooks.keeps_weights else None
+        self._epoch: int | None = None  # of the last batch, once training has started
         self._result: dict[str, Tensor] = {}
         self._from_the_start = hooks.kind == TRAINING and self.job.manifest.head < 0
 
@@ -75,15 +78,26 @@ class RequestLoop(Callback, Generic[Report]):
         patches.enter_context(request_fit.before_strategy_setup(trainer, self._before_optimizers))
         if self.hooks.changes_batches:
             patches.enter_context(request_fit.changing_batches(trainer, self._changed_batch))
+        self.hooks.setup(self.fit)
+        patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
+        if self.hooks.kind == TRAINING:
+            self.fit.log = FitLog(trainer, traces=True)
+            patches.callback(self.fit.log.close)
+            patches.enter_context(fit_loop.after_training(trainer, self._finish))
+
+    def _before_fetch(self) -> None:
+        self.hooks.before_fetch(self.fit)
+        if self._recorder:
+            self._recorder.before_fetch()
 
     def _before_optimizers(self) -> None:
         self.hooks.before_optimizers(self.fit)
         self._restore_metrics()
 
     def _restore_metrics(self) -> None:
-        """Hooks may read a metric before this fit has logged it."""
+        """Hooks may read a metric before a repair has logged it."""
         found = trainers.finished_metrics(self.fit.trainer)
-        for name, value in self.hooks.recorded_run(self.job).metrics.items():
+        for name, value in self.job.run.metrics.items() if self.hooks.kind == REPAIR else ():
             found.setdefault(name, torch.tensor(value))
 
     def _retained_loaders(self, given: Data) -> Data:
@@ -109,19 +123,15 @@ class RequestLoop(Callback, Generic[Report]):
             )
         self._restore_metrics()  # the sanity check drops them
         fit.ranks = Ranks(trainer.world_size > 1)
-        torch.default_generator.manual_seed(job.seed + trainer.global_rank)
-        seed_device(trainer.strategy.root_device, job.seed + trainer.global_rank)
         admitted = set(job.samples.numbers.tolist()) if hooks.trains_on_samples else set()
         forgotten = job.excluded - admitted
         self._tracker = SampleTracker(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
         checks.refuse([*problems, *checks.problems_of(trainer, pl_module, job.manifest.keep)])
-        fit.validator = open_validator(fit.trainer, job, fit.ranks)
-        if fit.validator and hooks.validates and not job.changes.validation:
-            with fit.given_weights():
-                job.changes.validation["before"] = fit.validator.loss()
-        self._checker = Checker(fit)
-        fit.gauge, fit.is_harmed = self._checker.steering, self._checker.is_harmed
+        if hooks.kind == REPAIR:
+            torch.default_generator.manual_seed(job.seed + trainer.global_rank)
+            seed_device(trainer.strategy.root_device, job.seed + trainer.global_rank)
+            self._open_checks()
         hooks.on_start(fit)
         if hooks.kind == REPAIR:
             scrub_old_models(job, pl_module, fit)
@@ -138,16 +148,28 @@ class RequestLoop(Callback, Generic[Report]):
                 fit.ranks,
                 watched=None if registry.watch_all else registry.watched,
                 schedule=hooks.snapshot_schedule(fit),
-                kind=hooks.kind,
+                fit_log=fit.log,
                 withheld=admitted,
                 resumes=hooks.resumes,
+                continues=hooks.continues,
             )
             fit.patches.callback(self._recorder.close)
         hidden = not job.settings.progress or fit.ranks.rank > 0
         self._bar = tqdm(total=hooks.steps, desc=hooks.title, unit="step", delay=1, disable=hidden)
         fit.patches.callback(self._bar.close)
 
+    def _open_checks(self) -> None:
+        fit, job = self.fit, self.job
+        fit.validator = open_validator(fit.trainer, job, fit.ranks)
+        if fit.validator and not job.changes.validation:
+            with fit.given_weights():
+                job.changes.validation["before"] = fit.validator.loss()
+        self._checker = Checker(fit)
+        fit.gauge, fit.is_harmed = self._checker.steering, self._checker.is_harmed
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._refusal:  # of a reloaded loader
+            raise self._refusal
         self.hooks.before_epoch(self.fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
@@ -180,7 +202,7 @@ class RequestLoop(Callback, Generic[Report]):
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
         first = self._from_the_start and self.fit.steps == 1 and self.job.run.first_loss is None
-        if first and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
+        if first and self._recorder and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
             self.job.run.first_loss = float(loss)
         if self._recorder:
             self._recorder.end_batch()
@@ -188,8 +210,12 @@ class RequestLoop(Callback, Generic[Report]):
                 self._recorder.seal()
         else:
             self._tracker.pass_over()
-        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             self.hooks.after_step(self.fit)
+        self.hooks.after_batch(self.fit)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.hooks.before_last_hooks(self.fit)
 
     def before_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Weights in the middle of a request are never recognised."""
@@ -197,18 +223,24 @@ class RequestLoop(Callback, Generic[Report]):
     checkpoint_removed = before_checkpoint
 
     def _finish(self) -> None:
-        """After the other callbacks' `on_train_end`, and before the module's."""
+        """After the other callbacks' `on_train_end`. In a repair that is before the module's, and else after it."""
+        if self._epoch is None:
+            return
         fit, job, changes = self.fit, self.job, self.job.changes
         report = self.hooks.on_end(fit)
         fit.sources[0].confirm()
         if self._recorder:
             self._recorder.old_models.ensure(self._recorder.steps)
             self._recorder.finish()
+            if fit.log:
+                self._recorder.edits.check(self._recorder.parameters, warn=False)
             self._recorder.seal()
-        if self.hooks.kind == TRAINING and fit.steps:
+        if self.hooks.kind == TRAINING and self._recorder:
             note_new_metrics(fit.trainer, job.run)
-        if self.hooks.validates and job.run.fitted_start is None:
-            job.run.fitted_start = started_fitted(fit)
+        if self.hooks.kind == TRAINING and self.hooks.validates:
+            self._open_checks()  # only now, as they run the module's steps
+        if self.hooks.validates:
+            check_start(fit)
         if self.hooks.validates and fit.validator:
             changes.validation["after"] = fit.validator.loss()
         if self.hooks.validates:
@@ -223,7 +255,8 @@ class RequestLoop(Callback, Generic[Report]):
         self.outcome = changes, report
         tensors = tensors_of(fit.module)
         self._result = {name: tensors[name].detach().to("cpu", copy=True) for name in tensors if name in job.original}
-        save_best_stand_in(fit.trainer)
+        if self.hooks.kind == REPAIR:
+            save_best_stand_in(fit.trainer)
 
     def _undo_late_edits(self) -> Iterator[Notice]:
         """A hook that loads a file or its own average at the end of training would bring the samples back."""

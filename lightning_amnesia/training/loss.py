@@ -50,7 +50,7 @@ def without_trace(module: LightningModule, run: TrainingRun) -> Iterator[None]:
         yield
 
 
-def training_loss(module: LightningModule, batch: Batch, gradients: bool = True) -> Tensor | None:
+def training_loss(module: LightningModule, batch: Batch, gradients: bool = True, batch_idx: int = 0) -> Tensor | None:
     """Without `gradients`, a manually optimised module takes no step, and its loss is all that it would descend."""
     step: Callable[..., Any] = module.training_step
     manual: list[Tensor] = []
@@ -63,7 +63,7 @@ def training_loss(module: LightningModule, batch: Batch, gradients: bool = True)
                     module, lambda loss, *_, **__: manual.append(loss), lambda _, closure: closure and closure()
                 )
             )
-        output = step(batch, 0) if takes_batch_idx(step) else step(batch)
+        output = step(batch, batch_idx) if takes_batch_idx(step) else step(batch)
     if manual:
         return torch.stack([loss.detach().float().sum() for loss in manual]).sum()
     return output.get("loss") if isinstance(output, Mapping) else output

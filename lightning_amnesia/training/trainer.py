@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,18 +17,21 @@ from lightning_amnesia.internals.frameworks import callback_types, namespace_of,
 from lightning_amnesia.internals.request_fit import spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
 from lightning_amnesia.internals.tensors import all_ranks_arrive
+from lightning_amnesia.recording.attributes import shapes_training
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.description import describe_setup
 from lightning_amnesia.recording.ranks import in_process_group
+from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training.job import Settings
 from lightning_amnesia.training.stand_ins import checkpoint_stand_in, logger_stand_ins
 
 _INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
-_LENGTHS = (
+LENGTHS = (
     *("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "limit_train_batches", "fast_dev_run"),
     *("val_check_interval", "check_val_every_n_epoch"),
 )
+_MOST_PROCESSES = 8  # that we start on a CPU
 _PATIENCE = 120  # seconds
 _NEVER = (
     AmnesiacCallback,
@@ -35,7 +39,7 @@ _NEVER = (
     *callback_types("Checkpoint", "EarlyStopping", "ModelSummary", "BatchSizeFinder", "LearningRateFinder"),
 )
 # These act at set points of a whole run. An average would also start from the weights that know the samples.
-_ONLY_FROM_SCRATCH = callback_types("BaseFinetuning", "WeightAveraging", "GradientAccumulationScheduler", "Timer")
+_WHOLE_RUN = callback_types("BaseFinetuning", "WeightAveraging", "GradientAccumulationScheduler", "Timer")
 _DESCRIPTIONS = {
     "precision": "precision",
     "precision_plugin": "precision plugin",
@@ -47,56 +51,92 @@ _DESCRIPTIONS = {
 }
 
 
-def usable_callbacks(callbacks: Sequence[Callback] | Callback | None, from_scratch: bool) -> list[Callback]:
-    left_out = _NEVER if from_scratch else _NEVER + _ONLY_FROM_SCRATCH
-    return [callback for callback in _as_list(callbacks) if not isinstance(callback, left_out)]
+def usable_callbacks(callbacks: Sequence[Callback] | Callback | None, replays: bool) -> list[Callback]:
+    if replays:
+        return list(filter(shapes_training, as_list(callbacks)))
+    return [callback for callback in as_list(callbacks) if not isinstance(callback, _NEVER + _WHOLE_RUN)]
 
 
 def make_trainer(
-    model: LightningModule, given: dict[str, Any], run: TrainingRun, from_scratch: bool, scratch: str
+    model: LightningModule, given: dict[str, Any], run: TrainingRun, scratch: str, setup: FitSetup | None = None
 ) -> RequestTrainer:
-    """It has no data and none of our callbacks yet. It is made early, as it says which rank this process is."""
+    """It has no data and none of our callbacks yet. With a recorded fit's `setup`, it is that fit's Trainer."""
     lightning = namespace_of(model)
     if not isinstance(model, lightning.LightningModule):
         raise RequestError(
             f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or set `repair` to 0."
         )
     options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
-    if any(isinstance(plugin, lightning.plugins.Precision) for plugin in _as_list(given.get("plugins"))):
-        del options["precision"]
-    options |= _placement(run, given) | given
+    options |= setup.trainer if setup else {"max_epochs": 1}
+    options |= _placement(run, given, setup) | {name: value for name, value in given.items() if name not in LENGTHS}
+    options |= _precision(model, options, run)
     if not isinstance(options.get("strategy", ""), str):  # a Trainer uses it up, and a request may need several
         options["strategy"] = copy.copy(options["strategy"])
     options |= _distribution(model, run, options)
-    if not from_scratch:
-        options = {name: value for name, value in options.items() if name not in _LENGTHS} | {"max_epochs": 1}
     saver = checkpoint_stand_in(model, run, scratch)
     options |= {
-        "callbacks": usable_callbacks(given.get("callbacks"), from_scratch) + saver,
+        "callbacks": usable_callbacks(given.get("callbacks"), setup is not None) + saver,
         "logger": given["logger"] if given.get("logger") else logger_stand_ins(model, run, scratch),
         "enable_checkpointing": bool(saver),
         "enable_model_summary": False,
         "use_distributed_sampler": False,
-        "reload_dataloaders_every_n_epochs": 0,
+        "reload_dataloaders_every_n_epochs": setup.trainer.get("reload_dataloaders_every_n_epochs", 0) if setup else 0,
         "overfit_batches": 0,
     }
     with quiet_lightning():
         trainer = request_trainer(model, options)
     trainers.set_root_folder(trainer, scratch)
+    if setup is None and run.loss_scale and getattr(trainer.precision_plugin, "scaler", None):
+        trainer.precision_plugin.load_state_dict(run.loss_scale)  # a new one would skip steps until it has shrunk
     return trainer
 
 
-def _placement(run: TrainingRun, given: dict[str, Any]) -> dict[str, Any]:
+def _precision(model: LightningModule, options: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
+    """A plugin is copied, as its loss scale changes. On a CPU, only a plugin gives float16."""
+    lightning, plugins = namespace_of(model), as_list(options.get("plugins"))
+    if any(isinstance(plugin, lightning.plugins.Precision) for plugin in plugins):
+        own = [copy.deepcopy(each) if isinstance(each, lightning.plugins.Precision) else each for each in plugins]
+        return {"precision": None, "plugins": own}
+    if options["precision"] == run.precision == "16-mixed" and options["accelerator"] == run.device == "cpu":
+        return {"precision": None, "plugins": [*plugins, lightning.plugins.MixedPrecision("16-mixed", "cpu")]}
+    return {}
+
+
+def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) -> dict[str, Any]:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     accelerator = run.device if available.get(run.device) else "cpu"
     options: dict[str, Any] = {"accelerator": accelerator, "devices": 1}
     if in_process_group() and "devices" not in given:
         options |= {"devices": torch.distributed.get_world_size() // run.nodes, "num_nodes": run.nodes}
         return options | {"strategy": "ddp"}
+    if (
+        setup
+        and not {"devices", "strategy"} & given.keys()
+        and (several := _as_many_processes(setup, accelerator, given))
+    ):
+        return options | several
     on_cuda = accelerator == "cuda" and given.get("accelerator", "auto") in ("auto", "cuda", "gpu")
     if on_cuda and run.device_index is not None and run.device_index < torch.cuda.device_count():
         options["devices"] = [run.device_index]
     return options
+
+
+def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A replay repeats the record only on as many as trained. Starting them as "ddp" does would run the script again."""
+    count, method = setup.platform.get("processes"), setup.platform.get("start_method")
+    if (
+        not isinstance(count, int)
+        or count < 2
+        or method is None
+        or given.get("accelerator", accelerator) != accelerator
+    ):
+        return {}
+    if accelerator != setup.platform["device"] or count > (
+        torch.cuda.device_count() if accelerator == "cuda" else _MOST_PROCESSES
+    ):
+        return {}
+    forks = accelerator == "cpu" and method != "spawn" and sys.platform == "linux"
+    return {"devices": count, "strategy": "ddp_fork" if forks else "ddp_spawn"}
 
 
 def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +187,7 @@ def loggers_for(
     """Where the request's curves go: where the user says, or else where the training run's went."""
     given, metrics = settings.trainer_kwargs, settings.metrics
     if "logger" in given:
-        chosen = _as_list(given["logger"])
+        chosen = as_list(given["logger"])
         return list(trainer.loggers) if trainer and chosen else [logger for logger in chosen if logger is not True]
     if metrics is None or metrics.loggers:
         return metrics.loggers if metrics else []
@@ -157,5 +197,5 @@ def loggers_for(
     return []
 
 
-def _as_list(value: object) -> list[Any]:
+def as_list(value: object) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value] if value else []

@@ -1,14 +1,17 @@
 """The recorded batches, read back as fits and epochs, and split among the ranks of a replay."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby
 
 import numpy as np
 
+from lightning_amnesia.internals import generators
+from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
 from lightning_amnesia.store.format import Starts
 from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.restore_points import Generators
 
 Numbers = dict[int, np.ndarray]  # a batch's sample numbers, from each loader
 
@@ -21,43 +24,88 @@ class Window:
     global_step: int
     epoch: int
     stage: int
-    starts: int
     batches: list[Numbers] = field(default_factory=list)  # the ranks' first ones, then their second ones, and so on
     ranks: int = 1
-    settings: np.ndarray | None = None  # of the steps that followed
+
+    def numbers(self) -> np.ndarray:
+        return np.concatenate([part for batch in self.batches for part in batch.values()])
 
 
 @dataclass
-class Epoch:
-    number: int
-    accumulate: int
+class Script:
+    """One recorded fit, as far as it led to the weights."""
+
+    fit: RecordedFit
+    setup: FitSetup
+    stages: dict[int, Stage]
+    serials: np.ndarray
     windows: list[Window]
-    batches: list[Numbers]  # this rank's; each window but the last has `accumulate`
+    settings: np.ndarray  # these two are the index's tables
+    witnesses: np.ndarray
+    packed: list[bytes]  # the generators' states
+
+    def epochs(self) -> list[list[Window]]:
+        return [list(windows) for _, windows in groupby(self.windows, lambda window: window.epoch)]
+
+    def generators(self, rank: int) -> dict[tuple[int, int], dict[str, Generators]]:
+        """By epoch and batch: at the epoch's "start", and by loader as its pass began."""
+        found = map(generators.unpack, self.packed)
+        return {(each["epoch"], each["batch"]): each["ranks"][rank % len(each["ranks"])] for each in found}
 
 
-def read_fits(index: Index, serials: np.ndarray) -> list[list[Window]]:
-    fits: list[list[Window]] = []
+def read_scripts(index: Index, fits: list[tuple[RecordedFit, np.ndarray]]) -> list[Script]:
+    manifest, serials = index.manifest, np.concatenate([np.arange(0), *(serials for _, serials in fits)])
+    windows = _windows(index, serials)
+    firsts = [window.serial for window in windows]
+    tables = [index.events(name, serials) for name in ("settings", "witnesses", "generators")]
+    scripts = []
+    for fit, own in fits:
+        settings, witnesses, pieces = (
+            table[(table["serial"] >= own[0]) & (table["serial"] <= own[-1])] for table in tables
+        )
+        packed = [part["data"].tobytes() for part in np.split(pieces, np.flatnonzero(pieces["starts"]))[1:]]
+        chosen = windows[np.searchsorted(firsts, own[0]) : np.searchsorted(firsts, own[-1], "right")]
+        stages = {number: manifest.stages[number] for number in (*fit.stages, *(window.stage for window in chosen))}
+        scripts.append(Script(fit, manifest.setups[fit.setup], stages, own, chosen, settings, witnesses, packed))
+    return scripts
+
+
+def _windows(index: Index, serials: np.ndarray) -> list[Window]:
+    windows: list[Window] = []
     for chunk in index:
         entries, samples = chunk.batches, chunk.samples_of_batches().astype(np.int64)
         ends = np.cumsum(entries["samples"], dtype=np.int64)
         chosen = np.isin(entries["serial"], serials) & (entries["starts"] != Starts.NO_STEP)
         for (*about, loader, starts, count), end in zip(entries[chosen].tolist(), ends[chosen].tolist(), strict=True):
-            if starts == Starts.FIT or not fits:
-                fits.append([])
-            if starts >= Starts.WINDOW or not fits[-1]:
-                fits[-1].append(Window(*about, starts))  # type: ignore[call-arg]
-            window = fits[-1][-1]
+            if starts >= Starts.WINDOW or not windows:
+                windows.append(Window(*about))
+            window = windows[-1]
             if starts >= Starts.RANK:
                 window.batches.append({})
                 window.ranks = window.ranks + 1 if starts == Starts.RANK else 1
             window.batches[-1][loader] = samples[end - count : end]
-    settings, windows = index.events("settings", serials), [window for fit in fits for window in fit]
-    firsts = np.unique([window.serial for window in windows])
-    places = [*np.searchsorted(settings["serial"], firsts).tolist(), len(settings)]
-    by_serial = {serial: settings[a:b] for serial, (a, b) in zip(firsts.tolist(), pairwise(places), strict=True)}
-    for window in windows:
-        window.settings = by_serial[window.serial]
-    return fits
+    return windows
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One of this rank's batches."""
+
+    window: Window
+    numbers: Numbers
+    opens: bool  # its window
+    skipped: int  # the windows just before it that have nothing left
+
+
+@dataclass
+class Epoch:
+    number: int  # as it was recorded
+    stage: Stage
+    accumulate: int
+    first_batch: int  # the index of its first turn
+    turns: list[Turn]
+    expected: int  # the number of batches that the recorded Trainer expected
+    length: int  # and that this one must, so that the epoch ends as it did
 
 
 @dataclass(frozen=True)
@@ -67,23 +115,25 @@ class RankSplitter:
     rank: int
     world: int
     accumulates: bool  # Lightning does it for the module, so one rank can take the batches of several in turn
-    accumulate_at: Callable[[int], int]  # the recorded setting, by stage
     usable: Callable[[int, np.ndarray], bool]  # whether enough is left of what a loader gave to a batch
 
-    def epochs(self, windows: list[Window]) -> Iterator[Epoch]:
-        """Lightning steps on a short window only at an epoch's end, so one in mid-epoch ends an epoch here."""
-        epoch, starts = None, False
+    def epoch(self, windows: list[Window], stage: Stage, first_batch: int, may_be_cut: bool) -> Epoch:
+        """The run `may_be_cut` short in this epoch, before the hooks that follow its last batch."""
+        each = windows[0].ranks // self.world if self._shares(windows[0]) else 1
+        accumulate, turns, skipped, recorded = stage.accumulate * each, list[Turn](), 0, first_batch * each
         for window in windows:
-            starts |= window.starts >= Starts.EPOCH
-            if not (batches := self._whole(self._regrouped(window))):
+            regrouped = self._regrouped(window)
+            recorded += len(regrouped) // self.world
+            if not (own := self._whole(regrouped)[self.rank :: self.world]):
+                skipped += 1
                 continue
-            accumulate = self.accumulate_at(window.stage) * (window.ranks // self.world if self._shares(window) else 1)
-            if not epoch or starts or accumulate != epoch.accumulate or len(epoch.batches) % accumulate:
-                yield from [epoch] if epoch else ()
-                epoch, starts = Epoch(window.epoch, accumulate, [], []), False
-            epoch.windows.append(window)
-            epoch.batches += batches[self.rank :: self.world]
-        yield from [epoch] if epoch else ()
+            if window is not windows[-1]:  # Lightning steps on a short window only at an epoch's end
+                own += own[:1] * (-(first_batch * each + len(turns) + len(own)) % accumulate)
+            turns += [Turn(window, numbers, not place, 0 if place else skipped) for place, numbers in enumerate(own)]
+            skipped = 0
+        expected = max(recorded, (stage.batches or 0) * each)
+        length = first_batch * each + len(turns) + (expected - recorded if may_be_cut else 0)
+        return Epoch(windows[0].epoch, stage, accumulate, first_batch * each, turns, expected, length)
 
     def _shares(self, window: Window) -> bool:
         return window.ranks == self.world or (self.accumulates and window.ranks % self.world == 0)

@@ -45,7 +45,7 @@ def check_new(job: Job, model: LightningModule, new: LightningModule) -> None:
 
 def check_shapes(model: LightningModule, new: LightningModule, complete: bool) -> None:
     """Lazy modules, and layers that `setup` makes, are only complete after training."""
-    expected, found = ({name: t.shape for name, t in tensors_of(either).items()} for either in (model, new))
+    expected, found = ({name: t.shape for name, t in parameters_of(either).items()} for either in (model, new))
     if differing := [
         name for name in (expected | found if complete else found) if expected.get(name) != found.get(name)
     ]:

@@ -1,0 +1,124 @@
+"""Watching Lightning's fit loop, and moving it to a recorded place."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from lightning.pytorch import Trainer
+
+from lightning_amnesia.internals.patch import MethodPatch, do_nothing, private
+
+
+class StopFit(Exception):
+    """Leaves the loop at once, without the hooks that end an epoch and the training. See `after_training`."""
+
+
+def before_fetch(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
+    """Between two batches: all hooks of the last one have run, and the next is not loaded yet."""
+
+    def advance(original: Callable[..., None], *args: object) -> None:
+        action()
+        original(*args)
+
+    return MethodPatch(trainer.fit_loop.epoch_loop, "advance", advance)
+
+
+def after_training(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
+    """After the last `on_train_end`, or after `StopFit`, while the module is still on its device."""
+
+    def run(original: Callable[[], None]) -> None:
+        with suppress(StopFit):
+            original()
+        action()
+
+    return MethodPatch(trainer.fit_loop, "run", run)
+
+
+def around_steps(trainer: Trainer, replacement: Callable[..., object]) -> MethodPatch:
+    """`replacement(training_step, batch, ...)`, for the loop's own calls alone."""
+    return MethodPatch(trainer.strategy, "training_step", replacement)
+
+
+def around_hooks(
+    trainer: Trainer, actions: Collection[str], context: Callable[[str], AbstractContextManager[None]]
+) -> MethodPatch:
+    """Runs these hooks inside `context(action)`. They go by the names under which Lightning profiles them."""
+
+    @contextmanager
+    def both(profiled: AbstractContextManager[object], action: str) -> Iterator[None]:
+        with profiled, context(action):
+            yield
+
+    def profile(original: Callable[[str], AbstractContextManager[object]], action: str) -> object:
+        return both(original(action), action) if action in actions else original(action)
+
+    return MethodPatch(private(trainer, "profiler"), "profile", profile)
+
+
+def without_early_stop(callback: object) -> MethodPatch:
+    return MethodPatch(callback, "_run_early_stopping_check", do_nothing)
+
+
+def reloads_every(trainer: Trainer) -> int:
+    """Epochs; 0 is never."""
+    return private(trainer, "reload_dataloaders_every_n_epochs")
+
+
+def next_batch(trainer: Trainer) -> int:
+    """Its index in the epoch."""
+    return trainer.fit_loop.epoch_loop.batch_idx + 1
+
+
+def total_batches(trainer: Trainer) -> int:
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+def set_epoch(trainer: Trainer, epoch: int) -> None:
+    """Before the fit starts."""
+    progress = trainer.fit_loop.epoch_progress
+    for tracker in (progress.total, progress.current):
+        vars(tracker).update(dict.fromkeys(vars(tracker), epoch))
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    for progress in (
+        loop.automatic_optimization.optim_progress.optimizer.step,
+        loop.manual_optimization.optim_step_progress,
+    ):
+        progress.total.ready = progress.total.completed = step
+
+
+def set_batch(trainer: Trainer, index: int, total: int, discard: int) -> None:
+    """In an epoch that has begun. The loaders' first `discard` batches are loaded and dropped."""
+    fetcher, progress = private(trainer.fit_loop, "_data_fetcher"), trainer.fit_loop.epoch_loop.batch_progress
+    for _ in range(discard):
+        next(fetcher)
+    fetcher.fetched = index
+    for tracker, count in ((progress.current, index), (progress.total, total)):
+        vars(tracker).update(dict.fromkeys(vars(tracker), count))
+
+
+def set_epoch_length(trainer: Trainer, batches: int) -> None:
+    """Lightning reads it only when it loads the data. It validates and steps its schedulers by it."""
+    loop, interval = trainer.fit_loop, trainer.val_check_interval
+    combined, fetcher = private(loop, "_combined_loader"), private(loop, "_data_fetcher")
+    combined.limits = batches
+    loop.max_batches = fetcher.length = batches
+    if isinstance(interval, float):
+        trainer.val_check_batch = max(1, int(batches * interval))
+    elif isinstance(interval, int) and trainer.check_val_every_n_epoch is not None:
+        trainer.val_check_batch = min(interval, batches)
+
+
+def step_schedulers(trainer: Trainer) -> None:
+    """Those that follow each optimiser step."""
+    private(trainer.fit_loop.epoch_loop, "_update_learning_rates")("step", update_plateau_schedulers=False)
+
+
+def stop_after_this_batch(trainer: Trainer) -> None:
+    trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
+
+
+def start_method(trainer: Trainer) -> str | None:
+    """How its strategy starts further processes, if it does."""
+    return getattr(trainer.strategy, "_start_method", None)

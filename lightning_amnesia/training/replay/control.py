@@ -1,0 +1,75 @@
+"""A short replay with the samples left in, on objects that are thrown away. It must repeat the record."""
+
+from itertools import cycle, islice
+
+import numpy as np
+
+from lightning_amnesia.internals import fit_loop, trainers
+from lightning_amnesia.internals.attributes import muted
+from lightning_amnesia.samples.positions import fetch_batch
+from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.loss import training_loss
+from lightning_amnesia.training.replay.comparison import Comparison
+from lightning_amnesia.training.replay.recorded import Replay
+from lightning_amnesia.training.replay.rerun import Entry, Outcome
+from lightning_amnesia.training.replay.script import Epoch, Script
+
+_PAST_THE_EPOCH = 2  # steps, which show what the hooks between two epochs did
+_MOST_SIZES = 3
+
+
+class Control(Replay):
+    """It ends after the first epoch, or after `most` steps. With None, or without one of its callbacks, it goes on."""
+
+    title = "Verifying"
+    trains_on_samples = True
+    validates = False
+
+    def __init__(self, script: Script, entry: Entry, comparison: Comparison, most: int | None) -> None:
+        super().__init__(script, entry, comparison, fills=False)
+        self.most = most
+
+    def left_out(self, fit: Fit) -> set[int]:
+        return fit.job.excluded - set(fit.job.samples.numbers.tolist())
+
+    def before_fetch(self, fit: Fit) -> None:
+        super().before_fetch(fit)
+        first = self._epochs[0]
+        enough = sum(turn.opens for turn in first.turns[self.resumed_at(first) :]) + _PAST_THE_EPOCH
+        is_long = self.most is None or self.outcome.left_out
+        if self.comparison.over or (not is_long and self.comparison.steps >= min(enough, self.most or 0)):
+            raise fit_loop.StopFit
+
+    def on_end(self, fit: Fit) -> Outcome:
+        super().on_end(fit)
+        self.outcome.needs_full_batches = bool(self.steps) and any(fit.ranks.gather(self._fails_on_short_batches(fit)))
+        return self.outcome
+
+    def _fails_on_short_batches(self, fit: Fit) -> bool:
+        """Each is tried between two full ones, since a step may carry a state on."""
+        stage, loader = self._epochs[0].stage, fit.sources[0].original
+        if len(fit.sources) > 1 or any(each.drop_last for each in stage.loaders):
+            return True
+        keys = [key for number, key in self._keys[0].items() if number not in fit.job.excluded]
+        full, sizes = _sizes(self._epochs[0], self.script, fit.job.excluded)
+
+        def works(*counts: int) -> bool:
+            try:
+                for index, count in enumerate(counts):
+                    batch = fetch_batch(loader, list(islice(cycle(keys), count)))  # type: ignore[arg-type]
+                    with muted(fit.module):
+                        training_loss(fit.module, trainers.prepare_batch(fit.trainer, batch), False, index)
+            except Exception:
+                return False
+            return True
+
+        return bool(keys) and not all(works(full, size, full) for size in sizes) and works(full, full)
+
+
+def _sizes(epoch: Epoch, script: Script, excluded: set[int]) -> tuple[int, list[int]]:
+    """The usual size of a batch, and some that only the replay would have. BatchNorm never gets a single sample."""
+    batches = [batch[0] for window in script.windows for batch in window.batches]
+    full, ends = max(map(len, batches)), np.cumsum(list(map(len, batches)))
+    kept = np.diff(np.cumsum(~np.isin(np.concatenate(batches), list(excluded)))[ends - 1], prepend=0)
+    new = {full - 1, *kept.tolist()} - {0, 1, full}
+    return full, sorted(new, key=lambda size: (size != full - 1, size))[:_MOST_SIZES]

@@ -1,0 +1,249 @@
+"""Running one recorded fit again, with a real Trainer and fresh objects. Subclasses choose the batches."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeGuard
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.internals import fit_loop, generators, request_fit, trainers
+from lightning_amnesia.internals.frameworks import seed_device, seed_generators
+from lightning_amnesia.internals.loader_hook import why_opaque
+from lightning_amnesia.recording import fit_state
+from lightning_amnesia.recording.attributes import Attributes, keys_for, objects_of
+from lightning_amnesia.recording.fit_log import platform_of
+from lightning_amnesia.recording.forecast import schedule_of
+from lightning_amnesia.recording.hook_watch import is_users
+from lightning_amnesia.recording.schedule import SnapshotSchedule
+from lightning_amnesia.samples.indexed import Indexed
+from lightning_amnesia.samples.order import drawn_rows
+from lightning_amnesia.samples.positions import Positions
+from lightning_amnesia.samples.source import loader_like
+from lightning_amnesia.store.fits import LoaderSettings, Options
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.restore_points import State
+from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.hooks import Hooks
+from lightning_amnesia.training.replay import recipe
+from lightning_amnesia.training.replay.rates import RecordedRates
+from lightning_amnesia.training.replay.script import Script
+from lightning_amnesia.weights import load_tensors, tensors_of
+
+_NO_VALIDATION = "the record, as a request lacked the validation data that had steered them"
+_OTHER_RATES = "the record, as the module chose other ones"
+
+
+@dataclass
+class Entry:
+    """How a fit begins."""
+
+    point: State | None = None  # what it takes over before its first batch
+    serial: int = -1  # that point's
+    carried: State | None = None  # what the fit before it left, if it resumes from that
+    later: dict[str, Tensor] = field(default_factory=dict)  # the values of layers that its hooks have yet to make
+    passed: tuple[str, ...] = ()  # the keys of the callbacks that the user has passed, whose settings stand
+    own_settings: bool = False  # the module is from a factory, so its rates stand too
+    doubts: tuple[str, ...] = ()  # that the new record inherits
+
+
+@dataclass
+class Outcome:
+    """What one fit has found."""
+
+    missing: set[int] = field(default_factory=set)  # the samples that the data lacked
+    doubts: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # callbacks
+    validates_on_samples: bool = False
+    written: dict[str, list[str]] = field(default_factory=dict)  # these four as for HookWatch
+    edits: dict[str, list[str]] = field(default_factory=dict)
+    made: dict[str, list[str]] = field(default_factory=dict)
+    read_data: set[str] = field(default_factory=set)
+    platform: dict[str, bool | int | str | None] = field(default_factory=dict)
+    same_rates: bool = False  # as recorded, at its first step
+    state: State | None = None  # for a fit that resumes from it
+
+
+class Rerun(Hooks[Outcome]):
+    kind = TRAINING
+    keeps_weights = False  # a fresh module may make its layers in `setup`
+    hands_on = False  # whether the next fit resumes from it
+    seed_offset = 0  # so that no two fits draw the same numbers
+
+    def __init__(self, script: Script, entry: Entry) -> None:
+        self.script, self.entry, self.outcome = script, entry, Outcome()
+        self.continues = entry.point is not None and entry.serial >= script.fit.first
+        self.resumes = self.continues or script.fit.resumes
+        self._fetches = 0
+        self._before_last_hooks: dict[str, Tensor] = {}
+
+    def trainer_options(self) -> Options:
+        return dict(self.script.setup.trainer)
+
+    def configure(self, fit: Fit) -> None:
+        if not self.script.fit.validated and "limit_val_batches" not in fit.job.settings.trainer_kwargs:
+            fit.trainer.limit_val_batches = 0
+
+    def setup(self, fit: Fit) -> None:
+        """The module has its attributes already. Those of the others are set here, as the module may make callbacks."""
+        setup, objects, changing = self.script.setup, objects_of(fit.trainer), set(fit.run.changing)
+        for key in (key for key in objects if key != "module" and recipe.has(setup, key)):
+            recipe.apply(objects, key, setup, changing, settings_too="#" in key and key not in self.entry.passed)
+        if self.entry.point and not self.resumes:
+            Attributes(objects).restore(self.entry.point.get("attributes", {}))
+        self.outcome.left_out = [key.partition("#")[0] for key in keys_for(setup.callbacks) if key not in objects]
+        self._lacks_validation = self.script.fit.validated and not fit.trainer.enable_validation
+        fit.patches.enter_context(_platform(setup.platform, fit.trainer))
+        self.outcome.platform = platform_of(fit.trainer)
+        self._seed(fit)
+
+    def _seed(self, fit: Fit) -> None:
+        seed = fit.job.seed + self.seed_offset * fit.trainer.world_size + fit.trainer.global_rank
+        seed_generators(seed)
+        seed_device(fit.trainer.strategy.root_device, seed)
+
+    def before_optimizers(self, fit: Fit) -> None:
+        load_tensors(fit.module, self.entry.later)
+
+    def loader_for(
+        self, fit: Fit, original: DataLoader, draws: Iterable[object], recorded: LoaderSettings
+    ) -> DataLoader:
+        """With as many workers as in training, since each has random numbers of its own."""
+        seed = np.random.default_rng([fit.job.seed, self.seed_offset, *fit.place, fit.trainer.current_epoch]).integers(
+            2**62
+        )
+        own: dict[str, object] = {"generator": torch.Generator().manual_seed(int(seed))}
+        if self.script.fit.complete:
+            own |= {"num_workers": recorded.workers, "persistent_workers": recorded.persistent}
+        return loader_like(original, draws, recorded.batch_size, **own)
+
+    def on_start(self, fit: Fit) -> None:
+        trainer, recorded = fit.trainer, self.script.fit
+        if self.entry.carried:
+            fit_state.load(trainer, self.entry.carried, with_optimizers=True)
+        if not self.steps and self.entry.point:
+            fit_state.load(trainer, self.entry.point, with_optimizers=False)
+        source = None if self.entry.own_settings else recorded.rates_from
+        if self._lacks_validation:
+            self._do_without_validation(fit)
+            source = source or (_NO_VALIDATION if recorded.steering else None)
+        self._rates_from = source
+        self.rates = RecordedRates(fit, self.script.settings, True if source else self.imposes_rates())
+        self.outcome.validates_on_samples = _validates_on_samples(fit)
+        assert fit.log
+        fit.log.record.doubts += self.entry.doubts
+
+    def imposes_rates(self) -> bool | None:
+        """As for RecordedRates, where nothing is known to have chosen them."""
+        return False
+
+    def _do_without_validation(self, fit: Fit) -> None:
+        trainer = fit.trainer
+        waiting = [each for each in trainer.lr_scheduler_configs if isinstance(each.scheduler, ReduceLROnPlateau)]
+        fit.patches.enter_context(request_fit.holding_schedulers(waiting))
+        for callback in trainer.early_stopping_callbacks:
+            fit.patches.enter_context(fit_loop.without_early_stop(callback))
+        for name in fit.run.metrics:  # hooks may read them
+            trainers.finished_metrics(trainer).setdefault(name, torch.tensor(1.0))
+
+    def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
+        return replace(schedule_of(fit.trainer), total=min(self.steps, schedule_of(fit.trainer).total or self.steps))
+
+    def take_over(self, fit: Fit, with_optimizers: bool) -> None:
+        """Before the first batch is loaded."""
+        if point := self.entry.point:
+            fit_state.load(fit.trainer, point, with_optimizers)
+            if with_optimizers and (states := point.get("generators")):
+                generators.restore(states[fit.trainer.global_rank % len(states)], fit.trainer.strategy.root_device)
+
+    def after_step(self, fit: Fit) -> None:
+        if fit.steps == 1:
+            self.outcome.same_rates = not self.rates.differed
+
+    def before_last_hooks(self, fit: Fit) -> None:
+        tensors = tensors_of(fit.module)
+        if self.hands_on:
+            self.outcome.state = fit_state.capture(fit.trainer, tensors, self._learnt(fit))
+            self.outcome.state["state_dict"] = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
+        if any(is_users(owner, "on_train_end") for owner in objects_of(fit.trainer).values()):
+            self._before_last_hooks = {
+                name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if name in fit.job.original
+            }
+
+    def _learnt(self, fit: Fit) -> list[str]:
+        assert fit.log
+        fit.log.update()
+        return fit.run.learnt
+
+    def on_end(self, fit: Fit) -> Outcome:
+        assert fit.log
+        watch, outcome = fit.log.watch, self.outcome
+        for hook in [hook for hook in watch.read_data if hook.endswith("on_train_end")]:
+            if any(path.startswith("weights.") for path in watch.written[hook]):
+                load_tensors(fit.module, self._before_last_hooks)
+                text = "A hook loaded other weights after the request's last step. That was undone."
+                fit.job.changes.notices.append(Notice("hook-undone", text))
+                watch.read_data.remove(hook)
+        outcome.written, outcome.edits, outcome.made, outcome.read_data = (
+            watch.written,
+            watch.edits,
+            watch.made,
+            watch.read_data,
+        )
+        if self.rates.imposed:
+            fit.log.record.rates_from = source = self._rates_from or _OTHER_RATES
+            if source in (_NO_VALIDATION, _OTHER_RATES):
+                remedy = "Pass `validation`." if source == _NO_VALIDATION else "Pass the model as it was trained."
+                outcome.doubts.append(f"The rates come from {source}. {remedy}")
+        return outcome
+
+
+def _has_rows(loader: object) -> TypeGuard[DataLoader]:
+    return isinstance(loader, DataLoader) and why_opaque(loader) is None and hasattr(loader.dataset, "__len__")
+
+
+def _validates_on_samples(fit: Fit) -> bool:
+    """As far as positions tell: whether a validation loader draws their rows from the training data's dataset."""
+    given = fit.trainer.val_dataloaders
+    loaders = (
+        list(given.values()) if isinstance(given, dict) else given if isinstance(given, (list, tuple)) else [given]
+    )
+    for source in (source for source in fit.sources if isinstance(source, Indexed)):
+        for loader in filter(_has_rows, loaders):
+            own, other = Positions([source.original, loader]).maps
+            if np.isin(own[np.isin(source.numbers, fit.job.samples.numbers)], other[drawn_rows(loader)]).any():
+                return True
+    return False
+
+
+@contextmanager
+def _platform(recorded: Mapping[str, object], trainer: Trainer) -> Iterator[None]:
+    """The global switches that decide how numbers are rounded and workers are seeded, as they stood in training."""
+    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    lenient, benchmark = torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark
+    seeds = os.environ.get("PL_SEED_WORKERS")
+    wanted = recorded.get("threads") if recorded.get("processes") == trainer.world_size else None
+    if fit_loop.start_method(trainer) == "fork":  # OpenMP's threads can hang in a forked process
+        wanted = 1
+    try:
+        if isinstance(wanted, int) and wanted != threads and wanted <= (os.cpu_count() or 1):
+            torch.set_num_threads(wanted)
+        if recorded.get("deterministic") and not strict:
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.benchmark = bool(recorded.get("benchmark", benchmark))
+        os.environ["PL_SEED_WORKERS"] = str(int(bool(recorded.get("seeds_workers", seeds == "1"))))
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if torch.are_deterministic_algorithms_enabled() != strict:
+            torch.use_deterministic_algorithms(strict, warn_only=lenient)
+        torch.backends.cudnn.benchmark = benchmark
+        os.environ.pop("PL_SEED_WORKERS", None) if seeds is None else os.environ.update(PL_SEED_WORKERS=seeds)

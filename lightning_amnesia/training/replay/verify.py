@@ -1,0 +1,147 @@
+"""Choosing the fresh objects and the restore point with which a control repeats the record."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from lightning.pytorch import LightningModule
+
+from lightning_amnesia.errors import AmnesiaError, RequestError
+from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.manifest import RestorePoint
+from lightning_amnesia.store.restore_points import State
+from lightning_amnesia.training.cost import control_steps
+from lightning_amnesia.training.doubts import History
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.replay.comparison import Comparison, Difference
+from lightning_amnesia.training.replay.control import Control
+from lightning_amnesia.training.replay.recipe import Objects, Recipe
+from lightning_amnesia.training.replay.recorded import Replayed
+from lightning_amnesia.training.replay.rerun import Entry
+from lightning_amnesia.training.replay.script import Script, read_scripts
+from lightning_amnesia.training.replay.sequence import Fits
+from lightning_amnesia.training.restoring import state_at
+from lightning_amnesia.weights import checksums, parameters_of
+
+_ROUNDS_BY = "torch", "device", "cpu", "threads", "processes", "compiled"
+
+
+@dataclass
+class Start:
+    """One way to begin, and what a control has found of it."""
+
+    point: RestorePoint
+    state: State
+    scripts: list[Script]
+    recipe: Recipe
+    make: Callable[[], LightningModule]
+    level: str | None = "bitwise"  # None if the control differed
+    comparison: Comparison = field(default_factory=lambda: Comparison(-1))
+    left_out: list[str] = field(default_factory=list)  # callbacks that the control did without
+    is_whole: bool = False  # it repeated every step, and gave the user's weights
+    needs_full_batches: bool = False
+    error: Exception | None = None
+
+    def fits(self, job: Job, throwaway: bool) -> Fits:
+        objects = self.recipe.objects(self.make, self.state, throwaway)
+        later = parameters_of(self.recipe.model).keys() - parameters_of(objects.module).keys()
+        known = self.recipe.frozen() | self.state["state_dict"]
+        entry = Entry(
+            self.state, self.point.serial, later={name: known[name].detach().cpu() for name in later if name in known}
+        )
+        return Fits(job, self.recipe, objects, self.scripts, replace(entry, passed=tuple(self.recipe.given)))
+
+
+def starts(job: Job, model: LightningModule, history: History, point: RestorePoint) -> Iterator[Start]:
+    """If a fit cannot go on from the middle, as when a callback keeps a state that we cannot store, it starts again."""
+    fit = history.after(point)[0][0]
+    earlier = [each for each in history.points() if each.serial < fit.first <= point.serial and fit.complete]
+    for each in (point, *earlier[-1:]):
+        scripts, state = read_scripts(job.index, history.after(each)), state_at(job, each)
+        recipe = Recipe(job, model, [other.setup for other, _ in history.fits if other.first <= scripts[0].fit.first])
+        for make in recipe.ways():
+            yield Start(each, state, scripts, recipe, make)
+
+
+def best(job: Job, candidates: Iterator[Start]) -> Start:
+    """The first that repeats the record, or else the one that does so longest."""
+    tried = []
+    for start in candidates:
+        try:
+            _control(job, start)
+        except AmnesiaError:
+            raise
+        except Exception as error:  # the user's code may fail on one kind of fresh object alone
+            start.level, start.error = None, error
+        if start.level:
+            return start
+        tried.append(start)
+    start = max(tried, key=lambda each: (each.error is None, each.comparison.equal))
+    if start.left_out:
+        what = f"fails with {start.error!r}" if start.error else difference_text(job, start.comparison.difference)
+        raise RequestError(
+            f"Training had the callback {listed(start.left_out)}, which cannot be rebuilt from the record. Without it, "
+            f"a replay {what}. Pass a new one in trainer_kwargs={{'callbacks': [...]}}."
+        ) from start.error
+    if start.error:
+        raise start.error
+    return start
+
+
+def difference_text(job: Job, difference: Difference | None) -> str:
+    if difference is None:
+        return "ends with other weights than training did"
+    step = int(np.searchsorted(job.samples.lineage, difference.serial))
+    return f"differs from the record at step {step:,}, in its {'batch' if difference.in_batch else 'weights'}"
+
+
+def new_comparison(job: Job, point: RestorePoint) -> Comparison:
+    """A replay leaves out the repairs of earlier requests, so it cannot repeat what followed one."""
+    repairs = job.samples.lineage[(job.samples.steps["kind"] != TRAINING) & (job.samples.lineage > point.serial)]
+    return Comparison(float(repairs[0]) if len(repairs) else math.inf)
+
+
+def _control(job: Job, start: Start) -> None:
+    outcomes, objects = _run(job, start)
+    first, last = outcomes[0], outcomes[-1]
+    comparison = start.comparison = last.comparison
+    start.needs_full_batches = first.needs_full_batches
+    start.left_out = list(dict.fromkeys(name for outcome in outcomes for name in outcome.left_out))
+    if comparison.difference:
+        recorded = start.scripts[len(outcomes) - 1].setup.platform
+        may_round = recorded.get("device") != "cpu" or any(
+            recorded.get(key) != last.platform[key] for key in _ROUNDS_BY
+        )
+        is_close = comparison.is_close and (
+            may_round or _run(job, start)[0][-1].comparison.digests != comparison.digests
+        )
+        start.level = "close" if is_close else None
+    elif start.left_out and not comparison.over and len(outcomes) == len(start.scripts) and math.isinf(comparison.last):
+        own = {name: p for name, p in parameters_of(objects.module).items() if name in job.original}
+        start.is_whole = checksums(own.values()) == checksums(job.original[name] for name in own)
+        start.level = "bitwise" if start.is_whole else None
+
+
+def _run(job: Job, start: Start) -> tuple[Sequence[Replayed], Objects]:
+    """It records and logs nothing, and leaves no trace in `job`."""
+    given = {name: value for name, value in job.settings.trainer_kwargs.items() if name != "logger"}
+    settings = replace(job.settings, commit=False, metrics=None, trainer_kwargs=given)
+    quiet = replace(job, settings=settings, loggers=[], changes=replace(job.changes, notices=[], doubts=[]))
+    fits, comparison = start.fits(quiet, throwaway=True), new_comparison(job, start.point)
+    start.left_out = start.recipe.lacking(fits.objects, [script.setup for script in start.scripts])
+    steps = sum(window.serial > start.point.serial for script in start.scripts for window in script.windows)
+    most = None if start.left_out else control_steps(steps)
+    outcomes: list[Replayed] = []
+
+    def hooks_for(script: Script, entry: Entry) -> Control:
+        return Control(script, entry, comparison, most)
+
+    for outcome in fits.run(hooks_for):
+        assert isinstance(outcome, Replayed)
+        outcomes.append(outcome)
+        comparison, most = outcome.comparison, None if outcome.left_out else most
+        if comparison.over or most is not None:
+            break
+    return outcomes, fits.objects
