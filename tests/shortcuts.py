@@ -1,0 +1,21 @@
+"""Spares Lightning two searches that it repeats with the same result. They take longer than a small model's fit."""
+
+import inspect
+from functools import cache
+
+from lightning.fabric.utilities import registry
+from lightning_fabric.utilities import registry as classic_registry
+
+
+def remember_entry_points():
+    """Every new Trainer reads the metadata of every installed package, to find callbacks."""
+    for module in (registry, classic_registry):
+        if hasattr(module, "entry_points"):
+            module.entry_points = cache(module.entry_points)
+
+
+def remember_frames_without_a_file():
+    """`load_from_checkpoint` inspects the stack, and searches all modules for each frame such as '<string>'."""
+    for frame in inspect.stack(0):
+        if frame.filename.startswith("<"):
+            inspect.modulesbyfile.setdefault(frame.filename, "")
