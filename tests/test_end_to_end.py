@@ -1,7 +1,5 @@
 """Default calls on real data, judged against retrained models."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -12,6 +10,7 @@ from torch.utils.data import Subset
 from examples.classifier import Classifier, accuracy, margins
 from examples.datasets import Rows, batches
 from lightning_amnesia import AmnesiacCallback, Unlearner
+from tests import warm
 from tests.kit import fit
 
 
@@ -55,9 +54,8 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
 
 def test_the_demo():
     script = Path(__file__).parents[1] / "examples" / "quickstart.py"
-    result = subprocess.run([sys.executable, script, "--epochs", "2"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()[-5:-2]] == ["trained", "unlearned", "retrained"]
+    printed = warm.run(script, "--epochs", 2)
+    assert [line.split()[0] for line in printed.splitlines()[-5:-2]] == ["trained", "unlearned", "retrained"]
     assert list(Path("runs/quickstart").glob("version_0/events.*"))
-    assert "validation loss" in result.stdout
+    assert "validation loss" in printed
     assert "Alder" in Path("runs/quickstart/version_0/certificate.html").read_text(encoding="utf-8")

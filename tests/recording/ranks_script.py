@@ -83,6 +83,8 @@ def main(strategy):
         weekly = train_weekly(Net(), "weekly", rows(), **options())
         assert rewind("weekly", weekly, 40, rows(), trainer_kwargs={"callbacks": [RankWitness("replay")]}).exact
     torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
+    if strategy == "ddp":  # the test waits only for the rank that it started
+        torch.distributed.barrier()
 
 
 if __name__ == "__main__":

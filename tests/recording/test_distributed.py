@@ -1,17 +1,17 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from lightning_amnesia import DeltaStore, Unlearner
+from tests import warm
 from tests.kit import Net, assert_close, assert_same, loader, weights
-from tests.recording.ranks_script import Unused
+from tests.recording.ranks_script import Unused, main
 
-HERE = Path(__file__).parent
+SCRIPT = Path(__file__).with_name("ranks_script.py")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -22,18 +22,23 @@ def merged(name):
     return steps, first["weights"]
 
 
+def launch(strategy):
+    if strategy == "ddp":  # Lightning starts the second rank, in a new interpreter
+        warm.run(SCRIPT, strategy)
+    elif strategy == "ddp_spawn":
+        with warm.spawning():
+            main(strategy)
+    else:  # both ranks are started from outside, as on a cluster
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
+        warm.run(SCRIPT, strategy, environments=[address | {"LOCAL_RANK": rank} for rank in "01"])
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "sharded"])
-def test_two_processes(strategy):
+def test_two_processes(strategy, monkeypatch):
     if strategy == "sharded" and not hasattr(L.pytorch.strategies, "ModelParallelStrategy"):
         pytest.skip("needs Lightning 2.3")
-    environment = os.environ | {
-        "PYTHONPATH": str(HERE.parent.parent),
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-    }
-    command = [sys.executable, HERE / "ranks_script.py", strategy]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0, result.stderr
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    launch(strategy)
     steps, trained = merged("recorded")
     assert_same(trained, merged("plain")[1])
     store = DeltaStore("exact")

@@ -4,8 +4,6 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -17,6 +15,7 @@ from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearne
 from lightning_amnesia.cli import main
 from lightning_amnesia.requests import checkpoint as saving
 from lightning_amnesia.store import disk, segments, writer
+from tests import warm
 from tests.kit import Net, Witness, assert_close, assert_same, contents, exact, fit, loader, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
@@ -136,55 +135,12 @@ def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting
     assert seen == {False, True}
 
 
-KILLER = """
-import os, signal, shutil, sys
-from itertools import count
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning_amnesia import Unlearner
-from lightning_amnesia.store import disk, segments, writer
-from lightning_amnesia.requests import checkpoint, serve
-from tests.kit import Net, exact, fit, loader
-
-class Killing:
-    def __init__(self, at):
-        self.left = at
-    def __getattr__(self, name):
-        if name in ("write", "fsync", "replace", "unlink"):
-            self.left -= 1
-            if not self.left:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return getattr(os, name)
-
-def record(at):
-    saver = ModelCheckpoint(f"run-{at}", "{step:02d}", save_top_k=-1)
-    fit(Net(), loader(), exact(f"run-{at}/store"), saver, enable_checkpointing=True)
-
-def forget(at):
-    shutil.copytree("store", f"request-{at}")
-    Unlearner(f"request-{at}").unlearn(Net.load_from_checkpoint("store/" + sys.argv[1]), 1, data=loader(), repair=0.2)
-
-fit(Net(), loader())  # loads what is loaded lazily, once for all the children
-for work in (record, forget):
-    for at in count(1, 3):
-        if not os.fork():
-            disk.os = segments.os = writer.os = checkpoint.os = Killing(at)
-            work(at)
-            os._exit(0)
-        status = os.wait()[1]
-        if not os.WIFSIGNALED(status):
-            assert status == 0
-            break
-"""
-
-
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
 def test_real_kills(path, tmp_path):
     checkpoint = second_request(path, "steps")
     done = shutil.copytree(path, tmp_path / "done")
     Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=loader(), repair=0.2)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    result = subprocess.run([sys.executable, "-c", KILLER, checkpoint], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    warm.run(Path(__file__).with_name("kills_script.py"), checkpoint)
     outcomes = [assert_all_or_nothing(copy, path, DeltaStore(done)) for copy in tmp_path.glob("request-*")]
     assert outcomes.count(False) > 5 and outcomes.count(True) > 2
     resumed = 0
