@@ -1,5 +1,6 @@
 """Kills a run and a request at every third write, fsync, rename or unlink. test_crashes.py checks what is left."""
 
+import gc
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_amnesia import Unlearner
 from lightning_amnesia.requests import checkpoint
 from lightning_amnesia.store import disk, segments, writer
-from tests.kit import Net, exact, fit, loader
+from tests.kit import Net, dataset, exact, fit, loader
 
 
 class Killing:
@@ -26,22 +27,24 @@ class Killing:
         return getattr(os, name)
 
 
-def record(at):
-    saver = ModelCheckpoint(f"run-{at}", "{step:02d}", save_top_k=-1)
-    fit(Net(), loader(), exact(f"run-{at}/store"), saver, enable_checkpointing=True)
+def record(folder):
+    saver = ModelCheckpoint(folder, "{step:02d}", save_top_k=-1)
+    fit(Net(), loader(), exact(f"{folder}/store"), saver, enable_checkpointing=True)
 
 
-def forget(at):
-    shutil.copytree("store", f"request-{at}")
-    Unlearner(f"request-{at}").unlearn(Net.load_from_checkpoint("store/" + sys.argv[1]), 1, data=loader(), repair=0.2)
+def forget(folder):
+    shutil.copytree("store", folder)
+    model = Net.load_from_checkpoint("store/" + sys.argv[1])
+    Unlearner(folder).unlearn(model, 1, data=loader(dataset(16), batch_size=4), repair=0.3)
 
 
-fit(Net(), loader())  # loads what is loaded lazily, once for all the children
-for work in (record, forget):
+for name, work in (("run", record), ("request", forget)):
+    work(f"whole-{name}")  # loads what is loaded lazily, once for all the children
+    gc.freeze()
     for at in count(1, 3):
         if not os.fork():
             disk.os = segments.os = writer.os = checkpoint.os = Killing(at)
-            work(at)
+            work(f"{name}-{at}")
             os._exit(0)
         status = os.wait()[1]
         if not os.WIFSIGNALED(status):

@@ -16,7 +16,7 @@ from lightning_amnesia.cli import main
 from lightning_amnesia.requests import checkpoint as saving
 from lightning_amnesia.store import disk, segments, writer
 from tests import warm
-from tests.kit import Net, Witness, assert_close, assert_same, contents, exact, fit, loader, weights
+from tests.kit import Net, Witness, assert_close, assert_same, contents, dataset, exact, fit, loader, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
 
@@ -83,10 +83,14 @@ def test_recording_keeps_every_step_up_to_the_last_checkpoint(tmp_path, keep, la
             assert_close(model, expected)
 
 
+def few():
+    return loader(dataset(16), batch_size=4)
+
+
 def second_request(path, keep):
     """A store with one request behind it, so that the next also has old weights to remove."""
     model = Net()
-    fit(model, loader(), exact(path, keep=keep))
+    fit(model, few(), exact(path, keep=keep))
     return Unlearner(path).unlearn(model, 0, repair=0.3).checkpoint.name
 
 
@@ -116,13 +120,13 @@ def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting
     monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
     checkpoint = second_request(path, keep)
     done = shutil.copytree(path, tmp_path / "done")
-    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=loader(), repair=0.2)
+    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=few(), repair=0.3)
     seen = set()
     for at in count(1):
         copy, model = shutil.copytree(path, tmp_path / str(at)), Net.load_from_checkpoint(path / checkpoint)
         with failing(at, lasting) as fake:
             try:
-                returned = Unlearner(copy).unlearn(model, 1, data=loader(), repair=0.2)
+                returned = Unlearner(copy).unlearn(model, 1, data=few(), repair=0.3)
             except StoreError as error:
                 returned = None
                 assert "disk is full" in str(error)
@@ -139,7 +143,7 @@ def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting
 def test_real_kills(path, tmp_path):
     checkpoint = second_request(path, "steps")
     done = shutil.copytree(path, tmp_path / "done")
-    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=loader(), repair=0.2)
+    Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=few(), repair=0.3)
     warm.run(Path(__file__).with_name("kills_script.py"), checkpoint)
     outcomes = [assert_all_or_nothing(copy, path, DeltaStore(done)) for copy in tmp_path.glob("request-*")]
     assert outcomes.count(False) > 5 and outcomes.count(True) > 2
