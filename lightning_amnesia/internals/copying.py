@@ -46,14 +46,15 @@ def copy_of(thing: T, memo: Memo | None = None) -> T:
     values = [value for part in parts for value in (*own_attributes(part).values(), *hooks_of(part))]
     values = [value for value in _opened(values if parts else vars(thing).values()) if id(value) not in memo]
     memo |= {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf}
-    closures = [value for value in values if isinstance(value, FunctionType) and _holds_state(value)]
+    closures = [value for value in values if isinstance(value, FunctionType) and any(map(_is_state, _contents(value)))]
     memo |= {id(function): _with_new_cells(function) for function in closures}
     made = copy.deepcopy(thing, memo)
     for function in closures:
         new = memo[id(function)]
         assert isinstance(new, FunctionType)
         for cell, old in zip(new.__closure__ or (), function.__closure__ or (), strict=True):
-            cell.cell_contents = memo.get(id(old.cell_contents), old.cell_contents)
+            held = old.cell_contents
+            cell.cell_contents = copy.deepcopy(held, memo) if _is_state(held) else memo.get(id(held), held)
     for name, value in vars(made).items():  # LightningCLI binds a partial that holds its optimiser
         if isinstance(value, MethodType) and isinstance(value.__func__, partial):
             vars(made)[name] = MethodType(copy.deepcopy(value.__func__, memo), value.__self__)
@@ -87,8 +88,8 @@ def _contents(function: FunctionType) -> list[object]:
         return []
 
 
-def _holds_state(function: FunctionType) -> bool:
-    return any(isinstance(value, (nn.Module, Tensor, Optimizer)) for value in _contents(function))
+def _is_state(value: object) -> bool:
+    return any(isinstance(part, (nn.Module, Tensor, Optimizer)) for part in _opened([value]))
 
 
 def _with_new_cells(function: FunctionType) -> FunctionType:

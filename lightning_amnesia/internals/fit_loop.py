@@ -88,11 +88,14 @@ def set_global_step(trainer: Trainer, step: int) -> None:
         progress.total.ready = progress.total.completed = step
 
 
-def set_batch(trainer: Trainer, index: int, total: int, discard: int) -> None:
-    """In an epoch that has begun. The loaders' first `discard` batches are loaded and dropped."""
+def drop_batch(trainer: Trainer) -> None:
+    """Load the next batch, and do nothing with it."""
+    next(private(trainer.fit_loop, "_data_fetcher"))
+
+
+def set_batch(trainer: Trainer, index: int, total: int) -> None:
+    """In an epoch that has begun."""
     fetcher, progress = private(trainer.fit_loop, "_data_fetcher"), trainer.fit_loop.epoch_loop.batch_progress
-    for _ in range(discard):
-        next(fetcher)
     fetcher.fetched = index
     for tracker, count in ((progress.current, index), (progress.total, total)):
         vars(tracker).update(dict.fromkeys(vars(tracker), count))

@@ -26,7 +26,15 @@ def changing_loaders(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
 
 
 def changing_own_callbacks(module: LightningModule, change: Callable[[Any], list[Callback]]) -> Patch:
-    return MethodPatch(module, "configure_callbacks", partial(_then, change))
+    """It ends with the first call, since a callback may then copy the module, and would copy the whole request with it."""
+    patch = MethodPatch(module, "configure_callbacks", do_nothing)
+    patch.replacement = partial(_once, patch, change)
+    return patch
+
+
+def _once(patch: MethodPatch, change: Callable[[T], T], original: Callable[[], T]) -> T:
+    patch.undo()
+    return change(original())
 
 
 def changing_batches(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:

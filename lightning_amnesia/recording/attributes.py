@@ -17,6 +17,7 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.internals import copying, trainers
 from lightning_amnesia.internals.frameworks import callback_types
@@ -103,8 +104,9 @@ class Attributes:
                 own = {name: value for name, value in own.items() if name not in copying.COMPILED}
         if hparams := getattr(owner, "hparams", None) if isinstance(owner, nn.Module) else None:
             self._add(f"{path}.hparams", hparams, 1)
+        skipped = ("log", "log_dict") if isinstance(owner, callback_types("Callback")) else LIGHTNINGS_OWN
         for name, value in own.items():
-            if isinstance(name, str) and "." not in name and name not in LIGHTNINGS_OWN:
+            if isinstance(name, str) and "." not in name and name not in skipped:
                 self.found[f"{path}.{name}"] = value
                 self._open(f"{path}.{name}", value, depth - 1)
 
@@ -243,7 +245,7 @@ def _is_helper(value: object) -> bool:
     """Whether its own attributes count."""
     if isinstance(value, nn.Module) or isinstance(value.__func__ if isinstance(value, MethodType) else value, partial):
         return True
-    if isinstance(value, (Tensor, Dataset, DataLoader, torch.optim.Optimizer, type, ModuleType)):
+    if isinstance(value, (Tensor, Dataset, DataLoader, torch.optim.Optimizer, RemovableHandle, type, ModuleType)):
         return False
     package = type(value).__module__.partition(".")[0]
     sized = hasattr(type(value), "__len__") or isinstance(value, torch.amp.GradScaler)

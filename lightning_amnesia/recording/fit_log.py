@@ -79,6 +79,7 @@ class FitLog:
         self.watch = HookWatch(trainer, traces)
         self.record = RecordedFit(0, -1, 0, rates_from=_TUNER if tuned else None)
         self.stage = 0
+        self.expected_batches: int | None = None  # that the schedules count on, if a replay has shortened the epoch
         self._transaction: Transaction | None = None
         self._epoch: int | None = None
         self._start: Generators | None = None  # of an epoch whose first batch is being loaded
@@ -135,12 +136,16 @@ class FitLog:
         if trainer.current_epoch != self._epoch and self._transaction:
             self._epoch, self._start = trainer.current_epoch, generators.capture(trainer.strategy.root_device)
             batches, loaders = (
-                trainer.num_training_batches,
+                self.expected_batches or trainer.num_training_batches,
                 list(map(describe_loader, trainers.training_loaders(trainer))),
             )
             stage = Stage(trainer.accumulate_grad_batches, batches if isinstance(batches, int) else None, loaders)
             self.stage = _place(self._transaction.manifest.stages, stage)
             _place(self.record.stages, self.stage)
+
+    def note_seeding(self) -> None:
+        """The generators have been seeded between two batches."""
+        self._start = generators.capture(self.trainer.strategy.root_device)
 
     def after_fetch(self, batch_idx: int, hook: LoaderHook, ranks: Ranks) -> None:
         """The random states with which an epoch, or a loader's pass, begins. Other samplers would leave other ones."""

@@ -4,6 +4,7 @@ import inspect
 import math
 import pkgutil
 import random
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -75,7 +76,10 @@ class Encoder:
         return {"parts": parts, "kind": kind} | ({} if kind in _SEQUENCES else {"unknown": kind})
 
     def _function(self, value: type | FunctionType) -> Value:
-        if "<" not in value.__qualname__:
+        found: object = sys.modules.get(value.__module__)
+        for part in value.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is value:
             return {"name": name_of(value)}
         inner = inspect.unwrap(value)
         if inner.__module__ == _AVERAGES:

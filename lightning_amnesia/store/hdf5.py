@@ -45,10 +45,7 @@ def _frame(datasets: tuple[tuple[str, tuple[tuple[int, ...], np.dtype]], ...]) -
 
     image = _HeaderOnly()
     with h5py.File(image, "w", libver=("earliest", "v110"), alignment_threshold=1, alignment_interval=8) as file:
-        made = {
-            name: file.create_dataset(name, *kind, fill_time="never", track_times=False)
-            for name, kind in datasets
-        }
+        made = {name: file.create_dataset(name, *kind, fill_time="never", track_times=False) for name, kind in datasets}
         file.flush()
         for dataset in made.values():
             if dataset.size:  # the first write gives a dataset its place, after all the metadata

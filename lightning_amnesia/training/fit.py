@@ -40,6 +40,7 @@ class Fit:
         self.sources: list[Source] = []  # one for each training loader
         self.ranks = Ranks(False)
         self.log: FitLog | None = None  # of a fit that runs a recorded one again
+        self.pass_over: Callable[[], None] = _nothing  # a batch was loaded, and is not trained on
         self.validator: Validator | None = None
         self.last_seen: dict[int, int] = {}  # by sample: the last step of a repair that trained on it
         # The request's checks, as far as a method may steer by them.

@@ -126,6 +126,7 @@ class RequestLoop(Callback, Generic[Report]):
         admitted = set(job.samples.numbers.tolist()) if hooks.trains_on_samples else set()
         forgotten = job.excluded - admitted
         self._tracker = SampleTracker(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
+        fit.pass_over = self._tracker.pass_over
         problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
         checks.refuse([*problems, *checks.problems_of(trainer, pl_module, job.manifest.keep)])
         if hooks.kind == REPAIR:

@@ -1,5 +1,6 @@
 """Testing a run's first weights for earlier training, by their loss on retained samples."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ from lightning_amnesia.weights import borrowing, load_tensors, parameters_of
 
 _SAMPLES = 128
 _MOST_BATCHES = 8
+_SMALL_LOSS = 1e-6
 _DEVIATIONS = 4.5  # fresh models reach 3.1
 
 
@@ -44,7 +46,8 @@ def _evidence(fit: Fit, first: Mapping[str, Tensor]) -> str | None:
     def gain(tensors: Mapping[str, Tensor]) -> float:
         load_tensors(module, tensors)
         prepared = (trainers.prepare_batch(fit.trainer, copy_tensors(batch)) for batch in batches)
-        return -sum(probe_loss(module, batch) for batch in prepared)
+        loss = sum(probe_loss(module, batch) for batch in prepared)
+        return -math.asinh(loss / _SMALL_LOSS)  # its logarithm, for losses of either sign: some copies' are huge
 
     try:
         with isolate_rng(0):

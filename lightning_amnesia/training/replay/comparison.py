@@ -7,7 +7,6 @@ import numpy as np
 from lightning_amnesia.recording.witness import Witness
 
 CLOSE_STEPS = 4  # rounding grows with every step, so only so many from the first difference on are compared
-_TOLERANCE = 0.02  # of how far the weights have moved
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Comparison:
     last: float  # the serial after which the record cannot be repeated
     steps: int = 0
     equal: int = 0  # the first so many matched bit for bit
-    near: int = 0  # and so many after those, within the tolerance
+    error: float = 0.0  # the largest after those, as a share of how far the weights had moved
     difference: Difference | None = None  # the first
     over: bool = False  # the replay has left the record
     compares: bool = True  # False only follows the record's random states
@@ -39,19 +38,16 @@ class Comparison:
         if self.difference is None:
             self.equal, self.start = self.steps, own.sketch
             return
-        self.near += self._is_near(recorded["sketch"], own.sketch)
+        self.error = max(self.error, self._error(recorded["sketch"], own.sketch))
         self.digests.append(own.weights)
         self.over |= len(self.digests) >= CLOSE_STEPS
 
-    def _is_near(self, recorded: np.ndarray, own: np.ndarray) -> bool:
+    def _error(self, recorded: np.ndarray, own: np.ndarray) -> float:
         """By the median: Adam turns a gradient that is all rounding into a full step."""
         assert self.start is not None
         moved = (recorded != self.start) | (own != self.start)
         if not moved.any():  # as in the first step of a warm-up
-            return True
-        error, movement = np.abs(own - recorded)[moved], np.abs(recorded - self.start)[moved]
-        return bool(np.median(error) <= _TOLERANCE * np.median(movement))
-
-    @property
-    def is_close(self) -> bool:
-        return self.near == len(self.digests) > 0
+            return 0.0
+        error = (np.abs(own - recorded) - np.spacing(np.abs(recorded))).clip(min=0)
+        share = np.median(error[moved]) / max(float(np.median(np.abs(recorded - self.start)[moved])), 1e-30)
+        return float(np.nan_to_num(share, nan=np.inf))

@@ -173,7 +173,8 @@ class Replay(Rerun):
             ):
                 self.outcome.doubts.append(_OTHER_ROWS)
         self.outcome.missing |= missing
-        fit.job.changes.notices += missing_notices(fit.job, len(missing), len(needed), "a fit to replay")
+        if not reloads:
+            fit.job.changes.notices += missing_notices(fit.job, len(missing), len(needed), "a fit to replay")
 
     def _add_epochs(self, fit: Fit, coming: list[list[Window]]) -> None:
         fewest = 1 + any(is_batch_norm(part) and part.training for part in fit.module.modules())
@@ -228,10 +229,12 @@ class Replay(Rerun):
         self._compare(fit)
         epoch, self._turn = self.epoch(fit), -1
         self._seed_workers(fit)
+        assert fit.log
+        fit.log.expected_batches = epoch.expected
         fit_loop.set_epoch_length(fit.trainer, epoch.length if self.comparison.over else epoch.expected)
 
     def before_fetch(self, fit: Fit) -> None:
-        trainer, epoch = fit.trainer, self.epoch(fit)
+        epoch = self.epoch(fit)
         if self._turn < 0:
             self._begin(fit, epoch)
         if self._turn >= len(epoch.turns):
@@ -243,12 +246,18 @@ class Replay(Rerun):
                 self.comparison.over = True
             if self.comparison.over and not self._left:
                 self._leave(fit, epoch)
-            for _ in range(turn.skipped):
-                fit_loop.step_schedulers(trainer)
-            if turn.skipped:
-                fit_loop.set_global_step(trainer, turn.window.global_step)
+            if turn.skipped or not self.comparison.over or fit.module.automatic_optimization:
+                self._catch_up(fit, turn.window)
             self.rates.serial = turn.window.serial
+        self.follow(fit, epoch.number, epoch.first_batch + self._turn, "start")
         self._turn += 1
+
+    def _catch_up(self, fit: Fit, window: Window) -> None:
+        """Schedules pass over the steps that this request, or an earlier one, has left with no sample."""
+        if (gap := window.global_step - fit.trainer.global_step) > 0:
+            for _ in range(gap):
+                fit_loop.step_schedulers(fit.trainer)
+            fit_loop.set_global_step(fit.trainer, window.global_step)
 
     def _begin(self, fit: Fit, epoch: Epoch) -> None:
         """An epoch's first hooks have run."""
@@ -257,14 +266,15 @@ class Replay(Rerun):
             self._left = self.comparison.over
             if index := epoch.first_batch + self._turn:
                 total = (self.entry.point or self.entry.carried or {}).get("total_batches", index)
-                fit_loop.set_batch(trainer, index, total, discard=self._turn if self.workers else 0)
+                for _ in range(self._turn if self.workers else 0):  # which moves the workers' generators on
+                    fit_loop.drop_batch(trainer)
+                    fit.pass_over()
+                fit_loop.set_batch(trainer, index, total)
             self.take_over(fit, with_optimizers=True)
             if self.comparison.start is None:
                 self.comparison.start = sketch_of(self._witnesses.weights().cpu().numpy())
         if epoch.accumulate != epoch.stage.accumulate or not self.script.fit.complete:
             trainer.accumulate_grad_batches = epoch.accumulate
-        if not self._turn:
-            self.follow(fit, epoch.number, epoch.first_batch, "start")
 
     def _is_as_recorded(self, epoch: Epoch, turn: Turn) -> bool:
         window, witnesses = turn.window, self.script.witnesses["serial"]
@@ -282,6 +292,8 @@ class Replay(Rerun):
         self._witnesses.patch.undo()
         fit_loop.set_epoch_length(fit.trainer, epoch.length)
         self._seed(fit)
+        assert fit.log
+        fit.log.note_seeding()
 
     def _compare(self, fit: Fit) -> None:
         """Rank 0's witnesses count, as only those are recorded."""

@@ -132,6 +132,7 @@ class RankSplitter:
             turns += [Turn(window, numbers, not place, 0 if place else skipped) for place, numbers in enumerate(own)]
             skipped = 0
         expected = max(recorded, (stage.batches or 0) * each)
+        may_be_cut &= not recorded % accumulate
         length = first_batch * each + len(turns) + (expected - recorded if may_be_cut else 0)
         return Epoch(windows[0].epoch, stage, accumulate, first_batch * each, turns, expected, length)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from lightning.pytorch import LightningModule
 
+from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.errors import AmnesiaError, RequestError
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.ids import listed
@@ -25,6 +26,7 @@ from lightning_amnesia.training.replay.sequence import Fits
 from lightning_amnesia.training.restoring import state_at
 from lightning_amnesia.weights import checksums, parameters_of
 
+_FINE, _COARSE = 1e-3, 3e-2  # of how far the weights move: rounding in float32, and in 16 bits or on another device
 _ROUNDS_BY = "torch", "device", "cpu", "threads", "processes", "compiled"
 
 
@@ -110,18 +112,21 @@ def _control(job: Job, start: Start) -> None:
     start.needs_full_batches = first.needs_full_batches
     start.left_out = list(dict.fromkeys(name for outcome in outcomes for name in outcome.left_out))
     if comparison.difference:
-        recorded = start.scripts[len(outcomes) - 1].setup.platform
-        may_round = recorded.get("device") != "cpu" or any(
-            recorded.get(key) != last.platform[key] for key in _ROUNDS_BY
-        )
-        is_close = comparison.is_close and (
-            may_round or _run(job, start)[0][-1].comparison.digests != comparison.digests
-        )
+        is_close = _is_rounding(job, start, last, start.scripts[len(outcomes) - 1].setup)
         start.level = "close" if is_close else None
     elif start.left_out and not comparison.over and len(outcomes) == len(start.scripts) and math.isinf(comparison.last):
         own = {name: p for name, p in parameters_of(objects.module).items() if name in job.original}
         start.is_whole = checksums(own.values()) == checksums(job.original[name] for name in own)
         start.level = "bitwise" if start.is_whole else None
+
+
+def _is_rounding(job: Job, start: Start, outcome: Replayed, recorded: FitSetup) -> bool:
+    """A small difference is rounding only on another platform, or where a second control differs from the first."""
+    changed = {key for key in _ROUNDS_BY if recorded.platform.get(key) != outcome.platform[key]}
+    is_coarse = "16" in str(recorded.trainer["precision"]) or "device" in changed
+    if outcome.comparison.error > (_COARSE if is_coarse else _FINE):
+        return False
+    return bool(changed) or _run(job, start)[0][-1].comparison.digests != outcome.comparison.digests
 
 
 def _run(job: Job, start: Start) -> tuple[Sequence[Replayed], Objects]:

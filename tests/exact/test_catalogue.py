@@ -1,0 +1,83 @@
+"""Every set-up of the catalogue, crossed with the three properties of an exact deletion."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
+from lightning_amnesia.internals.tensors import uncompiled
+from tests.exact.catalogue import CATALOGUE, Run
+from tests.kit import contents
+
+# What the set-ups do on purpose. A handful of samples says little of harm, so the checks only report here.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Something other than", "ignore:The starting weights show", "ignore:The check '"
+)
+CHECKS = "forgetting", "retained", "validation"
+
+
+def state_of(model):
+    model = uncompiled(model)
+    return copy.deepcopy(model.state_dict() | dict(model.named_buffers()))
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def recorded(setup, changed, path):
+    return Run(setup, changed, lambda: [AmnesiacCallback(path, **setup.recording)], path.with_suffix(".files"))
+
+
+def forget(run, path, method, samples, **options):
+    setup = run.setup
+    options = {"trainer_kwargs": {"callbacks": run.callbacks} if setup.passes_callbacks else {}} | options
+    options |= {"check_data": setup.recording.get("check_data", True), "accept": CHECKS, "progress": False}
+    return Unlearner(path).unlearn(run.model, samples, data=run.data, method=method, **options)
+
+
+def in_a_new_process(run):
+    """New objects with the trained weights, and no Trainer."""
+    new = copy.copy(run)
+    L.seed_everything(1, verbose=False)
+    new.model, new.data, new.callbacks = run.setup.module(run.rows), run.setup.data(run.rows), []
+    new.model.load_state_dict(uncompiled(run.model).state_dict())
+    return new
+
+
+def stored_models(path):
+    return sorted(data for name, data in contents(path).items() if name.startswith(("rows", "snapshot")))
+
+
+@pytest.mark.parametrize(("name", "method"), [(name, each) for name in CATALOGUE for each in CATALOGUE[name].methods])
+def test_the_three_properties(tmp_path, name, method):
+    setup, paths = CATALOGUE[name], (tmp_path / "one", tmp_path / "twin")
+    one, twin = recorded(setup, (), paths[0]), recorded(setup, setup.samples, paths[1])
+    trained, is_first = state_of(one.model), method == setup.methods[0]
+    if is_first:  # recording changes no weight
+        assert_identical(trained, state_of(Run(setup, (), list, tmp_path / "plain").model))
+    if setup.portable and not setup.doubt:
+        twin = in_a_new_process(twin)
+    plan = Unlearner(paths[0]).plan(setup.samples, method="auto")
+    receipts = [
+        forget(run, path, method, setup.samples, validation=run.validation)
+        for run, path in zip((one, twin), paths, strict=True)
+    ]
+    found = receipts[0].verification
+    if setup.doubt:
+        assert (found.level, [receipt.exact for receipt in receipts]) == ("unverified", [False, False])
+        assert any(setup.doubt in reason for reason in found.reasons), found.reasons
+        return
+    # A control repeats the record, and twins that differed only in the samples end the same.
+    assert [(each.verification.level, each.verification.reasons) for each in receipts] == [("bitwise", [])] * 2
+    assert (found.steps > 0) != setup.redraws
+    assert next(choice for choice in plan.choices if choice.method == method).exact
+    assert_identical(state_of(one.model), state_of(twin.model))
+    assert any(not torch.equal(now, trained[key]) for key, now in state_of(one.model).items())
+    assert stored_models(paths[0]) == stored_models(paths[1])
+    if is_first:  # the new steps are as good a record as the old ones
+        later = forget(one, paths[0], method, setup.size - 10, validation=one.validation).verification
+        assert (later.reasons, later.level, later.steps > 0) == ([], "bitwise", not setup.redraws)
+        DeltaStore(paths[0]).verify()
