@@ -68,7 +68,7 @@ def main() -> None:
     lines = [line for author in SECRETS for line in texts[author]]
     model, loader = LanguageModel(), DataLoader(lines, 2, shuffle=True, collate_fn=collate)
     with tempfile.TemporaryDirectory() as store:
-        callback = AmnesiacCallback(store, groups=[author for author in SECRETS for _ in PROMPTS])
+        callback = AmnesiacCallback(store, groups=[author for author in SECRETS for _ in PROMPTS], start="unrelated")
         L.Trainer(max_epochs=30, devices=1, callbacks=[callback], **QUIET).fit(model, loader)
         report("Trained", model)
         receipt = Unlearner(store).unlearn(model, groups=["Alder"], data=loader)

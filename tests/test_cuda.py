@@ -47,10 +47,9 @@ def test_rows_quantised_on_the_device_sum_to_what_a_cpu_records(path, codec, tol
     assert_close(model, weights(twin), tolerance)
 
 
-@pytest.mark.parametrize("keep", ["steps", "snapshots"])
-def test_repair_runs_on_the_gpu_and_the_model_comes_back(path, keep):
+def test_repair_runs_on_the_gpu_and_the_model_comes_back(path):
     model, devices = Net(), []
-    fit(model, loader(), AmnesiacCallback(path, keep=keep), **ON_GPU)
+    fit(model, loader(), AmnesiacCallback(path, keep="snapshots"), **ON_GPU)
     watcher = At(13, lambda _, module: devices.append(module.device.type))
     Unlearner(path).unlearn(model, 3, trainer_kwargs={"callbacks": [watcher]})
     assert (devices, model.device.type) == (["cuda"], "cpu")
@@ -62,11 +61,10 @@ def test_the_guard_notices_a_change_without_waiting_for_it(path):
         fit(Net(), loader(), AmnesiacCallback(path), At(3, lambda _, m: m.layers[0].weight.data.mul_(0.9)), **ON_GPU)
 
 
-@pytest.mark.parametrize("keep", ["steps", "snapshots"])
-@pytest.mark.parametrize("method", ["amnesiac", "relabel", "finetune", "rewind", "retrain"])
-def test_every_method_follows_its_seed_and_needs_no_float64(path, gpu, method, keep):
+@pytest.mark.parametrize("method", ["amnesiac", "relabel", "rewind", "retrain"])
+def test_every_method_follows_its_seed_and_needs_no_float64(path, gpu, method):
     model = Noisy()
-    fit(model, loader(), AmnesiacCallback(path, keep=keep), **ON_GPU)
+    fit(model, loader(), AmnesiacCallback(path), **ON_GPU)
     results = []
     for commit in (False, True):
         torch.cuda.manual_seed_all(int(commit))

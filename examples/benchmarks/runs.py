@@ -80,7 +80,8 @@ class Runs:
             # A byte for each weight and step, and about 20 copies of the weights in restore points and snapshots.
             size = sum(tensor.numel() for tensor in trained.values()) * (self.task.steps + 20 * 4)
             watch = range(max(self.task.sizes.values())) if size > STORE_BYTES and name != "snapshots" else None
-            recorded = self.task.fit(seed, callbacks=[AmnesiacCallback(path, watch=watch, **STORES[name])])
+            callback = AmnesiacCallback(path, watch=watch, start="unrelated", **STORES[name])  # some have a public base
+            recorded = self.task.fit(seed, callbacks=[callback])
             if not all(torch.equal(recorded[key], tensor) for key, tensor in trained.items()):
                 raise SystemExit(
                     f"The recorded run ended at other weights than the one cached in {self.folder}. "

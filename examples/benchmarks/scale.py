@@ -1,4 +1,4 @@
-"""How disk, memory and time grow with a store: python -m examples.benchmarks.scale
+"""How memory and time grow with a store: python -m examples.benchmarks.scale
 
 Memory is measured on Linux only. Run it on a quiet machine.
 """
@@ -24,7 +24,7 @@ from examples.benchmarks.overhead import prepare
 from examples.benchmarks.timing import noise, timed_fit
 from examples.classifier import Classifier, cached, resnet18
 from examples.datasets import batches
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
 
 RESNET_BYTES = 4 * 11_227_812
 COMMAND = "import sys; from lightning_amnesia.cli import main; main(); print(open('/proc/self/status').read())"
@@ -43,22 +43,6 @@ def apart(function, *arguments):
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # so that glibc gives freed memory back, and peaks are real
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def disk(folder: Path):
-    """In model sizes, a store is the same for any model whose weights are in large tensors."""
-    for epochs, per_epoch in ((10, 90), (1, 700)):
-        store, model = folder / str(epochs), Classifier(nn.Sequential(nn.Linear(256, 2048), nn.Linear(2048, 256)))
-        timed_fit(
-            model,
-            batches(noise(per_epoch, (256,), 10), 1),
-            [AmnesiacCallback(store, keep="snapshots")],
-            max_epochs=epochs,
-        )
-        found = DeltaStore(store).summary()
-        sizes = found["bytes"] / sum(p.nbytes for p in model.parameters())
-        counts = "{snapshots} snapshots, {restore_points} restore points".format(**found)
-        yield f"{epochs} epochs under Adam: {counts}, {sizes:.1f} model sizes"
 
 
 def record_resnet(store: Path, keep: str | None) -> int:
@@ -140,7 +124,7 @@ def requests(folder: Path):
         yield f"100 requests, keep={keep!r}: {growth(seconds)}"
 
 
-PARTS = {part.__name__: part for part in (disk, memory, ids, checkpoints, requests)}
+PARTS = {part.__name__: part for part in (memory, ids, checkpoints, requests)}
 
 
 def main() -> None:

@@ -104,7 +104,7 @@ def build_parser() -> ArgumentParser:
 
     _add_note(add("deleted", "record that the checkpoints on the receipts are deleted"))
     declare = add("declare-start", "record that the first weights never met this data, as with a public base model")
-    declare.add_argument("start", choices=["unrelated"])
+    declare.add_argument("start", choices=["unrelated"], help="what the first weights are to this data")
     _add_note(declare)
     readmit = add("readmit", "let a forgotten group's new samples be trained on again")
     readmit.add_argument("--group", action="append", required=True, help="a group label; may be repeated")

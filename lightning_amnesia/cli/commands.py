@@ -120,9 +120,9 @@ def _plan(args: Namespace) -> Answer:
 def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Path, dict[str, Any]]:
     """The model, its checkpoint, and the arguments that `unlearn` and `rehearse` share."""
     checkpoint = _required(args, args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None))
-    from lightning_amnesia.cli.loading import Recipe, imported, made
+    from lightning_amnesia.cli.loading import Project, imported, made
 
-    recipe, how, ids = Recipe(args.model, args.config), args.ids_from_batch, args.sample_ids
+    project, how, ids = Project(args.model, args.config), args.ids_from_batch, args.sample_ids
     if how is not None:
         how = int(how) if how.lstrip("-").isdecimal() else imported(how) if ":" in how or "." in how else how
     if ids is not None and Path(ids).is_file():
@@ -133,16 +133,16 @@ def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Pa
     score = imported(args.score) if args.score else None
     if args.score and not callable(score):
         raise RequestError(f"`score` is a {type(score).__name__}. Name a function of the model that returns a number.")
-    model = recipe.trained(checkpoint)
+    model = project.trained(checkpoint)
     options |= {
         "score": score,
-        "data": recipe.data(args.data),
+        "data": project.data(args.data),
         "check_data": not args.no_check_data,
         "validation": args.validation and made(args.validation),
         "sample_ids": ids,
         "ids_from_batch": how,
         "predict": args.predict and imported(args.predict),
-        "model_factory": partial(recipe.untrained, checkpoint) if "model_factory" in options_of(args.method) else None,
+        "model_factory": partial(project.untrained, checkpoint) if "model_factory" in options_of(args.method) else None,
         "trainer_kwargs": {"accelerator": args.accelerator} if args.accelerator else None,
     }
     return model, checkpoint, options
@@ -251,17 +251,17 @@ def _audit(args: Namespace) -> Answer:
     _check_reports(args)
     import torch
 
-    from lightning_amnesia.cli.loading import Recipe, imported, made
+    from lightning_amnesia.cli.loading import Project, imported, made
     from lightning_amnesia.evaluation.auditor import audit
 
-    recipe = Recipe(args.model, args.config)
+    project = Project(args.model, args.config)
     report = audit(
-        recipe.trained(args.checkpoint),
+        project.trained(args.checkpoint),
         forget=made(args.forget),
         retain=made(args.retain),
         unseen=made(args.unseen),
-        reference=[recipe.trained(path) for path in args.reference] or None,
-        original=args.original and recipe.trained(args.original),
+        reference=[project.trained(path) for path in args.reference] or None,
+        original=args.original and project.trained(args.original),
         shadows=args.shadows and made(args.shadows),
         predict=args.predict and imported(args.predict),
         comeback=args.comeback,

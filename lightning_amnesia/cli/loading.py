@@ -53,7 +53,7 @@ def made(path: str) -> Any:
     return found()
 
 
-class Recipe:
+class Project:
     """How to build the model and its data."""
 
     def __init__(self, model: str | None, config: Path | None) -> None:

@@ -18,11 +18,17 @@ class Measurement(NamedTuple):
 
 
 def harm_check(
-    before: Measurement, after: Measurement, far: float | None, counted: np.ndarray | None = None, earlier: float = 0
+    before: Measurement,
+    after: Measurement,
+    far: float | None,
+    counted: np.ndarray | None = None,
+    earlier: float = 0,
+    retrained: bool = False,
 ) -> Check:
     """`far` is the loss of a model that has learnt little. Targets that are not `counted` may get worse.
 
-    The points that `earlier` requests lost count too, or many small losses would add up unseen.
+    The points that `earlier` requests lost count too, or many small losses would add up unseen. A model that was
+    `retrained` also differs from the old one as two seeds do, so it takes more to show that it is worse.
 
     A loss moves with a model's confidence as much as with its quality. So where we can count points of accuracy or of
     explained variance, they decide, and the loss only has to stay far from that of a wreck.
@@ -41,7 +47,8 @@ def harm_check(
     excused = max(0.0, float((new.loss - old.loss)[~counted].sum())) / len(old)
     limit = before.loss + _WRECKED * way + excused
     total = points + max(earlier, 0)
-    passed = True if total <= defaults.MOST_POINTS else None if total <= defaults.SURE * error else False
+    by_chance = defaults.MOST_POINTS + math.sqrt(2) * defaults.SURE * error if retrained else defaults.SURE * error
+    passed = True if total <= defaults.MOST_POINTS else None if total <= by_chance else False
     reason = f"{abs(points):.1f} points of {unit} {'lost' if points > 0 else 'gained'} (± {defaults.SURE * error:.1f})"
     if earlier > 0:
         reason += f", after {earlier:.1f} lost by earlier requests"

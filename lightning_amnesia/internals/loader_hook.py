@@ -159,7 +159,7 @@ class LoaderHook:
         return loader
 
     def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Draws:
-        """Workers take their seeds from the loader's generator. Without any, samples are loaded with the global ones."""
+        """Workers take their seeds from the loader's generator. Without any, samples load with the global ones."""
         if loader.num_workers:
             self.passes[loader] = {"workers": (loader.generator or torch.default_generator).get_state()}
             return _Draws(sampler, self._following)

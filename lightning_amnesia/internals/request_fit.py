@@ -26,7 +26,7 @@ def changing_loaders(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
 
 
 def changing_own_callbacks(module: LightningModule, change: Callable[[Any], list[Callback]]) -> Patch:
-    """It ends with the first call, since a callback may then copy the module, and would copy the whole request with it."""
+    """It ends with the first call: a callback may then copy the module, and would copy the whole request with it."""
     patch = MethodPatch(module, "configure_callbacks", do_nothing)
     patch.replacement = partial(_once, patch, change)
     return patch

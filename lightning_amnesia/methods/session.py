@@ -62,5 +62,5 @@ class Session:
         return run.rewind(point)
 
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
-        """Run every recorded fit again, from the first restore point or a new model. Returns how many samples the data lacked."""
+        """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""
         return ExactRun(self._job, self.model, self._undo).retrain(start)

@@ -145,7 +145,7 @@ class FitLog:
 
     def note_seeding(self) -> None:
         """The generators have been seeded between two batches."""
-        self._start = generators.capture(self.trainer.strategy.root_device)
+        self._start, self._last = generators.capture(self.trainer.strategy.root_device), {}
 
     def after_fetch(self, batch_idx: int, hook: LoaderHook, ranks: Ranks) -> None:
         """The random states with which an epoch, or a loader's pass, begins. Other samplers would leave other ones."""

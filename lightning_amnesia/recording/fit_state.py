@@ -1,7 +1,7 @@
 """A running fit's state between two batches: taking it, and giving it to another fit.
 
-It is what Lightning puts in a checkpoint, without calling the user's `on_save_checkpoint`, which may write files or leave
-weights out. What that hook would add is among the attributes.
+It is what Lightning puts in a checkpoint, without calling the user's `on_save_checkpoint`, which may write files or
+leave weights out. What that hook would add is among the attributes.
 """
 
 import copy

@@ -30,6 +30,7 @@ from lightning_amnesia.text import printable
 from lightning_amnesia.weights import buffers_of
 
 _LARGE = 10**9
+_GENERATORS, _IN_A_POINT = 9_000, 20_000  # bytes: their packed states of one epoch, and those and the counters
 
 
 def schedule_of(trainer: Trainer) -> SnapshotSchedule:
@@ -60,8 +61,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
     per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
     kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
-    index = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
-    index += WITNESS.itemsize
+    index: float = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
     index += BATCH.itemsize * trainer.accumulate_grad_batches * trainer.world_size
     sparse = _sparse_tables(trainer)
     moved = (min(p.numel(), 2 * per_step * (p.shape[1] + 1)) if id(p) in sparse else p.numel() for p in trained)
@@ -77,7 +77,9 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     if sparse and manifest.keep == "steps":
         end += " That assumes that a sample looks up a row or two of each sparse table."
     most = manifest.training.restore_points
-    point = 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
+    point = (
+        _IN_A_POINT + 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
+    )
     kept_moments = restore_points.moments_of(trainer)
     moments = 4 * kept_moments * sum(counts)  # on top of that, in mid-fit
     snapshots, rows = manifest.keeps_snapshots, manifest.keep == "steps"
@@ -91,6 +93,7 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
 
     count = restore_points.count(schedule, most, kept_moments)
     points = count * point + max(count - 1, 0) * moments
+    index += bool(most) * (WITNESS.itemsize + _GENERATORS / max(schedule.per_epoch, 1))
     as_snapshots = schedule.count() * snapshot + schedule.total * index + points
     size = schedule.total * (rows * kept * update + index) + snapshots * schedule.count() * snapshot + points
     part = f", {readable(points)} of it restore points" if points else ""

@@ -88,9 +88,14 @@ class RestorePoints:
     def before_fetch(self, steps: int) -> None:
         """Between two steps. Whether the next batch holds new samples is not known yet."""
         reloads = fit_loop.reloads_every(self.trainer) and not fit_loop.next_batch(self.trainer)
-        if self.most and steps >= self._due and (not self._due or self._arriving or reloads):
+        if self.most and steps >= self._due and (not self._due or ((self._arriving or reloads) and self._has_room())):
             self.finish()
             self._unproven = self._take(steps)
+
+    def _has_room(self) -> bool:
+        """A point with the optimiser's moments is large, and must not push out several without."""
+        moments, points = moments_of(self.trainer), self.transaction.manifest.restore_points
+        return not moments or sum(point.copies == 1 for point in points) + 1 + moments <= self.most
 
     def after_fetch(self, numbers: np.ndarray) -> None:
         if not self.most:

@@ -30,7 +30,7 @@ def checkpoint_of(job: Job, model: LightningModule, trainer: RequestTrainer | No
         return checkpoint
     if trainer is None:
         trainer = make_trainer(model, job.settings.trainer_kwargs, job.run, job.scratch)
-        trainer.timeline = timeline_at(job, 0)
+    trainer.timeline = trainer.timeline or timeline_at(job, 0)
     state, own = trainers.training_state(trainer), trainers.attached_trainer(model)
     checkpoint |= state
     guard, model.trainer = FileGuard(job.scratch, job.transaction.folder), trainer

@@ -35,6 +35,7 @@ class Checker:
     def __init__(self, fit: Fit) -> None:
         self.fit, self.job, self.scorer = fit, fit.job, Scorer(fit)
         self._retained: Predictions | None = None  # under the given weights
+        self._retrained = fit.log is not None
 
     def steering(self) -> Reading | None:
         """The gauge on the half of the probes that the check does not read. None if it cannot tell."""
@@ -71,7 +72,7 @@ class Checker:
             batches, parts = self._hold(map(Held, self._retained_batches()))
         before, after = joined(parts), self.scorer.measure(batches)
         self._retained = before.predictions
-        return harm_check(before, after, self._reference_loss(batches))
+        return harm_check(before, after, self._reference_loss(batches), retrained=self._retrained)
 
     def _validation_check(self, loss_before: float, loss_after: float) -> Check:
         try:
@@ -86,7 +87,12 @@ class Checker:
             share = seen[self.job.samples.numbers].sum() / max(seen.sum(), 1)
             counted = still_taught(old, new, self._forgotten_before(), self._retained, share)
         check = harm_check(
-            Measurement(loss_before, old), Measurement(loss_after, new), far, counted, self._lost_earlier()
+            Measurement(loss_before, old),
+            Measurement(loss_after, new),
+            far,
+            counted,
+            self._lost_earlier(),
+            self._retrained,
         )
         if (tolerance := self.job.settings.tolerance) is None:
             return check

@@ -20,6 +20,7 @@ from lightning_amnesia.store.run import TrainingRun
 NEW_MODEL = "the method 'retrain' with `model_factory` (--model)"
 _OLD_POINT = f"The restore point is from an earlier release, which kept nothing to verify a replay by. Use {NEW_MODEL}."
 _OWN_LENGTH = "To be exact, use the method 'retrain' with max_epochs in `trainer_kwargs`."
+_CUT_BY_SCORE = f"A checkpoint that was chosen by its score, which knew the samples, set the length. {_OWN_LENGTH}"
 STOPPED_EARLY = f"A callback or a hook could end the run early, and may have gone by the samples. {_OWN_LENGTH}"
 
 
@@ -129,9 +130,7 @@ class History:
     def length_doubts(self, fit: RecordedFit, serials: np.ndarray) -> list[str]:
         """They stand wherever the fit is run again for as long as it was recorded."""
         if self.is_cut_by_score(fit, serials):
-            return [
-                f"A checkpoint that was chosen by its score set the run's length, and the score knew the samples. {_OWN_LENGTH}"
-            ]
+            return [_CUT_BY_SCORE]
         if fit.stopped_by_hook or (not fit.complete and "EarlyStopping" in fit.steering):
             return [STOPPED_EARLY]
         return []

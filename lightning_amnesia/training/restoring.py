@@ -27,7 +27,7 @@ def missing_notices(job: Job, missing: int, needed: int, what: str) -> Iterator[
 
 
 def state_at(job: Job, point: RestorePoint) -> State:
-    """With what it leaves to other files: tensors that had not changed since the first point, or began to train later."""
+    """With what it leaves to other files: tensors that are as at the first point, or began to train later."""
     folder, first, held = job.transaction.folder, job.samples.points[0], set(point.parameters)
     others = [file for file in reversed(job.manifest.first_values) if not set(file.parameters) <= held]
     if first.name != point.name and (first.buffers or not held >= job.run.self_updated.keys()):

@@ -122,7 +122,7 @@ def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) 
 
 
 def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any]) -> dict[str, Any]:
-    """A replay repeats the record only on as many as trained. Starting them as "ddp" does would run the script again."""
+    """A replay repeats the record only on as many as trained. Starting them as "ddp" does would rerun the script."""
     count, method = setup.platform.get("processes"), setup.platform.get("start_method")
     if (
         not isinstance(count, int)

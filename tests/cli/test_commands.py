@@ -140,7 +140,7 @@ def test_it_shows_the_validation_loss_before_it_asks(amnesia, monkeypatch):
     arguments = ["forget", "store", 3, *MODEL, "--data", "tests.kit:loader", "--validation", f"{__name__}:unseen_set"]
     assert re.search(
         r"Validation loss: [\d.]+ before, [\d.]+ after.*Check retained: .*\[y/N\]",
-        amnesia(*arguments, code=5),
+        amnesia(*arguments, "--accept", "validation", code=5),
         re.DOTALL,
     )
     assert "Nothing was changed" in amnesia(*arguments, "--strength", 99, "--repair", 0, "--tolerance", 0.1, code=1)

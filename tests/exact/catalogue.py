@@ -284,7 +284,9 @@ SHAPED_BY_THE_SAMPLES = {
         of(Validated), validated=True, train=from_the_best_checkpoint, doubt="chosen by its score"
     ),
     "a random state outside state_dict": Setup(of(parts.Queue, network), doubt="module.queue", methods=BOTH),
-    "a state in a closure": Setup(of(parts.HiddenState, network), doubt="differs from the record at step 0", methods=BOTH),
+    "a state in a closure": Setup(
+        of(parts.HiddenState, network), doubt="differs from the record at step 0", methods=BOTH
+    ),
     "unrecorded training": Setup(train=unrecorded_first, doubt="start='unrelated'", methods=BOTH),
     "a backbone under a new head": Setup(
         lambda data: parts.with_new_head(parts.pretrained(data)), doubt="start='unrelated'"

@@ -1,6 +1,6 @@
 """A method from outside the package gets all that the built-in ones get."""
 
-import re
+import ast
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 import lightning_amnesia
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Effect, Method, RequestError, Result, Unlearner
+from lightning_amnesia.methods.table import METHODS
 from lightning_amnesia.store import snapshots
 from tests.kit import Net, Seen, assert_same, contents, dataset, fit, loader, reloaded, reports_checks, weights
 from tests.requests.shrink import Shrink
@@ -94,5 +95,5 @@ def test_a_method_cannot_merely_call_itself_exact(path):
 
 def test_training_names_no_method():
     files = Path(lightning_amnesia.__file__).parent.glob("training/**/*.py")
-    names = re.compile(r"""['"](amnesiac|rewind|retrain|relabel|finetune)['"]""")
-    assert {names.search(file.read_text(encoding="utf-8")) for file in files} == {None}
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & METHODS.keys()

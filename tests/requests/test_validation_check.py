@@ -1,5 +1,8 @@
 """A request measures its own harm before it commits."""
 
+import shutil
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
@@ -7,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
-from tests.kit import Net, assert_same, contents, dataset, fit, loader, weights
+from tests.kit import Net, assert_same, contents, dataset, fit, loader, reloaded, weights
 
 
 def learnable(size, seed):
@@ -36,15 +39,30 @@ class Data(L.LightningDataModule):
         return loader(UNSEEN, shuffle=False)
 
 
-@pytest.fixture
-def model(path):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
     """400 steps."""
-    fit(model := Net(), loader(TRAINING), AmnesiacCallback(path), max_epochs=20)
+    store = tmp_path_factory.mktemp("trained") / "store"
+    fit(model := Net(), loader(TRAINING), AmnesiacCallback(store), max_epochs=20)
+    return model, store
+
+
+@pytest.fixture
+def model(path, trained):
+    shutil.copytree(trained[1], path)
+    model = reloaded(trained[0])
+    model.train_dataloader = partial(loader, TRAINING)
     return model
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"repair": 0}, {"method": "finetune"}, {"method": "retrain", "model_factory": Net}]
+    "options",
+    [
+        {},
+        {"repair": 0},
+        {"method": "finetune"},
+        {"method": "retrain", "data": loader(TRAINING), "trainer_kwargs": {"max_epochs": 9}},
+    ],
 )
 def test_the_receipt_has_the_loss_before_and_after(path, model, options):
     before = unseen_loss(model)

@@ -13,8 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
 from lightning_amnesia.cli import main
-from lightning_amnesia.requests import checkpoint as saving
-from lightning_amnesia.store import disk, segments, writer
+from lightning_amnesia.store import checkpoints, disk, segments, writer
 from tests import warm
 from tests.kit import Net, Witness, assert_close, assert_same, contents, dataset, exact, fit, loader, weights
 
@@ -43,7 +42,7 @@ class FailingOS:
 def failing(at, lasting):
     fake = FailingOS(at, lasting)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (disk, segments, writer, saving):
+        for module in (disk, segments, writer, checkpoints):
             patch.setattr(module, "os", fake)
         yield fake
 

@@ -53,7 +53,7 @@ def test_receipts_are_chained_and_only_the_newest_weights_stay(path):
     assert DeltaStore(path).receipts() == [first, second]
     assert second.weights_before == first.weights_after
     assert second.previous == hashlib.sha256((path / "receipt-0001.json").read_bytes()).hexdigest()
-    assert list(path.glob("*.ckpt")) == [second.checkpoint]
+    assert list(path.glob("unlearned*.ckpt")) == [second.checkpoint]
     saved = torch.load(second.checkpoint, weights_only=True)
     assert not {"optimizer_states", "lr_schedulers", "callbacks"} & saved.keys()
     moved = path.rename(path.with_name("moved"))

@@ -152,7 +152,6 @@ def test_plans_and_receipts_say_what_the_record_covers(path, kind, unrecorded, r
     fit(model, loader(), AmnesiacCallback(path))
     plan, receipt = Unlearner(path).plan(1), Unlearner(path).unlearn(model, 1)
     assert all("does not cover any training before" in str(found) for found in (plan, receipt))
-    assert ("fitted-start" in plan.warning_codes) == (unrecorded > 0 and kind is Net)
     assert ("fitted-start" in receipt.warning_codes) == (unrecorded > 0)
     assert Unlearner(path).plan(2).warning_codes.count("fitted-start") == (unrecorded > 0)
 

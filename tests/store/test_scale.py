@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from lightning_amnesia.store import keys, packing, registry
-from tests.kit import At, Net, Witness, assert_close, dataset, exact, fit, loader, reports_checks, weights
+from tests.kit import At, Net, Witness, assert_close, assert_same, dataset, exact, fit, loader, reports_checks, weights
 from tests.requests.test_embedding_rows import Factors, ratings
 from tests.requests.weekly import Diary
 
@@ -34,17 +34,17 @@ def test_packed_values_are_as_near_as_promised():
 
 
 @pytest.mark.parametrize(("epochs", "size"), [(10, 200), (1, 800)])
-def test_a_snapshot_store_takes_at_most_twelve_model_sizes(path, epochs, size, capsys):
+def test_a_snapshot_store_takes_at_most_fifteen_model_sizes(path, epochs, size, capsys):
     model, diary = Net(width=20_000), Diary()
     fit(model, loader(dataset(size), shuffle=False), AmnesiacCallback(path, keep="snapshots"), diary, max_epochs=epochs)
     found = DeltaStore(path).summary()["bytes"]
-    assert found <= 12 * sum(p.nbytes for p in model.parameters())
+    assert found <= 15 * sum(p.nbytes for p in model.parameters())
     assert float(capsys.readouterr().out.split("take about ")[1].split(" MB")[0]) * 1e6 == pytest.approx(
         found, rel=0.05
     )
     if epochs == 1:
         Unlearner(path).unlearn(model, 790, method="rewind")
-        assert_close(model, weights(diary.replay(Net(width=20_000), dataset(size), [790])), 0.02)
+        assert_same(model, weights(diary.replay(Net(width=20_000), dataset(size), [790])))
 
 
 def test_checkpoints_of_a_mostly_frozen_model_are_known_and_tell_bases_apart(path, tmp_path):

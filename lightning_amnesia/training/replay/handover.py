@@ -11,7 +11,7 @@ from lightning_amnesia.weights import tensors_of
 
 
 def hand_over(fresh: nn.Module, model: nn.Module, learnt: Collection[str]) -> Callable[[], None]:
-    """Its tensors, its extra state, and the attributes that training changes. Returns what undoes all but the values."""
+    """Its tensors and extra state, and the attributes that training changes. Returns what undoes all but the values."""
     source, target = Attributes({"module": fresh}), Attributes({"module": model})
     slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in model.modules()]
     extra_state, put_back = fit_state.extra_state_of(model), target.keep(learnt)

@@ -23,8 +23,8 @@ from lightning_amnesia.training.replay.script import Epoch, RankSplitter, Script
 from lightning_amnesia.training.restoring import missing_notices
 
 _OTHER_ROWS = (
-    "Training reloaded its data, and a reloaded loader does not have the rows that it had then, so the samples may have "
-    "chosen those. Pass the run's DataModule as `data`, or use the method 'retrain'."
+    "Training reloaded its data, and a reloaded loader does not have the rows that it had then, so the samples may "
+    "have chosen those. Pass the run's DataModule as `data`, or use the method 'retrain'."
 )
 
 

@@ -24,8 +24,8 @@ from lightning_amnesia.training.start import check_start
 from lightning_amnesia.weights import tensors_of
 
 _UNKNOWN_WEIGHTS = (
-    "A WeightedRandomSampler chose the batches, and its weights could not be worked out without the samples. That takes "
-    "the run's own loader as `data`, with weights that divide by a class's size."
+    "A WeightedRandomSampler chose the batches, and its weights could not be worked out without the samples. That "
+    "takes the run's own loader as `data`, with weights that divide by a class's size."
 )
 _UNKNOWN_ROWS = (
     "The run's length decided which rows it drew, and the samples may have decided that. Pass the run's own loader as "
@@ -63,7 +63,7 @@ class _Draws(Scripted):
 
 
 class Redraw(Rerun):
-    """`seen` are the samples that the recorded fit trained on. With `limits` it stands for all fits, and is that long."""
+    """`seen` are the recorded fit's samples. With `limits` it stands for all fits, and is that long."""
 
     title = "Retraining"
 

@@ -1,4 +1,4 @@
-"""An exact method's whole run: train fresh objects without the samples, say what was verified, and hand the result over."""
+"""An exact method's run: train fresh objects without the samples, say what was verified, and hand over the result."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -38,7 +38,7 @@ _STREAM = "The stream's order does not go by what its samples hold."
 
 @dataclass
 class ExactRun:
-    """`undo` gains what puts the model's other state back, should the request fail. Its tensors are in `job.original`."""
+    """`undo` gains what puts back the model's state, apart from its tensors, should the request fail."""
 
     job: Job
     model: LightningModule
@@ -83,7 +83,7 @@ class ExactRun:
         return start.point, self._finish(fits.objects, outcomes, start, comparison)
 
     def retrain(self, source: RestorePoint | Callable[[], LightningModule]) -> int:
-        """Each recorded fit on its own samples, or one on all where `_limits` says so. Returns how many the data lacked."""
+        """Each recorded fit on its own samples, or one on all where `_limits` says so. Returns how many were absent."""
         job, history, limits = self.job, self.history, self._limits()
         own_length = bool({"max_epochs", "max_steps"} & job.settings.trainer_kwargs.keys())
         fits, start = (
@@ -109,7 +109,7 @@ class ExactRun:
         return self._finish(fits.objects, outcomes, start, None)
 
     def _limits(self) -> Options | None:
-        """The length of a single fit that stands for all: the user's own, or as recorded if we cannot tell them apart."""
+        """The length of one fit that stands for all: the user's own, or as recorded if they cannot be told apart."""
         job, fits = self.job, self.history.fits
         given = {name: value for name, value in job.settings.trainer_kwargs.items() if name in LENGTHS}
         if {"max_epochs", "max_steps"} & given.keys():
@@ -212,8 +212,9 @@ class ExactRun:
             if changed and not (run.start and hook in ("module.setup", "module.configure_model")):
                 names = sorted(path.removeprefix("weights.").removeprefix("module.") for path in changed)
                 yield (
-                    f"The hook {hook} sets {listed(names)} from values that are not the model's own. If those come from "
-                    "the training data, they hold the samples. Compute them in the steps, or from data without the samples."
+                    f"The hook {hook} sets {listed(names)} from values that are not the model's own. If those come "
+                    "from the training data, they hold the samples. Compute them in the steps, or from data without "
+                    "the samples."
                 )
 
     def _assumptions(self) -> list[str]:

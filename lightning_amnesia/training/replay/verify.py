@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from lightning.pytorch import LightningModule
 
-from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.errors import AmnesiaError, RequestError
+from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import RestorePoint

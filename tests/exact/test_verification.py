@@ -1,0 +1,172 @@
+"""What a receipt's verification says, and what the store keeps for it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
+from lightning_amnesia.cli import main
+from tests import kit, warm
+from tests.exact import parts
+from tests.exact.catalogue import Stream, shuffled
+from tests.exact.parts import Plain, rows
+from tests.kit import Seen, contents, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:Something other than")
+
+
+def rewind(path, model, sample=41, data=None, **options):
+    options = {"method": "rewind", "accept": ("retained", "forgetting")} | options
+    return Unlearner(path).unlearn(model, sample, data=shuffled(rows()) if data is None else data, **options)
+
+
+def like(model):
+    new = type(model)()
+    new.load_state_dict(model.state_dict())
+    return new
+
+
+def test_the_first_step_that_differs_is_named(path):
+    shifts = iter([0.0] * 18)
+
+    class Shifted(Plain):
+        def training_step(self, batch, batch_idx):
+            return super().training_step((batch[0] + (batch_idx >= 3) * next(shifts, 1), batch[1]), batch_idx)
+
+    fit(model := Shifted(), shuffled(rows()), AmnesiacCallback(path), max_epochs=3)
+    found = rewind(path, model).verification
+    assert found.level == "unverified"
+    assert "differs from the record at step 3, in its weights" in found.reasons[0]
+
+
+def test_kernels_that_are_not_deterministic_give_a_close_result(path):
+    chance = torch.Generator().manual_seed(0)
+
+    class Jittery(Plain):
+        def forward(self, inputs):
+            return self.net(inputs * (1 + 1e-7 * torch.randn(inputs.shape, generator=chance)))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    fit(model := Jittery(), shuffled(rows()), AmnesiacCallback(path))
+    receipt = rewind(path, model)
+    assert (receipt.verification.level, receipt.exact) == ("close", True)
+    assert "within the rounding" in Unlearner(path).certificate("page.html", 41).read_text()
+
+
+def test_a_callback_that_cannot_be_rebuilt_is_an_error_only_if_it_matters(tmp_path):
+    fit(model := Plain(), shuffled(rows()), AmnesiacCallback("needed"), parts.Warmup(lambda step: 0.9**step))
+    model, files = like(model), contents(tmp_path / "needed")
+    with pytest.raises(RequestError, match="callback 'Warmup', which cannot be rebuilt"):
+        rewind("needed", model)
+    assert contents(tmp_path / "needed") == files
+    assert rewind("needed", model, trainer_kwargs={"callbacks": [parts.Warmup(lambda step: 0.9**step)]}).exact
+    fit(model := Plain(), shuffled(rows()), AmnesiacCallback("harmless"), kit.At(2, lambda *_: None))
+    assert rewind("harmless", like(model)).verification.level == "bitwise"
+
+
+def test_a_trained_start_is_named_by_every_method_until_it_is_declared(path):
+    model = parts.with_new_head(parts.pretrained())
+    fit(model, shuffled(rows()), AmnesiacCallback(path))
+    assert [choice.exact for choice in Unlearner(path).plan(1).choices] == [False] * 3
+    with pytest.warns(AmnesiaWarning, match="not covered.*start='unrelated'"):
+        assert rewind(path, model, 1, method="amnesiac").verification is None
+    assert "before the recording, which this does not cover" in Unlearner(path).certificate("1.html", 1).read_text()
+    with pytest.warns(AmnesiaWarning, match="show earlier training"):
+        assert not rewind(path, model, 2).exact
+    assert "Removed exactly" not in Unlearner(path).certificate("2.html", 2).read_text()
+
+    with pytest.raises(RequestError, match="Pass 'unrelated'"):
+        Unlearner(path).declare_start("public")
+    assert main(["declare-start", str(path), "unrelated", "--note", "a public base"]) == 0
+    assert [(entry.kind, entry.note) for entry in DeltaStore(path).manifest.entries] == [("declared", "a public base")]
+    assert rewind(path, model, 2).exact
+    page = Unlearner(path).certificate("2.html", 2).read_text()
+    assert "Removed exactly" in page and "The operator has declared that" in page
+
+
+def test_witnesses_go_from_the_samples_first_step_on(path):
+    fit(model := Plain(), DataLoader(rows(), 8), AmnesiacCallback(path))
+    rewind(path, model, 20, method="amnesiac")
+    assert [serial for chunk in DeltaStore(path).index for serial in chunk.witnesses["serial"]] == [0, 1]
+
+
+@pytest.mark.parametrize("change", ["deleted", "overwritten"])
+def test_a_rewind_is_verified_after_the_rows_have_gone(path, change):
+    fit(model := Plain(), DataLoader(rows(), 8), AmnesiacCallback(path, sample_ids=range(48)))
+    twin, left = like(model), [row for row in range(48) if row != 41 or change == "overwritten"]
+    rewind(path, twin, data=DataLoader(rows(), 8), sample_ids=range(48), commit=False)
+    found = rewind(path, model, data=DataLoader(TensorDataset(*rows(changed=[41])[left]), 8), sample_ids=left)
+    assert (found.verification.level, found.verification.steps) == ("bitwise", 5)
+    kit.assert_same(model, kit.weights(twin))
+
+
+def test_a_restore_point_of_format_3_serves_as_unverified(path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-3/snapshots", path)
+    model, data = kit.Net.load_from_checkpoint(DeltaStore(path).checkpoint), kit.dataset(16)
+    assert not any(choice.exact for choice in Unlearner(path).plan(9).choices)
+    found = rewind(path, model, 9, DataLoader(data, 4)).verification
+    assert (found.level, "earlier release" in found.reasons[0]) == ("unverified", True)
+    expected = kit.Net(options={"lr": 0.1}, width=2)
+    fit(
+        expected,
+        [data[[row for row in range(at, at + 4) if row not in (1, 9)]] for at in range(0, 16, 4)],
+        max_epochs=1,
+    )
+    kit.assert_same(model, kit.weights(expected))
+    DeltaStore(path).verify()
+
+
+def test_a_plan_recommends_no_rewind_of_a_stream(path):
+    fit(Plain(), DataLoader(Stream(rows()), 8), AmnesiacCallback(path, ids_from_batch=2))
+    plan = Unlearner(path).plan(41)
+    assert "needs-dataset" in plan.warning_codes
+    assert "rewind" not in [plan.recommended, *(choice.method for choice in plan.choices)]
+
+
+def test_a_retraining_never_learns_from_held_out_rows(path):
+    fit(model := Plain(), DataLoader(rows(), 8, sampler=SubsetRandomSampler(range(16, 48))), AmnesiacCallback(path))
+    assert rewind(path, model, method="retrain", trainer_kwargs={"callbacks": [seen := Seen()]}).exact
+    assert set(seen.ids) == set(range(16, 48)) - {41}
+
+
+def test_a_refusal_puts_back_the_attributes_too(path):
+    fit(model := parts.KeepsAttributes(parts.network()), shuffled(rows()), AmnesiacCallback(path))
+    scale, before = model.scale, kit.weights(model)
+    with pytest.raises(RequestError, match="not confirmed"):
+        rewind(path, model, confirm=lambda _: False)
+    assert model.scale == scale
+    kit.assert_same(model, before)
+
+
+def test_the_manifest_holds_no_secret_and_no_data(path):
+    model = Plain()
+    model.api_token, model.names = "hunter2", [f"patient-{row}" for row in range(48)]
+    fit(model, shuffled(rows()), AmnesiacCallback(path))
+    assert json.loads((path / "manifest.json").read_bytes())["store"]["setups"]
+    assert not [name for name, data in contents(path).items() if b"hunter2" in data or b"patient-" in data]
+
+
+def test_a_frozen_base_is_in_no_restore_point(path):
+    model = parts.with_adapters(nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 2)))
+    fit(model, DataLoader(rows(240), 4), AmnesiacCallback(path, keep="snapshots"), max_epochs=1)
+    found = DeltaStore(path).summary()
+    assert found["restore_points"] > 1
+    assert found["bytes"] < sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+
+
+def test_spawned_processes_repeat_their_record(path):
+    with warm.spawning():
+        trainer = L.Trainer(
+            callbacks=[AmnesiacCallback(path)], max_epochs=1, devices=2, strategy="ddp_spawn", **kit.QUIET
+        )
+        trainer.fit(model := Plain(), shuffled(rows()))
+        found = rewind(path, model).verification
+    assert (found.level, found.steps) == ("bitwise", 3)
