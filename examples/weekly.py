@@ -52,7 +52,7 @@ def timed(work):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 21), metavar="N", help="of retraining")
-    parser.add_argument("--curve", action="store_true", help="also time a rewind for each week, on a copy")
+    parser.add_argument("--curve", action="store_true", help="also time rewinds for other weeks, on a copy")
     args = parser.parse_args()
     quieten()
     torch.manual_seed(0)
@@ -72,7 +72,7 @@ def main() -> None:
         model = recorded(store, 0)
         runs = [timed(partial(recorded, Path(folder, str(seed)), seed, own)) for seed in range(1, args.seeds + 1)]
         retraining, bare = statistics.median(seconds for _, seconds in runs), timed(partial(train, data, 1, own))[1]
-        for week in range(1, WEEKS + 1) if args.curve else ():
+        for week in (1, 3, 5, 7, 9, 11, 12) if args.curve else ():
             trial = copy.deepcopy(model)
             receipt, seconds = rewind(shutil.copytree(store, Path(folder, f"week-{week}")), trial, week)
             shares = f"{receipt.repair_steps / receipt.total_steps:4.0%} of the steps, {seconds / retraining:4.0%}"

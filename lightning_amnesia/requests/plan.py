@@ -1,5 +1,6 @@
 """What a request would take by each method, worked out from the index alone."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -120,11 +121,13 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         Retrain().plan(store, samples),
     )
 
-    checking = reference_steps(samples.training_steps) if samples.first_point else 0
+    def work(plan: MethodPlan) -> float:
+        replayed = math.inf if plan is amnesiac else plan.steps
+        return plan.work + (reference_steps(samples.training_steps, replayed) if samples.first_point else 0)
 
     def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
-        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * (plan.work + checking), 3)
-        return Choice(method, exact, round(plan.steps), plan.work + checking, seconds)
+        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * work(plan), 3)
+        return Choice(method, exact, round(plan.steps), work(plan), seconds)
 
     possible: list[tuple[str, bool, MethodPlan]] = [
         (Amnesiac.name, False, amnesiac),
@@ -140,7 +143,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
-        share = (amnesiac.work + checking) / (exact.work + checking)
+        share = work(amnesiac) / work(exact)
         advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
     notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
     notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]

@@ -6,6 +6,7 @@ from lightning_amnesia import defaults
 from lightning_amnesia.store.receipt import Receipt
 
 _CONTROL, _FEWEST_CONTROL_STEPS = 0.05, 16
+_OF_A_REPLAY = 0.05
 
 
 def repair_steps(training_steps: float, fraction: float | None) -> int:
@@ -13,10 +14,10 @@ def repair_steps(training_steps: float, fraction: float | None) -> int:
     return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps))) if fraction is None else steps
 
 
-def reference_steps(training_steps: float) -> int:
-    return max(
-        math.ceil(defaults.REFERENCE * training_steps), min(defaults.SHORTEST_REPAIR, int(training_steps) // 4), 1
-    )
+def reference_steps(training_steps: float, replayed: float = math.inf) -> int:
+    """The checks of a short replay must not take as long as it does."""
+    wanted = min(defaults.REFERENCE * training_steps, _OF_A_REPLAY * replayed)
+    return max(math.ceil(wanted), min(defaults.SHORTEST_REPAIR, int(training_steps) // 4), 1)
 
 
 def control_steps(steps: int) -> int:

@@ -26,7 +26,8 @@ def train_reference(fit: Fit) -> dict[str, Tensor]:
     job, module, point = fit.job, fit.module, fit.job.samples.first_point
     if point is None:
         raise RequestError("the store has no restore point from before its first step")
-    start, steps = job.original | tensors_at(job, point), reference_steps(job.samples.training_steps)
+    replayed = job.changes.steps + fit.steps if fit.log else math.inf
+    start, steps = job.original | tensors_at(job, point), reference_steps(job.samples.training_steps, replayed)
     own = _optimizers(fit)
     peaks = [(group, group["lr"]) for optimizer in own for group in optimizer.param_groups]
 

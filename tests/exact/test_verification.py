@@ -115,11 +115,8 @@ def test_a_restore_point_of_format_3_serves_as_unverified(path):
     found = rewind(path, model, 9, DataLoader(data, 4)).verification
     assert (found.level, "earlier release" in found.reasons[0]) == ("unverified", True)
     expected = kit.Net(options={"lr": 0.1}, width=2)
-    fit(
-        expected,
-        [data[[row for row in range(at, at + 4) if row not in (1, 9)]] for at in range(0, 16, 4)],
-        max_epochs=1,
-    )
+    batches = [[row for row in range(at, at + 4) if row not in (1, 9)] for at in range(0, 16, 4)]
+    fit(expected, DataLoader(data, batch_sampler=batches), max_epochs=1)
     kit.assert_same(model, kit.weights(expected))
     DeltaStore(path).verify()
 

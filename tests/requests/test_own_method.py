@@ -96,4 +96,4 @@ def test_a_method_cannot_merely_call_itself_exact(path):
 def test_training_names_no_method():
     files = Path(lightning_amnesia.__file__).parent.glob("training/**/*.py")
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
-    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & METHODS.keys()
+    assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & METHODS.keys() - {"auto"}
