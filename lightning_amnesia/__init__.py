@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from lightning_amnesia.methods.session import Session
     from lightning_amnesia.recording.callback import AmnesiacCallback
     from lightning_amnesia.requests.plan import Plan
+    from lightning_amnesia.samples.tracked import track
     from lightning_amnesia.store.manifest import Effect
     from lightning_amnesia.store.reader import DeltaStore
     from lightning_amnesia.store.receipt import Receipt, Verification
@@ -56,6 +57,7 @@ _HOMES = {
     "Verification": "store.receipt",
     "audit": "evaluation.auditor",
     "invert": "evaluation.inversion",
+    "track": "samples.tracked",
 }
 
 __all__ = [
@@ -88,6 +90,7 @@ __all__ = [
     "Verification",
     "audit",
     "invert",
+    "track",
 ]
 
 

@@ -13,12 +13,13 @@ from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, RequestError
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import make_method
 from lightning_amnesia.requests import checks, entries
-from lightning_amnesia.requests.plan import Plan, make_plan, resolve
+from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
+from lightning_amnesia.requests.plan import Plan, make_plan
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.footprint import find_footprint
-from lightning_amnesia.store.ids import Ids, as_ids, as_selection
+from lightning_amnesia.store.ids import Ids, as_selection
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
@@ -47,10 +48,15 @@ class Unlearner:
         groups: Ids = (),
         model: LightningModule | None = None,
         method: str | type[Method] = "amnesiac",
+        data: Data | None = None,
+        sample_ids: Ids | None = None,
+        ids_from_batch: IdsFromBatch | None = None,
+        check_data: bool = True,
     ) -> Plan:
         """What a request would take, for the newest weights or for `model`'s, by each method. Changes nothing.
 
-        If `method` cannot serve the samples this raises, as `unlearn` would, and names the methods that can.
+        If `method` cannot serve the samples this raises, as `unlearn` would, and names the methods that can. With
+        `data` and its ids, as for `unlearn`, the plan also has the samples' rows.
         """
         chosen, store = make_method(method, {}), DeltaStore(self.path)
         named = as_selection(samples, "samples"), as_selection(groups, "groups")
@@ -64,7 +70,15 @@ class Unlearner:
             footprint = find_footprint(store, *resolve(store, *named), start)
             if isinstance(chosen, Method) and (obstacle := chosen.plan(store, footprint).obstacle):
                 raise RequestError(obstacle)
-            return make_plan(store, footprint, start)
+            plan = make_plan(store, footprint, start)
+            if others := [name for found in like_names(store, *named) for name in found]:
+                plan.warnings.append(like_names_text(others))
+                plan.warning_codes.append(LIKE_NAMES)
+            if data is not None:
+                from lightning_amnesia.requests.rows import find_rows
+
+                plan.rows = find_rows(store, footprint, named[0], model, data, sample_ids, ids_from_batch, check_data)
+            return plan
 
         return store.steadily(read)
 
@@ -105,8 +119,8 @@ class Unlearner:
             validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
             tolerance: the fraction by which the validation loss may rise, in place of our own limit.
             score: your own measure of the model, such as recall@k. Higher is better, and it becomes a check.
-            accept: the names of checks that may fail. The receipt and the certificate say so.
-            sample_ids: the ids of `data`'s rows as they are today.
+            accept: the names of checks that may fail, or the codes of refusals. Receipt and certificate say so.
+            sample_ids: the ids of `data`'s rows as they are today, or their column, unless `data` is tracked.
             ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
             check_data: False skips comparing rows of `data` with those that were trained on.
             metrics: a ForgettingMetrics, run before, during and after.
@@ -121,7 +135,7 @@ class Unlearner:
             options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
         from lightning_amnesia.requests.serve import serve
-        from lightning_amnesia.samples.ids import SampleIds
+        from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.job import Settings
         from lightning_amnesia.training.validation import check_validation
 
@@ -134,8 +148,7 @@ class Unlearner:
             subject = entries.with_absent_apart(DeltaStore(self.path), subject)
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
                 return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
-        today = None if sample_ids is None else as_ids(sample_ids, "sample_ids")
-        ids = SampleIds(today, ids_from_batch, check_data=check_data)
+        ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
         try:

@@ -21,12 +21,12 @@ ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": 
 PATIENCE = 400
 
 
-def _context():
+def context():
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
-    return context
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["tests.preload"])
+    return server
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def run(*command, environments=({},)):
     command, out, err, processes = list(map(str, command)), Path("stdout.txt"), Path("stderr.txt"), []
     with mock.patch.dict(os.environ, ENVIRONMENT), _watching(processes):
         for extra in environments:
-            process = _context().Process(target=_call, args=(os.environ | extra, _script, command, out, err))
+            process = context().Process(target=_call, args=(os.environ | extra, _script, command, out, err))
             process.start()
             processes.append(process)
         for process in processes:
@@ -81,7 +81,7 @@ def spawning():
     start, processes = torch.multiprocessing.start_processes, []
 
     def start_warm(function, **options):
-        options["start_method"] = _context().get_start_method()
+        options["start_method"] = context().get_start_method()
         started = start(partial(_call, dict(os.environ), function), **options)
         processes.extend(started.processes)
         return started

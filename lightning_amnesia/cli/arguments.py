@@ -4,7 +4,7 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
 
 from lightning_amnesia.methods.table import METHODS
-from lightning_amnesia.requests.checks import NAMES
+from lightning_amnesia.requests.checks import NAMES, REFUSALS
 
 _EXIT_CODES = """exit codes:
   0  done                       4  another writer holds the store
@@ -35,15 +35,23 @@ def _add_note(parser: ArgumentParser) -> None:
 def _add_model(parser: ArgumentParser, checkpoint: str) -> None:
     parser.add_argument("--checkpoint", type=Path, help=checkpoint)
     parser.add_argument("--model", metavar=_IMPORT, help="the LightningModule class, or a function that makes one")
-    parser.add_argument("--config", type=Path, help="a LightningCLI config that describes the model and the data")
+    _add_config(parser)
     parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
+
+
+def _add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
+    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: a file of one a line, or {_IMPORT}")
+    parser.add_argument("--ids-from-batch", help=f"where a batch has its ids: a key, an index, or {_IMPORT}")
+
+
+def _add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, help="a LightningCLI config that describes the model and the data")
 
 
 def _add_training(parser: ArgumentParser) -> None:
     _add_model(parser, "the weights to start from; default: the last request's, if still the newest")
-    parser.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
-    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: a file of one a line, or {_IMPORT}")
-    parser.add_argument("--ids-from-batch", help=f"where a batch has its ids: a key, an index, or {_IMPORT}")
+    _add_data(parser)
     parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
     parser.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
@@ -74,7 +82,9 @@ def build_parser() -> ArgumentParser:
         return command
 
     add("inspect", "show what a store holds")
-    _add_request(add("plan", "show what a request would do, and change nothing"))
+    plan = add("plan", "show what a request would do, and with the data its rows; change nothing")
+    for options in (_add_request, _add_data, _add_config):
+        options(plan)
 
     forget = add("forget", "serve a request: unlearn, save a checkpoint, erase")
     _add_request(forget)
@@ -84,9 +94,9 @@ def build_parser() -> ArgumentParser:
         "--accept",
         action="append",
         default=[],
-        choices=NAMES,
+        choices=(*NAMES, *REFUSALS),
         metavar="NAME",
-        help=f"a check that may fail: {', '.join(NAMES)}; may be repeated",
+        help=f"a check that may fail, or a refusal's code: {', '.join((*NAMES, *REFUSALS))}; may be repeated",
     )
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
 

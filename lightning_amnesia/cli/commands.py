@@ -25,7 +25,7 @@ from lightning_amnesia.errors import (
 )
 from lightning_amnesia.methods.table import options_of
 from lightning_amnesia.requests import entries
-from lightning_amnesia.requests.plan import resolve
+from lightning_amnesia.requests.names import resolve
 from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.reader import DeltaStore
@@ -108,7 +108,7 @@ def _subject(args: Namespace, store: DeltaStore) -> Subject:
 def _plan(args: Namespace) -> Answer:
     subject, lines, data = _subject(args, DeltaStore(args.store)), [], {}
     if subject.samples or subject.groups:
-        plan = Unlearner(args.store).plan(subject.samples, groups=subject.groups, method=args.method)
+        plan = Unlearner(args.store).plan(subject.samples, groups=subject.groups, method=args.method, **_rows(args))
         lines, data = [str(plan)], plan.to_dict()
     if args.record_unknown:
         data |= {"absent_samples": subject.absent_samples, "absent_groups": subject.absent_groups}
@@ -117,18 +117,33 @@ def _plan(args: Namespace) -> Answer:
     return Answer("\n".join(lines), data)
 
 
+def _rows(args: Namespace) -> dict[str, Any]:
+    """What `plan` needs to show the rows."""
+    if not args.data and not args.config:
+        return {}
+    from lightning_amnesia.cli.loading import Project
+
+    ids, how = _ids(args, DeltaStore(args.store))
+    return {"data": Project(None, args.config).data(args.data), "sample_ids": ids, "ids_from_batch": how}
+
+
+def _ids(args: Namespace, store: DeltaStore) -> tuple[object, object]:
+    from lightning_amnesia.cli.loading import imported, made
+
+    how, ids = args.ids_from_batch, args.sample_ids
+    if how is not None:
+        how = int(how) if how.lstrip("-").isdecimal() else imported(how) if ":" in how or "." in how else how
+    if ids is not None and Path(ids).is_file():
+        return [typed(line.strip(), store.registry) for line in read_text(Path(ids)).split("\n") if line.strip()], how
+    return ids and made(ids), how
+
+
 def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Path, dict[str, Any]]:
     """The model, its checkpoint, and the arguments that `unlearn` and `rehearse` share."""
     checkpoint = _required(args, args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None))
     from lightning_amnesia.cli.loading import Project, imported, made
 
-    project, how, ids = Project(args.model, args.config), args.ids_from_batch, args.sample_ids
-    if how is not None:
-        how = int(how) if how.lstrip("-").isdecimal() else imported(how) if ":" in how or "." in how else how
-    if ids is not None and Path(ids).is_file():
-        ids = [typed(line.strip(), store.registry) for line in read_text(Path(ids)).split("\n") if line.strip()]
-    elif ids is not None:
-        ids = made(ids)
+    project, (ids, how) = Project(args.model, args.config), _ids(args, store)
     options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
     score = imported(args.score) if args.score else None
     if args.score and not callable(score):
@@ -152,8 +167,10 @@ def _forget(args: Namespace) -> Answer:
     store, unlearner = DeltaStore(args.store), Unlearner(args.store)
     subject = _subject(args, store)
     model, checkpoint, options = _training(args, store)
-    if not args.yes and (subject.samples or subject.groups) and args.method in ("amnesiac", "auto"):
-        print(unlearner.plan(subject.samples, groups=subject.groups, model=model, method=args.method))
+    if not args.yes and (subject.samples or subject.groups):
+        shown = {name: options[name] for name in ("data", "sample_ids", "ids_from_batch", "check_data")}
+        shown["method"] = args.method if args.method == "amnesiac" else "auto"
+        print(unlearner.plan(subject.samples, groups=subject.groups, model=model, **shown))
     options |= {"loaded_from": checkpoint, "note": args.note, "record_unknown": args.record_unknown}
     options["accept"] = args.accept
     ids, groups = subject.samples + subject.absent_samples, subject.groups + subject.absent_groups

@@ -42,6 +42,10 @@ def restore(states: Generators, device: torch.device) -> None:
         torch.mps.set_rng_state(states["mps"])
 
 
+def are_same(one: Generators, other: Generators) -> bool:
+    return all(one[name].numpy().tobytes() == other[name].numpy().tobytes() for name in one)
+
+
 def changed(now: Generators, before: Generators) -> Generators:
     """Torch's own, and those that have been drawn from."""
     same = {name for name in before if now[name].numpy().tobytes() == before[name].numpy().tobytes()}

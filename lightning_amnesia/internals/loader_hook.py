@@ -5,8 +5,7 @@ recording wrong samples.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,11 +14,22 @@ import lightning
 import torch
 from lightning.pytorch import Trainer
 from numpy.typing import ArrayLike
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals import generators
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.loaders import (
+    BatchReader,
+    RequestLoader,
+    draws_attribute,
+    listen_to,
+    reader_of,
+    reading_iterator,
+    replacing,
+    why_opaque,
+)
 from lightning_amnesia.internals.patch import MethodPatch, private
 from lightning_amnesia.internals.trainers import remember_data
 from lightning_amnesia.store.restore_points import Generators
@@ -33,18 +43,6 @@ def changed(what: str) -> SetupError:
     )
 
 
-def why_opaque(loader: object) -> str | None:
-    """Why a loader cannot be hooked, if it cannot."""
-    if not isinstance(loader, DataLoader):
-        return f"a {type(loader).__name__} is not a DataLoader"
-    if isinstance(loader.dataset, IterableDataset):
-        return f"{type(loader.dataset).__name__} is an IterableDataset"
-    kind = type(loader)
-    if any(getattr(kind, name, None) is not getattr(DataLoader, name, None) for name in ("__iter__", "_get_iterator")):
-        return f"{kind.__name__} has its own __iter__"
-    return None
-
-
 class _Sampler(Protocol):
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[ArrayLike]: ...
@@ -56,36 +54,30 @@ class CheckpointListener(Protocol):
 
 
 class _Draws:
-    """Wraps the sampler of one iterator, and keeps each draw until its batch arrives."""
+    """Wraps the sampler of one iterator, to call `shuffled` after the first draw of each pass.
 
-    def __init__(self, sampler: _Sampler, keeps: bool, shuffled: Callable[[], None] | None = None) -> None:
-        """`shuffled` is called after the first draw of each pass, which is when samplers use the global generators."""
-        self.sampler, self.keeps, self.shuffled, self.count = sampler, keeps, shuffled, 0
-        self.waiting: dict[int, ArrayLike] = {}
+    That is when samplers use the global generators.
+    """
+
+    def __init__(self, sampler: _Sampler, shuffled: Callable[[], None]) -> None:
+        self.sampler, self.shuffled, self._is_first = sampler, shuffled, True
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[ArrayLike]:
-        self.count, self.waiting = 0, {}
-        return map(self._keep, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
+        self._is_first = True
+        return map(self._pass_on, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
 
-    def _keep(self, index: ArrayLike) -> ArrayLike:
-        if self.shuffled and not self.count:
+    def _pass_on(self, index: ArrayLike) -> ArrayLike:
+        if self._is_first:
+            self._is_first = False
             self.shuffled()
-        if self.keeps:
-            self.waiting[self.count] = index.copy() if isinstance(index, list) else index  # samplers may reuse a list
-        self.count += 1
         return index
 
 
-@dataclass
-class Fetch:
-    """What one loader was asked for, to make one batch."""
-
-    loader: int
-    index: ArrayLike
-    checksums: Mapping[str, object] | None = None  # what `LoaderHook.probe` returned
+ReaderMaker = Callable[[DataLoader], BatchReader]
+Fetch = tuple[int, object]  # a loader's number, and its reader's notes on one batch
 
 
 class LoaderHook:
@@ -94,8 +86,6 @@ class LoaderHook:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.listeners: list[CheckpointListener] = []
-        # Called with a batch's number, its draw and the batch itself, before any hook can change it.
-        self.probe: Callable[[int, ArrayLike, object], Mapping[str, object] | None] | None = None
         self._patches = [
             MethodPatch(trainer.strategy, "save_checkpoint", self._save_checkpoint),
             MethodPatch(trainer.strategy, "remove_checkpoint", self._remove_checkpoint),
@@ -104,7 +94,8 @@ class LoaderHook:
         # By loader, the random state that its latest pass loads with. Recording takes them out.
         self.passes: weakref.WeakKeyDictionary[DataLoader, Generators] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()  # reloading must not keep old ones alive
-        self._following = False
+        self._make_reader: ReaderMaker | None = None
+        self._readers: weakref.WeakKeyDictionary[DataLoader, BatchReader] = weakref.WeakKeyDictionary()
         self._fetches: dict[tuple[int, int], Fetch] = {}
         self._combined: object = None
         self._expected = 0
@@ -115,13 +106,14 @@ class LoaderHook:
         return _InactiveHook, ()
 
     @classmethod
-    def join(cls, trainer: Trainer, listener: CheckpointListener, follow_loaders: bool) -> "LoaderHook":
+    def join(cls, trainer: Trainer, listener: CheckpointListener, make_reader: ReaderMaker | None) -> "LoaderHook":
+        """Without `make_reader`, batches are left as they are made."""
         loader_hook = vars(trainer).get("_amnesia_hook")
         if not isinstance(loader_hook, cls):
             loader_hook = vars(trainer)["_amnesia_hook"] = cls(trainer)
         loader_hook.listeners.append(listener)
         remember_data(trainer)
-        loader_hook._following |= follow_loaders
+        loader_hook._make_reader = loader_hook._make_reader or make_reader
         return loader_hook
 
     def leave(self, listener: CheckpointListener) -> None:
@@ -131,6 +123,8 @@ class LoaderHook:
                 patch.undo()
             for loader in self._loaders:
                 vars(loader).pop("_get_iterator", None)
+                if persistent := getattr(loader, "_iterator", None):
+                    listen_to(persistent, None)
             self._combined, self._fetches = None, {}
             del vars(self.trainer)["_amnesia_hook"]
 
@@ -146,59 +140,47 @@ class LoaderHook:
 
     def _process_dataloader(self, original: Callable[[object], object], loader: object) -> object:
         loader = original(loader)
-        if isinstance(loader, DataLoader) and why_opaque(loader) is None and loader not in self._loaders:
+        is_new = isinstance(loader, DataLoader) and why_opaque(loader) is None and loader not in self._loaders
+        if isinstance(loader, DataLoader) and is_new and self.trainer.training:
             self._loaders.add(loader)
-            if self._following:
-                private(DataLoader, "_get_iterator")
             vars(loader)["_get_iterator"] = partial(_hooked_iterator, self, loader)
-            persistent = private(loader, "_iterator") if self._following else None
-            if persistent is not None:  # its workers are running already; it draws anew at each iter()
-                sampler = private(persistent, "_index_sampler")
-                persistent._index_sampler = sampler if isinstance(sampler, _Draws) else _Draws(sampler, True)
-                self.attach(persistent)
+            if self._make_reader and (running := private(loader, "_iterator")) is not None:
+                self._take_over(loader, running)
         return loader
 
-    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Draws:
+    def _take_over(self, loader: DataLoader, running: _BaseDataLoaderIter) -> None:
+        """Of persistent workers. Those of an earlier recorded fit go on, with their random states."""
+        if reader := reader_of(running):
+            self._readers[loader] = reader
+            listen_to(running, self.arrived)
+        else:
+            with isolate_rng(None, loader):
+                loader._iterator = _hooked_iterator(self, loader)
+
+    def reader_of(self, loader: DataLoader) -> BatchReader | None:
+        if isinstance(loader, RequestLoader):
+            return vars(loader)["reader"]
+        if self._make_reader and loader not in self._readers:
+            self._readers[loader] = self._make_reader(loader)
+        return self._readers.get(loader)
+
+    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Sampler:
         """Workers take their seeds from the loader's generator. Without any, samples load with the global ones."""
         if loader.num_workers:
             self.passes[loader] = {"workers": (loader.generator or torch.default_generator).get_state()}
-            return _Draws(sampler, self._following)
+            return sampler
 
         def shuffled() -> None:
             if self.trainer.training:
                 self.passes[loader] = generators.capture(self.trainer.strategy.root_device)
 
-        return _Draws(sampler, self._following, shuffled)
+        return _Draws(sampler, shuffled)
 
-    def attach(self, iterator: _BaseDataLoaderIter) -> None:
-        if not self._following:
-            return
-        private(iterator, "_next_data")
-        # By weak reference: a cycle would keep the iterator, and so its workers, alive.
-        vars(iterator)["_next_data"] = partial(self._next_data, weakref.ref(iterator))
-
-    def _next_data(self, reference: weakref.ref[_BaseDataLoaderIter]) -> object:
-        iterator = reference()
-        assert iterator is not None  # it is the caller
-        draws: _Draws = private(iterator, "_index_sampler")
-        data: object
-        if private(iterator, "_num_workers") == 0:
-            data = type(iterator)._next_data(iterator)
-            tasks = set(draws.waiting)
-        else:
-            before = set(private(iterator, "_task_info"))
-            data = type(iterator)._next_data(iterator)
-            after = set(private(iterator, "_task_info"))
-            tasks = before - after if draws.count == private(iterator, "_send_idx") else set()
-        if len(tasks) != 1 or not tasks <= draws.waiting.keys():
-            raise changed("a batch does not match one draw of the sampler")
-        index = draws.waiting.pop(tasks.pop())
+    def arrived(self, iterator: object, notes: object) -> None:
         combined = self._live() if self.listeners else None
         for number, candidate in enumerate(private(combined, "iterators") if combined is not None else ()):
             if candidate is iterator:
-                at = private(combined, "_idx")
-                self._fetches[at, number] = Fetch(number, index, self.probe(at, index, data) if self.probe else None)
-        return data
+                self._fetches[private(combined, "_idx"), number] = number, notes
 
     def _live(self) -> object:
         """The iterator over the training loaders. When it is a new one, counting starts again."""
@@ -217,34 +199,33 @@ class LoaderHook:
             iterators = private(combined, "iterators")
             found = [self._fetches.pop((at, number), None) for number in range(len(iterators))]
             self._current = [fetch for fetch in found if fetch]
-            if at != self._expected or not self._current or not all("_next_data" in vars(it) for it in iterators):
+            if at != self._expected or not self._current or not all(map(reader_of, iterators)):
                 raise changed("a batch came from an iterator that we did not follow")
             self._current_at, self._expected = at, at + 1
         return self._current
 
 
 def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoader) -> _BaseDataLoaderIter:
-    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    sampler = vars(loader)[name]
-    draws = vars(loader)[name] = loader_hook.draws_of(loader, sampler)
-    try:
-        iterator = DataLoader._get_iterator(loader)
-    finally:
-        vars(loader)[name] = sampler
-    if draws.keeps and private(iterator, "_index_sampler") is not draws:
-        raise changed("the DataLoader's iterator does not draw from its sampler")
-    loader_hook.attach(iterator)
+    name, reader = draws_attribute(loader), loader_hook.reader_of(loader)
+    with replacing(loader, **{name: loader_hook.draws_of(loader, vars(loader)[name])}):
+        if reader is None:
+            return type(loader)._get_iterator(loader)
+        iterator = reading_iterator(loader, reader)
+    listen_to(iterator, loader_hook.arrived)
     return iterator
 
 
 class _InactiveHook:
     """What a LoaderHook becomes in a pickled or deep-copied loader or Trainer: it records nothing."""
 
-    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Draws:
-        return _Draws(sampler, False)
+    def draws_of(self, loader: DataLoader, sampler: _Sampler) -> _Sampler:
+        return sampler
 
-    def attach(self, iterator: _BaseDataLoaderIter) -> None:
-        iterator._index_sampler = private(iterator, "_index_sampler").sampler
+    def reader_of(self, loader: DataLoader) -> None:
+        """Its batches are the plain ones."""
+
+    def arrived(self, iterator: object, notes: object) -> None:
+        """None does."""
 
     def _save_checkpoint(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         return original(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
@@ -50,6 +51,18 @@ def before_strategy_setup(trainer: Trainer, action: Callable[[], None]) -> Patch
         original(trainer)
 
     return MethodPatch(trainer.strategy, "setup", setup)
+
+
+def adding_only_new_parameters(optimizer: Optimizer) -> Patch:
+    """`add_param_group` passes over those that it has."""
+
+    def add(original: Callable[[dict], None], group: dict) -> None:
+        held = {id(parameter) for each in optimizer.param_groups for parameter in each["params"]}
+        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        if new := [parameter for parameter in given if id(parameter) not in held]:
+            original(group | {"params": new})
+
+    return MethodPatch(optimizer, "add_param_group", add)
 
 
 def skipping_setup(datamodule: LightningDataModule) -> Patch:

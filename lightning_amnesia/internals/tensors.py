@@ -1,6 +1,8 @@
 """The private parts of torch's modules, tensors, optimisers and loaders."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, TypeVar
 
@@ -10,7 +12,6 @@ from torch import Tensor, distributed, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from torch.utils.data import DataLoader
 
 from lightning_amnesia.internals.patch import private
 
@@ -23,8 +24,16 @@ def uncompiled(model: _Module) -> _Module:
     return private(model, "_orig_mod") if type(model).__name__ == "OptimizedModule" else model
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    return hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(type(optimizer).step, "hooked", False)
+def stepping(optimizer: Optimizer) -> Optimizer | None:
+    """The one that runs torch's step hooks: itself, or the one that it wraps, as Opacus's does."""
+    if hasattr(optimizer, "_optimizer_step_pre_hooks") and getattr(type(optimizer).step, "hooked", False):
+        return optimizer
+    held = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+    return next((stepping(each) for each in held if each.param_groups is optimizer.param_groups), None)
+
+
+def stepping_optimizers(trainer: lightning.pytorch.Trainer) -> list[Optimizer]:
+    return [stepping(optimizer) or optimizer for optimizer in trainer.optimizers]
 
 
 def step_was_skipped(optimizer: Optimizer) -> bool:
@@ -36,11 +45,6 @@ def step_was_skipped(optimizer: Optimizer) -> bool:
 def report_rates(scheduler: LRScheduler | ReduceLROnPlateau) -> None:
     """Make `get_last_lr()` give the rates that its optimiser has now."""
     vars(scheduler)["_last_lr"] = [group.get("lr") for group in scheduler.optimizer.param_groups]
-
-
-def report_batch_size(loader: DataLoader, size: int | None) -> None:
-    """Set `batch_size` for hooks that read it. Torch forbids assigning it, and the iterator does not use it."""
-    vars(loader)["batch_size"] = size
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -65,6 +69,18 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
 def tensor_slots(module: nn.Module) -> list[dict]:
     """Those of its own parameters and of its own buffers."""
     return [module._parameters, module._buffers]
+
+
+@contextmanager
+def keeping_layers(model: nn.Module) -> Iterator[None]:
+    """Layers and tensors that are added or replaced in here give way to the old ones."""
+    held = [(slots, dict(slots)) for part in model.modules() for slots in (part._modules, *tensor_slots(part))]
+    try:
+        yield
+    finally:
+        for slots, old in held:
+            slots.clear()
+            slots.update(old)
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from lightning_utilities import is_overridden
 from torch import Tensor, nn
 
-from lightning_amnesia.internals.frameworks import is_lightning_module, namespace_of
+from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
 from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
@@ -140,6 +140,15 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
     return private(trainer, "datamodule")
+
+
+def transfer_hooks(datamodule: object) -> list[str]:
+    """Those with which a DataModule changes each batch."""
+    bases = [space.LightningDataModule for space in NAMESPACES if isinstance(datamodule, space.LightningDataModule)]
+    hooks = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+    return [
+        f"{type(datamodule).__name__}.{hook}" for hook in hooks if bases and is_overridden(hook, datamodule, bases[0])
+    ]
 
 
 def prepare_batch(trainer: Trainer, batch: Any) -> Any:

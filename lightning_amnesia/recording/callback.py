@@ -4,19 +4,20 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch.optim import Optimizer
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
 from lightning_amnesia.internals import fit_loop
 from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
+from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording import checks, description, opening
 from lightning_amnesia.recording.fit_log import FitLog, has_tuner
@@ -26,12 +27,16 @@ from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
 from lightning_amnesia.samples import filtering
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique
-from lightning_amnesia.store import people
+from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column
+from lightning_amnesia.samples.reader import Reader
+from lightning_amnesia.samples.sample_map import SampleMap, has_ids
+from lightning_amnesia.samples.state import DataState
+from lightning_amnesia.store import manifest, people
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.ids import Id, Ids, as_ids, as_labels, as_selection
+from lightning_amnesia.store.ids import Id, Ids, as_labels, as_selection
+from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.weights import find_known, hashes_of, parameters_of
@@ -47,14 +52,14 @@ class AmnesiacCallback(Callback):
     Args:
         path: the store's folder.
         watch: only the steps of these samples keep an update; None is all. Snapshots serve any sample.
-        groups: a label per sample (person, tenant, class), or a dict from id to label, so requests can name groups.
-        sample_ids: a stable int or str key per sample, for datasets whose order changes.
+        groups: a label per sample (person, tenant), a column's name, or a dict from id to label. Or use `track`.
+        sample_ids: a stable int or str per sample, or a column's name, for data whose order changes. Or use `track`.
         attribution: "momentum" follows a batch's gradient into later steps; "step" is the paper's plain diff.
         keep: "steps" keeps an update per step; "snapshots" keeps a few old models and recomputes on request.
         codec: how updates are stored: "int8", "int4" or "float32".
         ids_from_batch: the key, index or function that gives a batch's ids, for loaders that we cannot see into.
         check_disk: False lets a run start although its forecast exceeds the free space.
-        check_data: False skips comparing reloaded or later data with rows that were trained on.
+        check_data: False takes no fingerprints of the rows, and compares none.
         restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
         start: "unrelated" declares that the first weights never met this data, as with a public base model.
     """
@@ -81,13 +86,13 @@ class AmnesiacCallback(Callback):
             if value not in _CHOICES[name]:
                 raise SetupError(f"{name}={value!r} is unknown. Choose from {', '.join(map(repr, _CHOICES[name]))}.")
         self.ids = SampleIds(
-            None if sample_ids is None else as_ids(sample_ids, "sample_ids"),
+            ids_or_column(sample_ids),
             ids_from_batch,
-            None if groups is None else as_labels(groups, sample_ids),
+            groups if groups is None or isinstance(groups, str) else as_labels(groups, sample_ids),
             None if watch is None else as_selection(watch, "watch"),
             check_data,
         )
-        check_unique(self.ids.sample_ids or [])
+        check_unique(self.ids.sample_ids if isinstance(self.ids.sample_ids, list) else [])
         if self.ids.watch == []:
             raise SetupError("watch is empty, so no update would be kept. Pass some samples, or None for all.")
         if not isinstance(restore_points, int) or restore_points < 0:
@@ -104,11 +109,17 @@ class AmnesiacCallback(Callback):
         self._loader_hook: LoaderHook | None = None
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
+        self._tracker: SampleTracker | None = None
+        self._data: list[DataState] = []  # as the fit found it
         self._next_commit = 0.0
         self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | dict.fromkeys(("_loader_hook", "_writer", "_recorder", "_fit_log", "_patches"))
+        return (
+            vars(self)
+            | dict.fromkeys(("_loader_hook", "_writer", "_recorder", "_fit_log", "_patches", "_tracker"))
+            | {"_data": []}
+        )
 
     @property
     def state_key(self) -> str:
@@ -117,14 +128,36 @@ class AmnesiacCallback(Callback):
     def retained(self, dataset: Dataset[filtering.Item]) -> Subset[filtering.Item]:
         """A Subset of `dataset` without the forgotten samples, and without new ones of forgotten groups.
 
-        The samples are named by this callback's `sample_ids` and `groups`. Before the first request it holds them all.
+        The samples are named by `track`, or by this callback's `sample_ids` and `groups`. Before the first request it
+        holds them all.
         """
-        return filtering.retained(dataset, self.path, self.ids)
+        if not (self.path / manifest.NAME).exists():
+            return Subset(dataset, range(filtering.check_indexable(dataset)))
+        store = DeltaStore(self.path)
+        content = store.manifest
+        return filtering.without(
+            dataset, self.ids, store.registry, content.dataset, lambda known, _: people.barred_samples(content, known)
+        )
+
+    def _reader(self, loader: DataLoader) -> Reader:
+        """Workers start before the store is opened, so they learn here which rows an item must not mix in."""
+        self._data += [DataState([loader.dataset])] * (self._recorder is None)
+        reader = Reader(loader, takes_prints=self.ids.check_data)
+        if reader.pipeline.wrapped and (self.path / manifest.NAME).exists():
+            with suppress(AmnesiaError):  # the start of training will say why
+                store = DeltaStore(self.path)
+                if store.manifest.requests or store.manifest.entries:
+                    samples = SampleMap([reader.pipeline], self.ids, store.registry, store.manifest.dataset, SetupError)
+                    samples.label()
+                    reader.barred = samples.barred_rows(0, people.barred_samples(store.manifest, store.registry))
+        return reader
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # the first iterator is made before any later hook
             self._close()
-            self._loader_hook = LoaderHook.join(trainer, self, follow_loaders=self.ids.ids_from_batch is None)
+            self._loader_hook = LoaderHook.join(
+                trainer, self, self._reader if self.ids.ids_from_batch is None else None
+            )
             self._tuned |= has_tuner(trainer)
             self._fit_log, self._patches = FitLog(trainer, tuned=self._tuned), ExitStack()
             self._patches.callback(self._fit_log.close)
@@ -142,15 +175,19 @@ class AmnesiacCallback(Callback):
         parameters = parameters_of(pl_module)
         weights, parts = hashes_of(parameters)
         find = partial(find_known, parameters=parameters, hashed=weights, parts=parts)
+        loaders = (each for each in training_loaders(trainer) if isinstance(each, DataLoader) and not why_opaque(each))
+        readers = (self._loader_hook.reader_of(loader) for loader in loaders)
+        keyed = self.ids.keyed or has_ids([reader.pipeline for reader in readers if isinstance(reader, Reader)])
         try:
-            transaction = ranks.from_first(lambda: self._open(trainer, find))
+            transaction = ranks.from_first(lambda: self._open(trainer, find, keyed))
         except SetupError as error:
             checks.refuse([*problems, str(error)])
-        tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
+        tracker = self._tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
         known = transaction.registry.size
-        problems += tracker.start(training_loaders(trainer), trusted=False)
-        tracker.forgotten, barred_groups = ranks.from_first(lambda: self._barred(transaction))
-        if barred_groups and self.ids.groups is None and transaction.registry.size > known:
+        problems += tracker.start()
+        barred, barred_groups = ranks.from_first(lambda: self._barred(transaction))
+        tracker.bar(barred)
+        if barred_groups and not tracker.labelled and transaction.registry.size > known:
             text = "Groups have been forgotten, and without groups=... we cannot tell whether new samples are theirs."
             warnings.warn(AmnesiaWarning(text, "unlabelled"), stacklevel=2)
         watch, transaction.manifest.training.restore_points = self.ids.watch, self.restore_points
@@ -162,6 +199,7 @@ class AmnesiacCallback(Callback):
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
         how = self.ids.ids_from_batch
         run.ids_from_batch = {"function": True} if callable(how) else how
+        run.id_column = self.ids.sample_ids if isinstance(self.ids.sample_ids, str) else None
         run.start = self.start or run.start
         watched = None if watch is None else transaction.registry.watched
         schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
@@ -187,9 +225,9 @@ class AmnesiacCallback(Callback):
             people.forgotten_groups(transaction.manifest)
         )
 
-    def _open(self, trainer: Trainer, find: opening.Finder) -> Transaction:
+    def _open(self, trainer: Trainer, find: opening.Finder, keyed: bool) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
-        return opening.open_transaction(self._writer, trainer, find, self.options, self.ids.keyed)
+        return opening.open_transaction(self._writer, trainer, find, self.options, keyed)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         if self._recorder:
@@ -213,7 +251,6 @@ class AmnesiacCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
-            self._recorder.tracker.end_epoch()
             self._recorder.transaction.manifest.training.epochs += 1
             self._note_weights(with_average=False)
             if self._recorder.ranks.from_first(lambda: time.monotonic() >= self._next_commit):
@@ -223,8 +260,8 @@ class AmnesiacCallback(Callback):
         """Called by the loader hook, which also sees weights-only checkpoints."""
         if self._recorder and self._recorder.steps:
             self._note_weights()
-            manifest = self._recorder.transaction.manifest
-            manifest.checkpoints[description.absolute(path)] = manifest.head
+            content = self._recorder.transaction.manifest
+            content.checkpoints[description.absolute(path)] = content.head
             self._commit()
 
     def checkpoint_removed(self, path: str | Path) -> None:
@@ -236,6 +273,8 @@ class AmnesiacCallback(Callback):
         if self._recorder:
             self._recorder.transaction.manifest.unfinished = False
             self._recorder.finish()
+            if self._tracker:
+                self._tracker.finish()
             if self._fit_log:
                 self._fit_log.note_stop()
             self._note_weights(final=True)
@@ -295,7 +334,10 @@ class AmnesiacCallback(Callback):
 
     def _close(self) -> None:
         recorder, writer, loader_hook = self._recorder, self._writer, self._loader_hook
-        self._recorder = self._writer = self._loader_hook = None
+        for state in self._data if recorder and self._fit_log else ():
+            state.remember((recorder.transaction.manifest.run, self._fit_log.record.first))  # type: ignore[union-attr]
+        self._recorder = self._writer = self._loader_hook = self._tracker = None
+        self._data = []
         if recorder:
             recorder.close()
         if writer:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of
-from lightning_amnesia.internals.tensors import has_step_hooks
+from lightning_amnesia.internals.tensors import stepping
 from lightning_amnesia.internals.trainers import callbacks_of, training_loaders
 from lightning_amnesia.recording.attribution import is_readable
 from lightning_amnesia.weights import is_sharded, parameters_of
@@ -70,7 +70,7 @@ def _parameter_problems(module: LightningModule) -> Iterator[str]:
 
 def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str) -> Iterator[str]:
     kind = type(optimizer).__name__
-    if not has_step_hooks(optimizer):
+    if stepping(optimizer) is None:
         yield f"{kind} does not run torch's step hooks. Make it a torch.optim.Optimizer that calls super().__init__."
         return
     own = {id(parameter) for parameter in module.parameters()}
@@ -79,7 +79,7 @@ def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str)
         yield f"{kind} trains tensors that are not parameters of the module. Register them with nn.Parameter."
     if len({parameter.device for parameter in trained}) > 1:
         yield f"{kind} trains parameters on several devices. Use one optimiser per device."
-    if keep == "snapshots" and not is_readable(optimizer):
+    if keep == "snapshots" and not is_readable(stepping(optimizer) or optimizer):
         yield (
             f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, "
             "SparseAdam, Adagrad, or keep='steps'."

@@ -55,6 +55,7 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
         loggers=[type(logger).__name__ for logger in trainer.loggers],
         validated=trainer.enable_validation,
+        data_hooks=trainers.transfer_hooks(trainers.datamodule_of(trainer)),
     )
 
 

@@ -179,6 +179,7 @@ class FitLog:
             setattr(run, name, sorted({*getattr(run, name), *changed}))
         run.changing = sorted({*run.changing, *run.learnt})
         self.record.last = self._transaction.next_serial - 1
+        self.record.occasional = self.watch.occasional()
         for own, found in ((self.record.edits, self.watch.edits), (self.record.made, self.watch.made)):
             own |= {hook: list(dict.fromkeys([*own.get(hook, ()), *paths])) for hook, paths in found.items()}
 

@@ -3,6 +3,7 @@
 A hook that sets a buffer to the dataset's mean learns from every sample, though no batch held it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -24,6 +25,7 @@ _HOOKS = (
     *("on_train_epoch_start", "on_train_epoch_end", "on_validation_start", "on_validation_end"),
     *("on_validation_epoch_start", "on_validation_epoch_end"),
 )
+EPOCH_HOOKS = "on_train_epoch_start", "on_train_epoch_end"
 _READS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__", "__setitem__"}
 _MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
@@ -31,6 +33,15 @@ _MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 def is_users(owner: object, hook: str) -> bool:
     package = getattr(getattr(owner, hook, None), "__module__", "lightning").partition(".")[0]
     return package not in ("lightning", "pytorch_lightning", "lightning_amnesia")
+
+
+def users_hooks(trainer: Trainer) -> Iterator[tuple[str, str]]:
+    """Each with the name under which Lightning profiles it, and ours."""
+    for key, owner in objects_of(trainer).items():
+        if key == "module" or "#" in key:
+            title = f"[LightningModule]{type(owner).__name__}"
+            title = f"[Callback]{getattr(owner, 'state_key', '')}" if "#" in key else title
+            yield from ((f"{title}.{hook}", f"{key}.{hook}") for hook in _HOOKS if is_users(owner, hook))
 
 
 class _Reads(TorchFunctionMode):
@@ -76,21 +87,12 @@ class HookWatch:
         self.made: dict[str, list[str]] = {}
         self.written: dict[str, list[str]] = {}  # all of those, and what got the value that it had
         self.read_data: set[str] = set()
-        self._actions = dict(self._users_hooks())
+        self._calls, self._acted = Counter[str](), Counter[tuple[str, str]]()
+        self._actions = dict(users_hooks(trainer))
         self._active = False
         given = Attributes({"module": trainer.lightning_module}).found.values()
         self._given = {id(t): tensor_digest(t) for value in given for t in _tensors(value) if t.numel() > 1}
         self.patch = fit_loop.around_hooks(trainer, self._actions, self._watching)
-
-    def _users_hooks(self) -> Iterator[tuple[str, str]]:
-        for key, owner in objects_of(self.trainer).items():
-            if key == "module" or "#" in key:
-                title = (
-                    f"[Callback]{getattr(owner, 'state_key', '')}"
-                    if "#" in key
-                    else f"[LightningModule]{type(owner).__name__}"
-                )
-                yield from ((f"{title}.{hook}", f"{key}.{hook}") for hook in _HOOKS if is_users(owner, hook))
 
     @contextmanager
     def _watching(self, action: str) -> Iterator[None]:
@@ -113,8 +115,19 @@ class HookWatch:
         _extend(self.edits, hook, [path for path in novel if path in before])
         _extend(self.made, hook, [path for path in novel if path not in before])
         _extend(self.written, hook, [*changed, *touched], always=True)
+        if hook.endswith(EPOCH_HOOKS):
+            self._calls[hook] += 1
+            self._acted.update((hook, path) for path, digest in after.items() if digest != before.get(path))
         if reads.foreign or any(after[path].holds == "array" for path in changed):
             self.read_data.add(hook)
+
+    def occasional(self) -> dict[str, list[str]]:
+        """By epoch hook, what it has not changed in every epoch. After a single one, all that changed at its start."""
+        found: dict[str, list[str]] = {}
+        for (hook, path), times in self._acted.items():
+            if times < self._calls[hook] or (times == 1 and hook.endswith("start")):
+                found.setdefault(hook, []).append(path)
+        return found
 
     def _digests(self, view: Attributes, hook: str) -> dict[str, Digest]:
         """Of all that shapes training. A callback's own tensors do so only if it can change a batch."""

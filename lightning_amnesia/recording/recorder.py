@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
-from lightning_amnesia.internals.tensors import parameter_layout, step_was_skipped
+from lightning_amnesia.internals.tensors import parameter_layout, step_was_skipped, stepping_optimizers
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.averaging import AveragingObserver
@@ -33,7 +33,7 @@ from lightning_amnesia.recording.restore_points import RestorePoints
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.recording.sparse import sparse_tables
 from lightning_amnesia.recording.start import trained_matrix
-from lightning_amnesia.recording.tracker import SampleTracker
+from lightning_amnesia.recording.tracker import BatchSamples
 from lightning_amnesia.recording.witness import Witnesses
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store import snapshots
@@ -77,7 +77,7 @@ class Recorder:
         self,
         trainer: Trainer,
         transaction: Transaction,
-        tracker: SampleTracker,
+        tracker: BatchSamples,
         ranks: Ranks,
         *,
         watched: Collection[int] | None,
@@ -207,7 +207,7 @@ class Recorder:
             self._begin(state)
 
     def _follow_optimizers(self) -> None:
-        for number, optimizer in enumerate(self.trainer.optimizers):
+        for number, optimizer in enumerate(stepping_optimizers(self.trainer)):
             if number < len(self._optimizers) and self._optimizers[number].recorder.optimizer is optimizer:
                 continue
             checks.refuse(list(checks.optimizer_problems(optimizer, self.module, self.transaction.manifest.keep)))
@@ -374,8 +374,6 @@ class Recorder:
                     known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
             if self._stepped:
                 run.loss_scale = self.trainer.precision_plugin.state_dict() if _has_scaler(self.trainer) else {}
-                run.optimizers = [
-                    describe_optimizer(state.recorder.optimizer, self._names) for state in self._optimizers
-                ]
+                run.optimizers = [describe_optimizer(optimizer, self._names) for optimizer in self.trainer.optimizers]
                 run.frozen = [name for name, parameter in self.parameters.items() if not parameter.requires_grad]
         self.transaction.seal(segments)

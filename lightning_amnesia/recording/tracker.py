@@ -1,144 +1,58 @@
 """Which samples each training batch holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import AmnesiaError, SetupError
-from lightning_amnesia.internals.loader_hook import LoaderHook, why_opaque
+from lightning_amnesia.internals.loader_hook import LoaderHook
+from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.samples import probes
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.ids import NOT_CHECKED, SampleIds, ids_in
-from lightning_amnesia.samples.positions import Positions
+from lightning_amnesia.samples.ids import SampleIds, ids_in
+from lightning_amnesia.samples.pipeline import is_tracked
+from lightning_amnesia.samples.reader import Reader, Reads
+from lightning_amnesia.samples.row_checks import RowChecks
+from lightning_amnesia.samples.sample_map import SampleMap, numbers_of
+from lightning_amnesia.samples.stream import label_stream
 from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.people import absent_samples, barred_samples
 from lightning_amnesia.store.transaction import Transaction
 
+_HIDDEN = (
+    "A wrapper both mixes rows and keeps its items, so we cannot see what a kept item holds. Put the cache beneath "
+    "track(), and the mixing above it."
+)
 
-class SampleTracker:
-    """Numbers the samples of each batch, over all ranks, and keeps the forgotten ones out."""
+
+class _Part(NamedTuple):
+    """One rank's share of a batch."""
+
+    items: dict[int, np.ndarray]  # by loader
+    others: np.ndarray  # the samples that they read besides their own
+    refused: np.ndarray  # forgotten samples that the sampler drew
+    printed: np.ndarray
+    prints: np.ndarray
+
+
+class BatchSamples:
+    """Numbers the samples of each batch, over all ranks. It raises if one is forgotten."""
 
     def __init__(
-        self,
-        ids: SampleIds,
-        transaction: Transaction,
-        loader_hook: LoaderHook,
-        ranks: Ranks,
-        forgotten: set[int],
+        self, ids: SampleIds, transaction: Transaction, loader_hook: LoaderHook, ranks: Ranks, forgotten: set[int]
     ) -> None:
         self.ids, self.transaction, self.loader_hook, self.ranks = ids, transaction, loader_hook, ranks
         self.forgotten = forgotten
-        self._absent = [key for entry in transaction.manifest.entries for key in entry.samples]
+        self.samples: SampleMap | None = None  # of the present loaders, unless the ids are in the batches
         self.local = np.arange(0)  # this rank's part of the current batch
-        self.parts: list[dict[int, np.ndarray]] = []  # of the current batch: each rank's, by loader
-        self._loaders: list[Iterable[Batch]] = []
-        self._positions: Positions | None = None
-        self._numbers: np.ndarray | None = None  # by position
-        self._probing, self._probed = False, 0
-        self.rows_moved = False  # a Subset's indices were changed under a running loader
-
-    def start(self, loaders: list[Iterable[Batch]], trusted: bool) -> list[str]:
-        """Enrol the samples, and return every problem found. `trusted` loaders have been checked already."""
-        registry, ids = self.transaction.registry, self.ids
-        if registry.keyed and not ids.keyed:
-            return ["This store knows its samples by id. Pass `sample_ids` or `ids_from_batch` as before."]
-        problems = []
-        try:
-            if ids.ids_from_batch is not None and registry.keyed:  # ids are kept out by their numbers
-                self.forgotten.update(registry.enrol(self._absent).tolist())
-            if ids.sample_ids is not None:
-                self._numbers = registry.enrol(ids.sample_ids)
-            self._follow(loaders, trusted)
-        except AmnesiaError as error:
-            problems.append(str(error))
-        if trusted or (problems and not registry.size):
-            return problems
-        for step in (self._enrol_groups, self._enrol_watched):
-            try:
-                step()
-            except AmnesiaError as error:
-                problems.append(str(error))
-        return problems
-
-    def _follow(self, loaders: list[Iterable[Batch]], trusted: bool) -> None:
-        self._loaders = list(loaders)
-        if self.ids.ids_from_batch is not None:
-            return
-        if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
-            raise SetupError(
-                f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
-                "`ids_from_batch` (a key, an index or a function of the batch)."
-            )
-        data_loaders = [loader for loader in loaders if isinstance(loader, DataLoader)]  # all, as none is opaque
-        positions = self._positions = Positions(data_loaders)
-        recorded = self.transaction.manifest.dataset
-        if self._numbers is not None:
-            if len(self._numbers) != positions.size:
-                raise SetupError(
-                    f"`sample_ids` has {len(self._numbers):,} ids, but the dataset beneath any Subset has "
-                    f"{positions.size:,} rows. Give one id per row; several datasets count end to end."
-                )
-        elif positions.ambiguous:
-            raise SetupError(
-                "Training draws from several base datasets, so a position does not name one sample. "
-                f"Pass `sample_ids` with {positions.size:,} ids: one per row of each whole dataset, end to end."
-            )
-        elif not recorded:
-            self.transaction.registry.grow(positions.size)
-            recorded["size"] = positions.size
-        if trusted:
-            return
-        by_id = self._numbers is not None
-        reason = None if by_id else probes.why_resized(recorded, positions.size)
-        if not reason and self.ids.check_data:
-            numbers = [known if self._numbers is None else self._numbers[known] for known in positions.maps]
-            found = probes.compare(recorded.get("probes", []), data_loaders, numbers, self.forgotten)
-            reason = probes.why_changed(*found, by_id)
-        if reason:
-            raise SetupError(
-                f"This is not the dataset that the store numbered: {reason}. Pass `sample_ids` with each row's id "
-                "or original position (new rows take new numbers), or `ids_from_batch` if the data changes between "
-                f"epochs. {NOT_CHECKED}"
-            )
-        if "probes" not in recorded:
-            recorded["probes"], self._probing, self.loader_hook.probe = [], True, self._probe
-
-    def _enrol_groups(self) -> None:
-        registry, groups = self.transaction.registry, self.ids.groups
-        streamed = self.ids.ids_from_batch is not None and self._numbers is None
-        if isinstance(groups, dict):
-            numbers = registry.enrol(list(groups)) if streamed else registry.numbers(list(groups))
-            registry.label(numbers, list(groups.values()))
-        elif groups is not None:
-            if streamed:
-                raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
-            size = self._positions.size if self._positions else len(self.ids.sample_ids or ())
-            if len(groups) != size:
-                raise SetupError(
-                    f"groups has {len(groups):,} labels, but the dataset beneath any Subset has {size:,} rows. "
-                    "Give one label per row."
-                )
-            registry.label(np.arange(size) if self._numbers is None else self._numbers, groups)
-
-    def _enrol_watched(self) -> None:
-        registry, watch = self.transaction.registry, self.ids.watch
-        number = registry.enrol if self.ids.ids_from_batch is not None and self._numbers is None else registry.numbers
-        try:
-            registry.watch(None if watch is None else number(watch).tolist())
-        except AmnesiaError as error:
-            raise SetupError(f"watch: {error}") from error
-
-    def _probe(self, number: int, drawn: ArrayLike, batch: Batch) -> probes.Checksums | None:
-        wanted = self._probing and (
-            self._probed < probes.ROWS or number == self.loader_hook.trainer.num_training_batches - 1
-        )
-        return probes.checksums_of(batch, drawn) if wanted else None
-
-    def end_epoch(self) -> None:
-        self._probing = False
+        self.parts: list[dict[int, np.ndarray]] = []  # the items of the current batch: each rank's, by loader
+        self.rows_moved = False  # an index has come to mean another row under a running loader
+        self._hides = False
+        if ids.ids_from_batch is not None and transaction.registry.keyed:  # ids are kept out by their numbers
+            self.forgotten.update(transaction.registry.enrol(absent_samples(transaction.manifest)).tolist())
 
     def pass_over(self) -> None:
         """A loader gave None instead of a batch."""
@@ -147,38 +61,157 @@ class SampleTracker:
 
     def numbers(self, batch: Batch) -> np.ndarray:
         """The samples of the batch that is starting."""
+        registry, others, refused = self.transaction.registry, [np.arange(0)], [np.arange(0)]
         if self.ids.ids_from_batch is not None:
-            self.parts = [
-                {0: self.transaction.registry.enrol(ids)}
-                for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
-            ]
+            self.parts = [{0: registry.enrol(ids)} for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))]
         else:
-            self.parts = self.ranks.gather(self._drawn())
-        parts = [np.concatenate(list(loaders.values())) for loaders in self.parts]
-        self.local, numbers = parts[self.ranks.rank], np.concatenate(parts)
-        if self.forgotten and (found := self.forgotten.intersection(numbers.tolist())):
+            found = self.ranks.gather(self._part())
+            self.parts, others, refused = (
+                [p.items for p in found],
+                [p.others for p in found],
+                [p.refused for p in found],
+            )
+            self._take_prints(found)
+        own = [numbers_of(np.concatenate(list(loaders.values()))) for loaders in self.parts]
+        self.local, numbers = own[self.ranks.rank], np.concatenate([*own, *others])
+        self.transaction.manifest.dataset.mixes |= any(map(len, others))
+        if self._hides and self.transaction.manifest.dataset.mixes:
+            raise SetupError(_HIDDEN)
+        if self.forgotten and (met := self.forgotten.intersection(np.concatenate([numbers, *refused]).tolist())):
             raise SetupError(
-                f"A batch holds forgotten samples, {listed(self.transaction.registry.ids(sorted(found)))}, so training "
-                "stopped before learning from them. Train on callback.retained(dataset), which leaves out "
-                "DeltaStore(path).forgotten. If a forgotten group has come back, call "
-                "Unlearner(path).readmit(groups=...)."
+                f"A batch holds forgotten samples, {listed(registry.ids(sorted(met)))}, so training stopped before "
+                "learning from them. Train on callback.retained(dataset), which leaves out DeltaStore(path).forgotten. "
+                "If a forgotten group has come back, or this is somebody else with a like name, call Unlearner.readmit."
             )
         return numbers
 
-    def _drawn(self) -> dict[int, np.ndarray]:
-        loaders = training_loaders(self.loader_hook.trainer)
-        if list(map(id, loaders)) != list(map(id, self._loaders)):  # they were reloaded
-            self._follow(loaders, trusted=False)
-        assert self._positions is not None
-        parts = {}
-        for fetch in self.loader_hook.fetches():
-            positions = self._positions.of(fetch.loader, fetch.index)
-            self.rows_moved |= self._positions.moved
-            parts[fetch.loader] = positions if self._numbers is None else self._numbers[positions]
-            if self._probing and fetch.checksums:
-                self._probed += len(positions)
-                probe = {"loader": fetch.loader, "single": np.ndim(fetch.index) == 0, **fetch.checksums}
-                self.transaction.manifest.dataset["probes"].append(
-                    probe | {"numbers": parts[fetch.loader][: probes.ROWS].tolist()}
-                )
-        return parts
+    def _part(self) -> _Part:
+        samples, items = self._present_samples(), {}
+        others, refused, printed, prints = [], [np.arange(0)], [], []
+        for loader, notes in self.loader_hook.fetches():
+            reads = cast(Reads, notes)
+            items[loader], read, moved = samples.of_batch(loader, reads)
+            self.rows_moved |= moved
+            self._hides |= len(reads.rows) < len(reads.indices)
+            others.append(read)
+            if reads.indices is not reads.drawn and not np.array_equal(reads.indices, reads.drawn):
+                refused.append(self._refused(samples.of_indices(loader, reads.drawn[reads.drawn != reads.indices])))
+            self._has_prints(loader, reads.printed)
+            printed.append(samples.of_rows(loader, reads.printed))
+            prints.append(reads.prints)
+        return _Part(items, *map(np.concatenate, (others, refused, printed, prints)))
+
+    def _present_samples(self) -> SampleMap:
+        assert self.samples
+        return self.samples
+
+    def _refused(self, numbers: np.ndarray) -> np.ndarray:
+        """Of the samples whose items gave way. A request chose them, and has left the forgotten ones out."""
+        return numbers[:0]
+
+    def _has_prints(self, loader: int, rows: np.ndarray) -> None:
+        """A request's readers compare their fingerprints themselves."""
+
+    def _take_prints(self, parts: Sequence[_Part]) -> None:
+        """And so none is kept."""
+
+
+class SampleTracker(BatchSamples):
+    """For the user's own fit: it also enrols the samples, and keeps their fingerprints."""
+
+    labelled = False  # whether the data says who owns its samples
+    _loaders: Sequence[Iterable[Batch]] = ()
+    _checks: RowChecks | None = None
+    _printed = np.zeros(0, bool)  # by sample: whether its fingerprint is from this fit
+
+    def start(self) -> list[str]:
+        """Every problem found."""
+        problems = []
+        for step in (self._follow, self._label, self._enrol_watched):
+            try:
+                step()
+            except AmnesiaError as error:
+                problems.append(str(error))
+                if not self.transaction.registry.size:
+                    break
+        return problems
+
+    def _follow(self) -> None:
+        loaders = self._loaders = list(training_loaders(self.loader_hook.trainer))
+        transaction, ids = self.transaction, self.ids
+        if ids.ids_from_batch is not None:
+            if any(is_tracked(getattr(loader, "dataset", None)) for loader in loaders):
+                raise SetupError("The dataset is tracked, and `ids_from_batch` names its samples again. Keep one.")
+            transaction.registry.enrol(ids.sample_ids if isinstance(ids.sample_ids, list) else [])
+            return
+        if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
+            raise SetupError(
+                f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
+                "`ids_from_batch` (a key, an index or a function of the batch)."
+            )
+        pipelines = [reader.pipeline for reader in self.readers()]
+        self.samples = SampleMap(pipelines, ids, transaction.registry, transaction.manifest.dataset, SetupError)
+        self._printed = np.append(self._printed, np.zeros(transaction.registry.size - len(self._printed), bool))
+        if ids.check_data:
+            self._checks = RowChecks(self.samples, transaction)
+            self._checks.before_fit(cast(DataLoader, loaders[0]))
+            transaction.fingerprints.reserve(transaction.registry.size)
+
+    def readers(self) -> list[Reader]:
+        return [cast(Reader, self.loader_hook.reader_of(cast(DataLoader, loader))) for loader in self._loaders]
+
+    def _label(self) -> None:
+        if self.ids.ids_from_batch is not None:
+            self.labelled = label_stream(self.ids, self.transaction.registry)
+        elif self.samples:
+            self.labelled = self.samples.label()
+
+    def _enrol_watched(self) -> None:
+        registry, watch = self.transaction.registry, self.ids.watch
+        streamed = self.ids.ids_from_batch is not None and self.ids.sample_ids is None
+        try:
+            registry.watch(
+                None if watch is None else (registry.enrol if streamed else registry.numbers)(watch).tolist()
+            )
+        except AmnesiaError as error:
+            raise SetupError(f"watch: {error}") from error
+
+    def bar(self, numbers: set[int]) -> None:
+        self.forgotten |= numbers
+        for loader, reader in enumerate(self.readers() if self.samples else ()):
+            reader.barred |= self._known_samples().barred_rows(loader, self.forgotten)
+
+    def _known_samples(self) -> SampleMap:
+        return super()._present_samples()
+
+    def _present_samples(self) -> SampleMap:
+        if list(map(id, training_loaders(self.loader_hook.trainer))) != list(map(id, self._loaders)):  # reloaded
+            self._follow()
+            self._label()
+            self.bar(barred_samples(self.transaction.manifest, self.transaction.registry))
+        return self._known_samples()
+
+    def _refused(self, numbers: np.ndarray) -> np.ndarray:
+        return numbers
+
+    def _has_prints(self, loader: int, rows: np.ndarray) -> None:
+        if len(rows):
+            self.readers()[loader].has_prints(rows)
+
+    def _take_prints(self, parts: Sequence[_Part]) -> None:
+        for part in (part for part in parts if self._checks and len(part.printed)):
+            assert self._checks
+            again = self._printed[part.printed] & (part.printed >= 0)
+            new = ~again & (part.printed >= 0)
+            if self.forgotten:
+                new &= [number not in self.forgotten for number in part.printed.tolist()]
+            if again.any():
+                self._checks.note_variation(part.printed[again], part.prints[again])
+            if new.any():
+                self._checks.refuse_moves(part.printed[new], part.prints[new])
+                self.transaction.fingerprints.update(part.printed[new], part.prints[new])
+                self._printed[part.printed[new]] = True
+
+    def finish(self) -> None:
+        if self._checks:
+            self._checks.after_fit(np.flatnonzero(self._printed))

@@ -12,6 +12,7 @@ from jinja2 import Environment, StrictUndefined
 
 from lightning_amnesia.errors import Check, RequestError
 from lightning_amnesia.requests import checks
+from lightning_amnesia.requests.names import forms
 from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
@@ -68,9 +69,13 @@ def write_certificate(store: DeltaStore, samples: list[Id], groups: list[Id], pa
 
 class _Person:
     def __init__(self, store: DeltaStore, samples: list[Id], groups: list[Id]) -> None:
-        self.store, self.samples, self.groups, registry = store, samples, groups, store.registry
+        self.store, self.name, registry = store, groups or samples, store.registry
+        self.samples, self.groups = samples, groups = (
+            [*samples, *forms(registry.keys, samples)],
+            [*groups, *forms(registry.groups.labels, groups)],
+        )
         known = registry.numbers([key for key in samples if key in registry]).tolist()
-        self.numbers = set(registry.groups.get(groups[0], ()) if groups else known)
+        self.numbers = set(known).union(*(registry.groups.get(label, ()) for label in groups))
 
     def facts(self) -> dict[str, Any]:
         store, content = self.store, self.store.manifest
@@ -80,6 +85,7 @@ class _Person:
             (own, entry, receipt) for entry, receipt in pairs if (own := self.numbers.intersection(entry.samples))
         ]
         entries = [e for e in content.entries if set(e.groups) & set(self.groups) or set(e.samples) & set(self.samples)]
+        entries = [entry for entry in entries if entry.kind != "distinct"]
         if not served and not entries:
             raise RequestError("No request has been served for this person, so there is nothing to certify.")
         absent = {key for entry in entries for key in entry.samples}
@@ -92,7 +98,7 @@ class _Person:
         last = served[-1][2] if served else None
         failures = {(name, name in each.accepted) for each in latest.values() for name in checks.failed(each)}
         return {
-            "subject": ", ".join(map(printable, self.groups or self.samples)),
+            "subject": ", ".join(map(printable, self.name)),
             "is_group": bool(self.groups),
             "status": _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures)),
             "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],

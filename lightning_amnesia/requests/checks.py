@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Check, CheckFailed, Notice, RequestError
+from lightning_amnesia.requests.names import LIKE_NAMES
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.receipt import Receipt
 
 NAMES = "forgetting", "retained", "validation", "score"
+REFUSALS = (LIKE_NAMES,)
 _CODES = {
     "forgetting": "not-forgotten",
     "retained": "others-harmed",
@@ -21,8 +23,11 @@ _DUPLICATE = "the result is exact, so a retained sample that is like them, such 
 
 def as_accepted(accept: str | Collection[str]) -> list[str]:
     names = [accept] if isinstance(accept, str) else list(accept)
-    if unknown := [name for name in names if name not in NAMES]:
-        raise RequestError(f"`accept` names {listed(unknown)}. It takes the names of checks: {listed(NAMES)}.")
+    if unknown := [name for name in names if name not in (*NAMES, *REFUSALS)]:
+        raise RequestError(
+            f"`accept` names {listed(unknown)}. It takes the names of checks, {listed(NAMES)}, "
+            f"and of refusals, {listed(REFUSALS, 20)}."
+        )
     return names
 
 

@@ -14,6 +14,7 @@ from lightning_amnesia.store import manifest, people
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Entry
+from lightning_amnesia.store.names import folded
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
@@ -123,7 +124,8 @@ def readmit(store: DeltaStore, groups: list[Id], note: str | None) -> None:
     check_note(note)
     if not groups:
         raise RequestError("Name at least one group to readmit.")
-    if wrong := [label for label in groups if label not in store.forgotten_groups]:
+    barred = set(map(folded, store.forgotten_groups))  # or somebody else with a like name
+    if wrong := [label for label in groups if folded(label) not in barred]:
         raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
     store.manifest.entries.append(Entry("readmitted", now(), len(store.manifest.requests), [], groups, note))
 
@@ -158,6 +160,7 @@ def describe(entry: Entry) -> str:
         "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
         "barred": f"Already forgotten, and kept out from now on: {listed(entry.groups)}",
         "readmitted": f"Readmitted, for new samples: {listed(entry.groups)}",
+        "distinct": f"Somebody else, with a name like a forgotten one: {listed([*entry.groups, *entry.samples])}",
         "declared": "Declared: the starting weights never met this data",
         "deleted": (
             f"The checkpoints of requests up to {entry.request} are deleted: {len(entry.checked):,} seen to be gone, "

@@ -10,7 +10,6 @@ from torch import nn
 from lightning_amnesia.errors import RequestError, StoreError
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.entries import add_absence
-from lightning_amnesia.samples.probes import drop_samples
 from lightning_amnesia.store import checkpoints, disk, manifest
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import TRAINING
@@ -101,7 +100,7 @@ def commit(
     content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
     add_absence(content, receipt.subject)
     content.trial = False
-    drop_samples(content.dataset.get("probes", []), set(numbers.tolist()))
+    transaction.erase_fingerprints(numbers)
     transaction.add_known_weights(receipt.weights_after, job.changes.progress)
     try:
         writer.commit(content)

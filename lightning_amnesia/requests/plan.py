@@ -1,12 +1,12 @@
 """What a request would take by each method, worked out from the index alone."""
 
 import math
-from dataclasses import asdict, dataclass
+import textwrap
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.auto import exact_methods, is_cheap
 from lightning_amnesia.methods.base import MethodPlan
@@ -14,7 +14,7 @@ from lightning_amnesia.methods.retrain import Retrain
 from lightning_amnesia.methods.rewind import Rewind
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import readable
-from lightning_amnesia.store.ids import Id, listed, refuse_a_mask
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage
@@ -22,6 +22,7 @@ from lightning_amnesia.text import counted, table
 from lightning_amnesia.training.cost import reference_steps, requests_before
 from lightning_amnesia.training.doubts import start_notices
 
+_MOST_ROWS = 20
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 
 
@@ -40,6 +41,19 @@ class Choice(NamedTuple):
 def _duration(seconds: float) -> str:
     size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
     return f"{seconds / size:.{1 if seconds < 10 * size else 0}f} {unit}" if seconds >= 0.1 else "0.1 s"
+
+
+def _summary(row: object) -> str:
+    """Enough to recognise it by."""
+    if isinstance(row, Mapping):
+        return ", ".join(f"{key}: {_summary(value)}" for key, value in list(row.items())[:_MOST_ROWS])
+    if isinstance(row, tuple):
+        return " | ".join(map(_summary, row[:_MOST_ROWS]))
+    if hasattr(row, "shape") and hasattr(row, "reshape"):
+        values = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in row.reshape(-1)[:7].tolist()]
+        text = ", ".join(values[:6]) + (f", ... of {'×'.join(map(str, row.shape))}" if len(values) > 6 else "")
+        return f"[{text}]" if row.shape else text
+    return textwrap.shorten(repr(row)[:1000], 200, placeholder="...")
 
 
 @dataclass
@@ -62,16 +76,24 @@ class Plan:
     warning_codes: list[str]
     rewind_share: float | None
     choices: list[Choice]
+    rows: dict[Id, object] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types. `coverage` becomes a list beside `samples`."""
+        """Plain JSON types. `coverage` becomes a list beside `samples`, and `rows` pairs of an id and some text."""
         choices = [choice._asdict() for choice in self.choices]
-        return asdict(self) | {"coverage": list(self.coverage.values()), "choices": choices}
+        rows = [[key, _summary(row)] for key, row in self.rows.items()]
+        return asdict(replace(self, rows={})) | {
+            "coverage": list(self.coverage.values()),
+            "choices": choices,
+            "rows": rows,
+        }
 
     def __str__(self) -> str:
         lines = [
             ("groups", listed(self.groups)),
             ("numbering", self.numbering),
+            *((f"row {key}", _summary(row)) for key, row in list(self.rows.items())[:_MOST_ROWS]),
+            ("", f"and {len(self.rows) - _MOST_ROWS:,} more rows" if len(self.rows) > _MOST_ROWS else ""),
             ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
             ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
             ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
@@ -83,16 +105,6 @@ class Plan:
             *(("warning", warning) for warning in self.warnings),
         ]
         return table(f"Plan for {counted(len(self.samples), 'sample')}: {listed(self.samples)}", lines)
-
-
-def resolve(store: DeltaStore, ids: list[Id], groups: list[Id]) -> tuple[np.ndarray, list[Id]]:
-    """The sorted sample numbers that a request names, and its distinct groups."""
-    if len(ids) == store.registry.size:
-        refuse_a_mask(ids, "samples")
-    if not ids and not groups:
-        raise RequestError("The request is empty. Name at least one sample or group.")
-    members = [number for label in groups for number in store.registry.members(label)]
-    return np.union1d(store.registry.numbers(ids), np.array(members, dtype=np.int64)), list(dict.fromkeys(groups))
 
 
 def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
@@ -152,7 +164,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     return Plan(
         samples=samples.ids,
         groups=samples.groups,
-        numbering="the ids given at training" if registry.keyed else "positions in the dataset beneath any Subset",
+        numbering="the ids given at training" if registry.keyed else "positions in the base dataset",
         steps=amnesiac.subtracted,
         total_steps=len(samples.lineage),
         share=len(amnesiac.subtracted) / max(len(samples.lineage), 1),

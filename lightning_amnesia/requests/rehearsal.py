@@ -31,19 +31,19 @@ from lightning_amnesia.methods.table import kind_of, options_of
 from lightning_amnesia.requests import checks
 from lightning_amnesia.requests.ledger import recognise
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 from lightning_amnesia.samples.loaders import open_sources
 from lightning_amnesia.samples.rebatching import Pool, concatenated, pool_of, size_of
 from lightning_amnesia.samples.source import Selection, Source
 from lightning_amnesia.store import rehearsals
 from lightning_amnesia.store.history import lineage_of
-from lightning_amnesia.store.ids import as_ids
 from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.text import counted
 from lightning_amnesia.training import data as finding
+from lightning_amnesia.training.held_out import held_out
 from lightning_amnesia.training.job import Data
 from lightning_amnesia.training.validation import check_validation, first_loader, validation_data
 
@@ -84,7 +84,13 @@ class Rehearsal:
         on_cuda = store.manifest.training.device == "cuda" and torch.cuda.is_available()
         device = device_for(self.model, "cuda" if on_cuda else None)
         with isolate_rng(seed):
-            source, unseen = self._open_data(), self._unseen()
+            source, seen = (
+                self._open_data(),
+                store.index.seen(lineage_of(store.manifest, start.serial), store.registry.size),
+            )
+            unseen = held_out(self._unseen(), source, self._barred, seen, [])
+            if unseen is None:
+                raise RequestError("All of `validation` has been forgotten. Pass other unseen samples.")
             forget, retain = self._choose(source, start.serial, count, np.random.default_rng(seed))
             self._setup = self._run_setup(source, device)
             sets, comparable = self._sets(source, forget, retain, unseen)
@@ -101,7 +107,7 @@ class Rehearsal:
 
     def _open_data(self) -> Source:
         model, store, given = self.model, self.store, self.options.get("sample_ids")
-        own = SampleIds(None if given is None else as_ids(given, "sample_ids"), self.options.get("ids_from_batch"))
+        own = SampleIds(ids_or_column(given), self.options.get("ids_from_batch"))
         ids = finding.sample_ids(model, self.data, replace(own, check_data=self.options.get("check_data", True)), store)
         self.options |= {"sample_ids": ids.sample_ids, "ids_from_batch": ids.ids_from_batch}
         owner = self.data = finding.training_data(model, self.data, ids)
@@ -110,7 +116,9 @@ class Rehearsal:
         self._is_set_up = finding.is_set_up(model, owner)
         combine = lightning.utilities.CombinedLoader
         barred = barred_samples(store.manifest, store.registry)
-        selection = Selection(ids, Transaction(store.path, store.manifest), barred, np.arange(0), None, False)
+        selection = Selection(
+            ids, Transaction(store.path, store.manifest), barred, np.arange(0), None, False, np.arange(0), []
+        )
         source, *others = open_sources(loader if isinstance(loader, combine) else combine(loader), selection)
         if others:
             raise RequestError("A rehearsal scores single samples, so it needs a single loader.")

@@ -25,17 +25,19 @@ from lightning_amnesia.methods.session import Session
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.requests import checks, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
-from lightning_amnesia.requests.plan import exact_way, resolve
+from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
+from lightning_amnesia.requests.plan import exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.footprint import Footprint, find_footprint
-from lightning_amnesia.store.manifest import Effect, KnownWeights, Manifest
+from lightning_amnesia.store.manifest import Effect, Entry, KnownWeights, Manifest
 from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.text import now
 from lightning_amnesia.training import data
 from lightning_amnesia.training.job import Changes, Job
 from lightning_amnesia.training.launch import check_without_training
@@ -119,6 +121,9 @@ class _Attempt:
         model, files = request.model, store.manifest.live_files()
         store.check_files(but={file.name for file in files if not file.name.startswith(_READ_FIRST)})
         numbers, groups = resolve(store, request.subject.samples, request.subject.groups)
+        others = like_names(store, request.subject.samples, request.subject.groups)
+        if any(others) and LIKE_NAMES not in request.accept:
+            raise RequestError(like_names_text([*others[0], *others[1]]))
         start = self._locate()
         fresh = repeats.unserved(store, numbers, method, request)
         if not len(fresh):
@@ -132,6 +137,8 @@ class _Attempt:
         discarded = ledger.discarded_files(store, samples, method)
         store.check_files(but=discarded)
         job, receipt = self._job(samples, start), None
+        if any(others):
+            job.manifest.entries.append(Entry("distinct", now(), len(job.manifest.requests) + 1, *others))
         try:
             result, metrics = self._run(job, plan)
             receipt = make_receipt(store, request, method, job, result, discarded)
@@ -194,6 +201,8 @@ class _Attempt:
         model, subject, settings = self.request.model, self.request.subject, self.request.settings
         with suppress(*() if self.trainer else [RequestError]):  # without a Trainer, only the checks would read data
             settings = replace(settings, ids=data.sample_ids(model, settings.data, settings.ids, store))
+        if self.trainer:
+            data.check_hooks(model, settings.data, settings.ids, store.manifest.training)
         transaction = Transaction(store.path, manifest.load(store.path))
         transaction.continue_from(start)
         transaction.manifest.restore_points = list(samples.points)
@@ -208,6 +217,7 @@ class _Attempt:
         return Job(
             settings=settings,
             samples=samples,
+            named=subject.samples,
             start=start,
             original=_backup(model, store.manifest, everything=self.method.from_scratch),
             excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),

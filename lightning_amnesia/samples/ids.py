@@ -20,9 +20,9 @@ NOT_CHECKED = (
 class SampleIds:
     """How the user names samples."""
 
-    sample_ids: list[Id] | None = None
+    sample_ids: list[Id] | str | None = None  # a string is the name of a column
     ids_from_batch: IdsFromBatch | None = None
-    groups: list[Id] | dict[Id, Id] | None = None
+    groups: list[Id] | dict[Id, Id] | str | None = None
     watch: list[Id] | None = None
     check_data: bool = True
 
@@ -31,7 +31,11 @@ class SampleIds:
         return self.sample_ids is not None or self.ids_from_batch is not None
 
 
-def check_unique(sample_ids: list[Id]) -> None:
+def ids_or_column(given: Ids | None) -> list[Id] | str | None:
+    return given if given is None or isinstance(given, str) else as_ids(given, "sample_ids")
+
+
+def check_unique(sample_ids: list[Id], name: str = "sample_ids") -> None:
     """Only ids that share a hash are compared: a set of them all would take more memory than they do."""
     hashes = np.fromiter(map(hash, sample_ids), np.int64, len(sample_ids))
     hashes.sort()
@@ -39,7 +43,7 @@ def check_unique(sample_ids: list[Id]) -> None:
     for key in (key for key in sample_ids if hash(key) in shared) if shared else ():
         if key in seen:
             raise SetupError(
-                f"`sample_ids` holds {key!r} more than once. Give each row its own id; one person's rows share a group."
+                f"`{name}` holds {key!r} more than once. Give each row its own id; one person's rows share a group."
             )
         seen.add(key)
 

@@ -10,9 +10,12 @@ from numpy.typing import ArrayLike
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.loaders import show_sampler
 from lightning_amnesia.internals.trainers import own_sampler
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.positions import as_indices, fetch_batch
+from lightning_amnesia.samples.pipeline import as_indices
+from lightning_amnesia.samples.reader import Reader
+from lightning_amnesia.samples.sample_map import SampleMap
 from lightning_amnesia.samples.source import (
     NOTHING_LEFT,
     UNLABELLED,
@@ -37,12 +40,20 @@ def copies_for(samples: int, drawn: int, dataset: int) -> int:
 class Indexed(Source):
     original: DataLoader
 
-    def __init__(self, loader: DataLoader, numbers: np.ndarray, selection: Selection) -> None:
+    def __init__(
+        self, loader: DataLoader, samples: SampleMap, place: int, reader: Reader, selection: Selection
+    ) -> None:
         super().__init__(loader, selection.fixed_batches)
-        self.numbers = numbers  # by the loader's own index
+        self.samples, self.place, self.reader = samples, place, reader
+        self.numbers = numbers = samples.of_indices(place)  # by the loader's own index
+        self._excluded, self._was_distributed = (
+            selection.excluded,
+            (selection.transaction.manifest.training.processes or 1) > 1,
+        )
+        reader.barred = samples.barred_rows(place, selection.excluded)
         self.allowed = ~np.isin(numbers, list(selection.excluded))
         if selection.known_safe is not None:
-            unlabelled = self.allowed & ~np.isin(numbers, selection.known_safe.nonzero()[0])
+            unlabelled = self.allowed & ~np.isin(numbers, selection.known_safe.nonzero()[0]) & (numbers >= 0)
             self.allowed &= ~unlabelled
             if unlabelled.any():
                 self.notices.append(UNLABELLED)
@@ -52,6 +63,15 @@ class Indexed(Source):
         self._index_of: dict[int, int] = {}
         self._admitted: list[int] = []
         self._copies: int | None = None
+
+    def with_draws(self, draws: Iterable[object], **options: object) -> DataLoader:
+        loader = loader_like(self.original, draws, self.reader, **options)
+        if self._was_distributed and not hasattr(loader.sampler, "set_epoch"):  # Lightning had put one in
+            show_sampler(loader, DistributedSampler(loader.dataset, 1, 0))
+        return loader
+
+    def allow_reading(self, numbers: np.ndarray) -> None:
+        self.reader.barred = self.samples.barred_rows(self.place, self._excluded.difference(numbers.tolist()))
 
     def draws(self, count: int, seed: int) -> list[_Draw]:
         """The first `count` index batches of the user's own sampling, without the excluded samples."""
@@ -112,7 +132,7 @@ class Indexed(Source):
             draws = self.draws(count * world, seed + 1000 * number)
             return (self._with_admitted(draws, seed) if self._admitted else draws)[rank::world]
 
-        return loader_like(self.original, Epochs(epoch, count))
+        return self.with_draws(Epochs(epoch, count))
 
     def _size(self) -> int:
         return self.batch_size or getattr(self.original.sampler, "batch_size", 1)
@@ -122,28 +142,36 @@ class Indexed(Source):
 
     def whole_pass(self, batches: int) -> Iterable[Batch]:
         indices = np.resize(np.flatnonzero(self.allowed), (batches, self._size()))
-        return loader_like(self.original, (indices if draws_lists(self.original) else indices[:, 0]).tolist())
+        return self.with_draws((indices if draws_lists(self.original) else indices[:, 0]).tolist())
 
     def present(self) -> np.ndarray:
-        return self.numbers
+        return self.numbers if self.numbers.min(initial=0) >= 0 else self.samples.of_rows(self.place)
 
     def keys_of(self, numbers: np.ndarray) -> dict[int, int]:
+        if self.numbers.max(initial=0) < 0:
+            raise RequestError(
+                "The dataset chooses all of an item's rows by chance, so no recorded batch can be made again. Let each "
+                "item read the row of its index, or use an approximate method."
+            )
         places = np.flatnonzero(np.isin(self.numbers, numbers))
-        return dict(zip(self.numbers[places].tolist(), places.tolist(), strict=True))
+        return dict(zip(self.samples.items_of(self.place, places).tolist(), places.tolist(), strict=True))
 
     def _epoch_length(self) -> float:
         return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        self._index_of |= self.keys_of(numbers)
+        places = np.flatnonzero(np.isin(self.numbers, numbers))[::-1]
+        self._index_of |= zip(self.numbers[places].tolist(), places.tolist(), strict=True)
         return np.setdiff1d(numbers, list(self._index_of))
 
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
-        loader, indices = self.original, [self._index_of[number] for number in numbers]
-        if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler):
-            yield from ((1, fetch_batch(loader, index)) for index in indices)
-            return
-        size = self._size()
-        for start in range(0, len(indices), size):
-            part = indices[start : start + size]
-            yield len(part), fetch_batch(loader, part)
+        loader, reader, indices = self.original, self.reader, [self._index_of[number] for number in numbers]
+        size = 0 if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler) else self._size()
+        for start in range(0, len(indices), size or 1):
+            part, barred = indices[start : start + (size or 1)], reader.barred
+            reader.barred = barred.difference(reader.pipeline.rows[part].tolist()) if barred else barred
+            try:
+                batch = reader.batch(part if size else part[0])
+            finally:
+                reader.barred = barred
+            yield len(part), batch

@@ -3,26 +3,32 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.internals.loader_hook import why_opaque
-from lightning_amnesia.samples import probes
+from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.ids import NOT_CHECKED, SampleIds, check_unique
 from lightning_amnesia.samples.indexed import Indexed
-from lightning_amnesia.samples.positions import Positions
+from lightning_amnesia.samples.pipeline import Pipeline
+from lightning_amnesia.samples.reader import Reader, Reads
+from lightning_amnesia.samples.row_checks import RowChecks
+from lightning_amnesia.samples.sample_map import SampleMap
 from lightning_amnesia.samples.source import Selection, Source
 from lightning_amnesia.samples.stream import Stream
-from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.store.ids import Id, listed
 
 _UNCHECKED = Notice(
     "data-unchecked",
     "No row of the data could be compared with training, so we trusted that positions have not shifted.",
 )
+
+
+class WrongRows(RequestError):
+    """The request would forget other rows than it names, even if it needs no data."""
 
 
 @dataclass
@@ -49,62 +55,59 @@ def recombine(combined: CombinedLoader, sources: list[Source], loaders: list[Ite
     return combined
 
 
-def open_sources(combined: CombinedLoader, selection: Selection) -> list[Source]:
-    """One source per loader of a CombinedLoader. Refuses data whose samples we cannot name with certainty."""
-    loaders, ids, transaction, excluded = combined.flattened, selection.ids, selection.transaction, selection.excluded
+def map_samples(loaders: list[DataLoader], selection: Selection) -> SampleMap:
+    """Refuses data whose samples we cannot name with certainty."""
+    if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
+        raise RequestError(f"Cannot see into `data`: {opaque[0]}. Pass the training DataLoader, or `ids_from_batch`.")
+    registry, recorded = selection.transaction.registry, selection.transaction.manifest.dataset
+    known, pipelines = registry.size, [Pipeline(loader.dataset) for loader in loaders]
+    samples = SampleMap(pipelines, selection.ids, registry, recorded, RequestError)
+    if all((samples.of_rows(loader) >= known).all() for loader in range(len(loaders))):
+        raise RequestError("The store knows none of the data's ids. Give ids of the type and form used at training.")
+    if samples.is_renumbered:
+        _refuse_positions(samples, selection.named)
+    return samples
+
+
+def _refuse_positions(samples: SampleMap, named: list[Id]) -> None:
+    """Its groups are right, unless they fitted the base dataset too."""
+    translated = samples.wrappers_ids([int(key) for key in named])
+    if any(ids != [key] for key, ids in translated.items()) or (not named and samples.size == samples.registry.size):
+        ids = sorted({key for found in translated.values() for key in found})
+        rows = f" Rows {listed(named)} of the base dataset are its samples {listed(ids) or 'none'}." if named else ""
+        raise WrongRows(
+            "An earlier release recorded this store by the positions of a wrapper, which are not those of the dataset "
+            f"beneath it.{rows} To go by the wrapper's positions, pass sample_ids=range({samples.registry.size})."
+        )
+
+
+def open_sources(combined: CombinedLoader, selection: Selection, samples: SampleMap | None = None) -> list[Source]:
+    """One for each loader of a CombinedLoader."""
+    loaders, ids = combined.flattened, selection.ids
     if ids.ids_from_batch is not None:
         whole = loaders[0] if combined.iterables is loaders[0] else _WholeBatches(combined)
         return [Stream(whole, ids.ids_from_batch, selection)]
-    if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
-        raise RequestError(f"Cannot see into `data`: {opaque[0]}. Pass the training DataLoader, or `ids_from_batch`.")
-    positions = Positions(loaders)
-    if ids.sample_ids is not None:
-        check_unique(ids.sample_ids)
-        if len(ids.sample_ids) != positions.size:
-            raise RequestError(
-                f"`sample_ids` has {len(ids.sample_ids):,} ids, but the dataset beneath any Subset has "
-                f"{positions.size:,} rows. Give one id per row of the data as it is today."
-            )
-        if not any(key in transaction.registry for key in ids.sample_ids):
-            raise RequestError("The store knows none of `sample_ids`. Give ids of the type and form used at training.")
-        numbers = transaction.registry.enrol(ids.sample_ids)
-    elif transaction.registry.keyed:
-        raise RequestError("This store knows its samples by id. Pass `sample_ids`, the ids of `data` as it is today.")
-    elif positions.ambiguous:
-        raise RequestError("`data` draws from several base datasets. Pass `sample_ids`, one per row, end to end.")
-    else:
-        numbers = np.arange(positions.size)
-    by_loader = [numbers[known] for known in positions.maps]
-    checked = _check_samples(loaders, by_loader, positions.size, ids, transaction, excluded)
-    sources: list[Source] = [Indexed(*pair, selection) for pair in zip(loaders, by_loader, strict=True)]
-    if not checked:
+    samples = samples or map_samples(loaders, selection)
+    checks = RowChecks(samples, selection.transaction) if ids.check_data else None
+    checked = bool(checks and checks.before_request(selection.requested, loaders[0]))
+    sources: list[Source] = []
+    for number, loader in enumerate(loaders):
+        reader = Reader(loader, samples.pipelines[number], takes_prints=ids.check_data)
+        reader.listener = partial(_check, checks, number) if checks else None
+        sources.append(Indexed(loader, samples, number, reader, selection))
+    if not checked and samples.keys is None:
         sources[0].notices.append(_UNCHECKED)
     return sources
 
 
-def _check_samples(
-    loaders: list[DataLoader],
-    numbers: list[np.ndarray],
-    size: int,
-    ids: SampleIds,
-    transaction: Transaction,
-    excluded: set[int],
-) -> bool:
-    """Raises if the samples are not what their ids or positions say. Returns whether ids or checksums back them."""
-    recorded, by_id, compared = transaction.manifest.dataset, ids.sample_ids is not None, 0
-    reason = None if by_id else probes.why_resized(recorded, size)
-    if not reason and ids.check_data:
-        compared, differing = probes.compare(recorded.get("probes", []), loaders, numbers, excluded)
-        reason = probes.why_changed(compared, differing, by_id)
-    if reason:
-        remedy = (
-            "Pass `sample_ids` in the order of the rows as they are today."
-            if by_id
-            else "If rows were deleted or moved, positions have shifted. Pass `sample_ids` with each row's original "
-            "position, or the dataset as it was."
-        )
-        raise RequestError(
-            f"`data` is not the dataset that the store numbered: {reason}. Repair could train on the samples to "
-            f"forget. {remedy} {NOT_CHECKED}"
-        )
-    return by_id or compared > 0
+def _check(checks: RowChecks, loader: int, reads: Reads) -> None:
+    if len(reads.printed):
+        checks.refuse_changes(checks.samples.of_rows(loader, reads.printed), reads.prints)
+
+
+def rows_of(loaders: list[DataLoader], selection: Selection, numbers: np.ndarray) -> dict[int, object]:
+    """What the base datasets hold for these samples today, once that has been checked."""
+    samples = map_samples(loaders, selection)
+    if selection.ids.check_data:
+        RowChecks(samples, selection.transaction).before_request(numbers, loaders[0])
+    return {number: base.dataset[row] for number, (base, row) in samples.rows_of(numbers).items()}

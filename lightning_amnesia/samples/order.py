@@ -15,6 +15,7 @@ from lightning_amnesia.store.fits import LoaderSettings, Order
 
 _POWERS = 1.0, 0.5  # of a class's size, by which people divide its samples' weights
 _AT_ONCE = 64
+_POISSON = "opacus.utils.uniform_sampler"  # each row joins a batch by chance
 
 
 class Scripted:
@@ -25,6 +26,8 @@ class Scripted:
 
 def sampler_of(loader: DataLoader) -> object:
     """The one that chooses the samples, beneath those that only batch them or split them among ranks."""
+    if isinstance(draws := vars(loader).get("draws"), Scripted):
+        return draws
     sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while (below := sampler.sampler if type(sampler) is data.BatchSampler else own_sampler(sampler)) is not sampler:
         sampler = below
@@ -42,7 +45,10 @@ def describe_loader(loader: Iterable[Batch]) -> LoaderSettings:
     rows = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
     if kind in (data.SequentialSampler, range) or (kind is data.DistributedSampler and not vars(sampler)["shuffle"]):
         order = Order.SEQUENTIAL
-    elif kind in (data.RandomSampler, data.DistributedSampler, data.SubsetRandomSampler):
+    elif (
+        kind in (data.RandomSampler, data.DistributedSampler, data.SubsetRandomSampler)
+        or kind.__module__ == "opacus.utils.uniform_sampler"
+    ):
         order = Order.RANDOM
     elif kind is data.WeightedRandomSampler:
         order = Order.WEIGHTED

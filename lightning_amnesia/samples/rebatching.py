@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia.samples.batches import Batch, leaves, parts_of, rebuild, select_samples
-from lightning_amnesia.samples.positions import fetch_batch
+from lightning_amnesia.samples.reader import fetch_batch
 from lightning_amnesia.samples.source import draws_lists
 
 _MOST_KEYS = 10**6  # a sampler may be endless

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.internals.tensors import report_batch_size
+from lightning_amnesia.internals.loaders import BatchReader, RequestLoader
 from lightning_amnesia.samples.batches import Batch, select_samples
 from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.transaction import Transaction
 
+SHOWN = "dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "num_workers", "drop_last"  # to hooks
 Key = TypeVar("Key")
 NOTHING_LEFT = (
     "No training sample is left once the forgotten ones are out. Pass `data` with others, or set `repair` to 0."
@@ -36,6 +38,8 @@ class Selection:
     untrained: np.ndarray  # samples that no step trained on, which a repair leaves out
     known_safe: np.ndarray | None  # once a group is forgotten: by sample, whether we know that it is in no such group
     fixed_batches: bool
+    requested: np.ndarray  # the request's own samples
+    named: list[Id]  # those that it named by id, and not by their group
 
 
 class Source(ABC):
@@ -43,6 +47,14 @@ class Source(ABC):
         self.original = loader
         self.fixed = fixed  # a batch that loses samples is filled up again with its other ones
         self.notices: list[Notice] = []
+
+    def with_draws(self, draws: Iterable[object], **options: object) -> DataLoader:
+        """The user's DataLoader, drawing these."""
+        assert isinstance(self.original, DataLoader)
+        return loader_like(self.original, draws, None, **options)
+
+    def allow_reading(self, numbers: np.ndarray) -> None:
+        """Let this fit's items read these excluded samples."""
 
     def confirm(self) -> None:
         """After training: raises if it has become clear that the samples were not named as in the store."""
@@ -65,7 +77,7 @@ class Source(ABC):
 
     @abstractmethod
     def keys_of(self, numbers: np.ndarray) -> Mapping[int, Hashable]:
-        """The dataset's index of each of these samples, as far as it still has them. Raises if it has no indices."""
+        """The dataset's index of each item of these samples, as far as it has them. Raises if it has no indices."""
 
     @abstractmethod
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
@@ -86,17 +98,14 @@ class Source(ABC):
 
 
 def loader_like(
-    original: DataLoader, draws: Iterable[object], batch_size: int | None = None, **own: object
+    original: DataLoader, draws: Iterable[object], reader: BatchReader | None = None, **own: object
 ) -> DataLoader:
     """The user's loader with our draws: lists of indices, or single ones if it makes no batches itself."""
     shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
     options: dict = {name: getattr(original, name) for name in shared} | own
     if not options["num_workers"]:
         options |= {"timeout": 0, "multiprocessing_context": None}
-    options |= {"sampler": draws, "batch_size": None} if original.batch_sampler is None else {"batch_sampler": draws}
-    loader = DataLoader(original.dataset, **options)
-    report_batch_size(loader, batch_size or original.batch_size)
-    return loader
+    return RequestLoader(original, draws, reader, options)
 
 
 def draws_lists(loader: DataLoader) -> bool:
@@ -125,6 +134,6 @@ class Epochs:
 
     def __getattr__(self, name: str) -> object:
         """Hooks read `trainer.train_dataloader.dataset` and the like."""
-        if name in ("dataset", "batch_size"):
+        if name in SHOWN:
             return getattr(self.original, name)
         raise AttributeError(name)

@@ -8,12 +8,13 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import RequestError, SetupError
 from lightning_amnesia.samples.batches import Batch, select_samples
-from lightning_amnesia.samples.ids import IdsFromBatch, ids_in
-from lightning_amnesia.samples.positions import fetch_batch
+from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, ids_in
+from lightning_amnesia.samples.reader import fetch_batch
 from lightning_amnesia.samples.source import (
     NOTHING_LEFT,
+    SHOWN,
     UNLABELLED,
     Epochs,
     Selection,
@@ -23,6 +24,9 @@ from lightning_amnesia.samples.source import (
     loader_like,
 )
 from lightning_amnesia.store.ids import Id
+from lightning_amnesia.store.keys import forms_of
+from lightning_amnesia.store.people import absent_samples
+from lightning_amnesia.store.registry import SampleRegistry
 
 _UNKNOWN = "The store knows none of the ids in `data`. Give ids of the type and form used at training."
 _NO_INDICES = (
@@ -31,12 +35,27 @@ _NO_INDICES = (
 )
 
 
+def label_stream(ids: SampleIds, registry: SampleRegistry) -> bool:
+    """Enter the groups of samples whose ids are in their batches. Returns whether there are any."""
+    groups, keys = ids.groups, ids.sample_ids
+    if isinstance(groups, dict):
+        registry.label((registry.enrol if keys is None else registry.numbers)(list(groups)), list(groups.values()))
+    elif groups is not None:
+        if not isinstance(groups, list) or not isinstance(keys, list):
+            raise SetupError("With ids_from_batch, give groups as a dict from id to label, or add sample_ids.")
+        if len(groups) != len(keys):
+            raise SetupError(f"`groups` has {len(groups):,} labels for {len(keys):,} ids. Give one for each.")
+        registry.label(registry.enrol(keys), groups)
+    return groups is not None
+
+
 class Stream(Source):
     def __init__(self, loader: Iterable[Batch], how: IdsFromBatch, selection: Selection) -> None:
         super().__init__(loader, selection.fixed_batches)
         registry = selection.transaction.registry
         self.how, self.registry, self.known_safe = how, registry, selection.known_safe
-        self.excluded = set(self.registry.ids(selection.excluded))
+        self.excluded = {form for key in self.registry.ids(selection.excluded) for form in forms_of(key)}
+        self.excluded.update(absent_samples(selection.transaction.manifest))
         self._present: set[Id] = set()
         self._samples: dict[int, Batch] = {}
         self._enrolled = self.registry.size
@@ -48,7 +67,7 @@ class Stream(Source):
             raise RequestError(_UNKNOWN)
 
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
-        self.excluded -= set(self.registry.ids(numbers.tolist()))
+        self.excluded -= {form for key in self.registry.ids(numbers.tolist()) for form in forms_of(key)}
 
     def __iter__(self) -> Iterator[Batch]:
         empty = True
@@ -89,7 +108,7 @@ class Stream(Source):
         return self.registry.numbers([key for key in self._present if key in self.registry])
 
     def __getattr__(self, name: str) -> object:
-        if name in ("dataset", "batch_size"):  # as for Epochs
+        if name in SHOWN:
             return getattr(self.original, name)
         raise AttributeError(name)
 
@@ -99,30 +118,27 @@ class Stream(Source):
         return Epochs(lambda _: islice(chain.from_iterable(repeat(self)), batches), batches, self.original)
 
     def keys_of(self, numbers: np.ndarray) -> dict[int, Hashable]:
-        """Tries each id as an index first. If that leaves some samples unfound, it reads the dataset once."""
+        """Reads the dataset once, but first tries the ids that are among its indices."""
         loader = self.original
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             raise RequestError(_NO_INDICES)
         wanted = dict(zip(self.registry.ids(numbers.tolist()), numbers.tolist(), strict=True))
         found, lists = dict[int, Hashable](), draws_lists(loader)
-        for key in list(wanted):
-            try:
-                if ids_in(fetch_batch(loader, [key] if lists else key), self.how) != [key]:
-                    break
-            except (LookupError, TypeError, ValueError):
+        keys = _dataset_keys(loader, lists)
+        known = keys if isinstance(keys, range) else set(keys)
+        for key in [key for key in wanted if (type(key) is int or known is not keys) and key in known]:
+            if (batch := fetch_batch(loader, [key] if lists else key)) is None or ids_in(batch, self.how) != [key]:
                 break
             found[wanted.pop(key)] = key
-        if wanted:
-            keys = _dataset_keys(loader, lists)
-            batches = loader_like(loader, [[key] if lists else key for key in keys])
-            for index, batch in zip(keys, batches, strict=True):
-                ids = [] if batch is None else ids_in(batch, self.how)
-                if len(ids) > 1:
-                    raise RequestError(_NO_INDICES)
-                if ids and ids[0] in wanted:
-                    found[wanted.pop(ids[0])] = index
-                if not wanted:
-                    break
+        keys = keys if wanted else []
+        for index, batch in zip(keys, loader_like(loader, [[key] if lists else key for key in keys]), strict=True):
+            ids = [] if batch is None else ids_in(batch, self.how)
+            if len(ids) > 1:
+                raise RequestError(_NO_INDICES)
+            if ids and ids[0] in wanted:
+                found[wanted.pop(ids[0])] = index
+            if not wanted:
+                break
         return found
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:

@@ -83,5 +83,6 @@ class RecordedFit:
     rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
     edits: dict[str, list[str]] = field(default_factory=dict)  # by hook outside the steps: the paths that it changed
     made: dict[str, list[str]] = field(default_factory=dict)  # and those that it added
+    occasional: dict[str, list[str]] = field(default_factory=dict)  # by epoch hook: those it changed in some epochs
     doubts: list[str] = field(default_factory=list)  # why it may depend on samples that its steps never held
     complete: bool = True  # False if its callbacks and attributes were not recorded

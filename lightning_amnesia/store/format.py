@@ -53,6 +53,9 @@ SETTINGS = np.dtype(  # of one parameter group in one step
         ("weight_decay", "<f8"),
     ]
 )
+VARIANT = 32  # an item is a sample's number, and above this bit which of that sample's items it is
+NUMBER = (1 << VARIANT) - 1
+FINGERPRINT = np.dtype([("sample", "<u4"), ("checksums", "<u4", (3,))])
 SKETCH = 16
 WITNESS = np.dtype(  # what a training step saw and left
     [("serial", "<i8"), ("weights", "<u8"), ("batch", "<u8"), ("sketch", "<f4", (SKETCH,))]

@@ -23,6 +23,7 @@ from lightning_amnesia.store.format import (
     STEP,
     TERM,
     UPDATE,
+    VARIANT,
     WITNESS,
 )
 from lightning_amnesia.store.manifest import File, Manifest
@@ -30,7 +31,7 @@ from lightning_amnesia.store.manifest import File, Manifest
 # The datasets of an index file, in the order of Chunk's fields.
 _TABLES: dict[str, np.dtype] = {"steps": STEP, "samples": SAMPLE, "rows": UPDATE, "terms": TERM, "scalings": SCALING}
 _TABLES |= {"averaging": AVERAGING, "rates": RATE, "batches": BATCH, "batch_samples": SAMPLE, "settings": SETTINGS}
-_TABLES |= {"witnesses": WITNESS, "generators": GENERATORS}
+_TABLES |= {"witnesses": WITNESS, "generators": GENERATORS, "variants": SAMPLE}
 
 
 def lineage_of(manifest: Manifest, last: int) -> np.ndarray:
@@ -60,10 +61,15 @@ class Chunk:
     settings: np.ndarray
     witnesses: np.ndarray
     generators: np.ndarray
+    variants: np.ndarray
 
     def samples_of_batches(self) -> np.ndarray:
         """Usually they are those of the steps, and are then not stored twice."""
         return self.batch_samples if len(self.batch_samples) or not len(self.batches) else self.samples
+
+    def items_of_batches(self) -> np.ndarray:
+        samples = self.samples_of_batches().astype(np.int64)
+        return samples + (self.variants.astype(np.int64) << VARIANT) if len(self.variants) else samples
 
     def uses(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(serials, samples) of all that the model saw, in batches that took no step too."""
@@ -84,6 +90,7 @@ class Chunk:
         return tables | {
             "rates": self.rates[chosen(self.terms)],
             "batch_samples": self.samples_of_batches()[own],
+            "variants": (self.items_of_batches()[own] >> VARIANT).astype(SAMPLE),
         }
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:

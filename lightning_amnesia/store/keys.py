@@ -1,5 +1,6 @@
 """Numbering ids in their order of arrival. Millions of them are kept in arrays, and not as Python objects."""
 
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,6 +12,13 @@ Id = str | int  # in this order, or LightningCLI would read the id "007" as 7
 BULK = 1 << 15  # from this many on, ids go into a table
 TABLE = {"text": "u1", "ends": "<u4", "hashes": "<u8", "places": "<u4"}
 _MOST_INDEXES = 16  # that a lookup of a few ids searches
+
+
+def forms_of(key: Id) -> list[Id]:
+    """It, and the usual Unicode forms of the same text."""
+    if not isinstance(key, str) or key.isascii():
+        return [key]
+    return list(dict.fromkeys([key, unicodedata.normalize("NFC", key), unicodedata.normalize("NFD", key)]))
 
 
 def _encode(key: Id) -> bytes:
@@ -59,9 +67,13 @@ class Keys:
         return data[1:].decode("utf-8", "surrogatepass") if data[:1] == b"s" else int(data[1:])
 
     def __contains__(self, key: object) -> bool:
-        return key in self._numbers or (
-            bool(self._indexes) and isinstance(key, (int, str)) and self.find([key])[0] >= 0
-        )
+        if key in self._numbers or not isinstance(key, (int, str)):
+            return key in self._numbers
+        return (bool(self._indexes) or len(forms_of(key)) > 1) and self.find([key])[0] >= 0
+
+    def parts(self) -> Iterator[tuple[int, list[Id] | Mapping[str, np.ndarray]]]:
+        """Each list or table, with the number of its first id."""
+        return zip(self._firsts, self._parts, strict=True)
 
     def kinds(self) -> set[type]:
         found: set[type] = set(map(type, self._numbers))
@@ -70,8 +82,16 @@ class Keys:
             found |= {str if tag == ord("s") else int for tag in np.unique(tags)}
         return found
 
-    def find(self, keys: Sequence[Id]) -> np.ndarray:
-        """Each id's number, or -1."""
+    def find(self, keys: Sequence[Id], as_written: bool = False) -> np.ndarray:
+        """Each id's number, in whichever Unicode form it came first, or -1."""
+        numbers = self._find(keys)
+        lacking = np.flatnonzero(numbers < 0).tolist() if self._size and not as_written else []
+        others = [(at, form) for at in lacking if not str(keys[at]).isascii() for form in forms_of(keys[at])[1:]]
+        for (at, _), number in zip(others, self._find([form for _, form in others]).tolist(), strict=True):
+            numbers[at] = max(numbers[at], number)
+        return numbers
+
+    def _find(self, keys: Sequence[Id]) -> np.ndarray:
         numbers = np.array([self._numbers.get(key, -1) for key in keys], np.int64)
         if self._indexes and len(lacking := np.flatnonzero(numbers < 0)):
             hashes = _hashes([_encode(keys[place]) for place in lacking.tolist()])

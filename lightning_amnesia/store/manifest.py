@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 28
 COUNTER = re.compile(r"commits-(\d{8,})")
 COUNTER_TEXT = b"This file's name counts the store's commits.\n"
 OWN_FILE = re.compile(
-    r"(rows|index|snapshot|restore|roster)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
+    r"(rows|index|snapshot|restore|roster|fingerprints)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
     r"|restore-\d{8,}-[0-9a-f]{8}\.ckpt"
     r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
 )
@@ -121,7 +121,7 @@ class ServedRequest:
 class Entry:
     """Something that the operator put on record, and that changed no weights."""
 
-    kind: str  # "absent", "barred", "readmitted", "deleted" or "declared"
+    kind: str  # "absent", "barred", "readmitted", "distinct", "deleted" or "declared"
     time: str
     request: int  # how many requests had been served
     samples: list[int | str] = field(default_factory=list)  # ids
@@ -129,6 +129,16 @@ class Entry:
     note: str | None = None
     checked: list[str] = field(default_factory=list)  # checkpoints that we saw to be gone
     unchecked: list[str] = field(default_factory=list)  # and those that we could not look at
+
+
+@dataclass
+class DatasetRecord:
+    size: int | None = None  # in positions, if those are the ids
+    by_wrapper: bool = False  # an earlier release counted them at the outermost dataset that it could not see into
+    mixes: bool = False  # an item has read several rows
+    random: bool = False  # reading a row draws random numbers
+    varies: list[int] = field(default_factory=list)  # the parts of a fingerprint that have changed within a fit
+    checksums: list[tuple[int, list]] = field(default_factory=list)  # an earlier release's, by sample
 
 
 @dataclass
@@ -141,7 +151,7 @@ class Manifest:
     trial: bool = False  # made by fast_dev_run: a real run may replace it
     keeps_snapshots: bool = True  # since its first step, so that any sample's gradients can be recomputed
     training: TrainingRun = field(default_factory=TrainingRun)
-    dataset: dict[str, Any] = field(default_factory=dict)  # to notice shifted positions
+    dataset: DatasetRecord = field(default_factory=DatasetRecord)
     parameters: dict[str, list[int]] = field(default_factory=dict)
     slots: list[tuple[int, str]] = field(default_factory=list)  # (optimiser, parameter)
     layouts: list[list[list[int]]] = field(default_factory=list)  # [slot, start, count]
@@ -153,6 +163,7 @@ class Manifest:
     known_weights: list[KnownWeights] = field(default_factory=list)
     checkpoints: dict[str, int] = field(default_factory=dict)  # path: serial
     rosters: list[File] = field(default_factory=list)
+    fingerprints: list[File] = field(default_factory=list)
     indexes: list[File] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
@@ -176,7 +187,7 @@ class Manifest:
     def live_files(self) -> list[File]:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
         files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
-        return files + ([self.checkpoint] if self.checkpoint else [])
+        return files + self.fingerprints + ([self.checkpoint] if self.checkpoint else [])
 
     def row_numbers(self, layout: int) -> int:
         """How many end an update of this layout; 0 unless it is sparse."""
@@ -213,7 +224,7 @@ class Manifest:
 _ENVELOPE = re.compile(rb'\{"format":\d+,"checksum":"([0-9a-f]{16})","store":(.*)\}', re.DOTALL)
 _LISTS = {"known_weights": KnownWeights, "rosters": File, "indexes": File, "segments": Segment, "snapshots": Snapshot}
 _LISTS |= {"restore_points": RestorePoint, "first_values": RestorePoint, "requests": ServedRequest, "entries": Entry}
-_LISTS |= {"fits": RecordedFit, "setups": FitSetup, "stages": Stage}
+_LISTS |= {"fingerprints": File, "fits": RecordedFit, "setups": FitSetup, "stages": Stage}
 
 
 def counters(folder: Path) -> dict[int, str]:
@@ -272,6 +283,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         fields[key] = [kind(**entry) for entry in fields[key]]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
     fields["training"] = TrainingRun.from_stored(fields["training"])
+    fields["dataset"] = DatasetRecord(**fields["dataset"])
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
     manifest = Manifest(**fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]

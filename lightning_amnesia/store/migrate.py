@@ -7,12 +7,15 @@ import hashlib
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
 from lightning_amnesia.store.format import BATCH, RATE, VERSION, Starts
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Json = dict[str, Any]
 
@@ -27,7 +30,7 @@ _METHODS = {  # each one's effect and description
     "rewind": ("exact", "The model was put back to before the data was first used, and trained again without it"),
 }
 _DETAILS = "steps batch_mates strength strength_reason fade reset_rows rewound_to skipped_samples"
-_LATER_TABLES = "scalings averaging rates batches batch_samples settings witnesses generators"
+_LATER_TABLES = "scalings averaging rates batches batch_samples variants settings witnesses generators"
 _TRAINER = "precision accumulate_grad_batches gradient_clip_val gradient_clip_algorithm max_epochs max_steps"
 
 
@@ -44,14 +47,32 @@ def manifest(folder: Path, stored: Json, version: int) -> Json:
         index["datasets"] = {name: [0, 0] for name in _LATER_TABLES.split()} | index["datasets"]
     for snapshot in stored["snapshots"]:
         snapshot.setdefault("packed", False)
-    for probe in stored["dataset"].get("probes", ()):
-        probe.setdefault("whole", [])
+    stored["dataset"] = _dataset(stored["dataset"])
     for number, request in enumerate(stored["requests"], 1):
         request |= _ledger_entry(folder / f"receipt-{number:04d}.json", request)
         request["whole_steps"] = stored["keep"] == "steps"
     _add_fits(folder, stored)
     stored["keeps_snapshots"] = stored["keep"] == "snapshots"
-    return {"restore_points": [], "first_values": [], "entries": []} | stored
+    return {"restore_points": [], "first_values": [], "entries": [], "fingerprints": []} | stored
+
+
+def _dataset(stored: Json) -> Json:
+    """Some batches left 16 bits for each row of each of their tensors."""
+    checksums = [
+        (number, [[field["shape"], field["rows"][row]] for field in probe["fields"] if field])
+        for probe in stored.get("probes", ())
+        for row, number in enumerate(probe["numbers"])
+        if not probe["loader"]
+    ]
+    return {"size": stored.get("size"), "by_wrapper": True, "checksums": checksums}
+
+
+def row_checksum(tensor: "Tensor", batched: bool) -> list:
+    """As in `_dataset`, of a tensor that holds one row."""
+    import torch
+
+    row = tensor[0] if batched else tensor
+    return [list(row.shape), disk.checksum(row.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy()) & 0xFFFF]
 
 
 def _add_fits(folder: Path, stored: Json) -> None:

@@ -102,7 +102,7 @@ class DeltaStore:
     def forgotten(self) -> list[Id]:
         """The samples that later training must leave out: those of every request, and of forgotten groups."""
         known = self.registry.ids(sorted(people.barred_samples(self.manifest, self.registry)))
-        return list(dict.fromkeys([*known, *(key for entry in self.manifest.entries for key in entry.samples)]))
+        return list(dict.fromkeys([*known, *people.absent_samples(self.manifest)]))
 
     @property
     def forgotten_groups(self) -> list[Id]:

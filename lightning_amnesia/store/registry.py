@@ -93,7 +93,7 @@ class SampleRegistry:
             for key in change.get("keys", []):
                 registry.keys.append(key)
             registry.size = max(change.get("size", 0), registry.size, len(registry.keys))
-            registry._label_few(change.get("groups", []))
+            registry._label_few(change.get("groups", []), as_written=True)
             registry.watched.update(change.get("watched", []))
             registry.watch_all |= change.get("watch_all", False)
         registry._unsaved = []
@@ -186,16 +186,16 @@ class SampleRegistry:
                 self._unsaved.append({"groups": groups[new].astype("<u4"), "samples": samples[new].astype("<u4")})
                 self._add_tables(self._unsaved[-1])
 
-    def _label_few(self, pairs: Iterable[tuple[int, Id]]) -> None:
+    def _label_few(self, pairs: Iterable[tuple[int, Id]], as_written: bool = False) -> None:
         groups, numbers, new = self.groups, dict[Id, int](), []
         for sample, label in pairs:
             if label not in numbers:
-                found = int(groups.labels.find([label])[0])
+                found = int(groups.labels.find([label], as_written)[0])
                 numbers[label] = groups.labels.append(label) if found < 0 else found
             members = groups.few.setdefault(numbers[label], set())
             if sample not in members:
                 members.add(sample)
-                new.append((sample, label))
+                new.append((sample, groups.labels[numbers[label]]))
         if new:
             self._note("groups", new)
 
@@ -211,8 +211,12 @@ class SampleRegistry:
     def __contains__(self, key: object) -> bool:
         return key in self.keys if self.keyed else isinstance(key, int) and 0 <= key < self.size
 
+    def find(self, ids: Sequence[Id]) -> np.ndarray:
+        """Each one's number, or -1."""
+        return self.keys.find(ids) if self.keyed else np.array([key if key in self else -1 for key in ids], np.int64)
+
     def numbers(self, ids: list[Id]) -> np.ndarray:
-        found = self.keys.find(ids) if self.keyed else np.array([key if key in self else -1 for key in ids], np.int64)
+        found = self.find(ids)
         if unknown := [ids[place] for place in np.flatnonzero(found < 0).tolist()]:
             known = (
                 f"the ids given at training, which are {_kinds(self.keys)}"

@@ -30,6 +30,8 @@ class TrainingRun:
     tensorboard: str | None = None
     epochs: int = 0
     ids_from_batch: str | int | dict[str, bool] | None = None
+    id_column: str | None = None
+    data_hooks: list[str] = field(default_factory=list)
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
     first_loss: float | None = None
     precision_plugin: str | None = None

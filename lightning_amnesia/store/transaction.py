@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
@@ -11,6 +12,7 @@ import numpy as np
 
 from lightning_amnesia.store import checkpoints, disk, hdf5, restore_points, snapshots
 from lightning_amnesia.store.blanking import Blanker
+from lightning_amnesia.store.fingerprints import Fingerprints
 from lightning_amnesia.store.format import (
     AVERAGING,
     BATCH,
@@ -22,6 +24,7 @@ from lightning_amnesia.store.format import (
     STEP,
     TERM,
     UPDATE,
+    VARIANT,
     WITNESS,
 )
 from lightning_amnesia.store.history import Index, lineage_of
@@ -64,6 +67,18 @@ class Transaction:
         self._scalings: list[tuple[int, int, float]] = []
         self._averaging: list[tuple[int, float]] = []
         self._scaled: list[tuple[int, float]] = []  # (slot, factor) since the head step
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints(self.folder, self.manifest.fingerprints)
+
+    def _fingerprints_path(self) -> Path:
+        return self.new_path("fingerprints", self.manifest.steps, "h5")
+
+    def erase_fingerprints(self, numbers: np.ndarray) -> None:
+        self.fingerprints.erase(numbers, self._fingerprints_path)
+        gone, record = set(numbers.tolist()), self.manifest.dataset
+        record.checksums = [pair for pair in record.checksums if pair[0] not in gone]
 
     @property
     def next_serial(self) -> int:
@@ -218,6 +233,8 @@ class Transaction:
                 hdf5.pack({k: [v] for k, v in change.items()}) if in_bulk else ([json.dumps(change).encode()], {})
             )
             manifest.rosters.append(File(path.name, *disk.write_file(path, parts), datasets))
+        if "fingerprints" in vars(self):
+            self.dropped += self.fingerprints.save(self._fingerprints_path)
         if not self._steps and not self._averaging and not self._batches:
             return
         updates = []
@@ -231,6 +248,7 @@ class Transaction:
             manifest.segments.append(
                 Segment(written.name, written.size, written.checksum, {}, place, written.header, len(written.rows))
             )
+        items = np.concatenate([np.arange(0), *self._batch_samples])
         tables = {
             "steps": np.array(self._steps, STEP),
             "samples": np.concatenate([np.arange(0), *self._samples]).astype(SAMPLE),
@@ -240,7 +258,8 @@ class Transaction:
             "scalings": np.array(self._scalings, SCALING),
             "averaging": np.array(self._averaging, AVERAGING),
             "batches": np.array(self._batches, BATCH),
-            "batch_samples": np.concatenate([np.arange(0), *self._batch_samples]).astype(SAMPLE),
+            "batch_samples": items.astype(SAMPLE),
+            "variants": (items >> VARIANT).astype(SAMPLE),
             "settings": np.array(self._settings, SETTINGS),
             "witnesses": np.array(self.witnesses, WITNESS),
             "generators": np.array(self._generators, GENERATORS),
@@ -251,6 +270,8 @@ class Transaction:
     def _write_index(self, first: int, tables: dict[str, np.ndarray]) -> File:
         if np.array_equal(tables["batch_samples"], tables["samples"]):
             tables["batch_samples"] = tables["samples"][:0]
+        if not tables["variants"].any():
+            tables["variants"] = tables["variants"][:0]
         parts, datasets = hdf5.pack({name: [table] for name, table in tables.items()})
         path = self.new_path("index", first, "h5")
         return File(path.name, *disk.write_file(path, parts), datasets)
@@ -262,6 +283,8 @@ class Transaction:
         self._batches, self._batch_samples, self._settings = [], [], []
         self.witnesses, self._generators = [], []
         self.pending_pairs = 0
+        if "fingerprints" in vars(self):
+            self.fingerprints.drop_unsaved()
 
 
 def _outside(table: np.ndarray, serials: range) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Finding the data that a request trains and validates on."""
 
+import copy
 from dataclasses import replace
+from functools import partial
 from typing import TypeGuard
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -13,24 +15,26 @@ from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
+from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training.job import Data
 
 
-def sample_ids(model: LightningModule, data: Data | None, ids: SampleIds, store: DeltaStore) -> SampleIds:
+def sample_ids(model: LightningModule | None, data: Data | None, ids: SampleIds, store: DeltaStore) -> SampleIds:
     """How to name today's samples: as the user says, or else as the training run did where that is safe."""
     recorded = store.manifest.training.ids_from_batch
     if ids.keyed:
         return ids
-    trainer = trainers.attached_trainer(model)
+    trainer = None if model is None else trainers.attached_trainer(model)
     for callback in trainers.callbacks_of(trainer) if trainer else ():
         if trainer and isinstance(callback, AmnesiacCallback) and callback.path == store.path:
             same_data = data is None or data is trainers.given_training_data(trainer)
-            given = callback.ids.sample_ids if same_data else None
+            given = callback.ids.sample_ids if same_data else store.manifest.training.id_column
             return replace(ids, sample_ids=given, ids_from_batch=callback.ids.ids_from_batch)
     if isinstance(recorded, dict):
         raise RequestError("Training read its ids with a function. Pass the same one as `ids_from_batch`.")
-    return replace(ids, ids_from_batch=recorded)
+    return replace(ids, sample_ids=store.manifest.training.id_column, ids_from_batch=recorded)
 
 
 def is_datamodule(data: object) -> TypeGuard[LightningDataModule]:
@@ -59,7 +63,32 @@ def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> 
             "This request needs the training data, and the model has none. Pass the training DataLoader or "
             "LightningDataModule as `data`, or set `repair` to 0 to subtract recorded steps without a repair."
         )
+    if (datamodule := _with_hooks(model, data)) is not None:
+        loader, data = data, copy.copy(datamodule)
+        vars(data)["train_dataloader"] = partial(_given, loader)
     return data
+
+
+def _given(loader: Data | None) -> Data | None:
+    return loader
+
+
+def _with_hooks(model: LightningModule, data: Data | None) -> LightningDataModule | None:
+    """The last Trainer's DataModule, if `data` is a loader whose batches would miss its hooks."""
+    trainer = trainers.attached_trainer(model)
+    given = trainers.given_training_data(trainer) if trainer else None
+    is_loader = data is not None and not is_datamodule(data)
+    return given if is_loader and is_datamodule(given) and trainers.transfer_hooks(given) else None
+
+
+def check_hooks(model: LightningModule, data: Data | None, ids: SampleIds, run: TrainingRun) -> None:
+    is_loader = data is not None and not is_datamodule(data)
+    if run.data_hooks and ids.check_data and is_loader and _with_hooks(model, data) is None:
+        raise RequestError(
+            f"In training, {listed(run.data_hooks)} prepared each batch, and a loader alone does not. Pass the "
+            "DataModule as `data`. If this loader's batches are prepared already, pass check_data=False "
+            "(--no-check-data)."
+        )
 
 
 def training_loaders(model: LightningModule, data: Data | None, ids: SampleIds) -> Data:
@@ -87,7 +116,7 @@ def validation_loaders(model: LightningModule) -> Data | None:
 def is_set_up(model: LightningModule, data: Data | None) -> bool:
     """Whether the training data is the DataModule of the model's last Trainer, and has no `teardown`."""
     trainer = trainers.attached_trainer(model)
-    data = _last_data(model) if data is None else data
+    data = _with_hooks(model, data) or (_last_data(model) if data is None else data)
     if not trainer or not is_datamodule(data) or trainers.datamodule_of(trainer) is not data:
         return False
     return not is_overridden("teardown", data, namespace_of(model).LightningDataModule)

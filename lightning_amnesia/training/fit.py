@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.evaluation.gauge import Reading
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
@@ -16,10 +17,12 @@ from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.loaders import open_sources, recombine, whole_batches
+from lightning_amnesia.samples.loaders import map_samples, open_sources, recombine, whole_batches
 from lightning_amnesia.samples.source import Source
+from lightning_amnesia.samples.split import put_back_split, subsets_in
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.held_out import held_out
 from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loss import training_loss, without_trace
 from lightning_amnesia.training.validation import Validator
@@ -38,6 +41,7 @@ class Fit:
         self.steps = 0  # begun so far
         self.patches = ExitStack()  # undone when the fit ends
         self.sources: list[Source] = []  # one for each training loader
+        self.datasets: list[object] = []  # and its dataset
         self.ranks = Ranks(False)
         self.log: FitLog | None = None  # of a fit that runs a recorded one again
         self.pass_over: Callable[[], None] = _nothing  # a batch was loaded, and is not trained on
@@ -85,10 +89,27 @@ class Fit:
         """These parameters were multiplied, so later requests must subtract less of all earlier steps."""
         self.job.transaction.add_scaling(factors)
 
-    def open_data(self, given: Data) -> None:
+    def open_data(self, given: Data, before_use: Callable[[], None] = _nothing) -> None:
         combine = namespace_of(self.trainer).utilities.CombinedLoader
         self._combined: CombinedLoader = given if isinstance(given, combine) else combine(given, "max_size_cycle")
-        self.sources = open_sources(self._combined, self.job.selection)
+        self.datasets = [getattr(loader, "dataset", None) for loader in self._combined.flattened]
+        before_use()
+        job, samples, loaders = self.job, None, self._combined.flattened
+        if job.settings.ids.ids_from_batch is None:
+            samples = map_samples(loaders, job.selection)
+            owners = trainers.datamodule_of(self.trainer), self.module, job.settings.validation, job.last_validation
+            if count := put_back_split(samples, subsets_in(owners), job.seen, self.patches):
+                text = f"`data` was split anew, with {count:,} trained samples held out. The request put them back."
+                job.changes.notices.append(Notice("new-split", text))
+                samples = map_samples(loaders, job.selection)
+        self.sources = open_sources(self._combined, job.selection, samples)
+
+    def validate_on(self, validator: Validator | None) -> None:
+        """Without the samples that must not judge a request."""
+        job, self.validator = self.job, validator
+        if validator and self.sources:
+            left = held_out(validator.loader, self.sources[0], job.excluded, job.seen, job.changes.notices)
+            validator.loader, self.validator = () if left is None else left, None if left is None else validator
 
     def combine(self, loaders: list[Iterable[Batch]]) -> Iterable[Batch]:
         """One loader for each source, in the structure that the user's had."""

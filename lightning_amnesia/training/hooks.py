@@ -24,6 +24,7 @@ class Hooks(ABC, Generic[Report]):
     trains_on_samples = False  # on those of the request; their steps then keep no update
     keeps_weights = True  # whether it is an error if starting the fit changes them
     resumes = continues = False  # as for Recorder
+    repeats: tuple[int, ...] = ()  # the first serials of the recorded fits, from the one that it runs again
     validates = True  # whether it reports the validation loss
 
     @abstractmethod

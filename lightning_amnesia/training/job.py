@@ -16,6 +16,7 @@ from lightning_amnesia.samples.source import Selection
 from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.history import Index
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 from lightning_amnesia.store.receipt import Receipt, Verification
 from lightning_amnesia.store.run import TrainingRun
@@ -65,6 +66,7 @@ class Job:
 
     settings: Settings
     samples: Footprint
+    named: list[Id]  # the samples that the request named by id
     start: KnownWeights  # of the model as it was given
     original: dict[str, Tensor]  # copies of all its tensors that the request may change, by plain name
     excluded: set[int]  # this request's samples and those of all earlier ones
@@ -97,7 +99,9 @@ class Job:
     @property
     def selection(self) -> Selection:
         allowed = self.excluded, self.untrained, self.known_safe
-        return Selection(self.settings.ids, self.transaction, *allowed, self.fixed_batches)
+        return Selection(
+            self.settings.ids, self.transaction, *allowed, self.fixed_batches, self.samples.numbers, self.named
+        )
 
     @cached_property
     def seen(self) -> np.ndarray:
@@ -112,15 +116,22 @@ class Job:
     @property
     def batch_size(self) -> int:
         """Of one rank: the usual one in the last steps, where an epoch's last batch may be short."""
-        steps = self.samples.steps[self.samples.steps["batches"] > 0][-100:]
-        sizes = np.sort(steps["samples"] // steps["batches"])
-        return max(1, int(sizes[len(sizes) // 2]) // (self.run.processes or 1)) if len(sizes) else 1
+        sizes = np.sort(self._batch_sizes[-100:])
+        return max(1, int(sizes[len(sizes) // 2])) if len(sizes) else 1
 
     @property
     def fixed_batches(self) -> bool:
         """Whether the module has only ever seen one size of batch, and so may not work with another."""
-        sizes = self.samples.steps[self.samples.steps["batches"] > 0]
-        return len(np.unique(sizes["samples"] / sizes["batches"])) == 1
+        return len(np.unique(self._batch_sizes)) == 1
+
+    @cached_property
+    def _batch_sizes(self) -> np.ndarray:
+        if self.manifest.dataset.mixes:  # a step's samples include its items' partners
+            tables = [chunk.batches for chunk in self.index]
+            if sizes := [table["samples"][table["loader"] == 0] for table in tables if len(table)]:
+                return np.concatenate(sizes)
+        steps = self.samples.steps[self.samples.steps["batches"] > 0]
+        return steps["samples"] / steps["batches"] / (self.run.processes or 1)
 
     def checksums(self, model: nn.Module) -> list[int]:
         """Of the model's parameters that the request may change."""

@@ -25,6 +25,7 @@ from lightning_amnesia.internals.frameworks import (
     quiet_lightning,
 )
 from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.samples.loaders import WrongRows
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training import optimizers
@@ -95,20 +96,26 @@ def check_without_training(job: Job, model: LightningModule) -> None:
     placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
     trainer = make_trainer(model, {"devices": 1} | placement, job.run, job.scratch)
     trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)
-    with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active():
+    with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active(), fit.patches:
         trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
         optimizers.set_modes(model, job.run)
-        if validator := open_validator(trainer, job, fit.ranks):
-            with fit.given_weights():
-                job.changes.validation["before"] = validator.loss()
-            fit.validator, job.changes.validation["after"] = validator, validator.loss()
+        unknown = None
         try:
+            finding.check_hooks(model, settings.data, settings.ids, job.run)
             fit.open_data(finding.training_loaders(model, settings.data, settings.ids))
+        except WrongRows:
+            raise
         except AmnesiaError as error:  # this request needs no data, so that is no reason to refuse it
             unknown = Check.unknown(str(error).rstrip("."))
-            job.changes.checks = Checker(fit).checks() | {"forgetting": unknown, "retained": unknown}
+        fit.validate_on(open_validator(trainer, job, fit.ranks))
+        if fit.validator:
+            with fit.given_weights():
+                job.changes.validation["before"] = fit.validator.loss()
+            job.changes.validation["after"] = fit.validator.loss()
+        job.changes.checks = Checker(fit).checks()
+        if unknown:
+            job.changes.checks |= {"forgetting": unknown, "retained": unknown}
         else:
-            job.changes.checks = Checker(fit).checks()
             check_start(fit)
 
 

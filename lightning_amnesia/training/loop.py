@@ -26,12 +26,16 @@ from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
-from lightning_amnesia.recording.tracker import SampleTracker
+from lightning_amnesia.recording.tracker import BatchSamples
 from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.indexed import Indexed
+from lightning_amnesia.samples.sample_map import numbers_of
+from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
 from lightning_amnesia.training.checker import Checker
+from lightning_amnesia.training.epoch_hooks import undoing_repeats
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Changes, Data
@@ -53,6 +57,7 @@ class RequestLoop(Callback, Generic[Report]):
         self.outcome: tuple[Changes, Report] | None = None
         self.exception: BaseException | None = None
         self._recorder: Recorder | None = None
+        self._data: DataState | None = None
         self._refusal: AmnesiaError | None = None
         self._given = _checksums_of(model) if hooks.keeps_weights else None
         self._epoch: int | None = None  # of the last batch, once training has started
@@ -71,8 +76,8 @@ class RequestLoop(Callback, Generic[Report]):
                 self.handover.write_bytes(pickle.dumps(self.outcome))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        patches, by_position = self.fit.patches, self.job.settings.ids.ids_from_batch is None
-        self._loader_hook = LoaderHook.join(trainer, self, follow_loaders=by_position)
+        patches = self.fit.patches
+        self._loader_hook = LoaderHook.join(trainer, self, None)
         patches.callback(self._loader_hook.leave, self)
         patches.enter_context(request_fit.changing_loaders(trainer, self._retained_loaders))
         patches.enter_context(request_fit.before_strategy_setup(trainer, self._before_optimizers))
@@ -84,6 +89,8 @@ class RequestLoop(Callback, Generic[Report]):
             self.fit.log = FitLog(trainer, traces=True)
             patches.callback(self.fit.log.close)
             patches.enter_context(fit_loop.after_training(trainer, self._finish))
+        else:
+            patches.enter_context(undoing_repeats(self.fit))
 
     def _before_fetch(self) -> None:
         self.hooks.before_fetch(self.fit)
@@ -102,11 +109,21 @@ class RequestLoop(Callback, Generic[Report]):
 
     def _retained_loaders(self, given: Data) -> Data:
         try:
-            self.fit.open_data(given)
+            self.fit.open_data(given, self._keep_data)
+            for source in self.fit.sources if self.hooks.trains_on_samples else ():
+                source.allow_reading(self.job.samples.numbers)
             return self.fit.combine(self.hooks.loaders(self.fit))
         except AmnesiaError as error:  # raised here, it would leave Lightning's patches on DataLoader for good
             self._refusal = error
             return given
+
+    def _keep_data(self) -> None:
+        """The user's datasets end as they were found, and a recorded fit meets them as it did then."""
+        found = DataState(self.fit.datasets)
+        self.fit.patches.callback(found.restore)
+        if self._data is None:
+            found.go_back((self.job.manifest.run, first) for first in self.hooks.repeats)
+            self._data = DataState(self.fit.datasets)
 
     def _changed_batch(self, batch: Batch) -> Batch:
         with self.fit.trainer.precision_plugin.forward_context():
@@ -125,10 +142,9 @@ class RequestLoop(Callback, Generic[Report]):
         fit.ranks = Ranks(trainer.world_size > 1)
         admitted = set(job.samples.numbers.tolist()) if hooks.trains_on_samples else set()
         forgotten = job.excluded - admitted
-        self._tracker = SampleTracker(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
+        self._tracker = BatchSamples(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
         fit.pass_over = self._tracker.pass_over
-        problems = self._tracker.start(trainers.training_loaders(trainer), trusted=True)
-        checks.refuse([*problems, *checks.problems_of(trainer, pl_module, job.manifest.keep)])
+        checks.refuse(list(checks.problems_of(trainer, pl_module, job.manifest.keep)))
         if hooks.kind == REPAIR:
             torch.default_generator.manual_seed(job.seed + trainer.global_rank)
             seed_device(trainer.strategy.root_device, job.seed + trainer.global_rank)
@@ -161,7 +177,7 @@ class RequestLoop(Callback, Generic[Report]):
 
     def _open_checks(self) -> None:
         fit, job = self.fit, self.job
-        fit.validator = open_validator(fit.trainer, job, fit.ranks)
+        fit.validate_on(open_validator(fit.trainer, job, fit.ranks))
         if fit.validator and not job.changes.validation:
             with fit.given_weights():
                 job.changes.validation["before"] = fit.validator.loss()
@@ -171,6 +187,8 @@ class RequestLoop(Callback, Generic[Report]):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._refusal:  # of a reloaded loader
             raise self._refusal
+        source = self.fit.sources[0]
+        self._tracker.samples = source.samples if isinstance(source, Indexed) else None
         self.hooks.before_epoch(self.fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
@@ -180,7 +198,7 @@ class RequestLoop(Callback, Generic[Report]):
         else:
             self._tracker.numbers(batch)
         if self.hooks.kind == REPAIR:
-            seen = (numbers.tolist() for loaders in self._tracker.parts for numbers in loaders.values())
+            seen = (numbers_of(items).tolist() for loaders in self._tracker.parts for items in loaders.values())
             self.fit.last_seen |= dict.fromkeys(chain.from_iterable(seen), self.fit.steps)
         self._epoch = trainer.current_epoch
         if batch_idx % trainer.accumulate_grad_batches:
@@ -238,6 +256,8 @@ class RequestLoop(Callback, Generic[Report]):
             self._recorder.seal()
         if self.hooks.kind == TRAINING and self._recorder:
             note_new_metrics(fit.trainer, job.run)
+            assert self._data and fit.log
+            self._data.remember((job.manifest.run, fit.log.record.first))
         if self.hooks.kind == TRAINING and self.hooks.validates:
             self._open_checks()  # only now, as they run the module's steps
         if self.hooks.validates:

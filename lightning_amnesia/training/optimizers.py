@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import namespace_of
-from lightning_amnesia.internals.tensors import plain_name, report_rates
+from lightning_amnesia.internals.tensors import plain_name, report_rates, stepping_optimizers
 from lightning_amnesia.recording.description import kind_of
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 from lightning_amnesia.weights import parameters_of
@@ -136,7 +136,7 @@ class Rates:
         self.trainer, self._factor = trainer, 1.0
         names = {id(parameter): name for name, parameter in parameters_of(trainer.lightning_module).items()}
         self._bases: list[tuple[dict[str, Any], float]] = []
-        for number, optimizer in enumerate(trainer.optimizers):
+        for number, optimizer in enumerate(stepping_optimizers(trainer)):
             rates = recorded.get(str(number), {})
             for group in optimizer.param_groups:
                 found = max((rates.get(names.get(id(p), ""), 0.0) for p in group["params"]), default=0.0)

@@ -244,7 +244,7 @@ ORDINARY = {
     "pairs": Setup(of(parts.Pairs), lambda data: DataLoader(data, 10)),
     "a carried state": Setup(of(parts.Carries), lambda data: DataLoader(data, 8)),
     "a growing dataset": Setup(data=parts.Growing, trainer=RELOADS, samples=(35,), methods=BOTH),
-    "preprocessing by epoch": Setup(data=parts.Rescaling, trainer=RELOADS, recording={"check_data": False}),
+    "preprocessing by epoch": Setup(data=parts.Rescaling, trainer=RELOADS),
     "a DataModule with a state": Setup(data=parts.RunningMean, methods=BOTH),
     "extra state": Setup(of(parts.ExtraState), methods=BOTH),
     "plain attributes": Setup(

@@ -103,7 +103,13 @@ def test_a_rewind_is_verified_after_the_rows_have_gone(path, change):
     fit(model := Plain(), DataLoader(rows(), 8), AmnesiacCallback(path, sample_ids=range(48)))
     twin, left = like(model), [row for row in range(48) if row != 41 or change == "overwritten"]
     rewind(path, twin, data=DataLoader(rows(), 8), sample_ids=range(48), commit=False)
-    found = rewind(path, model, data=DataLoader(TensorDataset(*rows(changed=[41])[left]), 8), sample_ids=left)
+    found = rewind(
+        path,
+        model,
+        data=DataLoader(TensorDataset(*rows(changed=[41])[left]), 8),
+        sample_ids=left,
+        check_data=change == "deleted",
+    )
     assert (found.verification.level, found.verification.steps) == ("bitwise", 5)
     kit.assert_same(model, kit.weights(twin))
 

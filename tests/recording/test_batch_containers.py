@@ -1,16 +1,13 @@
-"""Walking batches of every kind of container, and the checksums that stores keep of them."""
+"""Walking batches of every kind of container."""
 
 from collections import UserDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from lightning_amnesia.evaluation.observation import keys_of
-from lightning_amnesia.samples import probes
 from lightning_amnesia.samples.batches import copy_tensors, leaves, select_samples
 
 Pair = namedtuple("Pair", "x y")
@@ -73,34 +70,3 @@ def test_a_batch_is_cut_only_if_every_field_has_an_entry_per_sample():
     assert select_samples({"text": ["a", "b", "c"]}, [1], 3) == {"text": ["b"]}
     for other in (torch.zeros(2), SimpleNamespace(y=Y), "abc", None):
         assert select_samples((X, other), [1], 3) is None
-
-
-@pytest.mark.parametrize(
-    ("batch", "stored"),
-    [
-        (
-            {"y": Y, "x": X, "text": ["a", "b", "c"]},
-            ([[42892, 26427, 38575], [36543, 12209, 7739], None, None, None], [54080]),
-        ),
-        (UserDict(y=Y, x=X), ([[42892, 26427, 38575], [36543, 12209, 7739]], [])),
-        ((UserDict(y=Y, x=X), Y), ([None, [42892, 26427, 38575]], [40234, 2806])),
-        (Frozen(X, Y), ([None], [40234, 2806])),
-        (
-            [SimpleNamespace(nodes=np.ones(4, "f4"), name="g", more=[Slotted(X, Y)]), None],
-            ([None, None], [40234, 2806, 51650, 21597]),
-        ),
-    ],
-)
-def test_checksums_are_those_that_existing_stores_hold(batch, stored):
-    found = probes.checksums_of(batch, [0, 1, 2])
-    assert ([field and field["rows"] for field in found["fields"]], found["whole"]) == stored
-
-
-def test_fields_that_texts_have_shifted_are_not_compared():
-    def collate(rows):
-        return [f"text {row}" for row in rows], Y[rows], -Y[rows]
-
-    probe = {"loader": 0, "single": False, "numbers": [0, 1, 2], **probes.checksums_of(collate([0, 1, 2]), [0, 1, 2])}
-    loader = DataLoader(range(3), 3, collate_fn=collate)
-    assert probes.compare([probe], [loader], [np.arange(3)], set()) == (3, 0)
-    assert probes.compare([probe], [loader], [np.arange(3)], {1}) == (0, 0)

@@ -247,10 +247,3 @@ def test_if_lightning_gains_a_hidden_buffer_we_refuse(path, monkeypatch):
     with pytest.raises(SetupError, match="Cannot tell which samples"):
         fit(Net(), loader(), exact(path))
     assert len(DeltaStore(path)) == 0
-
-
-def test_if_torch_draws_ahead_we_refuse(path, monkeypatch):
-    kind = torch.utils.data.dataloader._SingleProcessDataLoaderIter
-    monkeypatch.setattr(kind, "_next_index", lambda self: (next(self._sampler_iter), next(self._sampler_iter))[0])
-    with pytest.raises(SetupError, match="Cannot tell which samples"):
-        fit(Net(), loader(), exact(path))

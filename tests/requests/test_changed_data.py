@@ -36,7 +36,7 @@ def test_ids_in_the_wrong_order_are_noticed_and_new_preprocessing_can_be_accepte
         fit(model, loader(reordered()), exact(path, sample_ids=range(48)))
     scaled = loader(TensorDataset(2 * dataset().tensors[0], *dataset().tensors[1:]))
     Unlearner(path).unlearn(model, 1, data=scaled, sample_ids=range(48), check_data=False)
-    assert all(1 not in probe["numbers"] for probe in DeltaStore(path).manifest.dataset["probes"])
+    assert DeltaStore(path).forgotten == [1]
 
 
 def test_the_receipt_says_when_nothing_could_be_compared(path):
@@ -63,8 +63,9 @@ class Curriculum(L.Callback):
 
 def test_a_subset_whose_indices_change(tmp_path):
     check_exact(tmp_path / "a", Net, lambda: loader(Subset(dataset(), range(24))), extra=lambda: [Curriculum()])
-    with pytest.raises(SetupError, match="rows changed during the run"):
-        fit(Net(), loader(Subset(dataset(), range(24)), num_workers=1), exact(tmp_path / "b"), Curriculum())
+    check_exact(
+        tmp_path / "b", Net, lambda: loader(Subset(dataset(), range(24)), num_workers=1), extra=lambda: [Curriculum()]
+    )
 
 
 class Splitting(L.LightningDataModule):
@@ -81,7 +82,7 @@ def test_an_unseeded_split_leaks_no_validation_sample_into_the_repair(path, new_
     fit(model, data, exact(path))
     trained, options = list(data.train.indices), {"repair": 2, "trainer_kwargs": {"callbacks": [seen]}}
     Unlearner(path).unlearn(model, trained[0], data=Splitting() if new_process else data, **options)
-    assert set(seen.ids) < set(trained[1:]) if new_process else set(seen.ids) == set(trained[1:])
+    assert set(seen.ids) == set(trained[1:])
 
 
 def test_a_module_that_uses_its_logger_and_was_tested_since(path, tmp_path):

@@ -1,12 +1,15 @@
 """A short replay with the samples left in, on objects that are thrown away. It must repeat the record."""
 
+from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
 
 from lightning_amnesia.internals import fit_loop, trainers
 from lightning_amnesia.internals.attributes import muted
-from lightning_amnesia.samples.positions import fetch_batch
+from lightning_amnesia.samples.indexed import Indexed
+from lightning_amnesia.samples.reader import fetch_batch
+from lightning_amnesia.store.format import NUMBER
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.loss import training_loss
 from lightning_amnesia.training.replay.comparison import Comparison
@@ -47,16 +50,17 @@ class Control(Replay):
 
     def _fails_on_short_batches(self, fit: Fit) -> bool:
         """Each is tried between two full ones, since a step may carry a state on."""
-        stage, loader = self._epochs[0].stage, fit.sources[0].original
+        stage, source = self._epochs[0].stage, fit.sources[0]
+        fetch = source.reader.batch if isinstance(source, Indexed) else partial(fetch_batch, source.original)  # type: ignore[arg-type]
         if len(fit.sources) > 1 or any(each.drop_last for each in stage.loaders):
             return True
-        keys = [key for number, key in self._keys[0].items() if number not in fit.job.excluded]
+        keys = [key for number, key in self._keys[0].items() if number & NUMBER not in fit.job.excluded]
         full, sizes = _sizes(self._epochs[0], self.script, fit.job.excluded)
 
         def works(*counts: int) -> bool:
             try:
                 for index, count in enumerate(counts):
-                    batch = fetch_batch(loader, list(islice(cycle(keys), count)))  # type: ignore[arg-type]
+                    batch = fetch(list(islice(cycle(keys), count)))
                     with muted(fit.module):
                         training_loss(fit.module, trainers.prepare_batch(fit.trainer, batch), False, index)
             except Exception:
@@ -70,6 +74,6 @@ def _sizes(epoch: Epoch, script: Script, excluded: set[int]) -> tuple[int, list[
     """The usual size of a batch, and some that only the replay would have. BatchNorm never gets a single sample."""
     batches = [batch[0] for window in script.windows for batch in window.batches]
     full, ends = max(map(len, batches)), np.cumsum(list(map(len, batches)))
-    kept = np.diff(np.cumsum(~np.isin(np.concatenate(batches), list(excluded)))[ends - 1], prepend=0)
+    kept = np.diff(np.cumsum(~np.isin(np.concatenate(batches) & NUMBER, list(excluded)))[ends - 1], prepend=0)
     new = {full - 1, *kept.tolist()} - {0, 1, full}
     return full, sorted(new, key=lambda size: (size != full - 1, size))[:_MOST_SIZES]

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from torch.optim import Optimizer
 
+from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.recording.batch_log import settings_of
 from lightning_amnesia.training.fit import Fit
 
@@ -18,7 +19,7 @@ class RecordedRates:
         self.differed = self._compared = False
         self._serials = np.ascontiguousarray(settings["serial"])
         self.serial = -1  # of the recorded step that the next one stands for
-        for number, optimizer in enumerate(fit.trainer.optimizers):
+        for number, optimizer in enumerate(stepping_optimizers(fit.trainer)):
             fit.patches.callback(optimizer.register_step_pre_hook(partial(self._before_step, number)).remove)
 
     def _before_step(self, number: int, optimizer: Optimizer, *_: object) -> None:

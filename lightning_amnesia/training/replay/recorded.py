@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import fit_loop, generators
-from lightning_amnesia.internals.tensors import is_batch_norm, step_was_skipped
+from lightning_amnesia.internals.tensors import is_batch_norm, step_was_skipped, stepping_optimizers
 from lightning_amnesia.recording.witness import Witnesses, sketch_of
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.order import Scripted, describe_loader
 from lightning_amnesia.samples.source import draws_lists, filled
 from lightning_amnesia.store.fits import LoaderSettings, Options, Order
+from lightning_amnesia.store.format import NUMBER
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
@@ -106,6 +107,10 @@ class Replay(Rerun):
         super().configure(fit)
         self._excluded = np.array(list(self.left_out(fit)), np.int64)
         self.steps = sum(window.serial > self.entry.serial for window in self.script.windows)
+        mixes = fit.job.manifest.dataset.mixes
+        self._with_partners = set(
+            fit.job.index.visits(self._excluded)[0].tolist() if mixes else ()
+        )  # that are left out
 
     def setup(self, fit: Fit) -> None:
         super().setup(fit)
@@ -148,7 +153,7 @@ class Replay(Rerun):
         for number, source in enumerate(fit.sources):
             assert isinstance(source.original, DataLoader)
             draws = _Draws(self, fit, number, source.original)
-            self._loaders.append(self.loader_for(fit, source.original, draws, draws.settings))
+            self._loaders.append(self.loader_for(fit, source, draws, draws.settings))
         self._seed_workers(fit)
         return list(self._loaders)
 
@@ -162,11 +167,14 @@ class Replay(Rerun):
         self._keys: list[Mapping[int, Hashable]] = []
         needed, missing = set[int](), set[int]()
         for loader, source in enumerate(sources):
-            numbers = np.setdiff1d(np.concatenate([b[loader] for b in batches if loader in b]), self._excluded)
-            self._keys.append(source.keys_of(numbers))
+            items = np.unique(np.concatenate([b[loader] for b in batches if loader in b]))
+            items = items[~np.isin(items & NUMBER, self._excluded)]
+            known = source.keys_of(np.unique(items & NUMBER))
+            found = ((item, known.get(item, known.get(item & NUMBER))) for item in items.tolist())
+            self._keys.append({item: key for item, key in found if key is not None})
             later = [b[loader] for w in windows if w.serial > self.entry.serial for b in w.batches if loader in b]
-            own = set(np.concatenate([np.arange(0), *later]).tolist()) - fit.job.excluded
-            needed, missing = needed | own, missing | (own - self._keys[-1].keys())
+            own = set((np.concatenate([np.arange(0), *later]) & NUMBER).tolist()) - fit.job.excluded
+            needed, missing = needed | own, missing | (own - known.keys())
             recorded = self.script.stages[windows[0].stage].loaders
             if reloads and (
                 missing or len(np.setdiff1d(source.present(), self._excluded)) > (recorded[loader].rows or np.inf)
@@ -206,7 +214,7 @@ class Replay(Rerun):
         super().on_start(fit)
         self._witnesses = Witnesses(fit.trainer)
         fit.patches.enter_context(self._witnesses.patch)
-        for optimizer in fit.trainer.optimizers:
+        for optimizer in stepping_optimizers(fit.trainer):
             fit.patches.callback(optimizer.register_step_pre_hook(self._enter).remove)
             fit.patches.callback(optimizer.register_step_post_hook(self._witness).remove)
 
@@ -279,6 +287,8 @@ class Replay(Rerun):
     def _is_as_recorded(self, epoch: Epoch, turn: Turn) -> bool:
         window, witnesses = turn.window, self.script.witnesses["serial"]
         if turn.skipped or window.serial > self.comparison.last or (self._compared >= len(witnesses)):
+            return False
+        if window.serial in self._with_partners:
             return False
         if epoch.length != epoch.expected and window is epoch.turns[-1].window:
             return False

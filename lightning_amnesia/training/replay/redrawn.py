@@ -15,6 +15,7 @@ from lightning_amnesia.samples.indexed import Indexed
 from lightning_amnesia.samples.order import Scripted, class_weights_without, describe_loader, drawn_rows
 from lightning_amnesia.samples.source import NOTHING_LEFT, Source, draws_lists
 from lightning_amnesia.store.fits import LoaderSettings, Options, Order
+from lightning_amnesia.store.format import NUMBER
 from lightning_amnesia.training.doubts import order_doubt
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.rerun import Entry, Rerun
@@ -118,20 +119,20 @@ class Redraw(Rerun):
         if not self.script.fit.complete and loaders[0].order == Order.WEIGHTED:
             recorded = replace(recorded, order=Order.WEIGHTED)
         keys = dict(source.keys_of(wanted))
-        found |= keys.keys()
+        found.update(item & NUMBER for item in keys)
         keys = self._all_rows(fit, source, recorded, keys)
         if not keys:
             list(missing_notices(fit.job, len(wanted), len(wanted), "a recorded fit"))
             raise RequestError("`data` has none of the samples of a recorded fit. Pass a loader of those of every fit.")
         if given.order == Order.CUSTOM and recorded.order == Order.CUSTOM and isinstance(source, Indexed):
             self._doubt(fit, order_doubt(given.sampler))
-            source.allowed &= np.isin(source.numbers, list(keys))
+            source.allowed &= np.isin(source.numbers, np.array(list(keys)) & NUMBER)
             return source.loader(None, *fit.place, fit.job.seed + 100 * self.seed_offset + number)
         order = recorded.order if recorded.order != Order.STREAM else Order.RANDOM
         settings = replace(recorded, order=order, rows=len(keys))
         draws = _Draws(fit, [keys[n] for n in sorted(keys)], settings, seed, draws_lists(source.original))
         if recorded.order == Order.WEIGHTED:
-            draws.weights = self._weights(fit, source, sorted(keys), draws.keys)
+            draws.weights = self._weights(fit, source, [item & NUMBER for item in sorted(keys)], draws.keys)
         if self.limits is None and self.stage.batches and len(fit.sources) == 1:
             limited = not fit_loop.reloads_every(fit.trainer)
             draws.length = (
@@ -139,7 +140,7 @@ class Redraw(Rerun):
                 if draws.weights is not None
                 else min(draws.length, self.stage.batches if limited else draws.length)
             )
-        return self.loader_for(fit, source.original, draws, settings)
+        return self.loader_for(fit, source, draws, settings)
 
     def _all_rows(
         self, fit: Fit, source: Source, recorded: LoaderSettings, keys: dict[int, Hashable]
@@ -157,7 +158,7 @@ class Redraw(Rerun):
             rows = drawn_rows(source.original)
             rows = rows[source.allowed[rows]]
             if reloads or len(rows) <= (recorded.rows or 0):
-                return dict(zip(source.numbers[rows].tolist(), rows.tolist(), strict=True))
+                return dict(zip(source.samples.items_of(source.place, rows).tolist(), rows.tolist(), strict=True))
         self._doubt(fit, _UNKNOWN_ROWS)
         return keys
 

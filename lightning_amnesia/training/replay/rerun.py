@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -16,21 +15,18 @@ from torch.utils.data import DataLoader
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals import fit_loop, generators, request_fit, trainers
 from lightning_amnesia.internals.frameworks import seed_device, seed_generators
-from lightning_amnesia.internals.loader_hook import why_opaque
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.attributes import Attributes, keys_for, objects_of
 from lightning_amnesia.recording.fit_log import platform_of
 from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.hook_watch import is_users
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.samples.indexed import Indexed
-from lightning_amnesia.samples.order import drawn_rows
-from lightning_amnesia.samples.positions import Positions
-from lightning_amnesia.samples.source import loader_like
+from lightning_amnesia.samples.source import Source
 from lightning_amnesia.store.fits import LoaderSettings, Options
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.held_out import samples_in
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.replay import recipe
 from lightning_amnesia.training.replay.rates import RecordedRates
@@ -112,9 +108,7 @@ class Rerun(Hooks[Outcome]):
     def before_optimizers(self, fit: Fit) -> None:
         load_tensors(fit.module, self.entry.later)
 
-    def loader_for(
-        self, fit: Fit, original: DataLoader, draws: Iterable[object], recorded: LoaderSettings
-    ) -> DataLoader:
+    def loader_for(self, fit: Fit, source: Source, draws: Iterable[object], recorded: LoaderSettings) -> DataLoader:
         """With as many workers as in training, since each has random numbers of its own."""
         seed = np.random.default_rng([fit.job.seed, self.seed_offset, *fit.place, fit.trainer.current_epoch]).integers(
             2**62
@@ -122,7 +116,7 @@ class Rerun(Hooks[Outcome]):
         own: dict[str, object] = {"generator": torch.Generator().manual_seed(int(seed))}
         if self.script.fit.complete:
             own |= {"num_workers": recorded.workers, "persistent_workers": recorded.persistent}
-        return loader_like(original, draws, recorded.batch_size, **own)
+        return source.with_draws(draws, **own)
 
     def on_start(self, fit: Fit) -> None:
         trainer, recorded = fit.trainer, self.script.fit
@@ -205,22 +199,13 @@ class Rerun(Hooks[Outcome]):
         return outcome
 
 
-def _has_rows(loader: object) -> TypeGuard[DataLoader]:
-    return isinstance(loader, DataLoader) and why_opaque(loader) is None and hasattr(loader.dataset, "__len__")
-
-
 def _validates_on_samples(fit: Fit) -> bool:
-    """As far as positions tell: whether a validation loader draws their rows from the training data's dataset."""
+    """As far as ids and positions tell."""
     given = fit.trainer.val_dataloaders
     loaders = (
         list(given.values()) if isinstance(given, dict) else given if isinstance(given, (list, tuple)) else [given]
     )
-    for source in (source for source in fit.sources if isinstance(source, Indexed)):
-        for loader in filter(_has_rows, loaders):
-            own, other = Positions([source.original, loader]).maps
-            if np.isin(own[np.isin(source.numbers, fit.job.samples.numbers)], other[drawn_rows(loader)]).any():
-                return True
-    return False
+    return any(np.isin(samples_in(loader, fit.sources[0])[1], fit.job.samples.numbers).any() for loader in loaders)
 
 
 @contextmanager

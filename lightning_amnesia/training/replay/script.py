@@ -9,11 +9,11 @@ import numpy as np
 
 from lightning_amnesia.internals import generators
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
-from lightning_amnesia.store.format import Starts
+from lightning_amnesia.store.format import NUMBER, Starts
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.restore_points import Generators
 
-Numbers = dict[int, np.ndarray]  # a batch's sample numbers, from each loader
+Numbers = dict[int, np.ndarray]  # a batch's items, from each loader: sample numbers, with their variants
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Window:
     ranks: int = 1
 
     def numbers(self) -> np.ndarray:
-        return np.concatenate([part for batch in self.batches for part in batch.values()])
+        return np.concatenate([part for batch in self.batches for part in batch.values()]) & NUMBER
 
 
 @dataclass
@@ -73,7 +73,7 @@ def read_scripts(index: Index, fits: list[tuple[RecordedFit, np.ndarray]]) -> li
 def _windows(index: Index, serials: np.ndarray) -> list[Window]:
     windows: list[Window] = []
     for chunk in index:
-        entries, samples = chunk.batches, chunk.samples_of_batches().astype(np.int64)
+        entries, samples = chunk.batches, chunk.items_of_batches()
         ends = np.cumsum(entries["samples"], dtype=np.int64)
         chosen = np.isin(entries["serial"], serials) & (entries["starts"] != Starts.NO_STEP)
         for (*about, loader, starts, count), end in zip(entries[chosen].tolist(), ends[chosen].tolist(), strict=True):
