@@ -5,18 +5,21 @@ Parts are cached under --out, so an interrupted run resumes. Run it on a quiet m
 
 import argparse
 import statistics
+from itertools import chain
 from pathlib import Path
 
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from examples.benchmarks.timing import CloneAndPickle, clock, in_turns, noise, show
 from examples.classifier import Classifier, cached, quieten, resnet18
 from examples.datasets import Rows, batches
-from lightning_amnesia import AmnesiacCallback
+from lightning_amnesia import AmnesiacCallback, track
+from lightning_amnesia.samples.reader import Reader
+from lightning_amnesia.samples.source import loader_like
 
 VARIANTS = {"plain": lambda folder: [], "every step": lambda folder: [AmnesiacCallback(folder / "store")]}
 
@@ -88,7 +91,46 @@ def lora(args):
     return "LoRA on distilgpt2, with a checkpoint each epoch", seconds, 60
 
 
-PARTS = {part.__name__: part for part in (resnet, small, sparse, lora)}
+class Pictures(Dataset):
+    """With the usual augmentation of CIFAR-10."""
+
+    def __init__(self) -> None:
+        from torchvision import transforms
+
+        self.data, self.targets = torch.randint(256, (4096, 32, 32, 3), dtype=torch.uint8).numpy(), [0, 1] * 2048
+        steps = transforms.ToPILImage(), transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()
+        self.transform = transforms.Compose([*steps, transforms.ToTensor()])
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(self.data[index]), self.targets[index]
+
+
+def loaders(args):
+    """Three epochs of a loader alone. The last variant makes its batches as it does under the callback."""
+
+    def seconds(name: str) -> float:
+        loader = DataLoader(data if name == "plain" else track(data), 64)
+        if name == "recorded":
+            (reader := Reader(loader)).listener = lambda reads: None
+            loader = loader_like(loader, loader.batch_sampler, reader)
+        start = clock("cpu")
+        for _ in chain(loader, loader, loader):
+            pass
+        return clock("cpu") - start
+
+    data, names = Pictures(), ("plain", "tracked", "recorded")
+    turns = [[seconds(name) for name in names] for _ in range(args.repeats)]
+    return (
+        "A loader of augmented images, batch 64",
+        dict(zip(names, map(list, zip(*turns, strict=True)), strict=True)),
+        192,
+    )
+
+
+PARTS = {part.__name__: part for part in (resnet, small, sparse, lora, loaders)}
 
 
 def prepare(threads: int = 1) -> None:

@@ -49,6 +49,11 @@ def copy_of(thing: T, memo: Memo | None = None) -> T:
     closures = [value for value in values if isinstance(value, FunctionType) and any(map(_is_state, _contents(value)))]
     memo |= {id(function): _with_new_cells(function) for function in closures}
     made = copy.deepcopy(thing, memo)
+    for parameter in parts[0].parameters() if parts else ():  # torch copies a parameter without its attributes
+        plain = {
+            name: value for name, value in vars(parameter).items() if type(value) in (bool, int, float, str, type(None))
+        }
+        vars(memo.get(id(parameter), parameter)).update(plain)
     for function in closures:
         new = memo[id(function)]
         assert isinstance(new, FunctionType)

@@ -6,6 +6,7 @@ recording wrong samples.
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -206,7 +207,9 @@ class LoaderHook:
 
 
 def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoader) -> _BaseDataLoaderIter:
-    name, reader = draws_attribute(loader), loader_hook.reader_of(loader)
+    name, reader = draws_attribute(loader), None
+    with suppress(SetupError):  # Lightning cannot clean up from here, and the first batch will ask again
+        reader = loader_hook.reader_of(loader)
     with replacing(loader, **{name: loader_hook.draws_of(loader, vars(loader)[name])}):
         if reader is None:
             return type(loader)._get_iterator(loader)

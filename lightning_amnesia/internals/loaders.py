@@ -38,7 +38,7 @@ class _Through:
     __getitems__ = __getitem__
 
     def start_worker(self, number: int) -> None:
-        vars(get_worker_info())["dataset"] = self.reader.dataset  # the user's code must find its own there
+        object.__setattr__(get_worker_info(), "dataset", self.reader.dataset)  # the user's code must find its own
         if self.worker_init:
             self.worker_init(number)
 

@@ -36,6 +36,17 @@ def stepping_optimizers(trainer: lightning.pytorch.Trainer) -> list[Optimizer]:
     return [stepping(optimizer) or optimizer for optimizer in trainer.optimizers]
 
 
+class SampleGradients:
+    """Opacus's hooks, which must see the loop's own steps and no other backward pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parts = [part for part in model.modules() if vars(part).get("hooks_enabled") is True]
+
+    def collect(self, enabled: bool = True) -> None:
+        for part in self._parts:
+            vars(part)["hooks_enabled"] = enabled
+
+
 def step_was_skipped(optimizer: Optimizer) -> bool:
     """A fused optimiser is called even when the gradient scaler found an overflow."""
     found = getattr(optimizer, "found_inf", None)

@@ -79,7 +79,7 @@ def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str)
         yield f"{kind} trains tensors that are not parameters of the module. Register them with nn.Parameter."
     if len({parameter.device for parameter in trained}) > 1:
         yield f"{kind} trains parameters on several devices. Use one optimiser per device."
-    if keep == "snapshots" and not is_readable(stepping(optimizer) or optimizer):
+    if keep == "snapshots" and not is_readable(optimizer):
         yield (
             f"keep='snapshots' cannot turn a gradient into a step of {kind}. Use SGD, Adam, AdamW, "
             "SparseAdam, Adagrad, or keep='steps'."

@@ -145,12 +145,12 @@ class Owners:
         self.table, self._sorted = table.copy(), dict[int, tuple[np.ndarray, np.ndarray]]()
 
     def of(self, today: np.ndarray, part: int) -> np.ndarray:
-        """By fingerprint, the sample whose `part` and scalars were so, or -1."""
+        """By fingerprint, the sample whose storage was so, or whose whole item was; or -1."""
         if part not in self._sorted:
             order = np.argsort(self.table[:, part]).astype(np.int32)
             self._sorted[part] = self.table[order, part], order
         values, order = self._sorted[part]
         first, last = (np.searchsorted(values, today[:, part], side) for side in ("left", "right"))
         found = order[first.clip(max=len(order) - 1)]
-        scalars = (self.table[found, SCALARS] == today[:, SCALARS]) | (today[:, SCALARS] == 0)
+        scalars = (self.table[found, SCALARS] == today[:, SCALARS]) | (today[:, SCALARS] == 0) | (part == STORED)
         return np.where((last - first == 1) & (today[:, part] != 0) & scalars, found, -1)

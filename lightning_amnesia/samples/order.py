@@ -15,7 +15,6 @@ from lightning_amnesia.store.fits import LoaderSettings, Order
 
 _POWERS = 1.0, 0.5  # of a class's size, by which people divide its samples' weights
 _AT_ONCE = 64
-_POISSON = "opacus.utils.uniform_sampler"  # each row joins a batch by chance
 
 
 class Scripted:

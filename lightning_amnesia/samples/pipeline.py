@@ -210,7 +210,7 @@ class _Look:
 
 
 def _as_a_batch(dataset: Indexable, index: int) -> object:
-    return getattr(dataset, "__getitems__", dataset.__getitem__)([index])  # type: ignore[arg-type]
+    return getattr(dataset, "__getitems__", dataset.__getitem__)([index])  # type: ignore[index]
 
 
 def _beneath(dataset: Indexable) -> Indexable:

@@ -57,6 +57,7 @@ class Reader:
 
     def fetch(self, drawn: object) -> Noted:
         indices, self._items = as_indices(drawn), {}
+        items: Batch
         self._revisits = self._until_revisit <= 0  # so does each new worker's first batch
         self._until_revisit = len(self.pipeline.rows) // _REVISITS if self._revisits else self._until_revisit
         self._until_revisit -= len(indices)
@@ -93,7 +94,7 @@ class Reader:
         if not self.batches:
             return dataset[drawn]  # type: ignore[index]
         many = getattr(dataset, "__getitems__", None)
-        return many(drawn) if many else [dataset[index] for index in drawn]  # type: ignore[attr-defined, arg-type]
+        return many(drawn) if many else [dataset[index] for index in drawn]  # type: ignore[attr-defined]
 
     def _heard(self, base: Base, read: Read, key: object, many: bool) -> object:
         rows, outer = base.rows_of(key), self._open

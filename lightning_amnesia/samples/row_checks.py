@@ -106,7 +106,7 @@ class RowChecks:
             raise RequestError(self._refusal(numbers[other].tolist(), "have moved or changed"))
 
     def before_fit(self, loader: DataLoader) -> None:
-        """Rows may be edited between fits, or be prepared in another way. By position, most must still be themselves."""
+        """Rows may be edited between fits, or be prepared in another way. By position, most must be as they were."""
         self._compare_old_checksums(loader, SetupError)
         numbers, prints = self._read(self._some(np.arange(0)))
         self.refuse_moves(numbers, prints)

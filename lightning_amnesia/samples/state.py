@@ -112,6 +112,10 @@ class DataState:
             if found := found | dict.fromkeys(now.keys() - values.keys(), _MISSING):
                 yield owner, found
 
+    def generators(self) -> list[object]:
+        kept = (old for values in self._values for old in values.values() if isinstance(old, _Kept))
+        return [old.thing for old in kept if isinstance(old.thing, _GENERATORS)]
+
     def drew_random_numbers(self) -> bool:
         kept = (old for _, found in self.changes() for old in found.values())
         return any(isinstance(old, _Kept) and isinstance(old.thing, _GENERATORS) for old in kept)
@@ -163,13 +167,25 @@ def _put_back(owner: object, changes: Changes) -> None:
             vars(owner)[name] = old
 
 
+def _seed(generator: object, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, (random.Random, np.random.RandomState)):
+        generator.seed(seed)
+
+
 @contextmanager
 def looking(dataset: object, seed: int = 0) -> Iterator[Callable[[], bool]]:
     """Reads in here leave no trace. It gives a function that says whether they have drawn random numbers."""
     state, cpu = DataState([dataset]), torch.device("cpu")
     try:
+        for generator in state.generators():
+            _seed(generator, seed)
+        seeded = DataState([dataset])
         with isolate_rng(seed):
             first = generators.capture(cpu)
-            yield lambda: state.drew_random_numbers() or not generators.are_same(generators.capture(cpu), first)
+            yield lambda: seeded.drew_random_numbers() or not generators.are_same(generators.capture(cpu), first)
     finally:
         state.restore()

@@ -25,6 +25,7 @@ from lightning_amnesia.internals.frameworks import (
     quiet_lightning,
 )
 from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.internals.tensors import SampleGradients
 from lightning_amnesia.samples.loaders import WrongRows
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.training import data as finding
@@ -99,7 +100,9 @@ def check_without_training(job: Job, model: LightningModule) -> None:
     with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active(), fit.patches:
         trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
         optimizers.set_modes(model, job.run)
-        unknown = None
+        unknown, sample_gradients = None, SampleGradients(model)
+        sample_gradients.collect(False)
+        fit.patches.callback(sample_gradients.collect)
         try:
             finding.check_hooks(model, settings.data, settings.ids, job.run)
             fit.open_data(finding.training_loaders(model, settings.data, settings.ids))

@@ -21,6 +21,7 @@ from lightning_amnesia.internals import fit_loop, request_fit, trainers
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
+from lightning_amnesia.internals.tensors import SampleGradients
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.fit_log import FitLog
@@ -140,6 +141,9 @@ class RequestLoop(Callback, Generic[Report]):
             )
         self._restore_metrics()  # the sanity check drops them
         fit.ranks = Ranks(trainer.world_size > 1)
+        self._sample_gradients = SampleGradients(pl_module)
+        self._sample_gradients.collect(False)
+        fit.patches.callback(self._sample_gradients.collect)
         admitted = set(job.samples.numbers.tolist()) if hooks.trains_on_samples else set()
         forgotten = job.excluded - admitted
         self._tracker = BatchSamples(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
@@ -201,8 +205,11 @@ class RequestLoop(Callback, Generic[Report]):
             seen = (numbers_of(items).tolist() for loaders in self._tracker.parts for items in loaders.values())
             self.fit.last_seen |= dict.fromkeys(chain.from_iterable(seen), self.fit.steps)
         self._epoch = trainer.current_epoch
-        if batch_idx % trainer.accumulate_grad_batches:
-            return
+        if not batch_idx % trainer.accumulate_grad_batches:
+            self._begin_step(pl_module)
+        self._sample_gradients.collect()
+
+    def _begin_step(self, pl_module: LightningModule) -> None:
         step, self.fit.steps = self.fit.steps, self.fit.steps + 1
         self._bar.total = self.hooks.steps
         self._bar.update()
@@ -220,6 +227,7 @@ class RequestLoop(Callback, Generic[Report]):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
+        self._sample_gradients.collect(False)
         first = self._from_the_start and self.fit.steps == 1 and self.job.run.first_loss is None
         if first and self._recorder and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
             self.job.run.first_loss = float(loss)

@@ -76,8 +76,8 @@ def test_opacus(path, method):
 
     data = opacus.data_loader.DPDataLoader.from_data_loader(DataLoader(dataset(), 8))
     L.seed_everything(0)
-    fit(model := Private(), data, AmnesiacCallback(path), witness := Witness())
-    assert [DeltaStore(path).samples_of(step) for step in range(12)] == [held for held, _ in witness.steps]
-    sample, seen = witness.steps[2][0][0], Seen()
+    fit(model := Private(), data, AmnesiacCallback(path), read := Seen(lambda batch: [batch[2].tolist()]))
+    assert [DeltaStore(path).samples_of(step) for step in range(12)] == read.ids
+    sample, seen = read.ids[2][0], Seen()
     receipt = Unlearner(path).unlearn(model, sample, method=method, trainer_kwargs={"callbacks": [seen]}, **ANY)
     assert (receipt.exact, sample in seen.ids) == (method == "rewind", False)

@@ -132,7 +132,7 @@ def test_names_that_differ_in_case_or_spaces_get_a_message(path, bulk, monkeypat
     groups = ["Ann", "ann ", "Émile", "émile"] + ["other"] * 44
     fit(model := Net(), loader(), labelled(path, groups))
     assert "like-names" in Unlearner(path).plan(groups="Émile").warning_codes
-    with pytest.raises(RequestError, match="also has 'ann '.*name it too"):
+    with pytest.raises(RequestError, match=r"also has 'ann '.*name it too"):
         Unlearner(path).unlearn(model, groups="Ann", repair=0)
     Unlearner(path).unlearn(model, groups="Ann", repair=0, accept="like-names")
     later, grown = (
@@ -140,7 +140,7 @@ def test_names_that_differ_in_case_or_spaces_get_a_message(path, bulk, monkeypat
         TensorDataset(*(torch.cat([t, t[:1] * 0]) for t in dataset().tensors)),
     )
     assert later.retained(grown).indices == list(range(1, 48))
-    with pytest.raises(SetupError, match="forgotten samples, 48.*like name"):
+    with pytest.raises(SetupError, match=r"forgotten samples, 48.*like name"):
         fit(model, loader(torch.utils.data.Subset(grown, [48, 5])), later)
     Unlearner(path).readmit("ANN")
     assert later.retained(grown).indices == list(range(1, 49))

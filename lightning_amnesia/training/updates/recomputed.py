@@ -18,6 +18,7 @@ from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.request_fit import without_steps
+from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.internals.trainers import prepare_batch
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store import snapshots
@@ -39,6 +40,8 @@ def why_not_recomputable(fit: Fit) -> str | None:
     """Gathers the samples from the data."""
     if len(fit.sources) > 1:
         return "`data` combines several loaders, so no sample has a gradient of its own. Use an exact method."
+    if stepping_optimizers(fit.trainer) != fit.trainer.optimizers:
+        return "The optimiser wraps another, and may change each sample's gradient. Use an exact method."
     with isolate_rng(None, fit.sources[0].original):
         missing = fit.sources[0].gather(fit.job.samples.coverage.samples)
     if not any(fit.ranks.gather(len(missing))):
