@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from lightning_amnesia.methods.session import Session
     from lightning_amnesia.recording.callback import AmnesiacCallback
     from lightning_amnesia.requests.plan import Plan
+    from lightning_amnesia.samples.retaining import retained
     from lightning_amnesia.samples.tracked import track
     from lightning_amnesia.store.manifest import Effect
     from lightning_amnesia.store.reader import DeltaStore
@@ -57,6 +58,7 @@ _HOMES = {
     "Verification": "store.receipt",
     "audit": "evaluation.auditor",
     "invert": "evaluation.inversion",
+    "retained": "samples.retaining",
     "track": "samples.tracked",
 }
 
@@ -90,6 +92,7 @@ __all__ = [
     "Verification",
     "audit",
     "invert",
+    "retained",
     "track",
 ]
 

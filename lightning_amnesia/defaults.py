@@ -34,3 +34,7 @@ FLOOR = 0.01  # of a recomputed gradient's square, added to Adam's second moment
 DAMPING = 0.8  # the power of a scrubbed snapshot's gradient growth; a batch's grows faster than one sample's
 AIM = 0.12  # how far below zero the gauge is steered, since the rest of the repair brings a little back
 STEERING = 0.6  # of the correction that the gauge asks for; its readings in mid-repair are noisy
+
+# A model that was adopted.
+WAYS = 0.3, 0.5, 0.7, 0.85  # from the start to the weights: where gradients are taken, if there are no checkpoints
+ESTIMATED = 1.5  # times what would bring the gauge to zero at once, since the repair brings some back

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +18,10 @@ from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_
 from lightning_amnesia.requests.plan import Plan, make_plan
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
+from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.footprint import find_footprint
-from lightning_amnesia.store.ids import Ids, as_selection
+from lightning_amnesia.store.ids import Id, Ids, as_selection
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
@@ -40,6 +42,51 @@ class Unlearner:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path)
         manifest.load(self.path)
+
+    @classmethod
+    def adopt(
+        cls,
+        path: str | os.PathLike[str],
+        model: LightningModule,
+        *,
+        data: Data | None,
+        steps: int | None = None,
+        sample_ids: Ids | None = None,
+        groups: Ids | Mapping[Id, Id] | None = None,
+        checkpoints: Iterable[str | os.PathLike[str]] = (),
+        model_factory: Callable[[], LightningModule] | None = None,
+        ids_from_batch: IdsFromBatch | None = None,
+        deletions: str | os.PathLike[str] | None = None,
+        check_data: bool = True,
+        trainer_kwargs: dict[str, Any] | None = None,
+    ) -> Unlearner:
+        """Make a store for a model that was trained without the callback. The model stays as it is.
+
+        Args:
+            path: the new store's folder.
+            data: a DataLoader or LightningDataModule of all that the model was trained on, in the run's batches.
+            steps: the training's optimiser steps; by default as the model's own checkpoint or Trainer says.
+            sample_ids: as for AmnesiacCallback, and so are `groups`, `ids_from_batch`, `deletions` and `check_data`.
+            checkpoints: any of that run. They give its length, optimiser and rate, and make the estimate better.
+            model_factory: makes the model as it was before training. Pass it for a pretrained base that the
+                module's constructor does not load by itself.
+            trainer_kwargs: the run's precision, accumulation, clipping and device, if the model has no Trainer.
+        """
+        from lightning_amnesia.samples.ids import SampleIds, ids_or_column, labels_or_column
+        from lightning_amnesia.training.adoption import adopter, evidence
+
+        model, folder = _checked(model), local_path(path)
+        paths = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
+        found = evidence.read_checkpoints(paths, model, steps)
+        ids = SampleIds(
+            ids_or_column(sample_ids), ids_from_batch, labels_or_column(groups, sample_ids), None, check_data
+        )
+        length, shared = adopter.steps_of(model, steps, found), deletions and Deletions.start(local_path(deletions))
+        with _as_request_errors("The adoption"):
+            adopter.Adopter(folder, model, ids, found, length, model_factory, shared or None).run(
+                data, trainer_kwargs or {}
+            )
+        return cls(folder)
 
     def plan(
         self,
@@ -151,18 +198,10 @@ class Unlearner:
         ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
-        try:
+        with _as_request_errors("The request"):
             receipt = serve(
                 self.path, Request(model, subject, settings, score, accepted, seed, source, confirm), chosen
             )
-        except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
-            raise
-        except Exception as error:
-            raise RequestError(
-                f"The request failed, and nothing has changed: {type(error).__name__}: {error}\nThe traceback shows "
-                "where. A request runs the module's hooks and steps as training did, so check that the model, `data` "
-                "and `trainer_kwargs` are those of the recorded run."
-            ) from error
         for notice in receipt.notices:
             if notice.loud and not receipt.repeated:
                 warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=2)
@@ -217,6 +256,20 @@ class Unlearner:
     def record_deletion(self, *, note: str | None = None) -> Entry:
         """Put on record that the checkpoints on all receipts so far are deleted. Refuses if one is still there."""
         return entries.amend(self.path, partial(entries.record_deletion, note=note))
+
+
+@contextmanager
+def _as_request_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
+        raise
+    except Exception as error:
+        raise RequestError(
+            f"{what} failed, and nothing has changed: {type(error).__name__}: {error}\nThe traceback shows where. It "
+            "runs the module's hooks and steps as training did, so check that the model, `data` and `trainer_kwargs` "
+            "are those of the training run."
+        ) from error
 
 
 def _checked(model: LightningModule) -> LightningModule:

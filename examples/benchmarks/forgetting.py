@@ -10,7 +10,17 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from examples.benchmarks.memory import MEMORY
-from examples.benchmarks.rivals import CHECK_FIELDS, CHECKS, METHODS, OURS, REQUESTS, TUNED, from_scratch, request
+from examples.benchmarks.rivals import (
+    CHECK_FIELDS,
+    CHECKS,
+    METHODS,
+    OURS,
+    REQUESTS,
+    TUNED,
+    finetune,
+    from_scratch,
+    request,
+)
 from examples.benchmarks.runs import RETRAINING, Runs, arguments
 from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import read
@@ -64,7 +74,7 @@ class Cell:
             elif method in TUNED:
                 found = TUNED[method][0](task, model, count, setting)
             else:
-                found = from_scratch(task, model, count)
+                found = (finetune if method == "finetune" else from_scratch)(task, model, count)
             return found if "refused" in found else found | runs.measure(model, count, later=method in OURS)
 
         return cached(self.file(method, seed, setting), run)

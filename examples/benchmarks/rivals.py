@@ -50,6 +50,12 @@ def from_scratch(task: Task, model: Model, count: int) -> dict:
     return {"steps": 0.1}
 
 
+def finetune(task: Task, model: Model, count: int) -> dict:
+    """Training on without the samples."""
+    task.train_briefly(model, count, task.schedule(2 / 3))
+    return {"steps": 0.1}
+
+
 def neggrad(task: Task, model: Model, count: int, push: float) -> dict:
     """NegGrad+: ascent on the samples beside descent on the rest, then descent alone.
 
@@ -107,8 +113,11 @@ REQUESTS = {
     "snapshots": ("snapshots", True),
     "steps, no validation": ("steps", False),
     "paper": ("paper", True),
+    "adopted": ("adopted", True),
+    "adopted, checkpoints": ("adopted, checkpoints", True),
+    "adopted, no validation": ("adopted", False),
 }
 # These get the best of their settings, judged against the oracles on the first seed.
 RATES = (1e-4, 3e-4, 1e-3)
 TUNED = {"neggrad+": (neggrad, (1, 4, 16)), "npo": (npo, RATES), "simnpo": (simnpo, RATES)}
-METHODS = ("untouched", "retraining", "tenth", *TUNED, *REQUESTS)
+METHODS = ("untouched", "retraining", "tenth", "finetune", *TUNED, *REQUESTS)

@@ -8,10 +8,12 @@ import argparse
 import shutil
 import time
 import warnings
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
+import lightning as L
 import torch
 
 from examples.benchmarks.held_out import HELD_OUT
@@ -20,13 +22,25 @@ from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import TOFU_HELP
 from examples.classifier import cached, quieten
 from examples.datasets import DATA_HELP
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
 
 ALL_TASKS = TASKS | MEMORY | HELD_OUT
 ORACLES, RETRAINING = (100, 101, 102), 103  # seeds
 STORES = {"steps": {}, "snapshots": {"keep": "snapshots"}, "paper": {"attribution": "step"}}
+ADOPTED = {"adopted": 0, "adopted, checkpoints": 5}  # how many the user has kept, besides the last
 STORE_BYTES = 2e9  # a larger store keeps only the steps of the samples to forget
 COSTS = ("steps", "repair", "seconds", "strength", "fade")
+
+
+class Saving(L.Callback):
+    def __init__(self, folder: Path, every: int) -> None:
+        self.folder, self.every = folder, every
+
+    def on_train_batch_end(self, trainer, module, *_) -> None:
+        if trainer.global_step % self.every == 0 and trainer.global_step + self.every / 2 < module.task.steps:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            saved = {"state_dict": module.state_dict(), "global_step": trainer.global_step}
+            torch.save(saved, self.folder / f"{trainer.global_step}.ckpt")
 
 
 def arguments(description: str, tasks: list[str]) -> argparse.ArgumentParser:
@@ -70,13 +84,17 @@ class Runs:
         return torch.load(self.folder / "seconds.pt", weights_only=True)
 
     def store(self, name: str, seed: int) -> Path:
-        """One of `STORES`, recorded when it is first asked for."""
+        """One of `STORES` or `ADOPTED`, recorded when it is first asked for."""
         path = self.folder / "stores" / f"{name}-{seed}"
         if not (done := path.with_suffix(".done")).exists() or not path.exists():
             done.unlink(missing_ok=True)
             shutil.rmtree(path, ignore_errors=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             trained = self.trained(seed)
+            if name in ADOPTED:
+                self._adopt(path, seed, ADOPTED[name])
+                done.touch()
+                return path
             # A byte for each weight and step, and about 20 copies of the weights in restore points and snapshots.
             size = sum(tensor.numel() for tensor in trained.values()) * (self.task.steps + 20 * 4)
             watch = range(max(self.task.sizes.values())) if size > STORE_BYTES and name != "snapshots" else None
@@ -89,6 +107,18 @@ class Runs:
                 )
             done.touch()
         return path
+
+    def _adopt(self, path: Path, seed: int, kept: int) -> None:
+        """A fine-tune has its base. Any other model gets a random start that is not its own."""
+        task, folder, start = self.task, path.with_name(f"{path.name}-checkpoints"), time.process_time()
+        if kept:
+            shutil.rmtree(folder, ignore_errors=True)
+            task.fit(seed, callbacks=[Saving(folder, task.steps // (kept + 1))])
+            start = time.process_time()
+        files = sorted(folder.glob("*.ckpt")) if kept else []
+        options = {"checkpoints": files, "model_factory": partial(task.model, seed=seed + 1000)}
+        Unlearner.adopt(path, task.model(self.trained(seed), seed), data=task.loader(), steps=task.steps, **options)
+        torch.save(time.process_time() - start, path.with_suffix(".seconds"))
 
     def measure(self, model, count: int, later: bool = False) -> dict:
         """With `later`, also after a further tenth of training, at the rate of two thirds of the way through."""

@@ -12,6 +12,7 @@ _EXIT_CODES = """exit codes:
   2  wrong usage                6  an audit's verdict is not "consistent with never seen"
   3  the store is damaged, missing or unwritable, or an erasure is unfinished"""
 _IMPORT = "MODULE:NAME"
+_EACH_ROW = f"a column's name, a file of one a line, or {_IMPORT}"
 
 
 def _add_request(parser: ArgumentParser) -> None:
@@ -32,16 +33,17 @@ def _add_note(parser: ArgumentParser) -> None:
     parser.add_argument("--note", help="text for the record and the certificate, such as a ticket's number")
 
 
-def _add_model(parser: ArgumentParser, checkpoint: str) -> None:
+def _add_model(parser: ArgumentParser, checkpoint: str, predicts: bool = True) -> None:
     parser.add_argument("--checkpoint", type=Path, help=checkpoint)
     parser.add_argument("--model", metavar=_IMPORT, help="the LightningModule class, or a function that makes one")
     _add_config(parser)
-    parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
+    if predicts:
+        parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
 
 
 def _add_data(parser: ArgumentParser) -> None:
     parser.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
-    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: a file of one a line, or {_IMPORT}")
+    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: {_EACH_ROW}")
     parser.add_argument("--ids-from-batch", help=f"where a batch has its ids: a key, an index, or {_IMPORT}")
 
 
@@ -80,6 +82,21 @@ def build_parser() -> ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON on standard output")
         command.set_defaults(parser=command)
         return command
+
+    adopt = add("adopt", "make a store for a model that was trained without the callback")
+    _add_model(adopt, "the trained model's checkpoint", predicts=False)
+    _add_data(adopt)
+    adopt.add_argument("--groups", help=f"whose each row is: {_EACH_ROW}")
+    adopt.add_argument("--steps", type=int, help="of the training; default: as the checkpoint says")
+    adopt.add_argument(
+        "--earlier", type=Path, nargs="+", default=[], metavar="FILE", help="the run's other checkpoints"
+    )
+    adopt.add_argument("--deletions", type=Path, metavar="FOLDER", help="a list of deletions to share")
+
+    export = add("export", "print a list of deletions, as one JSON object a line", store=False)
+    export.add_argument("--out", type=Path, help="a file to write it to")
+    for command in (export, add("owed", "show which stores of a list still owe a request, and for whom", store=False)):
+        command.add_argument("folder", help="the list of deletions")
 
     add("inspect", "show what a store holds")
     plan = add("plan", "show what a request would do, and with the data its rows; change nothing")

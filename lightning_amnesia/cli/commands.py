@@ -5,13 +5,15 @@ import math
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from lightning_amnesia.cli import deletions
+from lightning_amnesia.cli.answer import Answer
 from lightning_amnesia.cli.arguments import build_parser
 from lightning_amnesia.cli.id_files import read_ids, read_text, typed
 from lightning_amnesia.errors import (
@@ -27,7 +29,7 @@ from lightning_amnesia.methods.table import options_of
 from lightning_amnesia.requests import entries
 from lightning_amnesia.requests.names import resolve
 from lightning_amnesia.store.format import readable
-from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
@@ -42,12 +44,6 @@ if TYPE_CHECKING:
 
 class NotConfirmed(AmnesiaError):
     """The operator did not say yes."""
-
-
-class Answer(NamedTuple):
-    text: str
-    data: object
-    code: int = 0
 
 
 _CODES = ((StoreBusyError, 4), (StoreError, 3), (NotConfirmed, 5), (AmnesiaError, 1))
@@ -86,6 +82,7 @@ def _plain_check(check: Check) -> dict[str, object]:
 def _inspect(args: Namespace) -> Answer:
     summary = DeltaStore(args.store).summary()
     shown = summary | {"bytes": readable(summary["bytes"]), "checkpoint": summary["checkpoint"] or "none yet"}
+    shown["deletions"] = summary["deletions"] or "no shared list"
     shown["erasure_pending"] = "yes: run `amnesia verify --finish`" if summary["erasure_pending"] else "no"
     lines = (f"{name.replace('_', ' '):17}{printable(value)}" for name, value in shown.items())
     return Answer("\n".join(lines), summary)
@@ -123,19 +120,47 @@ def _rows(args: Namespace) -> dict[str, Any]:
         return {}
     from lightning_amnesia.cli.loading import Project
 
-    ids, how = _ids(args, DeltaStore(args.store))
+    ids, how = _ids(args, DeltaStore(args.store).registry)
     return {"data": Project(None, args.config).data(args.data), "sample_ids": ids, "ids_from_batch": how}
 
 
-def _ids(args: Namespace, store: DeltaStore) -> tuple[object, object]:
-    from lightning_amnesia.cli.loading import imported, made
+def _ids(args: Namespace, known: Container[Id]) -> tuple[Any, Any]:
+    from lightning_amnesia.cli.loading import imported
 
     how, ids = args.ids_from_batch, args.sample_ids
     if how is not None:
         how = int(how) if how.lstrip("-").isdecimal() else imported(how) if ":" in how or "." in how else how
-    if ids is not None and Path(ids).is_file():
-        return [typed(line.strip(), store.registry) for line in read_text(Path(ids)).split("\n") if line.strip()], how
-    return ids and made(ids), how
+    return _for_each_row(ids, known), how
+
+
+def _for_each_row(given: str | None, known: Container[Id]) -> Any:
+    """From a file with one a line, from MODULE:NAME, or else a column's name."""
+    from lightning_amnesia.cli.loading import made
+
+    if given is not None and Path(given).is_file():
+        return [typed(line.strip(), known) for line in read_text(Path(given)).split("\n") if line.strip()]
+    return made(given) if given and (":" in given or "." in given) else given
+
+
+def _adopt(args: Namespace) -> Answer:
+    checkpoint = _required(args, args.checkpoint)
+    from lightning_amnesia.cli.loading import Project
+
+    project, (ids, how) = Project(args.model, args.config), _ids(args, ())
+    Unlearner.adopt(
+        args.store,
+        project.trained(checkpoint),
+        data=project.data(args.data),
+        steps=args.steps,
+        sample_ids=ids,
+        groups=_for_each_row(args.groups, ()),
+        checkpoints=[*args.earlier, checkpoint],
+        model_factory=partial(project.untrained, checkpoint),
+        ids_from_batch=how,
+        deletions=args.deletions,
+        trainer_kwargs=project.trainer_options(),
+    )
+    return _inspect(args)
 
 
 def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Path, dict[str, Any]]:
@@ -143,7 +168,7 @@ def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Pa
     checkpoint = _required(args, args.checkpoint or (store.checkpoint if store.checkpoint_is_newest else None))
     from lightning_amnesia.cli.loading import Project, imported, made
 
-    project, (ids, how) = Project(args.model, args.config), _ids(args, store)
+    project, (ids, how) = Project(args.model, args.config), _ids(args, store.registry)
     options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
     score = imported(args.score) if args.score else None
     if args.score and not callable(score):
@@ -306,6 +331,9 @@ def _report(args: Namespace, report: "AuditReport") -> Answer:
 
 
 _COMMANDS = {
+    "adopt": _adopt,
+    "export": deletions.export,
+    "owed": deletions.owing,
     "inspect": _inspect,
     "plan": _plan,
     "forget": _forget,

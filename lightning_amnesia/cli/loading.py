@@ -3,7 +3,6 @@
 import importlib.util
 import inspect
 import os
-import pickle
 import pkgutil
 import sys
 from functools import partial
@@ -11,7 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import torch
 import yaml
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -19,12 +17,14 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import NAMESPACES
+from lightning_amnesia.store.checkpoints import read_users
 
 if TYPE_CHECKING:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 MAX_CONFIG_VALUES = 1_000_000
 _OPTIMIZATION: tuple[str, ...] = ("optimizer", "lr_scheduler")
+_OF_A_STEP = "precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"
 _MODULES: tuple[type[LightningModule], ...] = tuple(space.LightningModule for space in NAMESPACES)
 Section = dict[str, Any]
 
@@ -71,7 +71,7 @@ class Project:
         if self.config and not inspect.isfunction(kind):
             model = self._from_config("model", self.model)
         elif inspect.isclass(kind):
-            saved = _read_checkpoint(checkpoint).get("hyper_parameters", {})
+            saved = read_users(checkpoint).get("hyper_parameters", {})
             try:
                 model = kind(**{name: value for name, value in saved.items() if not name.startswith("_")})
             except TypeError as error:
@@ -89,7 +89,7 @@ class Project:
         return model
 
     def trained(self, checkpoint: Path) -> LightningModule:
-        model, saved = self.untrained(checkpoint), _read_checkpoint(checkpoint)
+        model, saved = self.untrained(checkpoint), read_users(checkpoint)
         model.configure_model()
         if "state_dict" in saved:
             model.on_load_checkpoint(saved)
@@ -104,6 +104,12 @@ class Project:
         if "data" in self.sections and (path is None or inspect.isclass(imported(path))):
             return self._from_config("data", path)
         return made(path) if path else None
+
+    def trainer_options(self) -> dict[str, Any]:
+        """Those of the config that shape a step."""
+        return {
+            key: value for key, value in self._section("trainer").items() if key in _OF_A_STEP and value is not None
+        }
 
     def _section(self, key: str) -> Section:
         section = self.sections.get(key, {})
@@ -183,7 +189,7 @@ def _cli_module(kind: type) -> ModuleType:
 
 
 def _read_config(path: Path) -> Section:
-    """The sections that a request uses. The trainer's, and keys that only the user's own CLI knows, are left out."""
+    """The sections that a request uses. Keys that only the user's own CLI knows are left out."""
     try:
         config = yaml.safe_load(path.read_bytes())
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -192,7 +198,7 @@ def _read_config(path: Path) -> Section:
         config = config.get("fit", config)
     if not isinstance(config, dict):
         raise RequestError(f"{path} is not a LightningCLI config. Pass the config.yaml of the training run.")
-    sections = {key: config[key] for key in ("model", "data", *_OPTIMIZATION) if config.get(key)}
+    sections = {key: config[key] for key in ("model", "data", "trainer", *_OPTIMIZATION) if config.get(key)}
     values = list(sections.values())
     for value in values:  # grows by the nested values, which YAML's aliases can multiply without bound
         if isinstance(value, (dict, list, tuple)):
@@ -200,18 +206,3 @@ def _read_config(path: Path) -> Section:
         if len(values) > MAX_CONFIG_VALUES:
             raise RequestError(f"{path} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases.")
     return sections | {"seed_everything": config.get("seed_everything")}
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise RequestError(f"Could not read the checkpoint {path}: {error.strerror}. Check the path.") from error
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        raise RequestError(
-            f"{path} is not a checkpoint of plain tensors and values. If it holds objects of your own, allow "
-            "their classes with torch.serialization.add_safe_globals in the model's module."
-        ) from error
-    if not isinstance(saved, dict):
-        raise RequestError(f"{path} holds a {type(saved).__name__}. Pass a Lightning checkpoint or a state_dict.")
-    return saved

@@ -55,26 +55,25 @@ class CheckpointListener(Protocol):
 
 
 class _Draws:
-    """Wraps the sampler of one iterator, to call `shuffled` after the first draw of each pass.
-
-    That is when samplers use the global generators.
-    """
+    """Wraps the sampler of one iterator, to call `shuffled` after each draw that may have used the global generators."""
 
     def __init__(self, sampler: _Sampler, shuffled: Callable[[], None]) -> None:
-        self.sampler, self.shuffled, self._is_first = sampler, shuffled, True
+        self.sampler, self.shuffled = sampler, shuffled
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[ArrayLike]:
-        self._is_first = True
-        return map(self._pass_on, iter(self.sampler))  # not a generator: a deferred iter() would change the shuffle
+        return self._pass_on(iter(self.sampler))  # a deferred iter() would change the shuffle
 
-    def _pass_on(self, index: ArrayLike) -> ArrayLike:
-        if self._is_first:
-            self._is_first = False
-            self.shuffled()
-        return index
+    def _pass_on(self, draws: Iterator[ArrayLike]) -> Iterator[ArrayLike]:
+        """Most samplers shuffle once a pass. Opacus's draws for every batch."""
+        before = None
+        for index in draws:
+            if before is None or not torch.equal(before, torch.default_generator.get_state()):
+                self.shuffled()
+            yield index
+            before = torch.default_generator.get_state()
 
 
 ReaderMaker = Callable[[DataLoader], BatchReader]

@@ -56,6 +56,11 @@ class Rewind(Method[RewindPlan]):
         if samples.first_use is not None or history.first_redrawn:
             if (point := next(reversed(history.points()), None)) is None:
                 cause = "The store has no restore point from before the samples: it was recorded without them."
+                cause = (
+                    "A rewind cannot cross the adoption, before which the samples were used."
+                    if samples.estimated
+                    else cause
+                )
             elif missing := history.missing_parameters(point):
                 cause = f"{listed(missing)} began to train while restore points were turned off."
         fits = [fit for fit, _ in history.after(point)] if point else []

@@ -25,18 +25,18 @@ from lightning_amnesia.recording.forecast import forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
-from lightning_amnesia.samples import filtering
+from lightning_amnesia.samples import filtering, retaining
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column
+from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column, labels_or_column
 from lightning_amnesia.samples.reader import Reader
-from lightning_amnesia.samples.sample_map import SampleMap, has_ids
+from lightning_amnesia.samples.sample_map import has_ids
 from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store import manifest, people
+from lightning_amnesia.store.deletions import Deletions, Standing, publish
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.format import BLOCK_BYTES
-from lightning_amnesia.store.ids import Id, Ids, as_labels, as_selection
-from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.ids import Id, Ids, as_selection
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.weights import find_known, hashes_of, parameters_of
@@ -62,6 +62,7 @@ class AmnesiacCallback(Callback):
         check_data: False takes no fingerprints of the rows, and compares none.
         restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
         start: "unrelated" declares that the first weights never met this data, as with a public base model.
+        deletions: a folder that several stores share, so that nobody who is forgotten in one is trained on in another.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class AmnesiacCallback(Callback):
         check_data: bool = True,
         restore_points: int = _RESTORE_POINTS,
         start: str | None = None,
+        deletions: str | os.PathLike | None = None,
     ) -> None:
         self.path = local_path(path, SetupError)
         self.options = {"attribution": attribution, "keep": keep, "codec": codec}
@@ -88,7 +90,7 @@ class AmnesiacCallback(Callback):
         self.ids = SampleIds(
             ids_or_column(sample_ids),
             ids_from_batch,
-            groups if groups is None or isinstance(groups, str) else as_labels(groups, sample_ids),
+            labels_or_column(groups, sample_ids),
             None if watch is None else as_selection(watch, "watch"),
             check_data,
         )
@@ -102,6 +104,9 @@ class AmnesiacCallback(Callback):
         self.restore_points = _RESTORE_POINTS if restore_points is True else int(restore_points)
         self.check_disk = check_disk
         self.start = start and check_start(start, SetupError)
+        self.deletions = None if deletions is None else local_path(deletions, SetupError)
+        if self.deletions and not self._has_a_list():  # now, since a DataModule's `setup` may read it before any hook
+            Deletions.start(self.deletions)
         self._began, self._first_serial = 0.0, -2
         self._tuned = False  # a Tuner has run with this callback, or a LearningRateFinder beside it
         self._fit_log: FitLog | None = None
@@ -131,25 +136,23 @@ class AmnesiacCallback(Callback):
         The samples are named by `track`, or by this callback's `sample_ids` and `groups`. Before the first request it
         holds them all.
         """
-        if not (self.path / manifest.NAME).exists():
-            return Subset(dataset, range(filtering.check_indexable(dataset)))
-        store = DeltaStore(self.path)
-        content = store.manifest
-        return filtering.without(
-            dataset, self.ids, store.registry, content.dataset, lambda known, _: people.barred_samples(content, known)
-        )
+        shared = Deletions(self.deletions) if self.deletions else None
+        if (self.path / manifest.NAME).exists():
+            return retaining.of_store(dataset, self.ids, self.path, shared)
+        if shared:
+            return retaining.of_list(dataset, self.ids, shared)
+        return Subset(dataset, range(filtering.check_indexable(dataset)))
+
+    def _has_a_list(self) -> bool:
+        return (self.path / manifest.NAME).exists() and bool(manifest.load(self.path).deletions)
 
     def _reader(self, loader: DataLoader) -> Reader:
         """Workers start before the store is opened, so they learn here which rows an item must not mix in."""
         self._data += [DataState([loader.dataset])] * (self._recorder is None)
         reader = Reader(loader, takes_prints=self.ids.check_data)
-        if reader.pipeline.wrapped and (self.path / manifest.NAME).exists():
+        if reader.pipeline.wrapped:
             with suppress(AmnesiaError):  # the start of training will say why
-                store = DeltaStore(self.path)
-                if store.manifest.requests or store.manifest.entries:
-                    samples = SampleMap([reader.pipeline], self.ids, store.registry, store.manifest.dataset, SetupError)
-                    samples.label()
-                    reader.barred = samples.barred_rows(0, people.barred_samples(store.manifest, store.registry))
+                reader.barred = retaining.barred_rows(reader.pipeline, self.ids, self.path, self.deletions)
         return reader
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -184,9 +187,11 @@ class AmnesiacCallback(Callback):
             checks.refuse([*problems, str(error)])
         tracker = self._tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
         known = transaction.registry.size
+        tracker.standing = ranks.from_first(lambda: self._join_list(transaction))
         problems += tracker.start()
-        barred, barred_groups = ranks.from_first(lambda: self._barred(transaction))
-        tracker.bar(barred)
+        tracker.bar(tracker.barred())
+        barred_groups = people.forgotten_groups(transaction.manifest) or (tracker.standing and tracker.standing.groups)
+        problems += [] if problems else tracker.foreseen()
         if barred_groups and not tracker.labelled and transaction.registry.size > known:
             text = "Groups have been forgotten, and without groups=... we cannot tell whether new samples are theirs."
             warnings.warn(AmnesiaWarning(text, "unlabelled"), stacklevel=2)
@@ -197,9 +202,7 @@ class AmnesiacCallback(Callback):
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
         trainer.print(size.message)
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
-        how = self.ids.ids_from_batch
-        run.ids_from_batch = {"function": True} if callable(how) else how
-        run.id_column = self.ids.sample_ids if isinstance(self.ids.sample_ids, str) else None
+        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids)
         run.start = self.start or run.start
         watched = None if watch is None else transaction.registry.watched
         schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
@@ -217,13 +220,20 @@ class AmnesiacCallback(Callback):
         start = find(transaction.manifest)
         self._logger_offset = start.logger_step - trainer.global_step if start else 0
         self._commit()
+        ranks.from_first(lambda: publish(self.path, transaction.manifest, transaction.registry))
         self._next_commit, self._began = 0.0, time.monotonic()
         self._first_serial = transaction.next_serial if transaction.manifest.head < 0 else -2
 
-    def _barred(self, transaction: Transaction) -> tuple[set[int], bool]:
-        return people.barred_samples(transaction.manifest, transaction.registry), bool(
-            people.forgotten_groups(transaction.manifest)
-        )
+    def _join_list(self, transaction: Transaction) -> Standing | None:
+        """A store keeps the list that it was once given. That may move, but not be replaced."""
+        content = transaction.manifest
+        expected = content.deletions and content.deletions["name"]
+        if not (shared := Deletions(self.deletions, expected or None) if self.deletions else Deletions.of(content)):
+            return None
+        content.deletions = {"path": str(shared.folder), "name": shared.name}
+        if content.steps:
+            shared.publish(self.path, content, transaction.registry)
+        return shared.standing
 
     def _open(self, trainer: Trainer, find: opening.Finder, keyed: bool) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)

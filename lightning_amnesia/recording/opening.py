@@ -45,6 +45,8 @@ def open_transaction(
             f"These weights are from before request {len(current.requests)} and still hold its samples. Load "
             f"{folder / current.checkpoint.name} with load_from_checkpoint, and fit that without ckpt_path."
         )
+    if current.adoption and len(current.fits) == 1 and not current.segments:  # its first recorded fit chooses
+        vars(current).update(options)
     for name, value in options.items():
         if getattr(current, name) != value:
             raise SetupError(

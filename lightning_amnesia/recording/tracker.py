@@ -13,12 +13,14 @@ from lightning_amnesia.internals.trainers import training_loaders
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds, ids_in
+from lightning_amnesia.samples.order import surely_drawn
 from lightning_amnesia.samples.pipeline import is_tracked
 from lightning_amnesia.samples.reader import Reader, Reads
 from lightning_amnesia.samples.row_checks import RowChecks
 from lightning_amnesia.samples.sample_map import SampleMap, numbers_of
 from lightning_amnesia.samples.stream import label_stream
-from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.deletions import Standing
+from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.people import absent_samples, barred_samples
 from lightning_amnesia.store.transaction import Transaction
 
@@ -26,6 +28,14 @@ _HIDDEN = (
     "A wrapper both mixes rows and keeps its items, so we cannot see what a kept item holds. Put the cache beneath "
     "track(), and the mixing above it."
 )
+
+
+def _forgotten_text(ids: list[Id]) -> str:
+    return (
+        f"forgotten samples, {listed(ids)}, so training stopped before learning from them. Train on "
+        "callback.retained(dataset) or retained(dataset, deletions), which leave them out. If a forgotten group has "
+        "come back, or this is somebody else with a like name, call Unlearner.readmit."
+    )
 
 
 class _Part(NamedTuple):
@@ -50,6 +60,7 @@ class BatchSamples:
         self.local = np.arange(0)  # this rank's part of the current batch
         self.parts: list[dict[int, np.ndarray]] = []  # the items of the current batch: each rank's, by loader
         self.rows_moved = False  # an index has come to mean another row under a running loader
+        self.standing: Standing | None = None  # of a list of deletions
         self._hides = False
         if ids.ids_from_batch is not None and transaction.registry.keyed:  # ids are kept out by their numbers
             self.forgotten.update(transaction.registry.enrol(absent_samples(transaction.manifest)).tolist())
@@ -63,7 +74,10 @@ class BatchSamples:
         """The samples of the batch that is starting."""
         registry, others, refused = self.transaction.registry, [np.arange(0)], [np.arange(0)]
         if self.ids.ids_from_batch is not None:
-            self.parts = [{0: registry.enrol(ids)} for ids in self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))]
+            named = self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
+            if self.standing and (on_the_list := [key for ids in named for key in ids if self.standing.has(key)]):
+                raise SetupError(f"A batch holds {_forgotten_text(on_the_list)}")
+            self.parts = [{0: registry.enrol(ids)} for ids in named]
         else:
             found = self.ranks.gather(self._part())
             self.parts, others, refused = (
@@ -78,11 +92,7 @@ class BatchSamples:
         if self._hides and self.transaction.manifest.dataset.mixes:
             raise SetupError(_HIDDEN)
         if self.forgotten and (met := self.forgotten.intersection(np.concatenate([numbers, *refused]).tolist())):
-            raise SetupError(
-                f"A batch holds forgotten samples, {listed(registry.ids(sorted(met)))}, so training stopped before "
-                "learning from them. Train on callback.retained(dataset), which leaves out DeltaStore(path).forgotten. "
-                "If a forgotten group has come back, or this is somebody else with a like name, call Unlearner.readmit."
-            )
+            raise SetupError(f"A batch holds {_forgotten_text(registry.ids(sorted(met)))}")
         return numbers
 
     def _part(self) -> _Part:
@@ -127,7 +137,7 @@ class SampleTracker(BatchSamples):
     def start(self) -> list[str]:
         """Every problem found."""
         problems = []
-        for step in (self._follow, self._label, self._enrol_watched):
+        for step in (self._follow, self._label, self._enrol_watched, self._check_list):
             try:
                 step()
             except AmnesiaError as error:
@@ -166,6 +176,10 @@ class SampleTracker(BatchSamples):
         elif self.samples:
             self.labelled = self.samples.label()
 
+    def _check_list(self) -> None:
+        if self.standing and (self.samples or self.ids.ids_from_batch is not None):
+            self.standing.check(self.transaction.registry)
+
     def _enrol_watched(self) -> None:
         registry, watch = self.transaction.registry, self.ids.watch
         streamed = self.ids.ids_from_batch is not None and self.ids.sample_ids is None
@@ -181,6 +195,21 @@ class SampleTracker(BatchSamples):
         for loader, reader in enumerate(self.readers() if self.samples else ()):
             reader.barred |= self._known_samples().barred_rows(loader, self.forgotten)
 
+    def barred(self) -> set[int]:
+        """By the store's ledger and the list of deletions."""
+        registry = self.transaction.registry
+        return barred_samples(self.transaction.manifest, registry) | (
+            self.standing.barred(registry) if self.standing else set()
+        )
+
+    def foreseen(self) -> list[str]:
+        """The problem, if it is plain before the first step that the loaders will draw a forgotten sample."""
+        met: set[int] = set()
+        for place, loader in enumerate(self._loaders if self.samples and self.forgotten else ()):
+            assert isinstance(loader, DataLoader)
+            met |= self.forgotten.intersection(self._known_samples().of_indices(place, surely_drawn(loader)).tolist())
+        return [f"The data holds {_forgotten_text(self.transaction.registry.ids(sorted(met)))}"] if met else []
+
     def _known_samples(self) -> SampleMap:
         return super()._present_samples()
 
@@ -188,7 +217,7 @@ class SampleTracker(BatchSamples):
         if list(map(id, training_loaders(self.loader_hook.trainer))) != list(map(id, self._loaders)):  # reloaded
             self._follow()
             self._label()
-            self.bar(barred_samples(self.transaction.manifest, self.transaction.registry))
+            self.bar(self.barred())
         return self._known_samples()
 
     def _refused(self, numbers: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.store import manifest, people
+from lightning_amnesia.store.deletions import Deletions, publish
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Entry
@@ -116,6 +117,7 @@ def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:
         writer.recover()
         store = DeltaStore(path)
         change(store)
+        publish(path, store.manifest, store.registry)
         writer.commit(store.manifest)
         return store.manifest.entries[-1]
 
@@ -124,7 +126,8 @@ def readmit(store: DeltaStore, groups: list[Id], note: str | None) -> None:
     check_note(note)
     if not groups:
         raise RequestError("Name at least one group to readmit.")
-    barred = set(map(folded, store.forgotten_groups))  # or somebody else with a like name
+    listed_too = [label for label, _ in shared.standing.groups] if (shared := Deletions.of(store.manifest)) else []
+    barred = set(map(folded, [*store.forgotten_groups, *listed_too]))  # or somebody else with a like name
     if wrong := [label for label in groups if folded(label) not in barred]:
         raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
     store.manifest.entries.append(Entry("readmitted", now(), len(store.manifest.requests), [], groups, note))

@@ -11,6 +11,7 @@ from lightning_amnesia.errors import RequestError, StoreError
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.entries import add_absence
 from lightning_amnesia.store import checkpoints, disk, manifest
+from lightning_amnesia.store.deletions import publish
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import lineage_of
@@ -102,6 +103,7 @@ def commit(
     content.trial = False
     transaction.erase_fingerprints(numbers)
     transaction.add_known_weights(receipt.weights_after, job.changes.progress)
+    publish(transaction.folder, content, transaction.registry)
     try:
         writer.commit(content)
         writer.recover()

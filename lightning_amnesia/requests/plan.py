@@ -135,7 +135,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
 
     def work(plan: MethodPlan) -> float:
         replayed = math.inf if plan is amnesiac else plan.steps
-        return plan.work + (reference_steps(samples.training_steps, replayed) if samples.first_point else 0)
+        return plan.work + (reference_steps(samples.training_steps, replayed) if samples.has_start else 0)
 
     def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
         seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * work(plan), 3)
@@ -151,7 +151,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     best, exact = exact_methods(store, samples, Retrain())[0]
     if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
         recommended = best.name if rewind_share is not None and rewind_share < 1 else Retrain.name
-    elif is_cheap(store, exact, amnesiac):
+    elif is_cheap(store, exact, amnesiac) and not samples.estimated:
         recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
@@ -159,7 +159,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
     notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
     notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
-    if rewind.obstacle and run.restore_points:
+    if rewind.obstacle and (run.restore_points or samples.estimated):
         notices.append(Notice("no-rewind", rewind.obstacle))
     return Plan(
         samples=samples.ids,

@@ -25,6 +25,8 @@ from lightning_amnesia.training.job import Job
 from lightning_amnesia.version import __version__
 from lightning_amnesia.weights import parameters_of, weights_hash
 
+_ESTIMATED = "The data's contribution was estimated and subtracted, and the model was repaired without it"
+
 
 def make_receipt(
     store: DeltaStore, request: Request, method: Method, job: Job, result: Result, discarded: set[str]
@@ -55,7 +57,7 @@ def make_receipt(
     return Receipt(
         time=now(),
         method=method.name,
-        description=method.description,
+        description=_ESTIMATED if samples.estimated and method.effect == Effect.SUBTRACTED else method.description,
         version=__version__,
         subject=Subject(samples.ids, samples.groups, named.absent_samples, named.absent_groups, named.note),
         change=change,

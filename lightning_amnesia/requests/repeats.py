@@ -8,6 +8,7 @@ from lightning_amnesia.methods.base import Method
 from lightning_amnesia.requests.entries import add_absence
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.coverage import served_samples
+from lightning_amnesia.store.deletions import publish
 from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
@@ -42,6 +43,7 @@ def repeat(store: DeltaStore, writer: StoreWriter | None, subject: Subject, numb
         if new:
             content.entries.append(Entry("barred", now(), len(content.requests), [], new, subject.note))
         add_absence(content, subject)
+        publish(store.path, content, store.registry)
         writer.commit(content)
     last = receipts[max(receipts)]
     notices = [*last.notices, *(notice for number in sorted(receipts) for notice in receipts[number].notices)]

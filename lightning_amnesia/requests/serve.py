@@ -30,6 +30,7 @@ from lightning_amnesia.requests.plan import exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
+from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.footprint import Footprint, find_footprint
 from lightning_amnesia.store.manifest import Effect, Entry, KnownWeights, Manifest
 from lightning_amnesia.store.people import barred_samples
@@ -214,6 +215,8 @@ class _Attempt:
             known_safe[np.setdiff1d(np.arange(registry.size), unvisited, assume_unique=True)] = True
         absent = [number for label in subject.absent_groups for number in registry.groups.get(label, ())]
         absent += registry.numbers([key for key in subject.absent_samples if key in registry]).tolist()
+        shared = Deletions.of(store.manifest)
+        absent += shared.standing.barred(registry) if shared else ()
         return Job(
             settings=settings,
             samples=samples,

@@ -35,18 +35,19 @@ def without(
     ids: SampleIds,
     registry: SampleRegistry,
     recorded: DatasetRecord,
-    barred: Callable[[SampleRegistry, bool], set[int]],
+    barred: Callable[[SampleRegistry], set[int]],
 ) -> Subset[Item]:
-    """`barred(registry, labelled)` is asked once today's samples are in the registry, which is thrown away."""
+    """`barred(registry)` is asked once today's samples are in the registry, which is thrown away."""
     size = check_indexable(dataset)
     if ids.ids_from_batch is not None and ids.sample_ids is None:
         with looking(dataset):
             numbers = registry.enrol([_id_of(dataset[index], ids.ids_from_batch) for index in range(size)])
-        labelled = label_stream(ids, registry)
+        label_stream(ids, registry)
     else:
         samples = SampleMap([Pipeline(dataset)], ids, registry, replace(recorded), SetupError)
-        numbers, labelled = samples.of_indices(0), samples.label()
-    return Subset(dataset, np.flatnonzero(~np.isin(numbers, list(barred(registry, labelled)))).tolist())
+        samples.label()
+        numbers = samples.of_indices(0)
+    return Subset(dataset, np.flatnonzero(~np.isin(numbers, list(barred(registry)))).tolist())
 
 
 def _id_of(item: Batch, how: IdsFromBatch) -> Id:

@@ -1,13 +1,13 @@
 """How the user names samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from lightning_amnesia.errors import AmnesiaError, SetupError
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.store.ids import Id, Ids, as_ids, listed
+from lightning_amnesia.store.ids import Id, Ids, as_ids, as_labels, listed
 
 IdsFromBatch = str | int | Callable[[Batch], Ids]
 NOT_CHECKED = (
@@ -33,6 +33,10 @@ class SampleIds:
 
 def ids_or_column(given: Ids | None) -> list[Id] | str | None:
     return given if given is None or isinstance(given, str) else as_ids(given, "sample_ids")
+
+
+def labels_or_column(given: Ids | Mapping[Id, Id] | None, ids: Ids | None) -> list[Id] | dict[Id, Id] | str | None:
+    return given if given is None or isinstance(given, str) else as_labels(given, None if isinstance(ids, str) else ids)
 
 
 def check_unique(sample_ids: list[Id], name: str = "sample_ids") -> None:

@@ -73,6 +73,14 @@ def drawn_rows(loader: DataLoader) -> np.ndarray:
     return np.arange(len(loader.dataset))  # type: ignore[arg-type]
 
 
+def surely_drawn(loader: DataLoader) -> np.ndarray:
+    """Those of its indices that we know its sampler can draw. One of the user's own may leave any out."""
+    sampler, order = sampler_of(loader), describe_loader(loader).order
+    if isinstance(sampler, data.WeightedRandomSampler) and order == Order.WEIGHTED:
+        return np.flatnonzero(sampler.weights.numpy()[: len(drawn_rows(loader))])
+    return drawn_rows(loader) if order in (Order.SEQUENTIAL, Order.RANDOM) else np.arange(0)
+
+
 def class_weights_without(loader: DataLoader, kept: np.ndarray) -> np.ndarray | None:
     """By index, the weights that the loader's sampler would have with only the `kept` rows.
 

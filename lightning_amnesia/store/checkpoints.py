@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import File
 
@@ -51,3 +52,19 @@ def read(folder: Path, file: File) -> dict:
         return dict(torch.load(io.BytesIO(file.read(folder)), map_location="cpu", weights_only=True))
     except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError, ValueError) as error:
         raise disk.damaged(folder / file.name, "it is not a checkpoint of plain tensors and values") from error
+
+
+def read_users(path: str | Path) -> dict:
+    """A checkpoint from outside the store."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise RequestError(f"Could not read the checkpoint {path}: {error.strerror}. Check the path.") from error
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise RequestError(
+            f"{path} is not a checkpoint of plain tensors and values. If it holds objects of your own, allow "
+            "their classes with torch.serialization.add_safe_globals in the model's module."
+        ) from error
+    if not isinstance(saved, dict):
+        raise RequestError(f"{path} holds a {type(saved).__name__}. Pass a Lightning checkpoint or a state_dict.")
+    return saved

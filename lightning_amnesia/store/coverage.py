@@ -77,6 +77,8 @@ def find_coverage(
     obstacle = None
     if altered:
         obstacle = "Something other than the optimiser changed these weights after their last step."
+    elif not recomputes and manifest.is_adopted(serials[on_lineage]):
+        obstacle = "The samples were trained on before the adoption, so their updates must be estimated from `data`."
     elif unwatched.any():
         obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
         if partly := [label for label in groups if not registry.groups[label] <= registry.watched]:

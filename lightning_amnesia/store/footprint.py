@@ -9,7 +9,7 @@ from lightning_amnesia.store.coverage import Coverage, find_coverage
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import lineage_of
 from lightning_amnesia.store.ids import Id
-from lightning_amnesia.store.manifest import KnownWeights, RestorePoint
+from lightning_amnesia.store.manifest import Adoption, KnownWeights, RestorePoint
 from lightning_amnesia.store.reader import DeltaStore
 
 
@@ -28,6 +28,7 @@ class Footprint:
     points: list[RestorePoint]  # all that lead to the weights and never saw the samples, oldest first
     coverage: Coverage  # by the best way that the store offers
     stored: Coverage | None  # by its stored updates, for samples that cannot be recomputed; None if it keeps none
+    adoption: Adoption | None  # if the weights descend from it
     scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
 
     @cached_property
@@ -39,6 +40,16 @@ class Footprint:
     def training_steps(self) -> float:
         """As a Trainer would count them with one optimiser."""
         return len(self.training) / self.optimizers
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the samples were trained on before the adoption."""
+        return self.adoption is not None and self.first_use is not None and self.first_use < self.adoption.serials
+
+    @property
+    def has_start(self) -> bool:
+        """For the gauge's reference."""
+        return bool(self.first_point or self.adoption)
 
     @property
     def first_point(self) -> RestorePoint | None:
@@ -73,6 +84,7 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         points=points,
         coverage=stored if stored and not recomputes else find_coverage(*where, recomputes=True),
         stored=stored,
+        adoption=manifest.adoption if manifest.is_adopted(lineage) else None,
         scrubbed=scrubbed.issuperset(numbers.tolist()),
     )
 

@@ -10,6 +10,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lightning_amnesia.errors import DamagedStoreError, StoreError
 from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
@@ -132,6 +134,16 @@ class Entry:
 
 
 @dataclass
+class Adoption:
+    """The first serials stand in for a training that was not recorded."""
+
+    serials: int
+    batch_sizes: list[int]
+    checkpoints: int  # of the user's, from which snapshots were made
+    start: RestorePoint  # like the training's own, but only for the checks
+
+
+@dataclass
 class DatasetRecord:
     size: int | None = None  # in positions, if those are the ids
     by_wrapper: bool = False  # an earlier release counted them at the outermost dataset that it could not see into
@@ -172,6 +184,8 @@ class Manifest:
     fits: list[RecordedFit] = field(default_factory=list)  # oldest first
     setups: list[FitSetup] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+    adoption: Adoption | None = None
+    deletions: dict[str, str] | None = None  # the shared list's "path" and "name"
     requests: list[ServedRequest] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     checkpoint: File | None = None  # the newest unlearned weights
@@ -187,6 +201,7 @@ class Manifest:
     def live_files(self) -> list[File]:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
         files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
+        files += [self.adoption.start] if self.adoption else []
         return files + self.fingerprints + ([self.checkpoint] if self.checkpoint else [])
 
     def row_numbers(self, layout: int) -> int:
@@ -196,6 +211,10 @@ class Manifest:
 
     def forgotten(self) -> set[int]:
         return {number for request in self.requests for number in request.samples}
+
+    def is_adopted(self, serials: np.ndarray) -> bool:
+        """Whether any of these steps only stands in for unrecorded ones."""
+        return self.adoption is not None and bool(len(serials)) and int(serials.min()) < self.adoption.serials
 
     def fit_of(self, serial: int) -> RecordedFit:
         """The one that took a training step."""
@@ -284,6 +303,8 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
     fields["training"] = TrainingRun.from_stored(fields["training"])
     fields["dataset"] = DatasetRecord(**fields["dataset"])
+    if adoption := fields.get("adoption"):
+        fields["adoption"] = Adoption(**adoption | {"start": RestorePoint(**adoption["start"])})
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
     manifest = Manifest(**fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]

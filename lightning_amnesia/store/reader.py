@@ -87,6 +87,10 @@ class DeltaStore:
     def __exit__(self, *_: object) -> None:
         """No file stays open between calls."""
 
+    def __bool__(self) -> bool:
+        """A store without steps is a store too."""
+        return True
+
     def __len__(self) -> int:
         return len(self.lineage)
 
@@ -149,6 +153,7 @@ class DeltaStore:
             raise RequestError(f"Step {step} was erased by a request. receipts() says which.")
         if not self.has_delta(step):
             cause = "this store keeps snapshots" if self.manifest.keep == "snapshots" else "it held no watched sample"
+            cause = "it came before the adoption" if self.manifest.is_adopted(np.array([serial])) else cause
             raise RequestError(f"Step {step} has no delta: {cause}. has_delta(step) says which steps have one.")
         if serial not in self._reaches:
             window = self.lineage[step - step % _WINDOW :][:_WINDOW]
@@ -175,6 +180,7 @@ class DeltaStore:
             "watched": self.registry.size if self.registry.watch_all else len(self.registry.watched),
             "groups": len(self.registry.groups),
             "steps": len(self),
+            "adopted_steps": content.adoption.serials if content.adoption and content.is_adopted(self.lineage) else 0,
             "repair_steps": int((self.index.steps()["kind"][self.lineage] == REPAIR).sum()),
             "abandoned_steps": content.steps - len(self),
             "rows": sum(segment.rows - segment.erased for segment in content.segments),
@@ -185,6 +191,7 @@ class DeltaStore:
             "requests": len(content.requests),
             "forgotten": len(self.forgotten),
             "checkpoint": self.checkpoint and str(self.checkpoint),
+            "deletions": content.deletions and content.deletions["path"],
             "erasure_pending": content.erasing is not None,
         }
 

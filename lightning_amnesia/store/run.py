@@ -68,6 +68,13 @@ class TrainingRun:
         ]
         return run
 
+    def note_ids(self, from_batch: object, sample_ids: object) -> None:
+        """How the samples were named, as far as a request in another process can do the same."""
+        self.ids_from_batch = (
+            from_batch if from_batch is None or isinstance(from_batch, (str, int)) else {"function": True}
+        )
+        self.id_column = sample_ids if isinstance(sample_ids, str) else None
+
     def trained(self) -> set[str]:
         """The parameters that an optimiser has held while they were unfrozen."""
         return {name for rates in self.rates.values() for name in rates}

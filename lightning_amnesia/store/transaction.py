@@ -157,6 +157,7 @@ class Transaction:
         if manifest.head < 0:
             manifest.training.first_loss = None
         if point is None:
+            manifest.adoption = None
             manifest.training.trained_start, manifest.training.start_loss_tested = None, False
 
     def drop_metrics(self, but: Mapping[str, float]) -> None:

@@ -61,7 +61,7 @@ class StoreWriter:
         current = manifest.load(self.folder)
         self._refuse_if_outdated(current)
         self._erase_updates(current)
-        self._sweep(current)
+        self.sweep(current)
         if current.erasing is not None:
             current.erasing, current.blanking = None, {}
             self.commit(current)
@@ -115,7 +115,7 @@ class StoreWriter:
         if current.blanking:
             Blanker(self.folder, current).finish()
 
-    def _sweep(self, current: Manifest) -> None:
+    def sweep(self, current: Manifest) -> None:
         """Remove files that the manifest does not name: they may hold updates or old weights."""
         named = {file.name for file in current.live_files()} | {request.receipt for request in current.requests}
         with disk.writing(self.folder):

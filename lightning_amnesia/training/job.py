@@ -126,6 +126,8 @@ class Job:
 
     @cached_property
     def _batch_sizes(self) -> np.ndarray:
+        if adoption := self.samples.adoption:
+            return np.array([*adoption.batch_sizes, *adoption.batch_sizes[-1:]])
         if self.manifest.dataset.mixes:  # a step's samples include its items' partners
             tables = [chunk.batches for chunk in self.index]
             if sizes := [table["samples"][table["loader"] == 0] for table in tables if len(table)]:

@@ -12,6 +12,7 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_fit import without_steps
+from lightning_amnesia.store import restore_points
 from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.cost import reference_steps
 from lightning_amnesia.training.fit import Fit
@@ -24,10 +25,14 @@ from lightning_amnesia.weights import borrowing, parameters_of, tensors_of
 def train_reference(fit: Fit) -> dict[str, Tensor]:
     """Its tensors. It borrows the module, with optimisers of its own, and is neither recorded nor kept."""
     job, module, point = fit.job, fit.module, fit.job.samples.first_point
-    if point is None:
+    if job.samples.adoption:
+        first = restore_points.read(job.transaction.folder, job.samples.adoption.start)["state_dict"]
+    elif point:
+        first = tensors_at(job, point)
+    else:
         raise RequestError("the store has no restore point from before its first step")
     replayed = job.changes.steps + fit.steps if fit.log else math.inf
-    start, steps = job.original | tensors_at(job, point), reference_steps(job.samples.training_steps, replayed)
+    start, steps = job.original | first, reference_steps(job.samples.training_steps, replayed)
     own = _optimizers(fit)
     peaks = [(group, group["lr"]) for optimizer in own for group in optimizer.param_groups]
 

@@ -17,6 +17,11 @@ from lightning_amnesia.training.cost import repair_steps
 _PROBES = 20  # steps' worth of forward passes, to choose the pull
 _STEPS_PER_UPDATE = 0.25  # reading and summing a stored one
 _MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
+ESTIMATED = Notice(
+    "estimated",
+    "The model was adopted, so the samples' updates from before that were not recorded, and are estimated. Expect more "
+    "of them to remain than with a record.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +68,7 @@ def plan_subtraction(store: DeltaStore, samples: Footprint, coverage: Coverage) 
         plain_diffs=coverage.plain_diffs,
         papers_formula=not recomputes and manifest.attribution == "step",
         too_large=_why_too_large(share_of_steps, len(samples.numbers) / store.registry.size),
-        notices=[*coverage.notices, _plain_diffs(manifest)] if coverage.plain_diffs else coverage.notices,
+        notices=[*coverage.notices, *[_plain_diffs(manifest)] * coverage.plain_diffs, *[ESTIMATED] * samples.estimated],
         fallback=plan_subtraction(store, samples, samples.stored) if recomputes and samples.stored else None,
         failures=[coverage.shortfall] if coverage.shortfall else [],
     )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.methods.amnesiac.amount import strength_by_gauge
 from lightning_amnesia.methods.amnesiac.plan import SubtractionDetails, SubtractionPlan
 from lightning_amnesia.methods.amnesiac.pull import PullProbe
 from lightning_amnesia.methods.base import Result
@@ -78,6 +79,7 @@ class SubtractingRepair(Repair):
         if self.plan.fallback and not updates.coverage.recomputes:
             self.plan = self.plan.fallback
         self._amounts, self._anchor, self._parameters = updates.amounts, updates.anchor, parameters_of(fit.module)
+        self._sums = updates.sums if self.removal.cautious else {}
         self._turns = max(1, round(defaults.SPREAD * self.planned))
         if not self.planned:
             _subtract(fit.module, self._amounts)
@@ -86,7 +88,13 @@ class SubtractingRepair(Repair):
 
     def _begin(self, fit: Fit) -> None:
         """At the first step, when the module's own start hooks have run."""
-        parameters = self._parameters
+        parameters, removal = self._parameters, self.removal
+        if self._sums and (strength := strength_by_gauge(fit, self._sums)):
+            removal.strength, self._reasons[0] = strength, "set by the gauge"
+            self._amounts = {
+                name: removal.amount(name, total, fit.original[name]) for name, total in self._sums.items()
+            }
+        self._sums = {}
         if (self._chooses_pull or self.fade) and not self._anchor:
             self._anchor = rebuilt_anchor(fit, self.removal)
             if not self._anchor:

@@ -29,6 +29,7 @@ from lightning_amnesia.training.trainer import LENGTHS
 _START = "The starting weights had not been trained on this data before the recording."
 _TESTED = f"{_START} Tests found no sign of such training, but they cannot prove that there was none."
 _DECLARED = f"{_START} The operator has declared that."
+_ADOPTED = "Before its adoption, the model was trained on nothing but the data that it was adopted with."
 _OUTSIDE = (
     "Nothing else was computed from these samples and then used in training, such as a vocabulary, normalising "
     "constants, a split or tuned hyperparameters."
@@ -219,4 +220,5 @@ class ExactRun:
 
     def _assumptions(self) -> list[str]:
         streams = any(Order.STREAM in self.history.orders(fit) for fit, _ in self.history.fits)
-        return [_DECLARED if self.job.run.start else _TESTED, _OUTSIDE] + [_STREAM] * streams
+        start = _ADOPTED if self.job.manifest.adoption else _DECLARED if self.job.run.start else _TESTED
+        return [start, _OUTSIDE] + [_STREAM] * streams

@@ -60,6 +60,7 @@ class Removal:
 class Updates:
     amounts: Sums  # to subtract from the model
     coverage: Coverage  # of what was summed
+    sums: Sums  # before strength and cap, if they are estimated
     anchor: Sums  # the anchor's flat weights without the samples' part; empty if there is none
 
 
@@ -117,8 +118,9 @@ def _take(job: Job, model: nn.Module, fit: Fit | None, removal: Removal, with_an
     manifest.snapshots = [one for one in kept if one not in repairs[:-_REPAIR_SNAPSHOTS]]
     manifest.blanking = {name: rows.tolist() for name, rows in removal.own.rows.items()}
     job.changes.scrubbed = True
+    sums = dict(total) if samples.estimated else Sums()
     amounts = {name: removal.amount(name, total.pop(name), job.original[name]) for name in list(total)}
-    return Updates(amounts, coverage, anchor)
+    return Updates(amounts, coverage, sums, anchor)
 
 
 def _source(job: Job, fit: Fit | None) -> Coverage:

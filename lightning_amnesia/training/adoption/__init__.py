@@ -1,0 +1,1 @@
+"""Making a store for a model that was trained without the callback."""

@@ -1,0 +1,248 @@
+"""Starting a fit of a copy of the model, only to see its data and optimisers, and writing the store from those."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from uuid import uuid4
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities import is_overridden
+from torch.utils.data import DataLoader
+
+from lightning_amnesia.errors import RequestError, StoreError
+from lightning_amnesia.internals import fit_loop, request_fit, trainers
+from lightning_amnesia.internals.copying import copy_of
+from lightning_amnesia.internals.files import FileGuard
+from lightning_amnesia.internals.frameworks import Callback, isolate_rng, namespace_of, quiet_lightning
+from lightning_amnesia.internals.loaders import why_opaque
+from lightning_amnesia.internals.tensors import stepping_optimizers
+from lightning_amnesia.recording import description
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.ids import SampleIds, ids_in
+from lightning_amnesia.samples.order import describe_loader, drawn_rows
+from lightning_amnesia.samples.reader import Reader, Reads
+from lightning_amnesia.samples.row_checks import RowChecks
+from lightning_amnesia.samples.sample_map import SampleMap, has_ids
+from lightning_amnesia.samples.source import draws_lists, loader_like
+from lightning_amnesia.samples.stream import label_stream
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
+from lightning_amnesia.store.manifest import Adoption, Manifest
+from lightning_amnesia.store.restore_points import State
+from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.store.transaction import Progress, Transaction
+from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.training import data as finding
+from lightning_amnesia.training.adoption import evidence, history
+from lightning_amnesia.training.adoption.evidence import Checkpoint
+from lightning_amnesia.training.adoption.history import Slot
+from lightning_amnesia.training.job import Data
+from lightning_amnesia.training.trainer import make_trainer
+from lightning_amnesia.weights import buffers_of, parameters_of, weights_hash
+
+_BATCHES = 4  # for Adam's denominators
+_MOST_STEPS = 10**7
+
+
+@dataclass(eq=False)
+class Adopter(Callback):
+    """`Unlearner.adopt` describes these."""
+
+    path: Path
+    model: LightningModule
+    ids: SampleIds
+    checkpoints: list[Checkpoint]
+    steps: int
+    model_factory: Callable[[], LightningModule] | None
+    deletions: Deletions | None
+
+    @property
+    def _last(self) -> Checkpoint | None:
+        return next((each for each in reversed(self.checkpoints) if each.groups), None)
+
+    def run(self, data: Data | None, trainer_kwargs: dict) -> None:
+        if (self.path / manifest.NAME).exists():
+            raise StoreError(f"{self.path} is a store already. Adopt the model into a new folder.")
+        data, validation = finding.training_data(self.model, data, self.ids), finding.validation_loaders(self.model)
+        lightning, last = namespace_of(self.model), trainers.attached_trainer(self.model)
+        run = description.describe_setup(last, TrainingRun()) if last else TrainingRun(device=self.model.device.type)
+        with ExitStack() as stack:
+            scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-"))
+            writer = stack.enter_context(closing(StoreWriter.for_recording(self.path)))
+            module = copy_of(self.model, {id(last): None} if last else {}).train()
+            for own, part in zip(self.model.modules(), module.modules(), strict=True):
+                part.training = own.training or not self.model.training  # a loaded model may be in eval mode as a whole
+            setup = FitSetup({"max_steps": self.steps, "max_epochs": -1, "num_sanity_val_steps": 0})
+            trainer = make_trainer(module, {"devices": 1} | trainer_kwargs, run, scratch, setup)
+            trainers.callbacks_of(trainer).insert(0, self)
+            for context in (quiet_lightning(), isolate_rng(0), FileGuard(scratch, self.path).active()):
+                stack.enter_context(context)
+            stack.enter_context(fit_loop.after_training(trainer, lambda: None))
+            if finding.is_datamodule(data):
+                stack.callback(setattr, data, "trainer", data.trainer)
+                validation = None
+                if finding.is_set_up(self.model, data):
+                    stack.enter_context(request_fit.skipping_setup(data))
+            if not is_overridden("configure_optimizers", module, lightning.LightningModule):
+                if self._last is None:
+                    raise RequestError("The module has no configure_optimizers. Pass a checkpoint with its optimiser.")
+                made = [evidence.optimizer_like(self._last.groups[0], module)]
+                stack.enter_context(request_fit.making_optimizers(module, partial(_given, made)))
+            self._writer, self._is_complete = writer, False
+            stack.callback(self._clean_up)
+            trainer.fit(module, data, validation)
+
+    def _clean_up(self) -> None:
+        if not self._is_complete:
+            with suppress(StoreError):
+                self._writer.sweep(Manifest("", "", "", "", ""))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loaders = trainers.training_loaders(trainer)
+        if len(loaders) != 1:
+            raise RequestError("Adopting takes each sample's own gradient, and so a single loader. Pass one as `data`.")
+        reader = self._reader(loaders[0])
+        numbering = "key" if self.ids.keyed or (reader and has_ids([reader.pipeline])) else "position"
+        transaction = Transaction(self.path, Manifest(uuid4().hex, "momentum", "steps", "int8", numbering))
+        samples, batches = self._read_samples(transaction, loaders[0], reader), list(islice(loaders[0], _BATCHES))
+        if not len(samples):
+            raise RequestError("`data` is empty. Pass all that the model was trained on.")
+        slots = self._describe(trainer, transaction, len(samples))
+        self._write_history(trainer, transaction, slots, samples, batches)
+        if self.deletions:
+            transaction.manifest.deletions = {"path": str(self.deletions.folder), "name": self.deletions.name}
+            self.deletions.publish(self.path, transaction.manifest, transaction.registry)
+        self._writer.commit(transaction.manifest)
+        self._is_complete = True
+        raise fit_loop.StopFit
+
+    def _reader(self, loader: Iterable[Batch]) -> Reader | None:
+        if self.ids.ids_from_batch is not None:
+            return None
+        if reason := why_opaque(loader):
+            raise RequestError(
+                f"Cannot see into `data`: {reason}. Put an id in each sample, and pass `ids_from_batch`."
+            )
+        assert isinstance(loader, DataLoader)
+        return Reader(loader, takes_prints=self.ids.check_data)
+
+    def _read_samples(self, transaction: Transaction, loader: Iterable[Batch], reader: Reader | None) -> np.ndarray:
+        """One pass over the data, for their ids and fingerprints."""
+        registry, found, self._sizes = transaction.registry, [np.arange(0)], list[int]()
+        registry.watch(None)
+        if reader is None:
+            assert self.ids.ids_from_batch is not None
+            found += (
+                registry.enrol(ids_in(batch, self.ids.ids_from_batch))
+                for batch in islice(loader, 100 * self.steps)
+                if batch is not None
+            )
+            label_stream(self.ids, registry)
+            self._sizes = list(map(len, found[1:]))
+            return np.unique(np.concatenate(found))
+        assert isinstance(loader, DataLoader)
+        samples = SampleMap([reader.pipeline], self.ids, registry, transaction.manifest.dataset, RequestError)
+        samples.label()
+
+        def note(reads: Reads) -> None:
+            found.extend([samples.of_rows(0, reads.rows), samples.of_indices(0, reads.indices)])
+            transaction.manifest.dataset.mixes |= len(reads.rows) > len(reads.indices)
+            transaction.fingerprints.update(samples.of_rows(0, reads.printed), reads.prints)
+
+        transaction.fingerprints.reserve(registry.size)
+        indices, settings, reader.listener = drawn_rows(loader).tolist(), describe_loader(loader), note
+        size = settings.batch_size or (max(1, round(len(indices) / len(loader))) if draws_lists(loader) else 1)
+        draws = [indices[at : at + size] for at in range(0, len(indices), size)]
+        for _ in loader_like(loader, draws if draws_lists(loader) else indices, reader):
+            pass
+        self._sizes = [size] if settings.drop_last else list(map(len, draws))
+        numbers = np.unique(np.concatenate(found))
+        if self.ids.check_data:
+            RowChecks(samples, transaction).after_fit(numbers[numbers >= 0])
+        return numbers[numbers >= 0]
+
+    def _describe(self, trainer: Trainer, transaction: Transaction, samples: int) -> list[Slot]:
+        module, content, last = trainer.lightning_module, transaction.manifest, self._last
+        parameters, slots = parameters_of(module), []
+        names, per_epoch = {id(p): name for name, p in parameters.items()}, math.ceil(samples / max(self._sizes))
+        run = content.training = description.describe_fit(trainer, content.training)
+        run.epochs = run.max_epochs = math.ceil(self.steps * trainer.accumulate_grad_batches / per_epoch)
+        run.loggers, run.tensorboard, run.schedulers = [], None, len(trainer.lr_scheduler_configs)
+        run.frozen, run.checkpointing = [name for name, p in parameters.items() if not p.requires_grad], None
+        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids)
+        for number, optimizer in enumerate(stepping_optimizers(trainer)):
+            if saved := last and last.groups[number : number + 1]:
+                evidence.take_options(optimizer, saved[0])
+            run.optimizers.append(description.describe_optimizer(trainer.optimizers[number], names))
+            for group in optimizer.param_groups:
+                peak = float(max(group.get(key) or 0 for key in ("lr", "initial_lr", "max_lr"))) or 1e-3
+                final = float(group["lr"]) if saved else 0.0 if run.schedulers else peak
+                for name in (names[id(p)] for p in group["params"] if id(p) in names and p.requires_grad):
+                    slots.append(Slot(name, number, group, (peak + final) / 2, (peak + 2 * final) / 3))
+                    run.rates.setdefault(str(number), {})[name] = peak
+                    transaction.slot(number, name)
+        content.parameters = {name: list(p.shape) for name, p in parameters.items()}
+        options = {name: getattr(run, name) for name in ("precision", "accumulate_grad_batches", "gradient_clip_val")}
+        content.setups = [
+            FitSetup(
+                options | {"max_epochs": run.epochs, "max_steps": self.steps},
+                eval_mode=run.eval_mode,
+                frozen=run.frozen,
+            )
+        ]
+        loader = replace(describe_loader(trainers.training_loaders(trainer)[0]), rows=samples)
+        content.stages = [Stage(trainer.accumulate_grad_batches, None, [loader])]
+        steering = ["EarlyStopping"] if any(each.stops_early for each in self.checkpoints) else []
+        about = {"validated": run.validated, "stages": [0], "steering": steering, "complete": False}
+        content.fits = [RecordedFit(0, self.steps * len(run.optimizers) - 1, 0, **about)]  # type: ignore[arg-type]
+        return slots
+
+    def _write_history(
+        self, trainer: Trainer, transaction: Transaction, slots: list[Slot], samples: np.ndarray, batches: list[Batch]
+    ) -> None:
+        content, given = transaction.manifest, parameters_of(self.model)
+        each, trained = len(content.training.optimizers), {slot.name for slot in slots}
+        end = {name: given[name].detach().cpu() for name in trained}
+        first = next((checkpoint for checkpoint in self.checkpoints if not checkpoint.step), None)
+        start = first.tensors() if first else evidence.untrained(trainer.lightning_module, self.model_factory)
+        start = {name: tensor for name, tensor in start.items() if name in trained or name in buffers_of(self.model)}
+        file, at = transaction.write_restore_point(State(state_dict=start), -1), []
+        for step, weights in history.stops(start, end, self.checkpoints, self.steps):
+            state = history.snapshot_at(trainer, transaction, slots, weights, [b for b in batches if b is not None])
+            content.snapshots.append(transaction.write_snapshot(step * each - 1, state))
+            at.append(step * each)
+        size = max(self._sizes) * trainer.accumulate_grad_batches
+        history.add_steps(
+            transaction, [replace(slot, rate=slot.rate / each) for slot in slots], samples, at, self.steps * each, size
+        )
+        transaction.seal([])
+        real = sum(0 < checkpoint.step < self.steps for checkpoint in self.checkpoints)
+        content.adoption = Adoption(self.steps * each, sorted(set(self._sizes)), real, file)
+        content.checkpoints = {c.path: min(c.step * each, content.steps) - 1 for c in self.checkpoints if c.step}
+        transaction.add_known_weights(
+            weights_hash(given), Progress(self.steps, self.steps * each, content.training.epochs - 1)
+        )
+
+
+def _given(optimizers: list) -> list:
+    return optimizers
+
+
+def steps_of(model: LightningModule, steps: int | None, checkpoints: list[Checkpoint]) -> int:
+    """As given, or as the model's own checkpoint or Trainer says."""
+    last = trainers.attached_trainer(model)
+    said = [each.step for each in checkpoints if each.is_final]
+    said += [last.global_step // max(len(last.optimizers), 1)] if last and last.global_step else []
+    if steps is None and not said:
+        raise RequestError("How long was the model trained? Pass `steps`, or its own checkpoint among `checkpoints`.")
+    steps = said[0] if steps is None else steps
+    if isinstance(steps, bool) or not isinstance(steps, (int, np.integer)) or not 0 < steps <= _MOST_STEPS:
+        raise RequestError(f"`steps` is {steps!r}. Pass the training's optimiser steps, from 1 to {_MOST_STEPS:,}.")
+    return int(steps)
