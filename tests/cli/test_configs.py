@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia import RequestError
 from lightning_amnesia.cli import main
-from lightning_amnesia.cli.loading import Recipe
+from lightning_amnesia.cli.loading import Project
 from tests.kit import assert_same, dataset, loader, weights
 
 UNUSED = Path("unused.ckpt")
@@ -86,7 +86,7 @@ def path_of(thing):
 
 def recipe(config, model=None):
     Path("config.yaml").write_text(config if isinstance(config, str) else yaml.safe_dump(config))
-    return Recipe(model and path_of(model), Path("config.yaml"))
+    return Project(model and path_of(model), Path("config.yaml"))
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +129,7 @@ def test_a_request_from_the_config_that_a_run_saved(tmp_path, base, model, data,
     model_path, data_path = (path_of(model), path_of(data)) if flat else (None, None)
 
     files = set(tmp_path.rglob("*"))
-    built = Recipe(model_path, config)
+    built = Project(model_path, config)
     assert_same(built.trained(trained), weights(cli.model))
     assert built.data(data_path).order == cli.datamodule.order
     assert set(tmp_path.rglob("*")) == files
@@ -227,4 +227,4 @@ def test_a_bad_config_is_refused_with_the_cause(config, message):
 def test_a_bare_tensor_is_no_checkpoint():
     torch.save(torch.zeros(3), "tensor.ckpt")
     with pytest.raises(RequestError, match="holds a Tensor"):
-        Recipe(path_of(Model), None).trained(Path("tensor.ckpt"))
+        Project(path_of(Model), None).trained(Path("tensor.ckpt"))
