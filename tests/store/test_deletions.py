@@ -1,0 +1,191 @@
+"""A list of deletions that outlives a store."""
+
+import json
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+from torch.utils.data import Subset
+
+from lightning_amnesia import AmnesiacCallback, DeltaStore, SetupError, StoreError, Unlearner, retained, track
+from lightning_amnesia.cli import main
+from lightning_amnesia.store import deletions, disk
+from tests.kit import Net, Seen, dataset, fit, loader, reloaded
+from tests.store.test_crashes import failing
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
+
+
+def rows(size=48):
+    return track(dataset(size), ids=[f"r{row}" for row in range(size)], groups=[f"p{row % 12}" for row in range(size)])
+
+
+def trained(path, data=None, *callbacks, **options):
+    model = Net()
+    fit(model, loader(data or rows()), AmnesiacCallback(path, deletions="list", **options), *callbacks, max_epochs=1)
+    return model
+
+
+def forget(path, model, samples=(), **options):
+    return Unlearner(path).unlearn(model, samples, repair=0, **options)
+
+
+def listed(folder="list"):
+    standing = deletions.Deletions(disk.local_path(folder)).standing
+    return sorted(name for name, _ in standing.groups)
+
+
+def command(capsys, *arguments, code=0):
+    capsys.readouterr()
+    assert main(list(arguments)) == code
+    return capsys.readouterr().out
+
+
+def test_next_months_store_keeps_everybody_out():
+    forget("january", trained("january"), ["r0"], groups="p1")
+    Unlearner("january").unlearn(Net(), groups="stranger", record_unknown=True)
+    grown, seen = rows(60), Seen()
+    with pytest.raises(SetupError, match=r"'r0', 'r1', 'r13'.*retained\(dataset, deletions\)"):
+        trained("february", grown, seen)
+    assert not seen.ids
+    trained("february", retained(grown, "list"), seen)
+    assert sorted(seen.ids) == [row for row in range(1, 60) if row % 12 != 1]  # r49 is new, and p1's
+    assert retained(grown, "january").indices == retained(grown, "list").indices
+    newcomers = retained(dataset(2), "list", ids=["a", "b"], groups=["stranger", "p2"])
+    assert list(newcomers.indices) == [1]
+
+    Unlearner("february").readmit("p1")
+    assert {1, 49} & set(retained(grown, "list").indices) == {49}
+
+
+def test_ids_in_the_batches_stop_the_fit_before_the_step():
+    forget("january", trained("january", dataset(), ids_from_batch=2), [20])
+    model, callback = Net(), AmnesiacCallback("february", deletions="list", ids_from_batch=2)
+    with pytest.raises(SetupError, match="forgotten samples, 20"):
+        fit(model, loader(shuffle=False), callback)
+    assert model.trainer.global_step == 2
+
+
+def test_data_in_which_nobody_could_be_recognised_is_refused():
+    forget("january", trained("january"), groups="p1")
+    with pytest.raises(SetupError, match="no labels"):
+        trained("february", dataset())
+    with pytest.raises(SetupError, match="no labels"):
+        retained(dataset(), "list")
+
+
+def test_the_list_is_exported_and_holds_only_names_and_times(capsys, tmp_path):
+    forget("january", trained("january"), ["r0"], groups="p1", note="she lives at 3 Elm Street")
+    lines = [json.loads(line) for line in command(capsys, "export", "list").splitlines()]
+    assert {line["id"] for line in lines} == {"p1", "r0", "r1", "r13", "r25", "r37"}
+    assert {key for line in lines for key in line} == {"kind", "id", "since"}
+    assert not any(b"Elm" in file.read_bytes() for file in (tmp_path / "list").iterdir())
+
+
+def test_owed_names_the_stores_that_still_hold_somebody(capsys, tmp_path):
+    first, second = trained("a"), trained("b")
+    trained("c", Subset(rows(), range(2, 12)))
+    forget("a", first, ["r0"], groups="p1")
+
+    def owed(code=0):
+        found = json.loads(command(capsys, "owed", "list", "--json", code=code))
+        return {os.path.basename(each["store"]): each["error"] or each["samples"] + each["groups"] for each in found}
+
+    assert owed() == {"a": [], "b": ["r0", "p1"], "c": []}
+    forget("b", second, groups="p1")
+    assert owed()["b"] == ["r0"]
+    shutil.rmtree("c")
+    assert "no store" in owed(code=3)["c"]
+
+
+def test_a_missing_damaged_or_replaced_list_is_an_error(tmp_path):
+    model = trained("january")
+    forget("january", model, groups="p1")
+    os.rename("list", "kept")
+
+    def assert_refused(message):
+        for attempt in (
+            lambda: forget("january", model, groups="p2"),
+            lambda: fit(reloaded(model), loader(Subset(rows(), [2])), AmnesiacCallback("january")),
+            lambda: fit(reloaded(model), loader(Subset(rows(), [2])), AmnesiacCallback("january", deletions="list")),
+            lambda: retained(rows(), "january"),
+        ):
+            with pytest.raises(StoreError, match=message):
+                attempt()
+
+    assert_refused("no list of deletions")
+    with pytest.raises(StoreError, match="no list of deletions"):
+        retained(rows(), "list")
+    deletions.Deletions.start(tmp_path / "list")
+    assert_refused("another list")
+    shutil.rmtree("list")
+    os.rename("kept", "list")
+    next((tmp_path / "list").glob("event-*")).write_text("{}")
+    assert_refused("checksum")
+    assert len(DeltaStore("january").receipts()) == 1
+
+
+def test_two_writers_lose_nothing():
+    trained("a"), trained("b")
+
+    def record(store):
+        for number in range(15):
+            Unlearner(store).unlearn(Net(), groups=f"{store}{number}", record_unknown=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(record, "ab"))
+    assert listed() == sorted(f"{store}{number}" for store in "ab" for number in range(15))
+
+
+class Killing:
+    def __init__(self, at):
+        self.left = at
+
+    def __getattr__(self, name):
+        self.left -= name in ("write", "fsync", "replace", "unlink")
+        if not self.left:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return getattr(os, name)
+
+
+def fails(at, model):
+    with failing(at, lasting=True) as fake, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deletions, "os", fake)
+        try:
+            forget("store", model, groups="p2")
+        except StoreError as error:
+            assert "disk is full" in str(error)
+    return fake.count >= at
+
+
+def is_killed(at, model):
+    if not os.fork():
+        try:
+            deletions.os = disk.os = Killing(at)
+            forget("store", model, groups="p2")
+        finally:
+            os._exit(0)
+    return os.WIFSIGNALED(os.wait()[1])
+
+
+@pytest.mark.parametrize("stopped", [fails, *([is_killed] if hasattr(os, "fork") else [])])
+def test_whoever_a_store_has_forgotten_is_on_the_list_whenever_it_stops(stopped):
+    model = trained("store", attribution="step")
+    forget("store", model, groups="p1")
+    for name in ("store", "list"):
+        shutil.copytree(name, f"clean-{name}")
+    outcomes = set()
+    for at in count(1):
+        was_stopped = stopped(at, reloaded(model))
+        served = DeltaStore("store").forgotten_groups
+        assert {"p1", *served} <= set(listed())
+        outcomes.add((len(served), len(listed())))
+        for name in ("store", "list"):
+            shutil.rmtree(name)
+            shutil.copytree(f"clean-{name}", name)
+        if not was_stopped:
+            break
+    assert outcomes == {(1, 1), (1, 2), (2, 2)}
