@@ -45,11 +45,14 @@ class AmnesiaWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning on a plan or a receipt. It only informs: nothing branches on its code or its text."""
+    """A warning on a plan or a receipt. requests/harms.py has the codes that stop a request."""
 
     code: str
     text: str
     loud: bool = field(default=False, compare=False)  # `unlearn()` also issues it as an AmnesiaWarning
+
+
+NO_LEAD = "before the request, the model did no better on these samples than on unseen ones"  # a Check's reason
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from lightning_amnesia.requests import checks, entries
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
 from lightning_amnesia.requests.plan import Plan, make_plan
 from lightning_amnesia.requests.request import Request
+from lightning_amnesia.requests.tickets import Tickets, tickets_of
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.disk import local_path
@@ -149,6 +150,7 @@ class Unlearner:
         commit: bool = True,
         confirm: Callable[[Receipt], bool] | None = None,
         note: str | None = None,
+        tickets: Tickets | None = None,
         record_unknown: bool = False,
         loaded_from: str | os.PathLike[str] | None = None,
         seed: int | None = None,
@@ -174,13 +176,15 @@ class Unlearner:
             trainer_kwargs: options for the request's Trainer: devices, logger, ...
             commit: False changes the model and leaves the store as it is.
             confirm: gets the receipt just before the commit, and returns whether to go ahead.
-            note: text for the receipt and the certificate, such as a ticket's number.
+            note: text for the receipt. A certificate shows it only if the request was for that person alone.
+            tickets: by sample or group, a dict of its "ticket" and the date "received", for that person's certificate.
             record_unknown: True records samples and groups that were never trained on as such, and serves the rest.
             loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
             seed: for shuffling and dropout; by default it follows from the weights, or is 0 for exact methods.
             progress: False hides the progress bars.
             options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
+        from lightning_amnesia.requests.audit_sets import with_validation_named
         from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.job import Settings
@@ -191,11 +195,14 @@ class Unlearner:
         check_validation(validation)
         accepted = checks.as_accepted(accept)
         subject = Subject(as_selection(samples, "samples"), as_selection(groups, "groups"), note=note)
-        if record_unknown:
-            subject = entries.with_absent_apart(DeltaStore(self.path), subject)
-            if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
-                return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
+        subject.tickets = tickets_of(tickets, subject)
         ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
+        if record_unknown:
+            subject = entries.with_absent_apart(store := DeltaStore(self.path), subject)
+            if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
+                with _as_request_errors("The request"):
+                    subject = with_validation_named(store, model, subject, data, validation, ids)
+                return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
         with _as_request_errors("The request"):
@@ -238,24 +245,67 @@ class Unlearner:
         )
         return rehearsal.run(count, size, seed)
 
-    def certificate(self, path: str | os.PathLike[str], samples: Ids = (), *, group: Ids | None = None) -> Path:
-        """Write a self-contained page on what was done for one person: a group, or some samples."""
+    def audit(
+        self,
+        model: LightningModule,
+        samples: Ids = (),
+        *,
+        groups: Ids = (),
+        data: Data | None = None,
+        validation: Data | None = None,
+        sample_ids: Ids | None = None,
+        ids_from_batch: IdsFromBatch | None = None,
+        **options: object,
+    ) -> AuditReport:
+        """`audit`, with its three sets taken from the run's own data. `options` are its other arguments.
+
+        The forget set is the samples and groups that you name, or else all that requests have served.
+        """
+        from lightning_amnesia.evaluation.auditor import audit
+        from lightning_amnesia.internals.frameworks import isolate_rng
+        from lightning_amnesia.requests.audit_sets import RunData
+        from lightning_amnesia.samples.ids import SampleIds, ids_or_column
+
+        store, named = DeltaStore(self.path), (as_selection(samples, "samples"), as_selection(groups, "groups"))
+        if not any(named) and not store.manifest.forgotten():
+            raise RequestError("No request has been served. Name the samples or groups to audit.")
+        numbers = resolve(store, *(named if any(named) else (store.registry.ids(store.manifest.forgotten()), [])))[0]
+        with _as_request_errors("The audit"), isolate_rng():
+            ids = SampleIds(ids_or_column(sample_ids), ids_from_batch)
+            sets = RunData(store, _checked(model), data, validation, ids).for_audit(numbers)
+        given = {name: value for name, value in options.items() if value is not None}
+        return audit(model, **sets | given)  # type: ignore[arg-type]
+
+    def certificate(
+        self,
+        path: str | os.PathLike[str],
+        samples: Ids = (),
+        *,
+        group: Ids | None = None,
+        model_name: str | None = None,
+        controller: str | None = None,
+    ) -> Path:
+        """Write a self-contained page on what was done for one person: a group, or some samples.
+
+        `model_name` and `controller` default to the callback's.
+        """
         from lightning_amnesia.requests.certificate import write_certificate
 
-        groups = as_selection(group, "group")
-        return write_certificate(DeltaStore(self.path), as_selection(samples, "samples"), groups, path)
+        named = as_selection(samples, "samples"), as_selection(group, "group")
+        return write_certificate(DeltaStore(self.path), *named, path, model_name, controller)
 
-    def readmit(self, groups: Ids, *, note: str | None = None) -> Entry:
-        """Let forgotten groups' new samples be trained on again. Those that were forgotten stay out."""
-        return entries.amend(self.path, partial(entries.readmit, groups=as_selection(groups, "groups"), note=note))
+    def readmit(self, groups: Ids = (), *, samples: Ids = (), note: str | None = None) -> Entry:
+        """Let forgotten groups' new samples be trained on again, or forgotten `samples` that have been corrected."""
+        labels, ids = as_selection(groups, "groups"), as_selection(samples, "samples")
+        return entries.amend(self.path, partial(entries.readmit, groups=labels, samples=ids, note=note))
 
     def declare_start(self, start: str, *, note: str | None = None) -> Entry:
         """Put on record that the first weights are "unrelated" to this data, as with a public base model."""
         return entries.amend(self.path, partial(entries.declare_start, start=start, note=note))
 
-    def record_deletion(self, *, note: str | None = None) -> Entry:
-        """Put on record that the checkpoints on all receipts so far are deleted. Refuses if one is still there."""
-        return entries.amend(self.path, partial(entries.record_deletion, note=note))
+    def record_deletion(self, *, note: str | None = None, remove: bool = False) -> Entry:
+        """Put on record that the checkpoints on all receipts are deleted. With `remove`, it deletes those left."""
+        return entries.amend(self.path, partial(entries.record_deletion, note=note, remove=remove))
 
 
 @contextmanager

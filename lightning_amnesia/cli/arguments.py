@@ -30,7 +30,7 @@ def _add_method(parser: ArgumentParser) -> None:
 
 
 def _add_note(parser: ArgumentParser) -> None:
-    parser.add_argument("--note", help="text for the record and the certificate, such as a ticket's number")
+    parser.add_argument("--note", help="text for the record")
 
 
 def _add_model(parser: ArgumentParser, checkpoint: str, predicts: bool = True) -> None:
@@ -48,11 +48,15 @@ def _add_data(parser: ArgumentParser) -> None:
 
 
 def _add_config(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, help="a LightningCLI config that describes the model and the data")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        help="a LightningCLI config that describes the model and the data; default: the last fit's",
+    )
 
 
 def _add_training(parser: ArgumentParser) -> None:
-    _add_model(parser, "the weights to start from; default: the last request's, if still the newest")
+    _add_model(parser, "the weights to start from; default: the newest that the store knows")
     _add_data(parser)
     parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
@@ -99,7 +103,7 @@ def build_parser() -> ArgumentParser:
         command.add_argument("folder", help="the list of deletions")
 
     add("inspect", "show what a store holds")
-    plan = add("plan", "show what a request would do, and with the data its rows; change nothing")
+    plan = add("plan", "show what a request would do, and with --data or --config its rows; change nothing")
     for options in (_add_request, _add_data, _add_config):
         options(plan)
 
@@ -107,6 +111,8 @@ def build_parser() -> ArgumentParser:
     _add_request(forget)
     _add_training(forget)
     _add_note(forget)
+    forget.add_argument("--ticket", help="for the certificates of those named here; a file has a column for it")
+    forget.add_argument("--received", metavar="DATE", help="when that ticket came")
     forget.add_argument(
         "--accept",
         action="append",
@@ -129,12 +135,19 @@ def build_parser() -> ArgumentParser:
     certificate.add_argument("--group", action="append", default=[], help="or else the person's group label")
     certificate.add_argument("--out", default="certificate.html", help="the .html file to write")
 
-    _add_note(add("deleted", "record that the checkpoints on the receipts are deleted"))
+    certificate.add_argument("--model-name", help="default: as the callback was told")
+    certificate.add_argument("--controller", help="who answers for the data; default: as the callback was told")
+
+    deleted = add("deleted", "record that the checkpoints on the receipts are deleted")
+    deleted.add_argument("--remove", action="store_true", help="first delete those that are still there")
+    _add_note(deleted)
     declare = add("declare-start", "record that the first weights never met this data, as with a public base model")
     declare.add_argument("start", choices=["unrelated"], help="what the first weights are to this data")
     _add_note(declare)
-    readmit = add("readmit", "let a forgotten group's new samples be trained on again")
-    readmit.add_argument("--group", action="append", required=True, help="a group label; may be repeated")
+    readmit = add("readmit", "let a forgotten group's new samples, or corrected rows, be trained on again")
+    readmit.add_argument("ids", nargs="*", metavar="ID", help="sample ids")
+    readmit.add_argument("--ids-file", type=Path, action="append", default=[], help="a file of them")
+    readmit.add_argument("--group", action="append", default=[], help="a group label; may be repeated")
     _add_note(readmit)
 
     verify = add("verify", "check every checksum and the chain of receipts")
@@ -142,9 +155,14 @@ def build_parser() -> ArgumentParser:
     add("receipts", "show the receipt of every request")
 
     audit = add("audit", "measure what a checkpoint still knows of some samples", store=False)
-    _add_model(audit, "the weights to audit")
+    audit.add_argument("store", nargs="?", help="take the three sets from this store's run, and its config")
+    audit.add_argument("ids", nargs="*", metavar="ID", help="the samples to audit; default: all that were forgotten")
+    audit.add_argument("--group", action="append", default=[], help="or a group label; may be repeated")
+    _add_model(audit, "the weights to audit; default: the store's newest")
+    _add_data(audit)
+    audit.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
     for name, what in (("forget", "forgotten"), ("retain", "retained training"), ("unseen", "never trained")):
-        audit.add_argument(f"--{name}", metavar=_IMPORT, required=True, help=f"a loader of {what} samples")
+        audit.add_argument(f"--{name}", metavar=_IMPORT, help=f"without a store: a loader of {what} samples")
     audit.add_argument("--reference", type=Path, action="append", default=[], help="a checkpoint trained without them")
     audit.add_argument("--original", type=Path, help="the checkpoint from before the request")
     audit.add_argument("--shadows", metavar=_IMPORT, help="a ShadowModels, for the shadow and LiRA attacks")

@@ -6,7 +6,7 @@ One rule finds them: they are below the widest row that names them, or else they
 import csv
 import io
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from lightning_amnesia.errors import RequestError
@@ -18,6 +18,10 @@ _WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a 
 _SAMPLES = r"samples? ?(ids?|index|key)?|row id"
 _GROUPS = r"(groups?|persons?|people|users?|customers?|tenants?) ?(ids?|label|key)?"
 _ANY_IDS = rf"{_SAMPLES}|{_GROUPS}|(.* |sample|account|u?u)?(ids?|idx|index|key|no|nr|number)|row|position"
+_TICKETS = {
+    "ticket": r"(ticket|case|request|reference|ref)( ?(id|no\.?|nr\.?|number|ref|reference|#))?",
+    "received": r"(date )?(received|requested)( (on|at|date))?|(request |ticket )?date( of (request|receipt))?",
+}
 Row = tuple[int, dict[int, str]]  # the line, and the filled cells by column
 
 
@@ -45,12 +49,12 @@ def read_text(path: Path) -> str:
 
 def read_ids(
     path: Path, known: Container[Id], column: str | None = None, of_groups: bool = False, unknown_too: bool = False
-) -> list[Id]:
-    """The ids of samples, or the labels `of_groups`."""
+) -> list[tuple[Id, dict[str, str]]]:
+    """The ids of samples, or the labels `of_groups`, each with its row's ticket and date."""
     try:
         rows = _rows(read_text(path), known)
         header, place = _id_column(rows, known, column, _GROUPS if of_groups else _SAMPLES)
-        ids = []
+        ids, columns = [], dict(_ticket_columns(header, place)) if header else {}
         for line, cells in rows:
             key = typed(cells.get(place, ""), known)
             if header and (line <= header[0] or (cells == header[1] and key not in known)):  # joined files repeat it
@@ -67,7 +71,7 @@ def read_ids(
                     "--column. If it was never in the data, pass --record-unknown."
                 )
             else:
-                ids.append(key)
+                ids.append((key, {name: cells[at] for name, at in columns.items() if at in cells}))
     except ValueError as error:
         raise RequestError(f"{path}: {error}") from error
     if not ids:
@@ -125,6 +129,16 @@ def _id_column(rows: list[Row], known: Container[Id], column: str | None, kind: 
     if rows and number is None and _named(rows[0], _ANY_IDS) and first[0] not in known:
         raise ValueError(f"does {first[0]!r} name samples or groups? Check the option, and confirm it with --column.")
     return None, places[0]
+
+
+def _ticket_columns(header: Row, but: int) -> Iterator[tuple[str, int]]:
+    """Other columns, such as a name or an address, are not ours to keep."""
+    for name, pattern in _TICKETS.items():
+        places = [place for place in _named(header, pattern) if place != but]
+        places = [place for place in places if name in _plain(header[1][place])] or places
+        if len(places) > 1:
+            raise ValueError(f"line {header[0]} has several columns that could be {name!r}. Rename all but one.")
+        yield from ((name, place) for place in places)
 
 
 def _named(row: Row, pattern: str) -> list[int]:

@@ -1,32 +1,32 @@
 """The user's model and data, from import paths or a LightningCLI config."""
 
+import copy
 import importlib.util
 import inspect
 import os
 import pkgutil
 import sys
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import yaml
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch.optim import Optimizer
 
+from lightning_amnesia.cli.config import OPTIMIZATION, Section, read_config
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import NAMESPACES
+from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.store.checkpoints import read_users
 
 if TYPE_CHECKING:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-MAX_CONFIG_VALUES = 1_000_000
-_OPTIMIZATION: tuple[str, ...] = ("optimizer", "lr_scheduler")
 _OF_A_STEP = "precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"
 _MODULES: tuple[type[LightningModule], ...] = tuple(space.LightningModule for space in NAMESPACES)
-Section = dict[str, Any]
 
 
 def imported(path: str) -> Any:
@@ -35,7 +35,11 @@ def imported(path: str) -> Any:
         sys.path.insert(0, os.getcwd())
     try:
         return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
+    except SystemExit as error:
+        raise RequestError(
+            f"Importing {path!r} ran its script. Put that under `if __name__ == '__main__':`."
+        ) from error
+    except Exception as error:
         raise RequestError(f"Could not import {path!r}: {error}. Give MODULE:NAME, from the code's folder.") from error
 
 
@@ -56,9 +60,10 @@ def made(path: str) -> Any:
 class Project:
     """How to build the model and its data."""
 
-    def __init__(self, model: str | None, config: Path | None) -> None:
-        self.model, self.config = model, config
-        self.sections = _read_config(config) if config else {}
+    def __init__(self, model: str | None, config: Path | None, recorded: Mapping[str, str] | None = None) -> None:
+        """`recorded` names the run's classes, for sections without a class_path."""
+        self.model, self.config, self._recorded = model, config, recorded or {}
+        self.sections = read_config(config) if config else {}
         seed = self.sections.get("seed_everything")
         if type(seed) is int:  # the data's split may depend on it
             try:
@@ -69,7 +74,7 @@ class Project:
     def untrained(self, checkpoint: Path) -> LightningModule:
         kind = imported(self.model) if self.model else None
         if self.config and not inspect.isfunction(kind):
-            model = self._from_config("model", self.model)
+            model = self._from_config("model", self.model, read_users(checkpoint).get("hyper_parameters", {}))
         elif inspect.isclass(kind):
             saved = read_users(checkpoint).get("hyper_parameters", {})
             try:
@@ -85,7 +90,7 @@ class Project:
             raise RequestError(f"{self.model or self.config} gave a {type(model).__name__}. Name a LightningModule.")
         if "optimizer" in self.sections:
             # LightningCLI's own method returns one optimiser for good, which copies and later fits would share.
-            vars(model)["configure_optimizers"] = partial(self._configure_optimizers, model)
+            vars(model)["configure_optimizers"] = _FromConfig(self, model)
         return model
 
     def trained(self, checkpoint: Path) -> LightningModule:
@@ -93,15 +98,21 @@ class Project:
         model.configure_model()
         if "state_dict" in saved:
             model.on_load_checkpoint(saved)
+        own = {plain_name(name): name for name in model.state_dict()}  # `setup` may have compiled a part
+        state = copy.copy(saved.get("state_dict", saved))  # with its modules' versions
+        for name in list(state):
+            state[own.get(plain_name(str(name)), name)] = state.pop(name)
         try:
-            model.load_state_dict(saved.get("state_dict", saved), strict=getattr(model, "strict_loading", True))
+            model.load_state_dict(state, strict=getattr(model, "strict_loading", True))
         except RuntimeError as error:
             raise RequestError(f"{checkpoint} does not fit this model. {error}") from error
         return model
 
     def data(self, path: str | None) -> Any:
         """A DataModule, anything that a Trainer takes as a loader, or None."""
-        if "data" in self.sections and (path is None or inspect.isclass(imported(path))):
+        if ("data" in self.sections or (self.config and "data" in self._recorded)) and (
+            path is None or inspect.isclass(imported(path))
+        ):
             return self._from_config("data", path)
         return made(path) if path else None
 
@@ -119,9 +130,12 @@ class Project:
             )
         return section
 
-    def _from_config(self, key: str, path: str | None) -> Any:
-        """An instance of the section's `class_path`, or of the class at `path` if the section has none."""
-        section = self._section(key)
+    def _from_config(self, key: str, path: str | None, saved: Section | None = None) -> Any:
+        """An instance of the section's `class_path`, or of the class at `path` if the section has none.
+
+        A config lacks the arguments that the user's CLI links to others, so those are taken as they were `saved`.
+        """
+        section, path = self._section(key), path or self._recorded.get(key)
         if "class_path" in section:
             path = str(section["class_path"])
             section = section | {"class_path": path.replace(":", ".")}
@@ -130,10 +144,16 @@ class Project:
         kind = imported(path)
         if not inspect.isclass(kind):
             raise RequestError(f"{path} is not a class, so the {key} section of {self.config} cannot build it.")
+        arguments = inspect.signature(kind).parameters
+        saved = {name: value for name, value in (saved or {}).items() if name in arguments}
+        if "class_path" not in section:
+            section = saved | section
+        elif isinstance(given := section.get("init_args") or {}, dict):
+            section = section | {"init_args": saved | given}
         return self._run_cli(kind, {key: section}).config_init[key]
 
-    def _configure_optimizers(self, model: LightningModule) -> OptimizerLRScheduler:
-        sections = {key: self._section(key) for key in _OPTIMIZATION if key in self.sections}
+    def optimizers_for(self, model: LightningModule) -> OptimizerLRScheduler:
+        sections = {key: self._section(key) for key in OPTIMIZATION if key in self.sections}
         for key, section in sections.items():
             if "class_path" not in section:
                 raise RequestError(f"{self.config} has no {key}.class_path. Add it, with the rest under init_args.")
@@ -176,8 +196,19 @@ class Project:
                 auto_configure_optimizers=False,
                 parser_kwargs={"exit_on_error": False},
             )
-        except Exception as error:  # a wrong value can fail anywhere in the user's constructor
+        except (Exception, SystemExit) as error:  # a wrong value can fail anywhere in the user's constructor
             raise RequestError(f"Could not build the {' and '.join(sections)} of {self.config}: {error}") from error
+
+
+@dataclass(eq=False)
+class _FromConfig:
+    """A `configure_optimizers`. As a partial, a replay would give it the recorded arguments of LightningCLI's own."""
+
+    project: Project
+    model: LightningModule
+
+    def __call__(self) -> OptimizerLRScheduler:
+        return self.project.optimizers_for(self.model)
 
 
 def _cli_module(kind: type) -> ModuleType:
@@ -186,23 +217,3 @@ def _cli_module(kind: type) -> ModuleType:
         raise RequestError("--config needs jsonargparse. Install the package with its 'config' extra.")
     spaces = (space for space in NAMESPACES if issubclass(kind, (space.LightningModule, space.LightningDataModule)))
     return importlib.import_module(f"{next(spaces, NAMESPACES[0]).__name__}.cli")
-
-
-def _read_config(path: Path) -> Section:
-    """The sections that a request uses. Keys that only the user's own CLI knows are left out."""
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise RequestError(f"Could not read the config {path}: {error}") from error
-    if isinstance(config, dict):
-        config = config.get("fit", config)
-    if not isinstance(config, dict):
-        raise RequestError(f"{path} is not a LightningCLI config. Pass the config.yaml of the training run.")
-    sections = {key: config[key] for key in ("model", "data", "trainer", *_OPTIMIZATION) if config.get(key)}
-    values = list(sections.values())
-    for value in values:  # grows by the nested values, which YAML's aliases can multiply without bound
-        if isinstance(value, (dict, list, tuple)):
-            values.extend(value.values() if isinstance(value, dict) else value)
-        if len(values) > MAX_CONFIG_VALUES:
-            raise RequestError(f"{path} expands to more than {MAX_CONFIG_VALUES:,} values. Check its aliases.")
-    return sections | {"seed_everything": config.get("seed_everything")}

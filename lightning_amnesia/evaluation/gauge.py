@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Check
+from lightning_amnesia.errors import NO_LEAD, Check
 from lightning_amnesia.evaluation.predictions import Predictions
 
 _NEIGHBOURS = 40
@@ -44,7 +44,7 @@ class Gauge:
         if np.abs(self._offset).mean() > self._difficulty.std():
             self.obstacle = "no validation sample is as hard or as easy as these samples"
         elif not self._lead > defaults.SURE * error:
-            self.obstacle = "before the request, the model did no better on these samples than on unseen ones"
+            self.obstacle = NO_LEAD
 
     def _lead_of(self, own: Predictions, probes: Predictions) -> tuple[float, float]:
         found = _probe_margins(probes)

@@ -55,7 +55,7 @@ class CheckpointListener(Protocol):
 
 
 class _Draws:
-    """Wraps the sampler of one iterator, to call `shuffled` after each draw that may have used the global generators."""
+    """Wraps the sampler of one iterator, to call `shuffled` after each draw that may have used a global generator."""
 
     def __init__(self, sampler: _Sampler, shuffled: Callable[[], None]) -> None:
         self.sampler, self.shuffled = sampler, shuffled

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.trainers import training_source
+from lightning_amnesia.internals.trainers import training_source, validation_source
 
 Patch = AbstractContextManager[None]
 T = TypeVar("T")
@@ -24,6 +24,10 @@ def _then(change: Callable[[T], T], original: Callable[[], T]) -> T:
 def changing_loaders(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
     """The fit trains on `change(loaders)`."""
     return MethodPatch(training_source(trainer), "dataloader", partial(_then, change))
+
+
+def changing_validation(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
+    return MethodPatch(validation_source(trainer), "dataloader", partial(_then, change))
 
 
 def changing_own_callbacks(module: LightningModule, change: Callable[[Any], list[Callback]]) -> Patch:

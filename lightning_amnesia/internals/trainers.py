@@ -134,6 +134,17 @@ def training_state(trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def no_training_state() -> dict[str, object]:
+    """With these and without "loops", `fit(ckpt_path=...)` loads the weights and begins a new fit."""
+    return {"optimizer_states": [], "lr_schedulers": []}
+
+
+def weights_checkpoint(trainer: Trainer) -> dict[str, object]:
+    """From which a new fit can begin. Every rank must call this."""
+    saved = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+    return {key: value for key, value in saved.items() if key != "loops"} | no_training_state()
+
+
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return private(trainer, "callbacks")
 

@@ -19,9 +19,11 @@ from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.trainers import training_loaders
-from lightning_amnesia.recording import checks, description, opening
+from lightning_amnesia.recording import checks, description, opening, skipping
+from lightning_amnesia.recording.current import keep_current
 from lightning_amnesia.recording.fit_log import FitLog, has_tuner
 from lightning_amnesia.recording.forecast import forecast, schedule_of
+from lightning_amnesia.recording.project import describe_project
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
@@ -63,6 +65,9 @@ class AmnesiacCallback(Callback):
         restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
         start: "unrelated" declares that the first weights never met this data, as with a public base model.
         deletions: a folder that several stores share, so that nobody who is forgotten in one is trained on in another.
+        skip_forgotten: True leaves forgotten people out of the training and validation loaders.
+        model_name: for certificates; by default the module's class.
+        controller: for certificates: who answers for the data.
     """
 
     def __init__(
@@ -81,6 +86,9 @@ class AmnesiacCallback(Callback):
         restore_points: int = _RESTORE_POINTS,
         start: str | None = None,
         deletions: str | os.PathLike | None = None,
+        skip_forgotten: bool = False,
+        model_name: str | None = None,
+        controller: str | None = None,
     ) -> None:
         self.path = local_path(path, SetupError)
         self.options = {"attribution": attribution, "keep": keep, "codec": codec}
@@ -102,7 +110,8 @@ class AmnesiacCallback(Callback):
                 f"restore_points={restore_points!r} is not a count. Pass a number such as 8, or 0 for none."
             )
         self.restore_points = _RESTORE_POINTS if restore_points is True else int(restore_points)
-        self.check_disk = check_disk
+        self.check_disk, self.skip_forgotten = check_disk, skip_forgotten
+        self.model_name, self.controller = model_name, controller
         self.start = start and check_start(start, SetupError)
         self.deletions = None if deletions is None else local_path(deletions, SetupError)
         if self.deletions and not self._has_a_list():  # now, since a DataModule's `setup` may read it before any hook
@@ -136,12 +145,7 @@ class AmnesiacCallback(Callback):
         The samples are named by `track`, or by this callback's `sample_ids` and `groups`. Before the first request it
         holds them all.
         """
-        shared = Deletions(self.deletions) if self.deletions else None
-        if (self.path / manifest.NAME).exists():
-            return retaining.of_store(dataset, self.ids, self.path, shared)
-        if shared:
-            return retaining.of_list(dataset, self.ids, shared)
-        return Subset(dataset, range(filtering.check_indexable(dataset)))
+        return retaining.of_either(dataset, self.ids, self.path, self.deletions)
 
     def _has_a_list(self) -> bool:
         return (self.path / manifest.NAME).exists() and bool(manifest.load(self.path).deletions)
@@ -165,6 +169,8 @@ class AmnesiacCallback(Callback):
             self._fit_log, self._patches = FitLog(trainer, tuned=self._tuned), ExitStack()
             self._patches.callback(self._fit_log.close)
             self._patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
+            if self.skip_forgotten:
+                self._patches.enter_context(skipping.skip_forgotten(trainer, self.ids, self.path, self.deletions))
 
     def _before_fetch(self) -> None:
         if self._recorder:
@@ -193,8 +199,7 @@ class AmnesiacCallback(Callback):
         barred_groups = people.forgotten_groups(transaction.manifest) or (tracker.standing and tracker.standing.groups)
         problems += [] if problems else tracker.foreseen()
         if barred_groups and not tracker.labelled and transaction.registry.size > known:
-            text = "Groups have been forgotten, and without groups=... we cannot tell whether new samples are theirs."
-            warnings.warn(AmnesiaWarning(text, "unlabelled"), stacklevel=2)
+            problems.append("Groups have been forgotten, and we cannot tell if new samples are theirs. Give `groups`.")
         watch, transaction.manifest.training.restore_points = self.ids.watch, self.restore_points
         size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
         if size.problem and self.check_disk:
@@ -202,10 +207,15 @@ class AmnesiacCallback(Callback):
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
         trainer.print(size.message)
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
-        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids)
-        run.start = self.start or run.start
+        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
+        run.start, run.project = self.start or run.start, describe_project(trainer)
+        run.model_name = self.model_name or run.model_name or type(pl_module).__name__
+        run.controller, transaction.manifest.dataset.unchecked = (
+            self.controller or run.controller,
+            not self.ids.check_data,
+        )
         watched = None if watch is None else transaction.registry.watched
-        schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None
+        schedule, resumes = schedule_of(trainer), trainer.ckpt_path is not None and trainer.global_step > 0
         self._recorder = Recorder(
             trainer,
             transaction,
@@ -298,6 +308,8 @@ class AmnesiacCallback(Callback):
             last_hooks = self._fit_log and any(hook.endswith("on_train_end") for hook in self._fit_log.watch.written)
             if last_hooks or len(recorder.transaction.manifest.known_weights) != known:
                 self._commit()
+        if recorder and recorder.steps:
+            keep_current(recorder, self._writer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.trainers import is_fast_dev_run
-from lightning_amnesia.store.manifest import KnownWeights, Manifest
+from lightning_amnesia.store.manifest import CURRENT, KnownWeights, Manifest
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 
@@ -40,10 +40,9 @@ def open_transaction(
             "new path, or resume from one of that run's checkpoints."
         )
     if known and known.request < len(current.requests):
-        assert current.checkpoint
         raise SetupError(
-            f"These weights are from before request {len(current.requests)} and still hold its samples. Load "
-            f"{folder / current.checkpoint.name} with load_from_checkpoint, and fit that without ckpt_path."
+            f"These weights are from before request {len(current.requests)} and still hold its samples. Start from "
+            f"{folder / CURRENT}, as `ckpt_path` or with load_from_checkpoint."
         )
     if current.adoption and len(current.fits) == 1 and not current.segments:  # its first recorded fit chooses
         vars(current).update(options)

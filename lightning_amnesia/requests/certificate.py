@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from importlib.resources import files
 from itertools import chain, takewhile
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightning_amnesia.errors import Check, RequestError
 from lightning_amnesia.requests import checks
 from lightning_amnesia.requests.names import forms
 from lightning_amnesia.store import people, rehearsals
+from lightning_amnesia.store.coverage import served_samples
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import Effect, Entry
@@ -36,6 +38,8 @@ _CAVEATS = {
     "self-updated": "Some of the model's parameters are beyond this method, and may still hold the samples.",
     "rows-not-reset": "Parameters that belong to these samples alone may not have been reset.",
     "old-models-untouched": "The old models in the store were not changed.",
+    "data-unchecked": "The rows of the data could not be compared with those that were trained on.",
+    "older-weights": "The request began from older weights. The newer ones were not changed, and still hold the data.",
     "files-kept": "Files that the model's own code saves were left as they were.",
     "erasure-unfinished": "The erasure in the store is unfinished.",
     "unspecified": "The receipt has further warnings.",
@@ -49,7 +53,14 @@ _QUESTIONS = {
 _FIGURES = {"retained": "Loss", "validation": "Loss", "score": "Score"}
 
 
-def write_certificate(store: DeltaStore, samples: list[Id], groups: list[Id], path: str | os.PathLike[str]) -> Path:
+def write_certificate(
+    store: DeltaStore,
+    samples: list[Id],
+    groups: list[Id],
+    path: str | os.PathLike[str],
+    model_name: str | None,
+    controller: str | None,
+) -> Path:
     if len(groups) > 1 or bool(groups) == bool(samples):
         raise RequestError("A certificate is for one person. Name one group, or else that person's samples.")
     target = local_path(path, RequestError)
@@ -59,6 +70,8 @@ def write_certificate(store: DeltaStore, samples: list[Id], groups: list[Id], pa
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["first_sentence"] = lambda text: text.partition(". ")[0].rstrip(".") + "."  # the rest is advice
     facts = store.steadily(lambda: _Person(store, samples, groups).facts())
+    run = store.manifest.training
+    facts |= {"model_name": model_name or run.model_name, "controller": controller or run.controller}
     page = environment.from_string(source).render(**facts, counted=counted, time=now(), version=__version__)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -94,30 +107,33 @@ class _Person:
             store.registry.numbers(self.samples)
         latest = {number: receipt for own, _, receipt in served for number in own}
         seen = store.index.seen(store.lineage, store.registry.size)
-        unserved = [number for number in self.numbers - latest.keys() if seen[number]]
+        served_still = served_samples(store, lambda _: True)
+        unserved = [number for number in self.numbers - served_still if seen[number]]
+        validated = self._in_validation([*(receipt.subject for _, _, receipt in served), *entries])
         deciding = [(content.requests[(each.number or 0) - 1].effect, each.exact) for each in latest.values()]
         last = served[-1][2] if served else None
         failures = {(name, name in each.accepted) for each in latest.values() for name in checks.failed(each)}
+        status = _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures))
         return {
             "subject": ", ".join(map(printable, self.name)),
             "is_group": bool(self.groups),
-            "status": _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures)),
+            "status": "validated" if status == "absent" and validated else status,
+            "validated": validated,
+            "tickets": self._tickets(),
             "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],
             "unserved": len(unserved),
             "trained_start": bool(start_notices(content.training))
             or any("fitted-start" in each.warning_codes for each in latest.values()),
             "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
-            "entries": [{"kind": e.kind, "time": e.time, "note": self._note(e.note)} for e in entries],
+            "entries": [
+                {"kind": e.kind, "time": e.time, "by_id": bool(e.samples), "note": self._note(e)} for e in entries
+            ],
             "rehearsal": last and self._rehearsal(last),
             "unlabelled": people.unlabelled(store.index, store.registry) if self.groups else 0,
             "kept_out": bool(set(self.groups) & set(store.forgotten_groups)),
             "updates": self._updates_left(latest),
             "old_models": 0 if not seen[list(latest)].any() else len(content.snapshots),
-            "checkpoints": len(
-                {path for _, _, r in served for path in (*r.remaining_checkpoints, *r.missing_checkpoints)}
-            ),
-            "deletion": last
-            and next((e for e in content.entries if e.kind == "deleted" and e.request >= (last.number or 0)), None),
+            "checkpoints": self._checkpoints([receipt for _, _, receipt in served]),
         }
 
     def _request(self, count: int, digest: str, receipt: Receipt) -> dict[str, Any]:
@@ -136,8 +152,9 @@ class _Person:
             "count": count,
             "hash": digest,
             "description": receipt.description,
-            "note": self._note(receipt.note),
+            "note": self._note(receipt.subject),
             "caveats": [_CAVEATS[code] for code in dict.fromkeys(receipt.warning_codes) if code in _CAVEATS],
+            "accepted": [code for code in receipt.change.accepted if code not in checks.NAMES],
             "shared": len(receipt.subject.samples) > count,
             "checks": [self._check(name, check, name in receipt.accepted) for name, check in receipt.checks.items()],
         }
@@ -160,31 +177,89 @@ class _Person:
         """It may be an error's message, which can quote anybody's data. So it ends before any number or quotation."""
         clauses = re.split(r"(?=[,:] )|(?<=failed)(?= with )", reason.partition(". ")[0])
         plain = "".join(takewhile(re.compile(r"([A-Za-z ,`_-]|(?<=\w)'(?=[st] ))*").fullmatch, clauses))
-        return self._note(plain) or "it could not be measured"
+        return plain if plain and not self._names_another(plain) else "it could not be measured"
 
-    def _note(self, note: str | None) -> str | None:
-        """One that was written for a batch of people may name the others."""
-        if not note:
-            return None
-        registry, entries = self.store.registry, self.store.manifest.entries
-        everyone = chain(registry.groups, registry.keys, *((*entry.groups, *entry.samples) for entry in entries))
-        own, text = {*self.groups, *self.samples, *registry.ids(self.numbers)}, note.casefold()
-        names = (key.casefold() for key in everyone if isinstance(key, str) and key and key not in own)
-        records: list[Subject | Entry] = [*(receipt.subject for receipt in self.store.receipts()), *entries]
-        named = (key for record in records for key in record.groups or record.samples if key not in own)
-        numbers = (str(key) for key in named if isinstance(key, int))  # one is taken for a name if a request had it
-        if any(name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in chain(names, numbers)):
-            return "(withheld, since it names someone else)"
-        return "\n".join(map(printable, note.splitlines()))
+    def _own_names(self) -> set[Id]:
+        return {*self.groups, *self.samples, *self.store.registry.ids(self.numbers)}
+
+    def _in_validation(self, records: list[Subject | Entry]) -> bool | None:
+        """None if no request could look."""
+        found = [record.in_validation for record in records if record.in_validation is not None]
+        return bool({*self.groups, *self.samples}.intersection(chain(*found))) if found else None
+
+    def _tickets(self) -> list[dict[str, str]]:
+        groups, samples = set(self.groups), {*self.samples, *self.store.registry.ids(self.numbers)}
+        own = [t for t in self.store.manifest.tickets if t["name"] in (groups if t["is_group"] else samples)]
+        texts = {(each["ticket"], each["received"]): each["time"] for each in reversed(own)}
+        return [
+            {"ticket": self._shown(ticket), "received": self._shown(received), "time": time}
+            for (ticket, received), time in reversed(texts.items())
+        ]
+
+    def _checkpoints(self, receipts: list[Receipt]) -> dict[str, int]:
+        """Of those that the receipts list: how many were seen to be gone, are said to be, and are still to delete."""
+        states: dict[str, str] = {}
+        for receipt in receipts:
+            later = [
+                e for e in self.store.manifest.entries if e.kind == "deleted" and e.request >= (receipt.number or 0)
+            ]
+            for path in (*receipt.remaining_checkpoints, *receipt.missing_checkpoints):
+                seen = any(path in entry.checked for entry in self.store.manifest.entries)
+                states[path] = "left" if not later else "gone" if seen else "said"
+        return {state: list(states.values()).count(state) for state in ("gone", "said", "left")}
+
+    def _note(self, record: Subject | Entry) -> str | None:
+        """Free text can name people in ways that we cannot see, so one that was written for several is never shown."""
+        absent = (*record.absent_samples, *record.absent_groups) if isinstance(record, Subject) else ()
+        alone = self._own_names().issuperset((*record.samples, *record.groups, *absent))
+        return self._shown(record.note) if record.note and alone else None
+
+    def _shown(self, text: str) -> str:
+        withheld = "(withheld, since it names someone else)"
+        return withheld if self._names_another(text) else "\n".join(map(printable, text.splitlines()))
+
+    def _names_another(self, text: str) -> bool:
+        """A number is taken for a name only if a request had it, and it stands by itself."""
+        store, own = self.store, self._own_names()
+        records: list[Subject | Entry] = [*(receipt.subject for receipt in store.receipts()), *store.manifest.entries]
+        named = [key for record in records for key in record.groups or record.samples]
+        words, everyone = _words(text), chain(store.registry.groups, store.registry.keys, named)
+        for name in filter(None, (_words(str(key)) for key in own if not str(key).isdecimal())):
+            words = re.sub(_whole(name), "|", words)
+        names = (_words(key) for key in everyone if isinstance(key, str) and not key.isdecimal() and key not in own)
+        numbers = {str(key) for key in named if str(key).isdecimal() and key not in own}
+        if numbers.intersection(re.findall(r"(?<![\w./-])\d+(?![\w/-]|\.\d)", text)):
+            return True
+        return any(name and name in words and re.search(_whole(name), words) for name in names)
 
     def _rehearsal(self, receipt: Receipt) -> dict[str, Any] | None:
-        found = rehearsals.read(self.store.path)
-        return found.get(receipt.method) or found.get("auto")
+        """Of this method with these options, on weights that only approximate requests part from the request's."""
+        same, steps = {receipt.weights_before}, [each for each in self.store.receipts() if not each.verification]
+        for each in (*reversed(steps), *steps):
+            if same & (pair := {each.weights_before, each.weights_after}):
+                same |= pair
+        found = (
+            summary
+            for summary in rehearsals.read(self.store.path).values()
+            if summary.get("served_by", [summary["method"]]) == [receipt.method] and summary["weights_hash"] in same
+            if summary["options"] == receipt.options
+        )
+        return max(found, key=lambda summary: summary["time"], default=None)
 
     def _updates_left(self, numbers: dict[int, Receipt]) -> int:
         index, content = self.store.index, self.store.manifest
         stored = index.updates(index.visits(np.array(list(numbers), np.int64))[0])["serial"]
         return len(np.setdiff1d(stored, np.setdiff1d(content.erased, content.erasing or [])))
+
+
+def _words(text: str) -> str:
+    """Apart from case, Unicode form and what stands between them."""
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
+
+
+def _whole(name: str) -> str:
+    """Scripts without spaces have no words to go by."""
+    return rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])"
 
 
 def _status(deciding: list[tuple[Effect, bool]], unserved: bool, remembered: bool) -> str:

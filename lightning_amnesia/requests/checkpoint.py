@@ -18,9 +18,10 @@ from lightning_amnesia.training.trainer import make_trainer
 
 
 def checkpoint_of(job: Job, model: LightningModule, trainer: RequestTrainer | None, receipt: Receipt) -> dict[str, Any]:
-    """What `load_from_checkpoint` needs. It has no optimiser state, which would hold traces of the old weights."""
+    """For `load_from_checkpoint` and `ckpt_path`. An optimiser state would hold traces of the old weights."""
     progress = job.changes.progress
     checkpoint: dict[str, Any] = {"epoch": progress.epoch, "global_step": progress.logger_step}
+    checkpoint |= trainers.no_training_state()
     checkpoint |= {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
     base = namespace_of(model).LightningModule
     if not isinstance(model, base):
@@ -40,4 +41,4 @@ def checkpoint_of(job: Job, model: LightningModule, trainer: RequestTrainer | No
     finally:
         model.trainer = own
     receipt.notices += kept_files(guard)
-    return {key: value for key, value in checkpoint.items() if key not in state}
+    return {key: value for key, value in checkpoint.items() if key not in state} | trainers.no_training_state()

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Check, CheckFailed, Notice, RequestError
+from lightning_amnesia.requests import harms
 from lightning_amnesia.requests.names import LIKE_NAMES
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.receipt import Receipt
 
 NAMES = "forgetting", "retained", "validation", "score"
-REFUSALS = (LIKE_NAMES,)
+REFUSALS = (LIKE_NAMES, *harms.CODES)
 _CODES = {
     "forgetting": "not-forgotten",
     "retained": "others-harmed",

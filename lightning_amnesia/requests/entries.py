@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from lightning_amnesia.store import manifest, people
 from lightning_amnesia.store.deletions import Deletions, publish
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.ids import Id, listed
-from lightning_amnesia.store.manifest import Entry
+from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.names import folded
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
@@ -35,7 +36,8 @@ def check_note(note: object) -> None:
 
 def with_absent_apart(store: DeltaStore, named: Subject) -> Subject:
     samples, groups = find_absent(store, named.samples, named.groups)
-    return Subject(_without(named.samples, samples), _without(named.groups, groups), samples, groups, named.note)
+    named = replace(named, absent_samples=samples, absent_groups=groups)
+    return replace(named, samples=_without(named.samples, samples), groups=_without(named.groups, groups))
 
 
 def _without(ids: list[Id], absent: list[Id]) -> list[Id]:
@@ -55,7 +57,7 @@ def record_absence(
     def change(store: DeltaStore) -> None:
         if find_absent(store, *absent) != absent:
             raise RequestError("A fit has trained on some of these samples meanwhile. Repeat the request.")
-        add_absence(store.manifest, subject)
+        add_names(store.manifest, subject)
 
     if commit:
         amend(path, change)
@@ -105,10 +107,18 @@ def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> No
         raise RequestError(f"No {noun} in the store is of the type of {listed(wrong)}. Give it as it was at training.")
 
 
-def add_absence(content: manifest.Manifest, subject: Subject) -> None:
-    absent = subject.absent_samples, subject.absent_groups
+def add_names(content: manifest.Manifest, subject: Subject) -> None:
+    """Enter its tickets, and those of its names that were not trained on."""
+    absent, tickets = (subject.absent_samples, subject.absent_groups), set(map(_ticket_key, content.tickets))
+    content.tickets += [ticket for ticket in subject.tickets if _ticket_key(ticket) not in tickets]
     if any(absent):
-        content.entries.append(Entry("absent", now(), len(content.requests), *absent, subject.note))
+        note = None if subject.samples or subject.groups else subject.note  # the receipt has it
+        entry = Entry("absent", now(), len(content.requests), *absent, note, in_validation=subject.in_validation)
+        content.entries.append(entry)
+
+
+def _ticket_key(ticket: manifest.Ticket) -> tuple[object, ...]:
+    return ticket["name"], ticket["is_group"], ticket["ticket"], ticket["received"]
 
 
 def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:
@@ -122,15 +132,27 @@ def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:
         return store.manifest.entries[-1]
 
 
-def readmit(store: DeltaStore, groups: list[Id], note: str | None) -> None:
+def readmit(store: DeltaStore, groups: list[Id], samples: list[Id], note: str | None) -> None:
     check_note(note)
-    if not groups:
-        raise RequestError("Name at least one group to readmit.")
+    if not groups and not samples:
+        raise RequestError("Name at least one group or sample to readmit.")
     listed_too = [label for label, _ in shared.standing.groups] if (shared := Deletions.of(store.manifest)) else []
     barred = set(map(folded, [*store.forgotten_groups, *listed_too]))  # or somebody else with a like name
     if wrong := [label for label in groups if folded(label) not in barred]:
         raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
-    store.manifest.entries.append(Entry("readmitted", now(), len(store.manifest.requests), [], groups, note))
+    listed_too = [key for key, _ in shared.standing.samples] if shared else []
+    barred = set(map(folded, [*store.forgotten, *listed_too]))
+    if wrong := [key for key in samples if folded(key) not in barred]:
+        raise RequestError(f"The samples {listed(wrong)} are not forgotten, so there is nothing to readmit.")
+    content, registry = store.manifest, store.registry
+    content.entries.append(Entry("readmitted", now(), len(content.requests), samples, groups, note))
+    numbers = set(registry.find(samples).tolist())
+    labels = [*people.barred_labels(content, registry), *(shared.standing.labels_in(registry) if shared else ())]
+    if wrong := [label for label in labels if label not in groups and registry.groups[label] & numbers]:
+        raise RequestError(f"These samples belong to the forgotten groups {listed(wrong)}. Readmit those with them.")
+    removed = {n for each in content.requests if each.effect != Effect.WEAK for n in content.still_out(each)} & numbers
+    content.readmitted = [entry for entry in content.readmitted if entry[0] not in removed]
+    content.readmitted += ([number, content.steps, len(content.requests)] for number in sorted(removed))
 
 
 def declare_start(store: DeltaStore, start: str, note: str | None) -> None:
@@ -139,7 +161,7 @@ def declare_start(store: DeltaStore, start: str, note: str | None) -> None:
     store.manifest.entries.append(Entry("declared", now(), len(store.manifest.requests), note=note))
 
 
-def record_deletion(store: DeltaStore, note: str | None) -> None:
+def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
     """A file that a later fit has saved anew under the same name no longer holds the old weights."""
     check_note(note)
     content, listed_by = store.manifest, dict[str, int]()
@@ -150,19 +172,27 @@ def record_deletion(store: DeltaStore, note: str | None) -> None:
         listed_by |= dict.fromkeys([*receipt.remaining_checkpoints, *receipt.missing_checkpoints], receipt.number or 0)
     heads = {known.request: known.serial for known in reversed(content.known_weights)}  # just after each request
     old = [path for path, number in listed_by.items() if content.checkpoints.get(path, -1) <= heads[number]]
-    if left := [path for path in old if "://" not in path and os.path.exists(path)]:
+    left = [path for path in old if "://" not in path and os.path.exists(path)]
+    if left and not remove:
         names = listed(left, len(left), longest=None)
-        raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them first.")
+        raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them, or pass `remove`.")
+    for path in left:
+        try:
+            os.remove(path)
+        except OSError as error:
+            raise RequestError(f"Could not delete {path}: {error.strerror}. Delete it by hand.") from error
     content.checkpoints = {path: serial for path, serial in content.checkpoints.items() if path not in old}
-    checked, unchecked = ([path for path in listed_by if ("://" in path) == remote] for remote in (False, True))
+    was_there = {path for receipt in store.receipts()[done:] for path in receipt.remaining_checkpoints}
+    checked = [path for path in listed_by if path in was_there and os.path.isdir(os.path.dirname(path))]
+    unchecked = [path for path in listed_by if path not in checked]
     content.entries.append(Entry("deleted", now(), len(content.requests), [], [], note, checked, unchecked))
 
 
 def describe(entry: Entry) -> str:
     what = {
         "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
-        "barred": f"Already forgotten, and kept out from now on: {listed(entry.groups)}",
-        "readmitted": f"Readmitted, for new samples: {listed(entry.groups)}",
+        "barred": f"Already forgotten, and kept out from now on: {listed([*entry.groups, *entry.samples])}",
+        "readmitted": f"Readmitted: {listed([*entry.groups, *entry.samples])}",
         "distinct": f"Somebody else, with a name like a forgotten one: {listed([*entry.groups, *entry.samples])}",
         "declared": "Declared: the starting weights never met this data",
         "deleted": (
@@ -170,4 +200,7 @@ def describe(entry: Entry) -> str:
             f"and {len(entry.unchecked):,} on the operator's word"
         ),
     }
-    return table(f"{what[entry.kind]}, {entry.time}", [("note", entry.note)])
+    return table(
+        f"{what[entry.kind]}, {entry.time}",
+        [("in validation", listed(entry.in_validation or ())), ("note", entry.note)],
+    )

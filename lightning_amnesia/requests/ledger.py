@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from lightning_amnesia.errors import RequestError, StoreError
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.methods.base import Method
-from lightning_amnesia.requests.entries import add_absence
+from lightning_amnesia.requests.entries import add_names
 from lightning_amnesia.store import checkpoints, disk, manifest
 from lightning_amnesia.store.deletions import publish
 from lightning_amnesia.store.footprint import Footprint
@@ -51,11 +51,24 @@ def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
     )
 
 
+def stranded_steps(store: DeltaStore, start: KnownWeights) -> int:
+    """How many of the newest steps did not lead to these weights."""
+    return len(np.setdiff1d(store.lineage, lineage_of(store.manifest, start.serial)))
+
+
+def is_the_best_kept(store: DeltaStore, start: KnownWeights) -> bool:
+    """Whether the last fit kept these weights as its best, and no later ones."""
+    content = store.manifest
+    saved = [serial for path, serial in content.checkpoints.items() if "://" in path or os.path.exists(path)]
+    monitored = bool((content.training.checkpointing or {}).get("monitor"))
+    return monitored and start.serial == max(saved, default=None) and start.serial >= content.fits[-1].first
+
+
 def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> set[str]:
     """Those that the request removes without reading them. It does no harm if they are missing or damaged."""
     content = store.manifest
     files: list[File] = [point for point in content.restore_points if point not in samples.points]
-    files += [content.checkpoint] if content.checkpoint else []
+    files += [file for file in (content.checkpoint, content.trained) if file]
     if method.effect == Effect.EXACT:
         kept = samples.lineage[:0] if method.from_scratch else samples.lineage
         if samples.first_use is not None:
@@ -92,14 +105,14 @@ def commit(
     _drop_losses(job)
     transaction.erase(erase, _witnesses_to_erase(store, job), strip=effect == Effect.EXACT)
     receipt.erasure.erased_rows = len(erase)
-    receipt.checkpoint = transaction.folder / f"unlearned-{receipt.number:04d}.ckpt"
-    content.checkpoint = checkpoints.write(receipt.checkpoint, checkpoint)
+    receipt.checkpoint, content.trained = transaction.folder / manifest.CURRENT, None
+    content.checkpoint = checkpoints.write(transaction.folder / f"unlearned-{receipt.number:04d}.ckpt", checkpoint)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
     served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
     scrubbed, summed = job.changes.scrubbed is not False, job.changes.coverage
     content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
-    add_absence(content, receipt.subject)
+    add_names(content, receipt.subject)
     content.trial = False
     transaction.erase_fingerprints(numbers)
     transaction.add_known_weights(receipt.weights_after, job.changes.progress)
@@ -107,7 +120,7 @@ def commit(
     try:
         writer.commit(content)
         writer.recover()
-    except StoreError as error:
+    except Exception as error:
         if not is_committed(transaction.folder, receipt):
             raise
         receipt.note_unfinished_erasure(str(error))

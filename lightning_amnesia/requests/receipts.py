@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Subject, Verification
+from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Verification
 from lightning_amnesia.text import now
 from lightning_amnesia.training.doubts import doubt, start_notices
 from lightning_amnesia.training.job import Job
@@ -50,19 +51,17 @@ def make_receipt(
     notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
         notices += self_update_notices(_self_updated(request.model, job))
-    if left := len(np.setdiff1d(store.lineage, samples.lineage)):
-        text = f"These are not the newest weights: {left:,} later steps are not part of the result."
-        notices.append(Notice("older-weights", text))
     notices += [*unlabelled_notices(store, named), *_moved_files(store, discarded, erasure)]
     return Receipt(
         time=now(),
         method=method.name,
         description=_ESTIMATED if samples.estimated and method.effect == Effect.SUBTRACTED else method.description,
         version=__version__,
-        subject=Subject(samples.ids, samples.groups, named.absent_samples, named.absent_groups, named.note),
+        subject=replace(named, samples=samples.ids, groups=samples.groups, in_validation=changes.in_validation),
         change=change,
         erasure=erasure,
         details=json.loads(json.dumps(asdict(result.details))) if result.details else {},  # as it will be read back
+        options={name: float(value) for name, value in vars(method).items() if isinstance(value, (int, float))},
         verification=_verification(changes.verification, doubts) if exact else None,
         notices=list(dict.fromkeys(notices)),
     )
@@ -80,7 +79,7 @@ def _erasure(store: DeltaStore, request: Request, effect: Effect, job: Job) -> E
         snapshots = [] if effect == Effect.EXACT else job.manifest.snapshots  # after that, none has seen the samples
     saved = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
     there = [path for path in saved if "://" in path or os.path.exists(path)]
-    if request.loaded_from and request.loaded_from not in (*there, str(store.checkpoint)):
+    if request.loaded_from and request.loaded_from not in there and Path(request.loaded_from).parent != store.path:
         there.append(request.loaded_from)
     return Erasure(
         remaining_rows=len(np.setdiff1d(coverage.stored, ledger.erased_updates(store, job, effect) if commit else ())),

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_amnesia.methods.base import Method
-from lightning_amnesia.requests.entries import add_absence
+from lightning_amnesia.requests.entries import add_names
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.coverage import served_samples
 from lightning_amnesia.store.deletions import publish
 from lightning_amnesia.store.manifest import Effect, Entry
+from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.store.writer import StoreWriter
@@ -39,10 +40,11 @@ def repeat(store: DeltaStore, writer: StoreWriter | None, subject: Subject, numb
     latest, content, barred = _latest(store), store.manifest, store.forgotten_groups
     receipts = {receipt.number or 0: receipt for number in numbers.tolist() if (receipt := latest.get(number))}
     new = [label for label in dict.fromkeys(subject.groups) if label not in barred]
-    if writer and (new or subject.absent_samples or subject.absent_groups):
-        if new:
-            content.entries.append(Entry("barred", now(), len(content.requests), [], new, subject.note))
-        add_absence(content, subject)
+    again = store.registry.ids(np.setdiff1d(numbers, list(barred_samples(content, store.registry))).tolist())
+    if writer and (new or again or subject.absent_samples or subject.absent_groups or subject.tickets):
+        if new or again:
+            content.entries.append(Entry("barred", now(), len(content.requests), again, new, subject.note))
+        add_names(content, subject)
         publish(store.path, content, store.registry)
         writer.commit(content)
     last = receipts[max(receipts)]

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -23,14 +22,14 @@ from lightning_amnesia.methods.auto import Auto
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
 from lightning_amnesia.methods.session import Session
 from lightning_amnesia.recording.ranks import Ranks
-from lightning_amnesia.requests import checks, ledger, repeats
+from lightning_amnesia.requests import checks, harms, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
 from lightning_amnesia.requests.plan import exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
-from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store.deletions import Deletions, barred_names
 from lightning_amnesia.store.footprint import Footprint, find_footprint
 from lightning_amnesia.store.manifest import Effect, Entry, KnownWeights, Manifest
 from lightning_amnesia.store.people import barred_samples
@@ -42,6 +41,7 @@ from lightning_amnesia.text import now
 from lightning_amnesia.training import data
 from lightning_amnesia.training.job import Changes, Job
 from lightning_amnesia.training.launch import check_without_training
+from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
 from lightning_amnesia.training.updates.removal import scrub_old_models
 from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
@@ -80,7 +80,7 @@ def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
 def _attempt(path: Path, request: Request, method: Method, strict: bool, notices: Sequence[Notice]) -> Receipt:
     content, given = manifest.load(path), request.settings.trainer_kwargs
     with ExitStack() as stack:
-        scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-", ignore_cleanup_errors=True))
+        scratch = stack.enter_context(scratch_folder())
         trainer = writer = None
         if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
             trainer = make_trainer(request.model, given, content.training, scratch)
@@ -131,7 +131,7 @@ class _Attempt:
             if not method.needs_weights:
                 ledger.recognise(store, model)
             return repeats.repeat(store, self.writer, request.subject, numbers)
-        samples = find_footprint(store, fresh, groups, start)
+        samples, notices = find_footprint(store, fresh, groups, start), [*notices, *self._older_weights(start)]
         plan = method.plan(store, samples)
         if plan.obstacle:
             raise RequestError(plan.obstacle)
@@ -143,8 +143,8 @@ class _Attempt:
         try:
             result, metrics = self._run(job, plan)
             receipt = make_receipt(store, request, method, job, result, discarded)
-            self._judge(job, receipt, result, strict)
             receipt.notices += notices
+            self._judge(job, receipt, result, strict)
             receipt.change.metrics, receipt.change.seconds = metrics, round(time.perf_counter() - began, 3)
             ranks = Ranks(self.together)
             ranks.gather(None)  # nothing is erased while another rank may still be reading
@@ -159,8 +159,22 @@ class _Attempt:
                         self.writer.recover()
             raise
         if last := attached_trainer(model):
-            restart_averages(last, model)
+            with suppress(Exception):  # the request stands
+                restart_averages(last, model)
         return receipt
+
+    def _older_weights(self, start: KnownWeights) -> Iterator[Notice]:
+        """After the request, the store takes no weights from before it. So newer ones would be lost."""
+        if not (left := ledger.stranded_steps(self.store, start)):
+            return
+        text = f"These are not the newest weights: {left:,} later steps are not part of the result."
+        if ledger.is_the_best_kept(self.store, start):
+            yield Notice("best-weights", f"{text} They are the last fit's best, and it saved no later ones.")
+            return
+        notice = Notice("older-weights", f"{text} The newer weights could then never be served. Load those.")
+        if self.request.settings.commit and notice.code not in self.request.accept:
+            raise harms.refusal([notice])
+        yield notice
 
     def _judge(self, job: Job, receipt: Receipt, result: Result, strict: bool) -> None:
         """Raises unless the checks allow the commit. A trial only reports them, but `tolerance` always binds."""
@@ -176,6 +190,10 @@ class _Attempt:
         if strict and result.failures:
             raise RequestError(result.failures[0].text)
         receipt.change.accepted = [name for name in failed if name in accept]
+        found = harms.harms(receipt, job.manifest, job.settings.ids.check_data)
+        if job.settings.commit and (refused := [notice for notice in found if notice.code not in accept]):
+            raise harms.refusal(refused)
+        receipt.change.accepted += [code for code in dict.fromkeys(each.code for each in found) if code in accept]
         receipt.notices += checks.notices(receipt, accept)
 
     def _locate(self) -> KnownWeights:
@@ -217,10 +235,16 @@ class _Attempt:
         absent += registry.numbers([key for key in subject.absent_samples if key in registry]).tolist()
         shared = Deletions.of(store.manifest)
         absent += shared.standing.barred(registry) if shared else ()
+        ids, labels = barred_names(store.manifest)
         return Job(
             settings=settings,
             samples=samples,
-            named=subject.samples,
+            subject=subject,
+            accept=self.request.accept,
+            barred_names=(
+                ids + subject.samples + subject.absent_samples,
+                labels + subject.groups + subject.absent_groups,
+            ),
             start=start,
             original=_backup(model, store.manifest, everything=self.method.from_scratch),
             excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),

@@ -39,6 +39,14 @@ def retained(
     return of_list(dataset, names, Deletions(folder))
 
 
+def of_either(dataset: Dataset[Item], ids: SampleIds, path: Path, deletions: Path | None) -> Subset[Item]:
+    """By a store, if there is one yet, and by its list."""
+    shared = Deletions(deletions) if deletions else None
+    if (path / manifest.NAME).exists():
+        return of_store(dataset, ids, path, shared)
+    return of_list(dataset, ids, shared) if shared else Subset(dataset, range(check_indexable(dataset)))
+
+
 def of_list(dataset: Dataset[Item], ids: SampleIds, shared: Deletions) -> Subset[Item]:
     check_indexable(dataset)
     registry = SampleRegistry("key" if ids.keyed or has_ids([Pipeline(dataset)]) else "position")

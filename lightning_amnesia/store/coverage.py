@@ -31,7 +31,12 @@ class Coverage:
 def served_samples(store: DeltaStore, counts: Callable[[ServedRequest], bool]) -> set[int]:
     """Those of the requests that count, and those that joined a forgotten group later and were never trained on."""
     requests, entries = store.manifest.requests, store.manifest.entries
-    served = {number for request in requests if counts(request) for number in request.samples}
+    served = set(_samples_with(store, counts).tolist())
+    if back := [sample for sample, _, _ in store.manifest.readmitted]:  # until they are trained on again
+        untouched = set(back) - set(store.index.open_visits(np.array(back))[1].tolist())
+        served |= untouched.intersection(
+            number for request in requests if counts(request) for number in request.samples
+        )
     asked = {label for request in requests for label in request.groups}
     asked |= {label for entry in entries if entry.kind == "barred" for label in entry.groups}
     later = {
@@ -42,7 +47,7 @@ def served_samples(store: DeltaStore, counts: Callable[[ServedRequest], bool]) -
 
 def _samples_with(store: DeltaStore, counts: Callable[[ServedRequest], bool]) -> np.ndarray:
     requests = filter(counts, store.manifest.requests)
-    return np.array([number for request in requests for number in request.samples], np.int64)
+    return np.array([number for request in requests for number in store.manifest.still_out(request)], np.int64)
 
 
 def find_coverage(
@@ -52,7 +57,7 @@ def find_coverage(
     manifest, registry, index = store.manifest, store.registry, store.index
     done = served_samples(store, lambda request: request.effect in (Effect.SUBTRACTED, Effect.EXACT))
     served = np.isin(numbers, list(done))
-    serials, samples = np.unique(np.stack(index.visits(numbers)), axis=1)  # the masks below are by these visits
+    serials, samples = np.unique(np.stack(index.open_visits(numbers)), axis=1)  # the masks below are by these visits
     stored = np.setdiff1d(index.updates(serials)["serial"], manifest.erased).astype(np.int64)
     on_lineage = np.isin(serials, lineage) & ~np.isin(samples, numbers[served])
     intact = on_lineage & ~np.isin(samples, _samples_with(store, lambda request: request.effect == Effect.CHANGED))

@@ -17,7 +17,7 @@ from uuid import uuid4
 import numpy as np
 
 from lightning_amnesia.errors import SetupError, StoreError
-from lightning_amnesia.store import disk
+from lightning_amnesia.store import disk, people
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.keys import Keys
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
@@ -45,8 +45,8 @@ class Deletions:
         self.folder = folder
         if not os.path.lexists(folder / MARKER):
             raise StoreError(
-                f"There is no list of deletions at {folder}: it has no {MARKER}. If there was one, mount or restore it, "
-                "since without it we cannot tell who must stay out. AmnesiacCallback(deletions=...) starts a new one."
+                f"There is no list of deletions at {folder}: it has no {MARKER}. If there was one, mount or restore "
+                "it, or we cannot tell who must stay out. AmnesiacCallback(deletions=...) starts a new one."
             )
         self.name: str = self._read(MARKER)["name"]
         if expected not in (None, self.name):
@@ -121,6 +121,13 @@ def publish(path: Path, content: Manifest, registry: SampleRegistry) -> None:
         shared.publish(path, content, registry)
 
 
+def barred_names(content: Manifest) -> tuple[list[Id], list[Id]]:
+    """The ids and the labels that a store's ledger and its list keep out, besides the samples of its requests."""
+    own = people.absent_samples(content), people.forgotten_groups(content)
+    listed = shared.standing.names() if (shared := Deletions.of(content)) else ([], [])
+    return own[0] + listed[0], own[1] + listed[1]
+
+
 def _checksum(content: object) -> str:
     return f"{disk.checksum(json.dumps(content).encode()):016x}"
 
@@ -177,6 +184,9 @@ class Standing:
         self._admitted_groups = {text for text, (_, event) in groups.items() if not event.bars}
         self._admitted = {text for (text, _), (_, event) in samples.items() if not event.bars}
         self._folded = {folded(str(key)) for key, _ in self.samples}
+
+    def names(self) -> tuple[list[Id], list[Id]]:
+        return [key for key, event in self.samples if event.rows is None], [label for label, _ in self.groups]
 
     def has(self, key: Id) -> bool:
         return folded(str(key)) in self._folded and _text(key) not in self._admitted

@@ -68,7 +68,7 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         if (point.serial < 0 or point.serial in lineage) and (first_use is None or point.serial < first_use)
         if (store.path / point.name).exists()
     ]
-    scrubbed = {number for request in manifest.requests if request.scrubbed for number in request.samples}
+    scrubbed = {number for request in manifest.requests if request.scrubbed for number in manifest.still_out(request)}
     where = store, numbers, groups, lineage, bool(start and start.altered)
     stored = find_coverage(*where, recomputes=False) if manifest.keep == "steps" else None
     recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not _combines(store)

@@ -143,6 +143,14 @@ class Index:
                 samples.append(chunk.samples[places])
         return np.concatenate(serials), np.concatenate(samples)
 
+    def open_visits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `visits`, but a readmitted sample's only since then: a request has served the earlier ones."""
+        serials, samples = self.visits(numbers)
+        if not (since := {sample: steps for sample, steps, _ in self.manifest.readmitted}):
+            return serials, samples
+        kept = serials >= np.array([since.get(sample, 0) for sample in samples.tolist()], np.int64)
+        return serials[kept], samples[kept]
+
     def seen(self, lineage: np.ndarray, size: int) -> np.ndarray:
         """By sample number, whether the weights at the end of `lineage` have seen the sample."""
         seen = np.zeros(size, dtype=bool)

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,14 +19,14 @@ from lightning_amnesia.store.format import BLOCK_BYTES, ROW_NUMBER, SPARSE, VERS
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
 
-NAME, LOCK = "manifest.json", "writer.lock"
+NAME, LOCK, CURRENT = "manifest.json", "writer.lock", "current.ckpt"
 MAX_BYTES = 1 << 28
 COUNTER = re.compile(r"commits-(\d{8,})")
 COUNTER_TEXT = b"This file's name counts the store's commits.\n"
 OWN_FILE = re.compile(
     r"(rows|index|snapshot|restore|roster|fingerprints)-\d{8,}-[0-9a-f]{8}\.h5|roster-\d{8,}-[0-9a-f]{8}\.json"
-    r"|restore-\d{8,}-[0-9a-f]{8}\.ckpt"
-    r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.json"
+    r"|(restore|trained)-\d{8,}-[0-9a-f]{8}\.ckpt"
+    r"|receipt-\d{4,5}\.json|unlearned-\d{4,5}\.ckpt|staged-[0-9a-f]{32}\.(json|ckpt)"
 )
 Encoded = dict[str, tuple[list[object], str]]  # by field: a list's entries, and their JSON
 
@@ -80,6 +80,11 @@ class RestorePoint(File):
     buffers: dict[str, int] = field(default_factory=dict)  # checksums of large ones, which later points need not repeat
 
 
+@dataclass
+class Trained(File):
+    serial: int = -1  # the fit's last
+
+
 @dataclass(frozen=True)
 class KnownWeights:
     """Weights that we recognise, and where in the history they stand."""
@@ -130,7 +135,18 @@ class Entry:
     groups: list[int | str] = field(default_factory=list)
     note: str | None = None
     checked: list[str] = field(default_factory=list)  # checkpoints that we saw to be gone
-    unchecked: list[str] = field(default_factory=list)  # and those that we could not look at
+    unchecked: list[str] = field(default_factory=list)  # and those that may only have moved
+    in_validation: list[int | str] | None = None  # as for a receipt's Subject
+
+
+class Ticket(TypedDict):
+    """One person's, as the operator gave it."""
+
+    name: int | str
+    is_group: bool
+    ticket: str
+    received: str
+    time: str  # when we got it
 
 
 @dataclass
@@ -148,6 +164,7 @@ class DatasetRecord:
     size: int | None = None  # in positions, if those are the ids
     by_wrapper: bool = False  # an earlier release counted them at the outermost dataset that it could not see into
     mixes: bool = False  # an item has read several rows
+    unchecked: bool = False  # the user has asked for no fingerprints
     random: bool = False  # reading a row draws random numbers
     varies: list[int] = field(default_factory=list)  # the parts of a fingerprint that have changed within a fit
     checksums: list[tuple[int, list]] = field(default_factory=list)  # an earlier release's, by sample
@@ -188,7 +205,10 @@ class Manifest:
     deletions: dict[str, str] | None = None  # the shared list's "path" and "name"
     requests: list[ServedRequest] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
+    tickets: list[Ticket] = field(default_factory=list)
+    readmitted: list[list[int]] = field(default_factory=list)  # [sample, and the steps and requests until then]
     checkpoint: File | None = None  # the newest unlearned weights
+    trained: Trained | None = None  # the checkpoint of a fit since then
     erased: list[int] = field(default_factory=list)
     erasing: list[int] | None = None  # set while the last request's erasure is unfinished
     blanking: dict[str, list[int]] = field(
@@ -202,7 +222,12 @@ class Manifest:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
         files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
         files += [self.adoption.start] if self.adoption else []
-        return files + self.fingerprints + ([self.checkpoint] if self.checkpoint else [])
+        return files + self.fingerprints + [file for file in (self.checkpoint, self.trained) if file]
+
+    @property
+    def current(self) -> File | None:
+        """The file that current.ckpt stands for."""
+        return self.trained or self.checkpoint
 
     def row_numbers(self, layout: int) -> int:
         """How many end an update of this layout; 0 unless it is sparse."""
@@ -210,7 +235,12 @@ class Manifest:
         return count // self.parameters[self.slots[slot][1]][1] if start == SPARSE and not others else 0
 
     def forgotten(self) -> set[int]:
-        return {number for request in self.requests for number in request.samples}
+        return {number for request in self.requests for number in self.still_out(request)}
+
+    def still_out(self, request: ServedRequest) -> list[int]:
+        """Its samples, without those that have been readmitted since."""
+        back = {sample for sample, _, requests in self.readmitted if requests >= request.number}
+        return [sample for sample in request.samples if sample not in back] if back else request.samples
 
     def is_adopted(self, serials: np.ndarray) -> bool:
         """Whether any of these steps only stands in for unrecorded ones."""
@@ -301,6 +331,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     for key, kind in _LISTS.items():
         fields[key] = [kind(**entry) for entry in fields[key]]
     fields["checkpoint"] = fields["checkpoint"] and File(**fields["checkpoint"])
+    fields["trained"] = fields.get("trained") and Trained(**fields["trained"])
     fields["training"] = TrainingRun.from_stored(fields["training"])
     fields["dataset"] = DatasetRecord(**fields["dataset"])
     if adoption := fields.get("adoption"):

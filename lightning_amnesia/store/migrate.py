@@ -51,6 +51,8 @@ def manifest(folder: Path, stored: Json, version: int) -> Json:
     for number, request in enumerate(stored["requests"], 1):
         request |= _ledger_entry(folder / f"receipt-{number:04d}.json", request)
         request["whole_steps"] = stored["keep"] == "steps"
+    for entry in stored.get("entries", ()):  # a file counted as gone even if its folder had moved
+        entry |= {"checked": [], "unchecked": entry["checked"] + entry["unchecked"]}
     _add_fits(folder, stored)
     stored["keeps_snapshots"] = stored["keep"] == "snapshots"
     return {"restore_points": [], "first_values": [], "entries": [], "fingerprints": []} | stored
@@ -139,7 +141,7 @@ def receipt(stored: Json) -> Json:
         return stored
     later: Json = {"validation": None, "note": None, "version": None}
     later |= {"absent_samples": [], "absent_groups": [], "missing_checkpoints": [], "unfinished": False}
-    later |= {"checks": {}, "accepted": [], "verification": None}
+    later |= {"checks": {}, "accepted": [], "verification": None, "tickets": [], "in_validation": None, "options": {}}
     if _METHODS[stored["method"]][0] == "exact":
         reason = "The release that served this request did not verify it."
         later["verification"] = {"level": "unverified", "steps": 0, "reasons": [reason], "assumptions": []}

@@ -36,6 +36,16 @@ def _steady(method: Callable[Concatenate["DeltaStore", P], T]) -> Callable[Conca
     return read
 
 
+def is_current(folder: Path, content: manifest.Manifest) -> bool:
+    """Whether current.ckpt is the committed checkpoint. A kill or a copy of the store can part them."""
+    try:
+        return content.current is not None and os.path.samefile(
+            folder / manifest.CURRENT, folder / content.current.name
+        )
+    except OSError:
+        return False
+
+
 class DeltaStore:
     """A store as it was last committed when this object was made. Works while a run or a request is writing:
     if that removes something that is asked for, this moves on to the newer commit.
@@ -115,14 +125,19 @@ class DeltaStore:
 
     @property
     def checkpoint(self) -> Path | None:
-        """The checkpoint that the last request made."""
-        return self.path / self.manifest.checkpoint.name if self.manifest.checkpoint else None
+        """The current weights: the last request's, or those of a fit since. Its path stays the same."""
+        if self.manifest.current is None:
+            return None
+        return self.path / (manifest.CURRENT if is_current(self.path, self.manifest) else self.manifest.current.name)
 
     @property
     def checkpoint_is_newest(self) -> bool:
         """Whether there is a `checkpoint`, and nothing has been trained since."""
-        since = [known for known in self.manifest.known_weights if known.request == len(self.manifest.requests) > 0]
-        return bool(since) and since[0].serial == self.manifest.head
+        content = self.manifest
+        if content.trained:
+            return content.trained.serial == content.head
+        since = [known for known in content.known_weights if known.request == len(content.requests) > 0]
+        return bool(since) and since[0].serial == content.head
 
     @_steady
     def steps_of(self, sample: Id) -> list[int]:
@@ -245,6 +260,10 @@ class DeltaStore:
                 elif disk.measure(self.path / file.name, file.size)[1] != file.checksum:
                     raise disk.damaged(self.path / file.name, "it fails its checksum")
                 bar.update(file.size)
+        current, shown = self.manifest.current, self.path / manifest.CURRENT
+        is_copy = shown.exists() and not is_current(self.path, self.manifest)
+        if current and is_copy and disk.measure(shown) != (current.size, current.checksum):
+            raise StoreError(f"{shown} does not hold the current weights. Run `amnesia verify --finish`.")
 
     def _verify_updates(self, segment: Segment, updates: list[tuple[int, int, int]]) -> None:
         blank = disk.checksum(bytes(segment.update_bytes)) if segment.erased else None

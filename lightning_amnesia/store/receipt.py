@@ -10,7 +10,7 @@ from typing import Any
 from lightning_amnesia.errors import Check, Notice
 from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.ids import Id, listed
-from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
+from lightning_amnesia.store.manifest import MAX_BYTES, Manifest, Ticket
 from lightning_amnesia.text import counted, table
 
 
@@ -23,6 +23,8 @@ class Subject:
     absent_samples: list[Id] = field(default_factory=list)  # named, and not in the training data
     absent_groups: list[Id] = field(default_factory=list)
     note: str | None = None
+    tickets: list[Ticket] = field(default_factory=list)
+    in_validation: list[Id] | None = None  # the names that the validation data has; None if we could not look
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Change:
     validation: dict[str, float] | None = None  # the loss "before" and "after"
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     checks: dict[str, Check] = field(default_factory=dict)
-    accepted: list[str] = field(default_factory=list)  # the checks that failed, and that the user accepted
+    accepted: list[str] = field(default_factory=list)  # the failed checks and the refusals that the user accepted
 
 
 @dataclass
@@ -98,6 +100,7 @@ class Receipt:
     change: Change = field(default_factory=Change)
     erasure: Erasure = field(default_factory=Erasure)
     details: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, float] = field(default_factory=dict)  # the method's numbers, as far as they were given
     verification: Verification | None = None  # None for an approximate method
     notices: list[Notice] = field(default_factory=list)
     number: int | None = None
@@ -155,7 +158,8 @@ class Receipt:
     def __str__(self) -> str:
         subject = self.subject
         absent = [
-            ("not in the data", listed([*subject.absent_groups, *subject.absent_samples])),
+            ("not trained on", listed([*subject.absent_groups, *subject.absent_samples])),
+            ("in validation", listed(subject.in_validation or ())),
             ("note", subject.note),
         ]
         warnings = [("warning", warning) for warning in self.warnings]

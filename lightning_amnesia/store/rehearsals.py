@@ -1,4 +1,4 @@
-"""The latest rehearsal of each method, for certificates to cite. The file is no part of the store's history."""
+"""The latest rehearsal of each method on each model, for certificates to cite. It is no part of the store's history."""
 
 import json
 import os
@@ -24,6 +24,7 @@ def read(folder: Path) -> dict[str, dict[str, Any]]:
 
 def add(folder: Path, summary: dict[str, Any]) -> None:
     staged = folder / f".{uuid4().hex}-{NAME}"
-    disk.write_file(staged, [json.dumps(read(folder) | {summary["method"]: summary}, indent=1).encode()])
+    key = "{method} {options} {weights_hash}".format(**summary)
+    disk.write_file(staged, [json.dumps(read(folder) | {key: summary}, indent=1).encode()])
     with disk.writing(folder / NAME):
         os.replace(staged, folder / NAME)

@@ -31,6 +31,10 @@ class TrainingRun:
     epochs: int = 0
     ids_from_batch: str | int | dict[str, bool] | None = None
     id_column: str | None = None
+    group_column: str | None = None
+    model_name: str | None = None
+    controller: str | None = None
+    project: dict[str, str] = field(default_factory=dict)
     data_hooks: list[str] = field(default_factory=list)
     rates: dict[str, dict[str, float]] = field(default_factory=dict)
     first_loss: float | None = None
@@ -68,12 +72,13 @@ class TrainingRun:
         ]
         return run
 
-    def note_ids(self, from_batch: object, sample_ids: object) -> None:
+    def note_ids(self, from_batch: object, sample_ids: object, groups: object) -> None:
         """How the samples were named, as far as a request in another process can do the same."""
         self.ids_from_batch = (
             from_batch if from_batch is None or isinstance(from_batch, (str, int)) else {"function": True}
         )
         self.id_column = sample_ids if isinstance(sample_ids, str) else None
+        self.group_column = groups if isinstance(groups, str) else None
 
     def trained(self) -> set[str]:
         """The parameters that an optimiser has held while they were unfrozen."""

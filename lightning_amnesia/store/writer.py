@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -12,8 +13,8 @@ from lightning_amnesia.errors import StoreBusyError, StoreError
 from lightning_amnesia.store import disk, manifest, migrate
 from lightning_amnesia.store.blanking import Blanker
 from lightning_amnesia.store.history import Index
-from lightning_amnesia.store.manifest import LOCK, NAME, OWN_FILE, Manifest
-from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.manifest import CURRENT, LOCK, NAME, OWN_FILE, Manifest
+from lightning_amnesia.store.reader import DeltaStore, is_current
 
 
 class StoreWriter:
@@ -61,6 +62,7 @@ class StoreWriter:
         current = manifest.load(self.folder)
         self._refuse_if_outdated(current)
         self._erase_updates(current)
+        self.show_current(current)
         self.sweep(current)
         if current.erasing is not None:
             current.erasing, current.blanking = None, {}
@@ -81,6 +83,20 @@ class StoreWriter:
             name, self._counters = f"commits-{new.commits:08d}", {}
             os.replace(counter, self.folder / name)
         self._counters = {new.commits: name}
+
+    def show_current(self, content: Manifest) -> None:
+        """Make current.ckpt a second name of the committed checkpoint, in one rename."""
+        if not content.current or is_current(self.folder, content) or not (self.folder / content.current.name).exists():
+            return
+        source, staged = self.folder / content.current.name, self.folder / f"staged-{uuid4().hex}.ckpt"
+        with disk.writing(self.folder / CURRENT):
+            try:
+                os.link(source, staged)
+            except OSError:  # this file system has no hard links
+                with source.open("rb") as file:
+                    disk.write_file(staged, iter(partial(file.read, 1 << 22), b""))
+            os.replace(staged, self.folder / CURRENT)
+        disk.sync_folder(self.folder)
 
     def _stage(self, data: bytes) -> Path:
         path = self.folder / f"staged-{uuid4().hex}.json"

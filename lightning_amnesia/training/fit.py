@@ -22,7 +22,7 @@ from lightning_amnesia.samples.source import Source
 from lightning_amnesia.samples.split import put_back_split, subsets_in
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.held_out import held_out
+from lightning_amnesia.training.held_out import HeldOut
 from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loss import training_loss, without_trace
 from lightning_amnesia.training.validation import Validator
@@ -108,7 +108,9 @@ class Fit:
         """Without the samples that must not judge a request."""
         job, self.validator = self.job, validator
         if validator and self.sources:
-            left = held_out(validator.loader, self.sources[0], job.excluded, job.seen, job.changes.notices)
+            held_out = HeldOut(validator.loader, self.sources[0], job.transaction)
+            job.changes.in_validation = held_out.among(job.subject)
+            left = held_out.without(job.excluded, job.barred_names, job.seen, job.changes.notices)
             validator.loader, self.validator = () if left is None else left, None if left is None else validator
 
     def combine(self, loaders: list[Iterable[Batch]]) -> Iterable[Batch]:

@@ -18,7 +18,7 @@ from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
-from lightning_amnesia.store.receipt import Receipt, Verification
+from lightning_amnesia.store.receipt import Receipt, Subject, Verification
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.training.cost import requests_before
@@ -57,6 +57,7 @@ class Changes:
     validated: list[int] | None = None  # the checksums of the weights that the last fit ended with
     checks: dict[str, Check] = field(default_factory=dict)  # of those weights
     coverage: Coverage | None = None  # of the updates that were summed
+    in_validation: list[Id] | None = None  # as for Subject
     scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried
 
 
@@ -66,7 +67,9 @@ class Job:
 
     settings: Settings
     samples: Footprint
-    named: list[Id]  # the samples that the request named by id
+    subject: Subject  # as the request named it
+    accept: list[str]
+    barred_names: tuple[list[Id], list[Id]]  # all ids and labels that must stay out
     start: KnownWeights  # of the model as it was given
     original: dict[str, Tensor]  # copies of all its tensors that the request may change, by plain name
     excluded: set[int]  # this request's samples and those of all earlier ones
@@ -100,7 +103,12 @@ class Job:
     def selection(self) -> Selection:
         allowed = self.excluded, self.untrained, self.known_safe
         return Selection(
-            self.settings.ids, self.transaction, *allowed, self.fixed_batches, self.samples.numbers, self.named
+            self.settings.ids,
+            self.transaction,
+            *allowed,
+            self.fixed_batches,
+            self.samples.numbers,
+            self.subject.samples,
         )
 
     @cached_property

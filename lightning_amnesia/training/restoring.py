@@ -10,20 +10,19 @@ from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.job import Job
 
-_MOST_MISSING = 0.1  # of the samples; more than that is seldom meant
-
 
 def missing_notices(job: Job, missing: int, needed: int, what: str) -> Iterator[Notice]:
-    """The last Trainer's data may be only that of the last fit, so we refuse to take it for all."""
-    if missing <= _MOST_MISSING * needed:
+    """It refuses now, and not after the replay. The last Trainer's data may be only that of the last fit."""
+    if not missing:
         return
-    lack = f"lacks {missing:,} of the {needed:,} samples of {what}"
-    if job.settings.data is None:
+    owner = "The model's own data" if job.settings.data is None else "`data`"
+    text = f"{owner} lacks {missing:,} of the {needed:,} samples of {what}, so the model would lose them too."
+    if job.settings.commit and "skipped-samples" not in job.accept:
         raise RequestError(
-            f"The model's own data {lack}. Pass `data`: a loader of all samples that you still have, from every fit."
+            f"{text} Pass `data` with the samples of every fit. If they are meant to go, name 'skipped-samples' in "
+            "`accept`."
         )
-    text = f"`data` {lack}, so the model is without them too. It should hold the samples of every fit."
-    yield Notice("many-skipped", text, loud=True)
+    yield Notice("skipped-samples", text, loud="skipped-samples" not in job.accept)
 
 
 def state_at(job: Job, point: RestorePoint) -> State:

@@ -108,7 +108,7 @@ def test_another_runs_store_is_never_overwritten(path):
             fit(other, loader(), exact(path))
     with pytest.raises(SetupError, match="has codec='float32', not 'int8'"):
         fit(model, loader(), exact(path, codec="int8"))
-    with pytest.raises(SetupError, match="48 rows when it was recorded and has 40"):
+    with pytest.raises(SetupError, match="48 rows, and it has 40"):
         fit(model, loader(dataset(40)), exact(path))
     assert contents(path) == files
 
@@ -190,7 +190,7 @@ def test_all_problems_come_in_one_message_before_the_first_step(path):
     extra = [callbacks.StochasticWeightAveraging(0.01), callbacks.ModelPruning("l1_unstructured")]
     with pytest.raises(SetupError) as raised:
         fit(model, loader(), exact(path, groups=[1, 2], watch=[99]), *extra)
-    for part in ("StochasticWeightAveraging", "ModelPruning", "groups has 2 labels", "Unknown samples: 99"):
+    for part in ("StochasticWeightAveraging", "ModelPruning", "`groups` has 2 labels", "Unknown samples: 99"):
         assert part in str(raised.value)
     assert model.trainer.global_step == 0
 

@@ -83,6 +83,6 @@ def test_reshuffled_data_is_refused_when_batches_are_objects(path, collate):
     model = Model()
     fit(model, loader(collate_fn=collate), AmnesiacCallback(path))
     for sample in (3, 4):
-        with pytest.raises(RequestError, match="not the dataset that the store numbered"):
+        with pytest.raises(RequestError, match="have moved or changed"):
             Unlearner(path).unlearn(model, sample, data=loader(TensorDataset(*dataset()[ORDER]), collate_fn=collate))
         assert "data-unchecked" not in Unlearner(path).unlearn(model, sample).warning_codes

@@ -239,7 +239,7 @@ def test_after_rows_are_deleted_stable_ids_go_on_working(path):
     fit(model, loader(), exact(path, sample_ids=keys))
     Unlearner(path).unlearn(model, "user-3")
     left = [i for i in reversed(range(48)) if i != 3]
-    with pytest.raises(RequestError, match="Pass `sample_ids`"):
+    with pytest.raises(RequestError, match="`sample_ids`"):
         Unlearner(path).unlearn(model, "user-9", data=loader(rows(left)))
     with pytest.raises(RequestError, match="48 ids, but"):
         Unlearner(path).unlearn(model, "user-9", data=loader(rows(left)), sample_ids=keys)

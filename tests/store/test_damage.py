@@ -104,10 +104,12 @@ def test_verify_finds_a_flipped_bit_in_any_file(path):
         "unlearned",
         "restore",
         "commits",
+        "fingerprints",
+        "current.ckpt",
     }
     for name, data in contents(path).items():
         flip(path / name, len(data) // 2)
-        with pytest.raises(DamagedStoreError, match=name):
+        with pytest.raises(DamagedStoreError, match="unlearned" if name == "current.ckpt" else name):
             DeltaStore(path).verify()
         (path / name).write_bytes(data)
     DeltaStore(path).verify()

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 import numpy as np
@@ -44,6 +43,7 @@ from lightning_amnesia.training.adoption import evidence, history
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 from lightning_amnesia.training.adoption.history import Slot
 from lightning_amnesia.training.job import Data
+from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.trainer import make_trainer
 from lightning_amnesia.weights import buffers_of, parameters_of, weights_hash
 
@@ -74,7 +74,7 @@ class Adopter(Callback):
         lightning, last = namespace_of(self.model), trainers.attached_trainer(self.model)
         run = description.describe_setup(last, TrainingRun()) if last else TrainingRun(device=self.model.device.type)
         with ExitStack() as stack:
-            scratch = stack.enter_context(TemporaryDirectory(prefix="amnesia-"))
+            scratch = stack.enter_context(scratch_folder())
             writer = stack.enter_context(closing(StoreWriter.for_recording(self.path)))
             module = copy_of(self.model, {id(last): None} if last else {}).train()
             for own, part in zip(self.model.modules(), module.modules(), strict=True):
@@ -176,7 +176,8 @@ class Adopter(Callback):
         run.epochs = run.max_epochs = math.ceil(self.steps * trainer.accumulate_grad_batches / per_epoch)
         run.loggers, run.tensorboard, run.schedulers = [], None, len(trainer.lr_scheduler_configs)
         run.frozen, run.checkpointing = [name for name, p in parameters.items() if not p.requires_grad], None
-        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids)
+        run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
+        run.model_name, content.dataset.unchecked = type(module).__name__, not self.ids.check_data
         for number, optimizer in enumerate(stepping_optimizers(trainer)):
             if saved := last and last.groups[number : number + 1]:
                 evidence.take_options(optimizer, saved[0])

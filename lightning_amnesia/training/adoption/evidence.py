@@ -96,9 +96,9 @@ def untrained(model: LightningModule, factory: Callable[[], LightningModule] | N
             return _copies(new)
         arguments = {name: value for name, value in model.hparams.items() if not name.startswith("_")}
         with suppress(Exception):  # many constructors need more than the hyperparameters
-            if not any(isinstance(each, nn.Module) for each in arguments.values()):
-                if fits(new := type(model)(**copy.deepcopy(arguments))):
-                    return _copies(new)
+            plain = not any(isinstance(each, nn.Module) for each in arguments.values())
+            if plain and fits(new := type(model)(**copy.deepcopy(arguments))):
+                return _copies(new)
         return _initialised(model)
 
 

@@ -122,7 +122,6 @@ class Redraw(Rerun):
         found.update(item & NUMBER for item in keys)
         keys = self._all_rows(fit, source, recorded, keys)
         if not keys:
-            list(missing_notices(fit.job, len(wanted), len(wanted), "a recorded fit"))
             raise RequestError("`data` has none of the samples of a recorded fit. Pass a loader of those of every fit.")
         if given.order == Order.CUSTOM and recorded.order == Order.CUSTOM and isinstance(source, Indexed):
             self._doubt(fit, order_doubt(given.sampler))

@@ -121,7 +121,7 @@ class RecomputedUpdates:
     def _visits(self) -> list[tuple[list[_Visit], list[_Visit]]]:
         """For each snapshot, the visits nearest to it, before and after."""
         index = self.job.index
-        steps, (serials, samples) = index.steps(), index.visits(self.samples.coverage.samples)
+        steps, (serials, samples) = index.steps(), index.open_visits(self.samples.coverage.samples)
         by_serial = defaultdict(list)
         for serial, sample in zip(serials.tolist(), samples.tolist(), strict=True):
             by_serial[serial].append(sample)
