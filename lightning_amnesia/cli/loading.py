@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -90,7 +90,7 @@ class Project:
             raise RequestError(f"{self.model or self.config} gave a {type(model).__name__}. Name a LightningModule.")
         if "optimizer" in self.sections:
             # LightningCLI's own method returns one optimiser for good, which copies and later fits would share.
-            vars(model)["configure_optimizers"] = _FromConfig(self, model)
+            vars(model)["configure_optimizers"] = partial(self._configure_optimizers, model)
         return model
 
     def trained(self, checkpoint: Path) -> LightningModule:
@@ -152,7 +152,8 @@ class Project:
             section = section | {"init_args": saved | given}
         return self._run_cli(kind, {key: section}).config_init[key]
 
-    def optimizers_for(self, model: LightningModule) -> OptimizerLRScheduler:
+    def _configure_optimizers(self, model: LightningModule, **_: object) -> OptimizerLRScheduler:
+        """A replay passes the recorded keywords of the partial that LightningCLI had in this place."""
         sections = {key: self._section(key) for key in OPTIMIZATION if key in self.sections}
         for key, section in sections.items():
             if "class_path" not in section:
@@ -198,17 +199,6 @@ class Project:
             )
         except (Exception, SystemExit) as error:  # a wrong value can fail anywhere in the user's constructor
             raise RequestError(f"Could not build the {' and '.join(sections)} of {self.config}: {error}") from error
-
-
-@dataclass(eq=False)
-class _FromConfig:
-    """A `configure_optimizers`. As a partial, a replay would give it the recorded arguments of LightningCLI's own."""
-
-    project: Project
-    model: LightningModule
-
-    def __call__(self) -> OptimizerLRScheduler:
-        return self.project.optimizers_for(self.model)
 
 
 def _cli_module(kind: type) -> ModuleType:

@@ -8,7 +8,7 @@ NUMBERS = set(range(2000))
 
 def read(tmp_path, text, known=NUMBERS, column=None, **options):
     (tmp_path / "ids").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return id_files.read_ids(tmp_path / "ids", known, column, **options)
+    return [key for key, _ in id_files.read_ids(tmp_path / "ids", known, column, **options)]
 
 
 @pytest.mark.parametrize(
