@@ -31,7 +31,7 @@ class LoanData(L.LightningDataModule):
     def loader(self, split: str) -> DataLoader:
         with open(self.path, newline="") as file:
             rows = [row for row in csv.DictReader(file) if row["split"] == split and int(row["month"]) <= self.month]
-        return DataLoader(Loans(rows), self.batch_size, shuffle=split == "train")
+        return DataLoader(Loans(rows), batch_size=self.batch_size, shuffle=split == "train")
 
     def train_dataloader(self) -> DataLoader:
         return self.loader("train")
