@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from xxhash import xxh3_128_digest
 
-from lightning_amnesia.internals.tensors import local_part, plain_name
+from lightning_amnesia.internals.tensors import local_part, plain_name, plain_values
 from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 
@@ -35,6 +35,13 @@ def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. For a sharded one, every rank must call this."""
     tensor = tensor.detach()
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def for_writing(tensor: Tensor) -> Tensor:
+    """As `whole`, but no device keeps what was gathered: the first rank has it on the host, and the rest its shape."""
+    if not is_sharded(tensor):
+        return tensor.detach()
+    return whole(tensor).to("meta" if torch.distributed.get_rank() else "cpu")
 
 
 def shard_start(tensor: Tensor) -> int:
@@ -64,7 +71,7 @@ def hashes_of(parameters: Mapping[str, Tensor]) -> tuple[str, dict[str, bytes]]:
     """`weights_hash` and each parameter's own digest, in one pass over the weights."""
     digest, parts = hashlib.sha256(), {}
     for name in sorted(parameters):
-        tensor = whole(parameters[name])
+        tensor = plain_values(whole(parameters[name]))
         title = f"{name}{list(tensor.shape)}".encode()
         values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         data = values.to("cpu", torch.float32).contiguous().view(-1).numpy().data
@@ -101,7 +108,7 @@ def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Copy `values`, flat or shaped, into the parameters and buffers of the same names and sizes."""
     for name, tensor in tensors_of(model).items():
         if name in values and values[name].numel() == tensor.numel():
-            tensor.copy_(values[name].reshape(tensor.shape))
+            tensor.copy_(values[name] if values[name].shape == tensor.shape else values[name].reshape(tensor.shape))
 
 
 @contextmanager
@@ -116,4 +123,6 @@ def borrowing(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
 
 
 def checksums(parameters: Iterable[Tensor]) -> list[int]:
-    return [checksum(local_part(p).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters]
+    return [
+        checksum(plain_values(local_part(p)).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters
+    ]

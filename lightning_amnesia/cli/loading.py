@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.cli.config import OPTIMIZATION, Section, read_config
 from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.frameworks import NAMESPACES
 from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.store.checkpoints import read_users
@@ -95,7 +96,8 @@ class Project:
 
     def trained(self, checkpoint: Path) -> LightningModule:
         model, saved = self.untrained(checkpoint), read_users(checkpoint)
-        model.configure_model()
+        with unsharded(model):
+            model.configure_model()
         if "state_dict" in saved:
             model.on_load_checkpoint(saved)
         own = {plain_name(name): name for name in model.state_dict()}  # `setup` may have compiled a part

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.targets import Predict, Prediction, interpreted
+from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch, map_tensors
 
 IGNORED = -100  # the label that torch and Hugging Face leave out of a loss
@@ -66,7 +67,7 @@ def default_predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def prediction(model: nn.Module, batch: Batch, predict: Predict | None) -> Prediction:
     """Predict on the model's device and in its floating-point type."""
-    weight = next(model.parameters())
+    weight = typical_weight(model)
     batch = move_data_to_device(batch, weight.device)  # it also moves objects with their own `to`, such as graphs
     batch = map_tensors(batch, lambda tensor: tensor.to(weight.dtype) if tensor.is_floating_point() else tensor)
     return interpreted(model, batch, predict or default_predict, given=predict is not None)

@@ -19,6 +19,7 @@ from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.likeness import Examples
 from lightning_amnesia.evaluation.observation import check_model
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch
 
 
@@ -170,7 +171,7 @@ def _normalised(images: Tensor) -> Tensor:
 
 
 def _log_probabilities(model: nn.Module, images: Tensor, target: int) -> Tensor:
-    name, weight = type(model).__name__, next(model.parameters())
+    name, weight = type(model).__name__, typical_weight(model)
     try:
         inputs = images.to(weight.device, weight.dtype)
         logits, _ = default_predict(model, (inputs, torch.zeros(len(images), dtype=torch.long)))

@@ -25,6 +25,7 @@ from lightning_amnesia.internals.frameworks import (
     namespace_of,
     quiet_lightning,
 )
+from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves, map_tensors, select_samples
 from lightning_amnesia.samples.rebatching import pool_of, size_of
 
@@ -70,7 +71,7 @@ class Setup:
 
 
 def _idle_trainer(model: nn.Module, precision: str | None, device: torch.device | None) -> Trainer:
-    accelerator = "cuda" if (device or next(model.parameters()).device).type == "cuda" else "cpu"
+    accelerator = "cuda" if (device or typical_weight(model).device).type == "cuda" else "cpu"
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     try:
         with quiet_lightning():
@@ -91,7 +92,7 @@ class Scored:
 @contextmanager
 def scoring(model: nn.Module, predict: Predict | None, setup: Setup) -> Iterator["Scorer"]:
     """Inside it the model is in eval mode on the set-up's device, and its Trainer says that it is validating."""
-    home = next(model.parameters()).device
+    home = typical_weight(model).device
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(evaluating(model))
@@ -117,7 +118,7 @@ class Scorer:
         batch, trainer = self._transferred(copy_tensors(batch)), self.setup.trainer
         with ExitStack() as stack:
             if trainer:
-                stack.enter_context(trainers.precision_context(trainer, next(self.model.parameters()).dtype))
+                stack.enter_context(trainers.precision_context(trainer, typical_weight(self.model).dtype))
             if self._by_step is None:
                 return self._first(batch)
             return self._from_step(batch) if self._by_step else self._from_forward(batch)
@@ -136,7 +137,7 @@ class Scorer:
             return True
 
     def _transferred(self, batch: Batch) -> Batch:
-        model, setup, weight = self.model, self.setup, next(self.model.parameters())
+        model, setup, weight = self.model, self.setup, typical_weight(self.model)
         owners = dict.fromkeys(_TRANSFER_HOOKS, model) if is_lightning_module(model) else {}
         hooks = {name: getattr(owner, name) for name, owner in owners.items()}
         hooks |= {name: getattr(setup.datamodule, name) for name in setup.datamodule_hooks()}
@@ -172,7 +173,7 @@ class Scorer:
         if not self._guarded:  # a step may update a moving average of the weights
             self._cleanup.enter_context(keeping_values([p for p in model.parameters() if not p.requires_grad]))
             self._guarded = True
-        dtype, indices = next(model.parameters()).dtype, [0] if trainers.takes_batch_idx(model.training_step) else []
+        dtype, indices = typical_weight(model).dtype, [0] if trainers.takes_batch_idx(model.training_step) else []
         batch = map_tensors(batch, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         with keeping_attributes(model), keeping_buffers(model), muted(model), torch.enable_grad():
             with LossReader() as reader:

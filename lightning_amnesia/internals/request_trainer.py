@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
 
+from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.frameworks import namespace_of, pytorch_lightning
 
 
@@ -50,7 +51,7 @@ class _TimelineMixin(lightning.pytorch.Trainer if TYPE_CHECKING else object):  #
         return self.timeline.estimated_steps if self.timeline else own
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with (self.around_run or nullcontext)():
+        with unsharded(args[0]), (self.around_run or nullcontext)():
             return super()._run(*args, **kwargs)
 
 

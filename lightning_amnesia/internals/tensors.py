@@ -1,21 +1,18 @@
 """The private parts of torch's modules, tensors, optimisers and loaders."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any, TypeVar
 
 import lightning.pytorch
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_amnesia.internals.patch import private
 
-_BARRIERS = count()
 _Module = TypeVar("_Module", bound=nn.Module)
 Version = tuple[int, int, torch.dtype]
 
@@ -72,6 +69,32 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
+def is_quantised(tensor: Tensor) -> bool:
+    """Whether it only stands for its values, as torchao's do, and takes few operations."""
+    kind = type(tensor)
+    return hasattr(kind, "__tensor_flatten__") and kind.dequantize is not Tensor.dequantize
+
+
+def plain_values(tensor: Tensor) -> Tensor:
+    """As an ordinary tensor."""
+    return tensor.dequantize().detach() if is_quantised(tensor) else tensor
+
+
+def stored_part(tensor: Tensor) -> Tensor:
+    """An ordinary view that changes when the tensor does: the shard, the quantised codes, or a float8's bytes."""
+    tensor = local_part(tensor)
+    while is_quantised(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        tensor = max(inner, key=lambda each: each.numel()).detach()
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def typical_weight(model: nn.Module) -> Tensor:
+    """A parameter whose type and device inputs should have. Quantised ones tell nothing of that."""
+    ordinary = (p for p in model.parameters() if p.is_floating_point() and p.element_size() > 1)
+    return next(ordinary, next(model.parameters(), torch.empty(0)))
+
+
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """The dict in which a module keeps its own buffers."""
     return module._buffers
@@ -110,16 +133,6 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_hparams", "_hparams_initial"}
 LIGHTNINGS_OWN = frozenset(vars(lightning.pytorch.LightningModule())) - {"_automatic_optimization"}
 LIGHTNINGS_OWN |= {"log", "log_dict", "trainer", "_hparams", "_hparams_initial", "_hparams_name", "_compiled_call_impl"}
-
-
-def all_ranks_arrive(seconds: float) -> bool:
-    """A barrier that can time out on any backend, and leaves the process group usable if it does."""
-    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_BARRIERS)}"
-    deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
-    while arrived < distributed.get_world_size() and time.monotonic() < deadline:
-        time.sleep(0.05)
-        arrived = store.add(key, 0)
-    return arrived >= distributed.get_world_size()
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

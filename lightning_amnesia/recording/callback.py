@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, SetupError
 from lightning_amnesia.internals import fit_loop
+from lightning_amnesia.internals.distributed import reshard
 from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.loaders import why_opaque
@@ -180,6 +181,7 @@ class AmnesiacCallback(Callback):
         if self._loader_hook is None:
             raise SetupError("AmnesiacCallback was added after the fit began. Pass it in Trainer(callbacks=[...]).")
         ranks = Ranks(trainer.world_size > 1)
+        reshard(pl_module)
         problems = list(checks.problems_of(trainer, pl_module, self.options["keep"]))
         parameters = parameters_of(pl_module)
         weights, parts = hashes_of(parameters)
@@ -268,6 +270,10 @@ class AmnesiacCallback(Callback):
                 run.first_loss = float(loss)
             if self._recorder.is_full:
                 self._commit()
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object, **__: object) -> None:
+        if self._fit_log and hasattr(trainer.strategy, "device_mesh"):
+            reshard(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
+from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.internals.trainers import weights_checkpoint
 from lightning_amnesia.recording.recorder import Recorder
 from lightning_amnesia.store import checkpoints
 from lightning_amnesia.store.manifest import Trained
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.weights import whole
+from lightning_amnesia.weights import for_writing
 
 
 def keep_current(recorder: Recorder, writer: StoreWriter | None) -> None:
@@ -19,11 +20,9 @@ def keep_current(recorder: Recorder, writer: StoreWriter | None) -> None:
     saved = weights_checkpoint(trainer)
     state = saved["state_dict"]
     assert isinstance(state, dict)
-    for name, value in state.items():
-        if isinstance(value, Tensor):
-            gathered = whole(value)
-            state[name] = gathered.cpu() if writer else None
-    if writer and not any(value.isnan().any() for value in state.values() if isinstance(value, Tensor)):
+    state.update({name: for_writing(value) for name, value in state.items() if isinstance(value, Tensor)})
+    trained = content.training.trained()
+    if writer and not any(state[name].isnan().any() for name in state if plain_name(name) in trained):
         file = checkpoints.write(transaction.new_path("trained", content.head, "ckpt"), saved)
         content.trained = Trained(file.name, file.size, file.checksum, {}, content.head)
         writer.commit(content)

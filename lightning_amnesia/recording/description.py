@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.kernels import kernel_settings
 from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 
@@ -48,6 +49,8 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
     estimate = trainer.estimated_stepping_batches
     return replace(
         describe_setup(trainer, run),
+        devices=list(trainer.device_ids),
+        kernels=kernel_settings(),
         eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
         tensorboard=absolute(str(boards[0].log_dir)) if boards else None,
         max_epochs=-1 if trainer.max_epochs is None else trainer.max_epochs,

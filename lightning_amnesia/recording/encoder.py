@@ -36,14 +36,18 @@ class _Chunk(NamedTuple):
 
 
 class UpdateEncoder:
-    """Holds one float32 copy of the levels before the step."""
+    """Holds one copy of the levels before the step.
 
-    def __init__(self, shapes: Sequence[torch.Size], codec: str, device: torch.device) -> None:
+    `bounded` levels are near 1, as Adam's are. An accelerator keeps those in float16, which is finer than the codec.
+    """
+
+    def __init__(self, shapes: Sequence[torch.Size], codec: str, device: torch.device, bounded: bool = False) -> None:
         self.codec, self.device, counts = codec, device, [shape.numel() for shape in shapes]
         total, on_host = sum(map(blocks, counts)) * BLOCK, device.type == "cpu"
         most = CPU_CHUNK if on_host else DEVICE_CHUNK
         size = min(total, most)
-        before = torch.zeros(total, dtype=torch.float32, device=device)
+        halves = bounded and not on_host and codec != "float32"
+        before = torch.zeros(total, dtype=torch.float16 if halves else torch.float32, device=device)
         self._values, self._after = torch.zeros(2, size, dtype=torch.float32, device=device)
         self._zero = torch.zeros((), dtype=torch.float32, device=device)
         self._staging = None if on_host else torch.empty(update_bytes(counts, codec), dtype=torch.uint8, device=device)

@@ -13,13 +13,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_amnesia.internals import fit_loop, trainers
-from lightning_amnesia.internals.tensors import buffer_slots, plain_name
+from lightning_amnesia.internals.tensors import buffer_slots, is_quantised, plain_name
 from lightning_amnesia.recording import values
 from lightning_amnesia.recording.attributes import Attributes, objects_of
 from lightning_amnesia.recording.fit_log import modes_of
 from lightning_amnesia.store.fits import Value
 from lightning_amnesia.store.restore_points import State
-from lightning_amnesia.weights import is_sharded, load_tensors, parameters_of, tensors_of, whole
+from lightning_amnesia.weights import for_writing, is_sharded, load_tensors, parameters_of, tensors_of
 
 _DROPPED = object()
 
@@ -33,7 +33,7 @@ def capture(trainer: Trainer, tensors: Collection[str], attributes: Collection[s
     ]
     eval_mode, frozen = modes_of(module)
     return State(
-        state_dict={name: _own(whole(tensor)) for name, tensor in tensors_of(module).items() if name in tensors},
+        state_dict={name: _own(for_writing(tensor)) for name, tensor in tensors_of(module).items() if name in tensors},
         extra_state=extra_state_of(module),
         optimizer_states=_plain_dicts(optimizers),
         lr_schedulers=_plain_dicts([config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]),
@@ -71,7 +71,7 @@ def _plain_dicts(states: list[dict]) -> list[dict]:
 def _plain(value: object) -> object:
     """Without what `weights_only=True` would refuse. A control shows if it is missed."""
     if isinstance(value, Tensor):
-        return _own(whole(value))
+        return _own(for_writing(value)) if not is_quantised(value) else _DROPPED
     if isinstance(value, Mapping):
         items = ((_plain(key), _plain(item)) for key, item in value.items())
         return {key: item for key, item in items if key is not _DROPPED and item is not _DROPPED}

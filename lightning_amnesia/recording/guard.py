@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_amnesia.internals.tensors import local_part
+from lightning_amnesia.internals.tensors import stored_part
 from lightning_amnesia.weights import checksums
 
 _PROBES = 64  # values per tensor that are compared around every step
@@ -44,7 +44,10 @@ class Probe:
         self._scattered = False  # over several devices
 
     def __call__(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
-        tensors = [p if type(p) in (nn.Parameter, Tensor) else local_part(p) for p in parameters.values()]
+        tensors = [
+            p if type(p) in (nn.Parameter, Tensor) and p.element_size() > 1 else stored_part(p)
+            for p in parameters.values()
+        ]
         key = [tensor.data_ptr() for tensor in tensors]
         if key != self._key:
             self._key = key

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals.tensors import local_part
-from lightning_amnesia.recording.attribution import Group, Level, Terms, moves_only_looked_up_rows, rule_for
+from lightning_amnesia.recording.attribution import AdamRule, Group, Level, Terms, moves_only_looked_up_rows, rule_for
 from lightning_amnesia.recording.encoder import UpdateEncoder
 from lightning_amnesia.recording.sparse import SparseTable
 from lightning_amnesia.store.segments import BufferPool, UpdateWriter
@@ -114,5 +114,6 @@ class OptimizerRecorder:
         local = [self.members[place] for place in self._local]
         layout = tuple((self.number, name, shard_start(p), local_part(p).numel()) for name, p, _ in local)
         device = local[0].parameter.device
-        encoder = UpdateEncoder([local_part(p).shape for _, p, _ in local], self.writer.codec, device)
+        shapes = [local_part(p).shape for _, p, _ in local]
+        encoder = UpdateEncoder(shapes, self.writer.codec, device, isinstance(self.rule, AdamRule))
         return self.writer.open_pool(layout, pinned=device.type == "cuda"), encoder

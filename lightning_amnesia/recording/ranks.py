@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import distributed
 
 from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.internals.distributed import gloo_group
 
 T = TypeVar("T")
 
@@ -20,9 +21,7 @@ class Ranks:
     def __init__(self, together: bool) -> None:
         self.together = together
         self.rank = distributed.get_rank() if together else 0
-        needs_group = together and distributed.get_backend() != "gloo"
-        group = distributed.new_group(backend="gloo") if needs_group else None
-        self._group = None if isinstance(group, int) else group  # an int is for ranks outside the group
+        self._group = gloo_group() if together else None
 
     def gather(self, value: T) -> list[T]:
         if not self.together:

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
+from lightning_amnesia.internals.distributed import reshard
 from lightning_amnesia.internals.tensors import parameter_layout, step_was_skipped, stepping_optimizers
 from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
@@ -40,7 +41,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.segments import UpdateWriter
 from lightning_amnesia.store.transaction import Progress, Term, Transaction
-from lightning_amnesia.weights import buffers_of, is_sharded, parameters_of, weights_hash, whole
+from lightning_amnesia.weights import buffers_of, for_writing, is_sharded, parameters_of, weights_hash
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 _ROWS_MOVED = (
@@ -64,6 +65,10 @@ def loss_of(trainer: Trainer, outputs: STEP_OUTPUT) -> Tensor | None:
     """The loss that `training_step` returned. Lightning passes it on divided by the number of accumulated batches."""
     loss = outputs.get("loss") if isinstance(outputs, dict) else None
     return loss.detach() * trainer.accumulate_grad_batches if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.cpu()
 
 
 def _has_scaler(trainer: Trainer) -> bool:
@@ -132,6 +137,7 @@ class Recorder:
     def close(self) -> None:
         for hook in (hook for state in self._optimizers for hook in state.hooks):
             hook.remove()
+        self._optimizers, self._deferred = [], None  # they hold copies on the device
         self.writer.close()
         self.shield.remove()
         if self._averaging:
@@ -141,9 +147,15 @@ class Recorder:
         if self._witnesses:
             self._witnesses.patch.undo()
 
+    def reshard(self) -> None:
+        """Between steps, where a hook may have run the model."""
+        if self.sharded and not self._in_batch:
+            reshard(self.module)
+
     def before_fetch(self) -> None:
         if not self.fit_log or not self.restore_points:
             return
+        self.reshard()
         with self.shield:
             if not self._begun:
                 self._begun = True
@@ -322,10 +334,10 @@ class Recorder:
         transaction = self.transaction
         trained = {name for _, name in transaction.manifest.slots}
         return snapshots.State(
-            {name: whole(parameter) for name, parameter in self.parameters.items() if name in trained},
+            {name: for_writing(parameter) for name, parameter in self.parameters.items() if name in trained},
             {name: buffer for name, buffer in buffers_of(self.module).items() if buffer.is_floating_point()},
             {
-                transaction.slot(state.recorder.number, name): whole(denominator).bfloat16()
+                transaction.slot(state.recorder.number, name): _on_host(for_writing(denominator).bfloat16())
                 for state in self._optimizers
                 for name, denominator in state.recorder.denominators()
             },
@@ -342,6 +354,7 @@ class Recorder:
         """Let the store recognise the present weights. With sharded parameters every rank must call this."""
         if not self.steps or not (self.sharded or self.ranks.rank == 0):
             return
+        self.reshard()
         self.old_models.ensure(self.steps)
         self._refresh_parameters()
         self.edits.check(self.parameters, warn=not self._updating)  # an error may have cut an update short

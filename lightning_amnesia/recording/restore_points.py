@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lightning_amnesia.internals import fit_loop, generators
+from lightning_amnesia.internals.tensors import is_quantised
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
@@ -20,7 +21,7 @@ from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.store.transaction import Transaction
-from lightning_amnesia.weights import buffers_of, checksums, parameters_of, whole
+from lightning_amnesia.weights import buffers_of, checksums, for_writing, parameters_of
 
 _PER_PASS = 4
 _SMALLEST_SAVING = 1 / 8  # of the fit; over many epochs, a point in the first saves next to nothing
@@ -115,7 +116,9 @@ class RestorePoints:
 
     def before_update(self, parameters: Mapping[str, Tensor]) -> None:
         """A parameter that is about to take its first step, after it was frozen or lazy, is kept as it began."""
-        fresh = {name: whole(p) for name, p in parameters.items() if name not in self._covered} if self.most else {}
+        fresh = (
+            {name: for_writing(p) for name, p in parameters.items() if name not in self._covered} if self.most else {}
+        )
         self._covered |= fresh.keys()
         if fresh and self.transaction.manifest.restore_points:
             self.transaction.manifest.first_values.append(self._write(State(state_dict=fresh), -1))
@@ -145,7 +148,7 @@ class RestorePoints:
             self._covered |= {name for name, p in parameters.items() if id(p) in held and p.requires_grad}
         trained = sum(p.numel() for name, p in parameters.items() if name in self._covered)
         if not first and sum(p.numel() for p in parameters.values()) <= 2 * trained:
-            names |= parameters.keys()  # the frozen ones may be a teacher's, which no optimiser will announce
+            names |= {name for name, p in parameters.items() if not is_quantised(p)}  # a teacher's may be frozen
         names |= self._covered | manifest.training.self_updated.keys()
         rows = min((each.rows for each in manifest.stages[self.log.stage].loaders if each.rows), default=None)
         state = fit_state.capture(self.trainer, names, manifest.training.learnt, rows)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from lightning_amnesia.weights import is_sharded, whole
+from lightning_amnesia.internals.tensors import plain_values
+from lightning_amnesia.weights import whole
 
 _COPIES = 20
 _FIRST_COPIES = 5  # weights that are within one deviation of these need no more
@@ -41,14 +42,10 @@ def shuffled(tensor: Tensor, generator: torch.Generator) -> Tensor:
 @torch.no_grad()
 def trained_matrix(parameters: Mapping[str, Tensor]) -> str | None:
     """Says which matrix has a largest singular value that chance does not give. With shards, call it on every rank."""
-    names = [
-        name
-        for name, p in parameters.items()
-        if p.ndim > 1 and min(len(p), p[0].numel() if not is_sharded(p) else 2) > 1
-    ]
+    names = [name for name, p in parameters.items() if p.ndim > 1 and min(len(p), math.prod(p.shape[1:])) > 1]
     generator = torch.Generator().manual_seed(0)
     for name in names[:: math.ceil(len(names) / _MOST_MATRICES) or 1]:
-        matrix = whole(parameters[name]).flatten(1)
+        matrix = plain_values(whole(parameters[name])).flatten(1)
         if type(matrix) is not Tensor or not matrix.is_floating_point():
             continue
         block = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: _BLOCK[0], : _BLOCK[1]]

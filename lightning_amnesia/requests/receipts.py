@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import nn
 
 from lightning_amnesia.errors import Notice, RequestError
@@ -24,7 +23,7 @@ from lightning_amnesia.text import now
 from lightning_amnesia.training.doubts import doubt, start_notices
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.version import __version__
-from lightning_amnesia.weights import parameters_of, weights_hash
+from lightning_amnesia.weights import checksums, parameters_of, weights_hash
 
 _ESTIMATED = "The data's contribution was estimated and subtracted, and the model was repaired without it"
 
@@ -106,6 +105,6 @@ def _self_updated(model: nn.Module, job: Job) -> dict[str, str | None]:
         name
         for name, parameter in parameters_of(model).items()
         if name not in trained and name in job.original
-        if not torch.equal(parameter.detach().to(job.original[name]), job.original[name])
+        if checksums([parameter]) != checksums([job.original[name]])
     ]
     return dict.fromkeys(moved) | job.run.self_updated

@@ -15,13 +15,17 @@ from lightning_amnesia.errors import CheckFailed, DamagedStoreError, Notice, Req
 from lightning_amnesia.evaluation.scoring import Setup
 from lightning_amnesia.internals.attributes import replace_inference_tensors
 from lightning_amnesia.internals.averaging import restart_averages
+from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
+from lightning_amnesia.internals.kernels import using_kernels
+from lightning_amnesia.internals.request_fit import spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.internals.tensors import is_quantised
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.methods.auto import Auto
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
 from lightning_amnesia.methods.session import Session
-from lightning_amnesia.recording.ranks import Ranks
+from lightning_amnesia.recording.ranks import Ranks, in_process_group
 from lightning_amnesia.requests import checks, harms, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
@@ -81,10 +85,13 @@ def _attempt(path: Path, request: Request, method: Method, strict: bool, notices
     content, given = manifest.load(path), request.settings.trainer_kwargs
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
+        stack.enter_context(using_kernels(content.training.kernels))
         trainer = writer = None
         if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
             trainer = make_trainer(request.model, given, content.training, scratch)
         together = runs_on_every_rank(trainer, given)
+        if in_process_group() and not together and not (trainer and spawns(trainer)):
+            stack.enter_context(alone())
         first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
         if request.settings.commit and first:
             writer = stack.enter_context(closing(StoreWriter(path)))
@@ -269,6 +276,7 @@ class _Attempt:
         score = self._score()
         with isolate_rng(job.seed):
             result = self.method.run(plan, session)
+            _round_as_trained(model, job)
             if not self.trainer:
                 scrub_old_models(job, model, None)
                 check_without_training(job, model)
@@ -312,7 +320,19 @@ class _Attempt:
 
 
 def _is_finite(model: nn.Module) -> bool:
-    return all(parameter.isfinite().all() for parameter in parameters_of(model).values())
+    return all(
+        p.isfinite().all() for p in parameters_of(model).values() if not is_quantised(p) and p.element_size() > 1
+    )
+
+
+@torch.no_grad()
+def _round_as_trained(model: nn.Module, job: Job) -> None:
+    """A half-precision run's checkpoint loads as float32. The next Trainer will round it, and must find it known."""
+    half = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(job.run.precision)
+    for name, parameter in parameters_of(model).items() if half else ():
+        given = job.original.get(name)
+        if given is not None and given.is_floating_point() and torch.equal(given.to(half).to(given.dtype), given):
+            parameter.copy_(parameter.to(half))
 
 
 def _backup(model: nn.Module, content: Manifest, everything: bool) -> dict[str, Tensor]:

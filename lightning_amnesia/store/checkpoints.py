@@ -56,6 +56,11 @@ def read(folder: Path, file: File) -> dict:
 
 def read_users(path: str | Path) -> dict:
     """A checkpoint from outside the store."""
+    if os.path.isdir(path):
+        raise RequestError(
+            f"{path} is a folder. If it is a sharded checkpoint, make one file of it with "
+            "`python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:

@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, StoreError
 
 Bytes = bytes | bytearray | memoryview | np.ndarray  # contiguous
-_BLOCK = 1 << 22
+_BLOCK, _TRIES = 1 << 22, 200
 _URL = re.compile(r"[A-Za-z][\w+.-]+:[:/]")
 _FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
@@ -92,8 +93,20 @@ def sync_folder(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+                raise
         finally:
             os.close(descriptor)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Windows refuses while a reader has `target` open, which is seldom for long."""
+    for _ in range(_TRIES if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    return os.replace(source, target)
 
 
 def zero(path: Path, spans: Iterable[tuple[int, int]]) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import RequestError, StoreError
-from lightning_amnesia.store import disk, history, manifest, people, receipt
+from lightning_amnesia.store import disk, history, lock, manifest, people, receipt
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.ids import Id, as_ids
 from lightning_amnesia.store.manifest import Segment
@@ -86,10 +86,10 @@ class DeltaStore:
 
     def _is_locked(self) -> bool:
         try:
-            with FileLock(self.path / manifest.LOCK, timeout=0):
-                return False
+            lock.acquire(self.path / manifest.LOCK).release()
         except OSError as error:  # a store that we may not write has no lock for us
             return isinstance(error, Timeout)
+        return False
 
     def __enter__(self) -> "DeltaStore":
         return self

@@ -1,7 +1,6 @@
 """The latest rehearsal of each method on each model, for certificates to cite. It is no part of the store's history."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -27,4 +26,4 @@ def add(folder: Path, summary: dict[str, Any]) -> None:
     key = "{method} {options} {weights_hash}".format(**summary)
     disk.write_file(staged, [json.dumps(read(folder) | {key: summary}, indent=1).encode()])
     with disk.writing(folder / NAME):
-        os.replace(staged, folder / NAME)
+        disk.replace(staged, folder / NAME)

@@ -40,6 +40,8 @@ class TrainingRun:
     first_loss: float | None = None
     precision_plugin: str | None = None
     device_index: int | None = None
+    devices: list[int] = field(default_factory=list)
+    kernels: dict[str, bool | str] = field(default_factory=dict)
     processes: int | None = None
     ddp_options: dict[str, Any] = field(default_factory=dict)
     sync_batchnorm: bool = False

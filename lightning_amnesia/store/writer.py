@@ -7,10 +7,10 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from lightning_amnesia.errors import StoreBusyError, StoreError
-from lightning_amnesia.store import disk, manifest, migrate
+from lightning_amnesia.store import disk, lock, manifest, migrate
 from lightning_amnesia.store.blanking import Blanker
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import CURRENT, LOCK, NAME, OWN_FILE, Manifest
@@ -24,19 +24,15 @@ class StoreWriter:
         self.folder = folder
         self._counters: dict[int, str] = {}
         self._encoded: manifest.Encoded = {}
-        self._lock = FileLock(folder / LOCK, thread_local=False)
-        try:
-            with disk.writing(folder):
-                try:
-                    self._lock.acquire(timeout=0)
-                except Timeout:  # an OSError
-                    raise StoreBusyError(
-                        f"Another writer, a training run or a request, is using the store {folder}. "
-                        "Wait until it ends; two callbacks need two paths. Reading works meanwhile."
-                    ) from None
-        except BaseException:
-            self.close()
-            raise
+        with disk.writing(folder):
+            try:
+                self._lock = lock.acquire(folder / LOCK)
+            except Timeout as error:  # an OSError
+                raise StoreBusyError(
+                    f"Another writer, a training run or a request, is using the store {folder}. Wait until it ends; "
+                    "two callbacks need two paths. Reading works meanwhile. If there is none, and the file system "
+                    f"has no flock, delete {error.lock_file}."
+                ) from None
 
     @classmethod
     def for_recording(cls, folder: Path) -> "StoreWriter":
@@ -76,12 +72,12 @@ class StoreWriter:
         staged = self._stage(new.to_bytes(self._encoded))
         disk.sync_folder(self.folder)  # the files that it names must be there first
         with disk.writing(self.folder / NAME):
-            os.replace(staged, self.folder / NAME)
+            disk.replace(staged, self.folder / NAME)
         disk.sync_folder(self.folder)
         with disk.writing(self.folder):
             counter = self.folder / counters[max(counters)] if counters else self._stage(manifest.COUNTER_TEXT)
             name, self._counters = f"commits-{new.commits:08d}", {}
-            os.replace(counter, self.folder / name)
+            disk.replace(counter, self.folder / name)
         self._counters = {new.commits: name}
 
     def show_current(self, content: Manifest) -> None:
@@ -95,7 +91,7 @@ class StoreWriter:
             except OSError:  # this file system has no hard links
                 with source.open("rb") as file:
                     disk.write_file(staged, iter(partial(file.read, 1 << 22), b""))
-            os.replace(staged, self.folder / CURRENT)
+            disk.replace(staged, self.folder / CURRENT)
         disk.sync_folder(self.folder)
 
     def _stage(self, data: bytes) -> Path:

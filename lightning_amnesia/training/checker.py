@@ -37,6 +37,10 @@ class Checker:
         self._retained: Predictions | None = None  # under the given weights
         self._retrained = fit.log is not None
 
+    def prepare(self) -> None:
+        """Train the reference while the repair's optimiser has no state yet: the device may not hold both."""
+        _ = self._reference
+
     def steering(self) -> Reading | None:
         """The gauge on the half of the probes that the check does not read. None if it cannot tell."""
         reading = None

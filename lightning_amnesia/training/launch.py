@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import AmnesiaError, Check, RequestError
 from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import (
     NAMESPACES,
@@ -25,7 +26,7 @@ from lightning_amnesia.internals.frameworks import (
     quiet_lightning,
 )
 from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.internals.tensors import SampleGradients
+from lightning_amnesia.internals.tensors import SampleGradients, typical_weight
 from lightning_amnesia.samples.loaders import WrongRows
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.training import data as finding
@@ -37,7 +38,7 @@ from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loop import RequestLoop
 from lightning_amnesia.training.repair import timeline_at
 from lightning_amnesia.training.start import check_start
-from lightning_amnesia.training.trainer import differences, make_trainer, usable_callbacks
+from lightning_amnesia.training.trainer import differences, make_trainer, on_one_device, usable_callbacks
 from lightning_amnesia.training.validation import open_validator
 
 
@@ -95,9 +96,10 @@ def check_without_training(job: Job, model: LightningModule) -> None:
     with suppress(RequestError):  # while the model still has its own Trainer; the checks will say if there is none
         settings = replace(settings, data=finding.training_data(model, settings.data, settings.ids))
     placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
-    trainer = make_trainer(model, {"devices": 1} | placement, job.run, job.scratch)
+    trainer = make_trainer(model, on_one_device(settings.trainer_kwargs, job.run) | placement, job.run, job.scratch)
     trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)
     with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active(), fit.patches:
+        fit.patches.enter_context(alone())
         trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
         optimizers.set_modes(model, job.run)
         unknown, sample_gradients = None, SampleGradients(model)
@@ -137,8 +139,8 @@ def _own_callbacks(replays: bool, closing: Callback, own: Sequence[Callback] | C
 @contextmanager
 def as_found(model: LightningModule) -> Iterator[None]:
     """Afterwards the module has its own Trainer, modes, device and types again, and Ctrl-C its own handler."""
-    trainer, weight = trainers.attached_trainer(model), next(model.parameters(), None)
-    device, dtype = (None, None) if weight is None else (weight.device, weight.dtype)
+    trainer, weight = trainers.attached_trainer(model), typical_weight(model)
+    device, dtype = weight.device, weight.dtype
     modes = [(module, module.training) for module in model.modules()]
     needs = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     handler = signal.getsignal(signal.SIGINT)
@@ -147,10 +149,9 @@ def as_found(model: LightningModule) -> Iterator[None]:
     finally:
         model.trainer = trainer  # type: ignore[assignment]
         model.zero_grad()
-        if device is not None:
-            model.to(device)
-            if next(model.parameters()).dtype != dtype:
-                model.to(dtype)
+        model.to(device)
+        if typical_weight(model).dtype != dtype:
+            model.to(dtype)
         for module, mode in modes:
             module.training = mode
         for parameter, needed in needs:

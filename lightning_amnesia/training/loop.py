@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice, RequestError
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
+from lightning_amnesia.internals.distributed import forget_backward_passes
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
@@ -218,7 +219,11 @@ class RequestLoop(Callback, Generic[Report]):
             every = metrics.every_n_steps or max(1, round(min(self.hooks.steps, 10**4) / _MEASUREMENTS))
             if step % every == 0:
                 metrics.log_to(loggers, pl_module, self.job.changes.progress.logger_step + step)
+        if not step and self.hooks.kind == REPAIR:
+            self._checker.prepare()
         self.hooks.before_step(self.fit, step)
+        if not step:
+            forget_backward_passes(self.fit.trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
@@ -267,6 +272,7 @@ class RequestLoop(Callback, Generic[Report]):
             assert self._data and fit.log
             self._data.remember((job.manifest.run, fit.log.record.first))
         if self.hooks.kind == TRAINING and self.hooks.validates:
+            self._release_optimizers()
             self._open_checks()  # only now, as they run the module's steps
         if self.hooks.validates:
             check_start(fit)
@@ -286,6 +292,13 @@ class RequestLoop(Callback, Generic[Report]):
         self._result = {name: tensors[name].detach().to("cpu", copy=True) for name in tensors if name in job.original}
         if self.hooks.kind == REPAIR:
             save_best_stand_in(fit.trainer)
+
+    def _release_optimizers(self) -> None:
+        """The checks train a reference, whose optimiser must fit on the device."""
+        if self._recorder:
+            self._recorder.close()
+        for optimizer in self.fit.trainer.optimizers:
+            optimizer.state.clear()
 
     def _undo_late_edits(self) -> Iterator[Notice]:
         """A hook that loads a file or its own average at the end of training would bring the samples back."""

@@ -1,12 +1,12 @@
 """Calling a module's steps beside the training loop, without leaving a trace in it."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_amnesia.internals.attributes import keeping_attributes, keeping_buffers, keeping_values, muted
@@ -74,3 +74,24 @@ def probe_loss(module: LightningModule, batch: Batch) -> float:
     with isolate_rng(), keeping_attributes(module), muted(module):
         loss = training_loss(module, copy.deepcopy(batch), gradients=False)
     return torch.nan if loss is None else float(loss.detach())
+
+
+class LossScale:
+    """For backward passes beside the loop. Under float16, small gradients vanish without one."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self.value = float(scaler.get_scale()) if scaler is not None else 1.0
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        (loss if self.value == 1 else loss.float() * self.value).backward(*args, **kwargs)
+
+    def unscale(self, gradients: Iterable[Tensor | None]) -> bool:
+        """False if they have overflowed. The scale is then smaller, for another try."""
+        if self.value == 1:
+            return True
+        found = [gradient.div_(self.value) for gradient in gradients if gradient is not None]
+        if all(each.to_dense().isfinite().all() for each in found):
+            return True
+        self.value = max(1.0, self.value / 16)
+        return False

@@ -140,7 +140,7 @@ class Rates:
             rates = recorded.get(str(number), {})
             for group in optimizer.param_groups:
                 found = max((rates.get(names.get(id(p), ""), 0.0) for p in group["params"]), default=0.0)
-                if base := found or group.get("lr"):
+                if base := found or float(group.get("lr") or 0):
                     self._bases.append((group, base))
             optimizer.register_step_pre_hook(lambda *_: self._apply())
         self.scale(1.0)
@@ -153,4 +153,7 @@ class Rates:
 
     def _apply(self) -> None:
         for group, base in self._bases:
-            group["lr"] = base * self._factor
+            if isinstance(group.get("lr"), Tensor):  # compiled and quantised optimisers need it to stay one
+                group["lr"].fill_(base * self._factor)
+            else:
+                group["lr"] = base * self._factor

@@ -16,7 +16,7 @@ from lightning_amnesia.store import restore_points
 from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.cost import reference_steps
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.loss import keeping_tensors, training_loss
+from lightning_amnesia.training.loss import LossScale, keeping_tensors, training_loss
 from lightning_amnesia.training.repair import rate_factor
 from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.weights import borrowing, parameters_of, tensors_of
@@ -33,27 +33,28 @@ def train_reference(fit: Fit) -> dict[str, Tensor]:
         raise RequestError("the store has no restore point from before its first step")
     replayed = job.changes.steps + fit.steps if fit.log else math.inf
     start, steps = job.original | first, reference_steps(job.samples.training_steps, replayed)
-    own = _optimizers(fit)
+    own, scale = _optimizers(fit), LossScale(fit.trainer)
     peaks = [(group, group["lr"]) for optimizer in own for group in optimizer.param_groups]
 
     def step(number: int, closure: Callable[[], object] | None = None) -> None:
         if closure:
             closure()
         parameters = [parameter for group in own[number].param_groups for parameter in group["params"]]
-        if job.run.gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(parameters, job.run.gradient_clip_val)
-        own[number].step()
+        if scale.unscale(parameter.grad for parameter in parameters):
+            if job.run.gradient_clip_val:
+                torch.nn.utils.clip_grad_norm_(parameters, job.run.gradient_clip_val)
+            own[number].step()
         own[number].zero_grad()
 
     with isolate_rng(0), keeping_tensors(module, job.run), borrowing(module, start), muted(module):
         module.zero_grad()
-        with keeping_attributes(module), without_steps(module, Tensor.backward, step):
+        with keeping_attributes(module), without_steps(module, scale.backward, step):
             for number, batch in enumerate(fit.draw(steps, 0, 1, seed=2)):
                 for group, peak in peaks:
                     group["lr"] = peak * rate_factor(number, steps)
                 loss = training_loss(module, batch)
                 if module.automatic_optimization and loss is not None and math.isfinite(float(loss.detach())):
-                    loss.backward()
+                    scale.backward(loss)
                     step(0)
         module.zero_grad()
         return {name: t.detach().to("cpu", copy=True) for name, t in tensors_of(module).items() if name in start}

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
-from filelock import FileLock
+from lightning_amnesia.store import lock
 
 _PREFIX, _LOCK, _MARK = "amnesia-", "in-use.lock", "locked"
 
@@ -15,9 +15,12 @@ _PREFIX, _LOCK, _MARK = "amnesia-", "in-use.lock", "locked"
 def scratch_folder() -> Iterator[str]:
     for mark in Path(gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
         with suppress(OSError):  # it is in use, or somebody else's
-            with FileLock(mark.with_name(_LOCK), timeout=0):
-                pass
+            lock.acquire(mark.with_name(_LOCK)).release()
             shutil.rmtree(mark.parent)
-    with TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder, FileLock(Path(folder, _LOCK)):
-        Path(folder, _MARK).touch()
-        yield folder
+    with TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as folder:
+        held = lock.acquire(Path(folder, _LOCK))
+        try:
+            Path(folder, _MARK).touch()
+            yield folder
+        finally:
+            held.release()

@@ -13,10 +13,10 @@ from lightning.pytorch.loggers import Logger
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.distributed import all_ranks_arrive
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of, quiet_lightning
 from lightning_amnesia.internals.request_fit import spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
-from lightning_amnesia.internals.tensors import all_ranks_arrive
 from lightning_amnesia.recording.attributes import shapes_training
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.description import describe_setup
@@ -67,6 +67,8 @@ def make_trainer(
             f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or set `repair` to 0."
         )
     options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
+    if run.kernels.get("deterministic") and "deterministic" not in given:  # Lightning also prepares cuBLAS for it
+        options["deterministic"] = "warn" if run.kernels["warn_only"] else True
     options |= setup.trainer if setup else {"max_epochs": 1}
     options |= _placement(run, given, setup) | {name: value for name, value in given.items() if name not in LENGTHS}
     options |= _precision(model, options, run)
@@ -105,20 +107,31 @@ def _precision(model: LightningModule, options: dict[str, Any], run: TrainingRun
 def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) -> dict[str, Any]:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     accelerator = run.device if available.get(run.device) else "cpu"
-    options: dict[str, Any] = {"accelerator": accelerator, "devices": 1}
-    if in_process_group() and "devices" not in given:
-        options |= {"devices": torch.distributed.get_world_size() // run.nodes, "num_nodes": run.nodes}
-        return options | {"strategy": "ddp"}
-    if (
-        setup
-        and not {"devices", "strategy"} & given.keys()
-        and (several := _as_many_processes(setup, accelerator, given))
-    ):
-        return options | several
     on_cuda = accelerator == "cuda" and given.get("accelerator", "auto") in ("auto", "cuda", "gpu")
-    if on_cuda and run.device_index is not None and run.device_index < torch.cuda.device_count():
-        options["devices"] = [run.device_index]
-    return options
+
+    def devices(count: int) -> int | list[int]:
+        """The run's own GPUs, if this machine has them. A mere number would mean the first ones."""
+        first = run.device_index or 0
+        own = (run.devices if len(run.devices) >= count else list(range(first, first + count)))[:count]
+        return own if on_cuda and max(own) < torch.cuda.device_count() else count
+
+    options: dict[str, Any] = {"accelerator": accelerator, "devices": devices(1)}
+    if in_process_group() and "devices" not in given:
+        each = torch.distributed.get_world_size() // run.nodes
+        return options | {"devices": devices(each), "num_nodes": run.nodes, "strategy": "ddp"}
+    several = setup and not {"devices", "strategy"} & given.keys() and _as_many_processes(setup, accelerator, given)
+    return options | several | {"devices": devices(several["devices"])} if several else options
+
+
+def on_one_device(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
+    """The first of the user's `devices`, or of the run's."""
+    devices = given.get("devices")
+    if isinstance(devices, str) and "," in devices:
+        devices = [int(each) for each in devices.split(",") if each.strip()]
+    if isinstance(devices, (list, tuple)):
+        return {"devices": list(devices[:1])}
+    own = _placement(run, given | {"devices": 1}, None)["devices"]
+    return {"devices": [torch.cuda.current_device()] if in_process_group() and isinstance(own, list) else own}
 
 
 def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -172,13 +185,17 @@ def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) ->
     if trainer:
         together = trainer.world_size > 1 and not spawns(trainer)
     else:
-        together = in_process_group() and given.get("devices") != 1
+        together = in_process_group() and _count(given.get("devices")) != 1
     if together and in_process_group() and not all_ranks_arrive(_PATIENCE):
         raise RequestError(
             f"The other ranks did not call unlearn() within {_PATIENCE} seconds. Call it on every rank, or on one "
             "with trainer_kwargs={'devices': 1}."
         )
     return together
+
+
+def _count(devices: object) -> object:
+    return len(devices) if isinstance(devices, (list, tuple)) else devices
 
 
 def loggers_for(

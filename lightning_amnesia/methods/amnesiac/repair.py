@@ -104,9 +104,9 @@ class SubtractingRepair(Repair):
             if self._chooses_pull:
                 self._depth, reason = PullProbe(fit, self._anchor).choose()
                 self._reasons.append(reason)
-        self._amounts = {name: amount.float().to(parameters[name].device) for name, amount in self._amounts.items()}
+        self._amounts = {name: amount.float() for name, amount in self._amounts.items()}
         pulled = self._anchor.items() if self._depth else ()
-        self._anchor = {name: flat.view(parameters[name].shape).to(parameters[name].device) for name, flat in pulled}
+        self._anchor = {name: flat.view(parameters[name].shape) for name, flat in pulled}
         self.removal.own.reset(parameters)
 
     def before_step(self, fit: Fit, step: int) -> None:
@@ -131,17 +131,20 @@ class SubtractingRepair(Repair):
 
     @torch.no_grad()
     def _take_a_turn(self, fit: Fit, step: int, pulling: bool) -> None:
+        """Amounts and anchor stay on the host, and visit the device a tensor at a time."""
         each = (1 - self._depth) ** (1 / self._turns)
         kept = each ** min(step + 1, self._turns)  # so far: the pull has shrunk the samples' updates too
         for name in self._amounts.keys() | self._anchor.keys():
             parameter = self._parameters[name]
-            wide = parameter if parameter.element_size() >= 4 else parameter.float() + self._owed.get(name, 0)
+            wide = parameter if parameter.element_size() >= 4 else parameter.float()
+            if name in self._owed:
+                wide += self._owed[name].to(wide)
             if pulling and name in self._anchor:
-                wide.lerp_(self._anchor[name].to(wide.dtype), 1 - each)
+                wide.lerp_(self._anchor[name].to(wide), 1 - each)
             if name in self._amounts:
-                wide.sub_(self._amounts[name], alpha=(kept if name in self._anchor else 1) * self._pace)
+                wide.sub_(self._amounts[name].to(wide.device), alpha=(kept if name in self._anchor else 1) * self._pace)
             if wide is not parameter:
-                self._owed[name] = wide.sub_(parameter.copy_(wide))
+                self._owed[name] = wide.sub_(parameter.copy_(wide)).cpu()
         every = math.ceil(self._turns / _SCALINGS)
         if pulling and step % every == 0:
             fit.note_scaling(dict.fromkeys(self._anchor, each ** min(every, self._turns - step)))

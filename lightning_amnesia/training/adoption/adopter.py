@@ -44,7 +44,7 @@ from lightning_amnesia.training.adoption.evidence import Checkpoint
 from lightning_amnesia.training.adoption.history import Slot
 from lightning_amnesia.training.job import Data
 from lightning_amnesia.training.scratch import scratch_folder
-from lightning_amnesia.training.trainer import make_trainer
+from lightning_amnesia.training.trainer import make_trainer, on_one_device
 from lightning_amnesia.weights import buffers_of, parameters_of, weights_hash
 
 _BATCHES = 4  # for Adam's denominators
@@ -80,7 +80,7 @@ class Adopter(Callback):
             for own, part in zip(self.model.modules(), module.modules(), strict=True):
                 part.training = own.training or not self.model.training  # a loaded model may be in eval mode as a whole
             setup = FitSetup({"max_steps": self.steps, "max_epochs": -1, "num_sanity_val_steps": 0})
-            trainer = make_trainer(module, {"devices": 1} | trainer_kwargs, run, scratch, setup)
+            trainer = make_trainer(module, trainer_kwargs | on_one_device(trainer_kwargs, run), run, scratch, setup)
             trainers.callbacks_of(trainer).insert(0, self)
             for context in (quiet_lightning(), isolate_rng(0), FileGuard(scratch, self.path).active()):
                 stack.enter_context(context)

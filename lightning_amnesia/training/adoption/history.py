@@ -22,7 +22,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.transaction import Term, Transaction
 from lightning_amnesia.training.adoption.evidence import Checkpoint, Tensors
-from lightning_amnesia.training.loss import fitting_batch_norm, probe_loss, training_loss
+from lightning_amnesia.training.loss import LossScale, fitting_batch_norm, probe_loss, training_loss
 from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
 
 _MOST_STOPS = 6
@@ -69,12 +69,14 @@ def snapshot_at(
     module, run = trainer.lightning_module, transaction.manifest.training
     parameters, squares = parameters_of(module), dict[int, Tensor]()
     load_tensors(module, weights)
+    scale = LossScale(trainer)
     for batch in batches if any(slot.is_adaptive for slot in slots) else ():
-        with keeping_attributes(module), muted(module), without_steps(module, Tensor.backward, lambda *_: None):
+        with keeping_attributes(module), muted(module), without_steps(module, scale.backward, lambda *_: None):
             loss = training_loss(module, trainers.prepare_batch(trainer, copy_tensors(batch)))
             if module.automatic_optimization and loss is not None:
-                loss.backward()
-        for number, slot in enumerate(slots):
+                scale.backward(loss)
+        finite = scale.unscale(parameter.grad for parameter in parameters.values())
+        for number, slot in enumerate(slots if finite else ()):
             if slot.is_adaptive and (gradient := parameters[slot.name].grad) is not None:
                 squares[number] = gradient.to_dense().float().square() / len(batches) + squares.get(number, 0)
         module.zero_grad()

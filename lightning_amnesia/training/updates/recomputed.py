@@ -20,11 +20,12 @@ from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.request_fit import without_steps
 from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.internals.trainers import prepare_batch
-from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.batches import Batch, copy_tensors
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.loss import (
+    LossScale,
     fitting_batch_norm,
     training_loss,
 )
@@ -65,6 +66,7 @@ class RecomputedUpdates:
         on_lineage = set(self.samples.lineage.tolist())
         self.snapshots = [snapshot for snapshot in self.job.manifest.snapshots if snapshot.serial in on_lineage]
         self._gradients: dict[int, dict[str, Tensor]] = {}  # by optimiser
+        self._scale, self._overflowed = LossScale(fit.trainer), False
 
     def total(self, visit: OldModelVisitor, progress: bool) -> dict[str, Tensor]:
         work = list(zip(self.snapshots, self._visits(), strict=True))
@@ -95,6 +97,7 @@ class RecomputedUpdates:
                 "method makes new ones."
             )
             self.job.changes.notices.append(Notice("worn-snapshots", text))
+        self._gradients = {}
         if not all(total.isfinite().all() for total in self._total.values()):
             raise RequestError("The recomputed gradients are not finite. Use an exact method.")
         if not any(total.any() for total in self._total.values()):
@@ -181,22 +184,28 @@ class RecomputedUpdates:
 
     def _backward(self, batch: Batch, loss_only: bool = False) -> None:
         trainer, module = self.fit.trainer, self.module
-        self._gradients, self._loss = {}, 0.0
+        self._gradients, self._loss, self._overflowed = {}, 0.0, False
         with keeping_attributes(module):
-            loss = training_loss(module, prepare_batch(trainer, batch))
+            loss = training_loss(
+                module, prepare_batch(trainer, batch if self._scale.value == 1 else copy_tensors(batch))
+            )
         if module.automatic_optimization and loss is not None:
             self._loss = float(loss.detach())
             if not loss_only:
-                loss.backward()
+                self._scale.backward(loss)
                 self._take_gradients(0)
         module.zero_grad()
+        if self._overflowed:
+            self._backward(batch)
 
     def _take_gradients(self, optimizer: int) -> None:
         self._gradients[optimizer] = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        groups = self.fit.trainer.optimizers[optimizer].param_groups
+        self._overflowed |= not self._scale.unscale(p.grad for group in groups for p in group["params"])
 
     def _manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self._loss += float(loss.detach())
-        loss.backward(*args, **kwargs)
+        self._scale.backward(loss, *args, **kwargs)
 
     def _manual_step(self, number: int, closure: Callable[[], object] | None = None) -> None:
         if closure:

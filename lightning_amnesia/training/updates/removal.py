@@ -118,8 +118,8 @@ def _take(job: Job, model: nn.Module, fit: Fit | None, removal: Removal, with_an
     manifest.snapshots = [one for one in kept if one not in repairs[:-_REPAIR_SNAPSHOTS]]
     manifest.blanking = {name: rows.tolist() for name, rows in removal.own.rows.items()}
     job.changes.scrubbed = True
-    sums = dict(total) if samples.estimated else Sums()
-    amounts = {name: removal.amount(name, total.pop(name), job.original[name]) for name in list(total)}
+    sums = {name: each.cpu() for name, each in total.items()} if samples.estimated else Sums()
+    amounts = {name: removal.amount(name, total.pop(name), job.original[name]).cpu() for name in list(total)}
     return Updates(amounts, coverage, sums, anchor)
 
 
