@@ -2,11 +2,12 @@
 
 Its tensors report a CUDA device, and keep real values in a hidden CPU tensor. They follow CUDA's rules: they do not mix
 with CPU tensors, have no numpy(), draw from a generator of their own, and a non-blocking copy to the host holds rubbish
-until something waits for it. Waits, launches and bytes sent to the host are counted.
+until something waits for it. Waits, launches, bytes sent to the host and the memory in use are counted.
 """
 
 import sys
 import threading
+import weakref
 from collections import Counter, deque
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -31,7 +32,20 @@ class Device:
         self.float64, self.started, self.generator = float64, False, torch.Generator()
         self.generator.seed()
         self.counts = Counter()  # of what the package itself causes
+        self.memory, self.peak, self._users = 0, 0, Counter()
         self._copies, self._issued, self._lock = deque(), 0, threading.RLock()
+
+    def hold(self, tensor):
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes()
+        self._use(key, 1)
+        weakref.finalize(tensor, self._use, key, -1)
+
+    def _use(self, key, change):
+        with self._lock:
+            before, self._users[key] = self._users[key], self._users[key] + change
+            self.memory += key[1] * (bool(self._users[key]) - bool(before))
+            self.peak = max(self.peak, self.memory)
 
     def count(self, what, amount=1):
         frame = sys._getframe(1)
@@ -74,6 +88,7 @@ class Gpu(torch.Tensor):
         layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset(), "dtype": inner.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device="meta", **layout)
         tensor.inner = inner
+        Device.current.hold(inner)
         return tensor
 
     def to(self, *args, copy=False, **kwargs):

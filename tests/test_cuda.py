@@ -1,6 +1,9 @@
 """The GPU path: on a CUDA device if there is one, and otherwise on an imitation."""
 
 import copy
+import gc
+import sys
+from contextlib import closing
 from itertools import pairwise
 from statistics import median
 
@@ -9,6 +12,9 @@ import torch
 from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit, invert
+from lightning_amnesia.requests.checks import NAMES
+from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.training import trainer as making
 from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
 from tests.requests.test_embedding_rows import LABELS, Factors, ratings
 from tests.requests.weekly import Noisy
@@ -131,6 +137,43 @@ def test_a_frozen_base_is_read_twice_in_a_fit(path, gpu):
     model.layers[2].weight.requires_grad_(False)
     fit(model, loader(), AmnesiacCallback(path), max_epochs=5, enable_checkpointing=True, **ON_GPU)
     assert gpu.counts["bytes"] / sum(p.nbytes for p in model.parameters()) == pytest.approx(2, abs=0.2)
+
+
+@imitated
+def test_recording_and_requests_take_at_most_20_bytes_a_parameter(path, gpu, monkeypatch):
+    def bytes_of(action):
+        gc.collect()
+        gpu.peak = before = gpu.memory
+        action()
+        return (gpu.peak - before) / sum(p.numel() for p in model.parameters())
+
+    monkeypatch.setattr("lightning_amnesia.recording.encoder.DEVICE_CHUNK", 1 << 13)  # a real model is many chunks
+    model, data = Net("AdamW", {"fused": True, "lr": 1e-3}, width=256), loader(dataset(16), batch_size=2)
+    model.layers.insert(1, nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))))
+    assert 16 <= bytes_of(lambda: fit(model, data, AmnesiacCallback(path), max_epochs=1, **ON_GPU)) <= 20
+    options = {"data": data, "validation": loader(dataset(8), batch_size=2), "accept": NAMES}
+    assert bytes_of(lambda: Unlearner(path).unlearn(model, 3, fade=0.1, repair=0.5, **options)) <= 20
+    assert bytes_of(lambda: Unlearner(path).unlearn(model, 4, method="rewind", **options)) <= 20
+
+
+@imitated
+def test_a_request_asks_for_the_runs_gpus_or_the_users(path, gpu, monkeypatch):
+    def devices(**request):
+        with pytest.raises(SystemExit) as asked:
+            Unlearner(path).unlearn(model, 1, commit=False, **request)
+        return asked.value.code
+
+    fit(model := Net(), loader(), AmnesiacCallback(path), **ON_GPU)
+    with closing(StoreWriter(path)) as writer:
+        content = writer.recover()
+        content.training.devices, content.training.device_index = [2, 5], 2
+        writer.commit(content)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(making, "request_trainer", lambda _, options: sys.exit(options["devices"]))
+    assert [devices(), devices(repair=0), devices(repair=0, trainer_kwargs={"devices": [3, 4]})] == [[2], [2], [3]]
+    monkeypatch.setattr(making, "in_process_group", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    assert devices() == [2, 5]
 
 
 def test_an_inversion_runs_where_the_model_is():

@@ -2,11 +2,15 @@
 
 import os
 import sys
+from unittest import mock
 
 import lightning as L
 import torch
+from torchmetrics import Accuracy
 
 from lightning_amnesia import AmnesiacCallback, Unlearner
+from lightning_amnesia.internals.distributed import gloo_group
+from lightning_amnesia.requests.checks import NAMES
 from tests.kit import QUIET, Net, exact, loader
 from tests.requests.weekly import rewind, rows, train_weekly
 
@@ -16,6 +20,19 @@ class Sharded(Net):
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    def validation_step(self, batch, batch_idx):
+        self(batch[0])
+
+
+class Measured(Net):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = Accuracy("multiclass", num_classes=3)
+
+    def validation_step(self, batch, batch_idx):
+        self.accuracy(self(batch[0]), batch[1])
+        self.log("accuracy", self.accuracy)
 
 
 class Unused(Net):
@@ -60,7 +77,7 @@ def main(strategy):
         L.seed_everything(0)
         model = (Sharded if strategy == "sharded" else Net)(width=13)  # 13 and 3 rows split unevenly
         trainer = L.Trainer(callbacks=[*callbacks, RankWitness(name)], max_epochs=2, **options())
-        trainer.fit(model, loader(batch_size=4))
+        trainer.fit(model, loader(batch_size=4), loader(shuffle=False) if strategy == "sharded" else None)
     if strategy == "sharded":
         return
     given = options() if strategy == "ddp_spawn" else {}
@@ -79,6 +96,16 @@ def main(strategy):
         finding = options() | {"strategy": "ddp_find_unused_parameters_true"}
         L.Trainer(callbacks=[exact("unused")], max_epochs=2, **finding).fit(unused := Unused(), loader(batch_size=4))
         assert "not-carried-over" not in Unlearner("unused").unlearn(unused, 5).warning_codes
+        static = options() | {"strategy": L.pytorch.strategies.DDPStrategy(static_graph=True)}
+        trainer = L.Trainer(callbacks=[AmnesiacCallback("static")], max_epochs=1, **static)
+        trainer.fit(measured := Measured(), loader(batch_size=4), loader(shuffle=False))
+        kwargs = {"callbacks": [RankWitness("repair-static")]}
+        Unlearner("static").unlearn(measured, 5, data=loader(batch_size=4), trainer_kwargs=kwargs, accept=NAMES)
+        if trainer.is_global_zero:  # the other rank would never join a collective call
+            Unlearner("static").unlearn(measured, 6, data=loader(), trainer_kwargs={"devices": 1}, accept=NAMES)
+        with mock.patch.object(torch.distributed, "get_backend", lambda: "nccl"):
+            assert gloo_group() is gloo_group() is not None
+        torch.distributed.barrier()
     if strategy == "ddp":
         weekly = train_weekly(Net(), "weekly", rows(), **options())
         assert rewind("weekly", weekly, 40, rows(), trainer_kwargs={"callbacks": [RankWitness("replay")]}).exact

@@ -1,7 +1,6 @@
 import sys
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
@@ -9,7 +8,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning_amnesia import DeltaStore, Unlearner
 from tests import warm
 from tests.kit import Net, assert_close, assert_same, loader, weights
-from tests.recording.ranks_script import Unused, main
+from tests.recording.ranks_script import Sharded, Unused, main
 
 SCRIPT = Path(__file__).with_name("ranks_script.py")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -35,8 +34,8 @@ def launch(strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "sharded"])
 def test_two_processes(strategy, monkeypatch):
-    if strategy == "sharded" and not hasattr(L.pytorch.strategies, "ModelParallelStrategy"):
-        pytest.skip("needs Lightning 2.3")
+    if strategy == "sharded" and torch.__version__ < "2.6":
+        pytest.skip("needs fully_shard")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     launch(strategy)
     steps, trained = merged("recorded")
@@ -56,7 +55,7 @@ def test_two_processes(strategy, monkeypatch):
     if strategy == "sharded":
         assert sorted(sum(piece[2] for piece in layout) for layout in store.manifest.layouts) == [68, 91]
         for name in ("exact", "snapshots"):
-            model.load_state_dict(trained)
+            (model := Sharded(width=13)).load_state_dict(trained)
             assert Unlearner(name).unlearn(model, 5, data=loader()).steps == store.steps_of(5)
         return
     for name in ("snapshots", "exact"):
@@ -65,6 +64,7 @@ def test_two_processes(strategy, monkeypatch):
         assert [DeltaStore(name).samples_of(12 + step) for step in range(12)] == [held for held, _ in repair]
         assert_same(Net.load_from_checkpoint(DeltaStore(name).checkpoint), repaired)
     if strategy == "ddp":
+        assert len(merged("repair-static")[0]) > 1 and DeltaStore("static").forgotten == [5, 6]
         replayed, weekly = merged("replay")[0], DeltaStore("weekly")
         assert [held for held, _ in replayed] == [weekly.samples_of(step) for step in range(4, 12)]
         assert (weekly.steps_of(40), len(weekly.steps_of(41))) == ([], 2)
