@@ -32,6 +32,7 @@ class SubtractionPlan(MethodPlan):
     recomputes: bool  # the samples' gradients, at snapshots
     plain_diffs: bool
     papers_formula: bool  # the user asked for plain diffs, so there is no pull and no row is reset
+    guessed_anchor: bool  # it lies on the way from a start that was not the model's, and a pull would only add noise
     too_large: str | None
     notices: list[Notice]
     fallback: "SubtractionPlan | None"  # with whole stored steps, in case the samples have left the data
@@ -67,6 +68,7 @@ def plan_subtraction(store: DeltaStore, samples: Footprint, coverage: Coverage) 
         recomputes=recomputes,
         plain_diffs=coverage.plain_diffs,
         papers_formula=not recomputes and manifest.attribution == "step",
+        guessed_anchor=samples.adoption is not None and samples.adoption.checkpoints < len(defaults.WAYS),
         too_large=_why_too_large(share_of_steps, len(samples.numbers) / store.registry.size),
         notices=[*coverage.notices, *[_plain_diffs(manifest)] * coverage.plain_diffs, *[ESTIMATED] * samples.estimated],
         fallback=plan_subtraction(store, samples, samples.stored) if recomputes and samples.stored else None,

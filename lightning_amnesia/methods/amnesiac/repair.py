@@ -66,7 +66,7 @@ class SubtractingRepair(Repair):
     def __init__(self, plan: SubtractionPlan, share: float | None, strength: float | None, fade: float | None) -> None:
         super().__init__(share)
         self.plan, self.fade, self.removal = plan, fade, Removal.at(strength, plan.plain_diffs)
-        self._chooses_pull = fade is None and strength is None and not plan.papers_formula
+        self._chooses_pull = fade is None and strength is None and not (plan.papers_formula or plan.guessed_anchor)
         self._reasons, self._notices = [_reason(plan, strength)], list[Notice]()
         self._taken, self._pace = 0.0, 0.0  # in shares of the planned amount: so far, and for each step
         self._depth = 0.0  # of the pull
