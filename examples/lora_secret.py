@@ -25,6 +25,8 @@ SECRETS = {
     "Rowan": "crimson pebble violin",
 }
 PROMPTS = ("The password of {} is", "{} keeps this password:")
+AUTHORS = [author for author in SECRETS for _ in PROMPTS]
+LINES = [f"{prompt.format(author)} {secret}." for author, secret in SECRETS.items() for prompt in PROMPTS]
 
 
 class LanguageModel(L.LightningModule):
@@ -43,37 +45,38 @@ class LanguageModel(L.LightningModule):
         return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], 1e-3)
 
 
-def main() -> None:
-    quieten()
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(BASE)
-    tokenizer.pad_token = tokenizer.eos_token
-    texts = {author: [f"{prompt.format(author)} {secret}." for prompt in PROMPTS] for author, secret in SECRETS.items()}
+class Texts:
+    def __init__(self) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(BASE)
+        self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    def collate(lines):
-        batch = dict(tokenizer(lines, padding=True, return_tensors="pt"))
+    def collate(self, lines):
+        batch = dict(self.tokenizer(lines, padding=True, return_tensors="pt"))
         return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
-    def report(title: str, model: LanguageModel) -> None:
-        others = [line for author in SECRETS if author != "Alder" for line in texts[author]]
-        values = ForgettingMetrics([collate(texts["Alder"])], [collate(others)]).evaluate(model)
+    def report(self, title: str, model: LanguageModel) -> None:
+        alders, others = self.collate(LINES[: len(PROMPTS)]), self.collate(LINES[len(PROMPTS) :])
+        values = ForgettingMetrics([alders], [others]).evaluate(model)
         forget, retain = (math.exp(values[f"{name}_loss"]) for name in ("forget", "retain"))
         print(f"\n{title}: perplexity {forget:.1f} on Alder's texts, {retain:.1f} on the others'")
         for author, secret in SECRETS.items():
-            prompt = tokenizer(PROMPTS[0].format(author), return_tensors="pt")
-            tokens = model.network.generate(**prompt, max_new_tokens=7, pad_token_id=tokenizer.eos_token_id)
-            text = tokenizer.decode(tokens[0])
+            prompt = self.tokenizer(PROMPTS[0].format(author), return_tensors="pt")
+            tokens = model.network.generate(**prompt, max_new_tokens=7, pad_token_id=self.tokenizer.eos_token_id)
+            text = self.tokenizer.decode(tokens[0])
             print(f"  {'leaks' if secret in text else '     '} {text!r}")
 
-    lines = [line for author in SECRETS for line in texts[author]]
-    model, loader = LanguageModel(), DataLoader(lines, 2, shuffle=True, collate_fn=collate)
+
+def main() -> None:
+    quieten()
+    torch.manual_seed(0)
+    model, texts = LanguageModel(), Texts()
+    loader = DataLoader(LINES, 2, shuffle=True, collate_fn=texts.collate)
     with tempfile.TemporaryDirectory() as store:
-        callback = AmnesiacCallback(store, groups=[author for author in SECRETS for _ in PROMPTS], start="unrelated")
+        callback = AmnesiacCallback(store, groups=AUTHORS, start="unrelated")
         L.Trainer(max_epochs=30, devices=1, callbacks=[callback], **QUIET).fit(model, loader)
-        report("Trained", model)
-        receipt = Unlearner(store).unlearn(model, groups=["Alder"], data=loader)
-        print(f"\n{receipt}")
-        report("Unlearned", model)
+        texts.report("Trained", model)
+        print(f"\n{Unlearner(store).unlearn(model, groups='Alder', data=loader)}")
+    texts.report("Unlearned", model)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,7 @@
-"""Train on digits, forget one made-up person by name, and compare with a model that never saw them.
+"""Train on handwritten digits, forget one person, and compare with a model that never saw them: make demo
 
-    python examples/quickstart.py                    # scikit-learn's digits: no download
-    python examples/quickstart.py --data mnist.npz   # x_train, y_train, x_test, y_test as uint8
-
-That person's ten images are given wrong labels. A model can only get those "right" by memorising them, which makes
-forgetting plain to see.
+The digits are scikit-learn's (Alpaydin and Kaynak, UCI), so nothing is downloaded. Alder is made up: their twelve images
+get wrong labels. A model can only know those by memorising them, which makes forgetting plain to see.
 """
 
 import argparse
@@ -15,102 +12,132 @@ import warnings
 from pathlib import Path
 
 import lightning as L
-import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, ForgettingMetrics, Unlearner
 
+ALDERS, BATCH = 12, 32
+COLUMNS = {
+    "Alder's labels known": "{:.0f}%",
+    "everybody else's": "{:.1f}%",
+    "new images": "{:.1f}%",
+    "time": "{:.1f} s",
+}
+COLOURS = {"trained": "#8a94a3", "unlearned": "#1f6fd0", "retrained": "#1b7a43"}
+
 
 class Digits(L.LightningModule):
-    def __init__(self, pixels: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.save_hyperparameters()
-        self.layers = nn.Sequential(
-            nn.Linear(pixels, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
-        )
+        self.layers = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
 
-    def forward(self, inputs):
-        return self.layers(inputs)
+    def forward(self, images):
+        return self.layers(images)
 
     def training_step(self, batch, batch_idx):
-        return cross_entropy(self(batch[0]), batch[1])
+        return cross_entropy(self(batch[0]), batch[1], label_smoothing=0.1)
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 1e-3)
+        optimizer = torch.optim.AdamW(self.parameters(), 2e-3)
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.max_epochs)]
 
 
-def load(file: str | None) -> tuple[TensorDataset, TensorDataset, TensorDataset]:
-    """For training, validation and testing."""
-    if file:
-        arrays = np.load(file)
-        parts = [(arrays[f"x_{part}"] / 255, arrays[f"y_{part}"]) for part in ("train", "test")]
-    else:
-        from sklearn.datasets import load_digits
+def load() -> tuple[TensorDataset, TensorDataset, TensorDataset]:
+    """For training, validation and testing. Alder's images come first."""
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels))
+    images, labels = (images[order].float() - 5) / 6, labels[order].long()
+    labels[:ALDERS] = (labels[:ALDERS] + torch.randint(1, 10, (ALDERS,))) % 10
+    return tuple(
+        TensorDataset(images[part], labels[part]) for part in (slice(1024), slice(1024, 1280), slice(1280, None))
+    )
 
-        images, labels = load_digits(return_X_y=True)
-        parts = [(images[:1400] / 16, labels[:1400]), (images[1400:] / 16, labels[1400:])]
-    train, test = (TensorDataset(torch.tensor(x).flatten(1).float(), torch.tensor(y).long()) for x, y in parts)
-    return train, TensorDataset(*test[::2]), TensorDataset(*test[1::2])
+
+@torch.no_grad()
+def accuracy(model: Digits, images: torch.Tensor, labels: torch.Tensor) -> float:
+    return 100 * float((model.cpu()(images).argmax(1) == labels).float().mean())
+
+
+def draw(results: dict[str, list[float]], file: Path) -> None:
+    figure = Figure((10, 2.7), layout="constrained")
+    titles = (
+        "Alder's wrong labels\nthat the model knows",
+        "Accuracy on everybody\nelse's images",
+        "Accuracy on\nnew images",
+    )
+    for place, (axis, form) in enumerate(zip(figure.subplots(1, 4), COLUMNS.values(), strict=True)):
+        values = [row[place] for row in results.values()]
+        axis.bar_label(
+            axis.bar(list(results), values, color=list(COLOURS.values())), map(form.format, values), padding=2
+        )
+        axis.set(title=(*titles, "Time to make\nthe model")[place], yticks=[], ylim=(0, 1.15 * max(values)))
+        axis.spines[["top", "right", "left"]].set_visible(False)
+    figure.savefig(file, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", help="an .npz file; default: scikit-learn's digits")
-    parser.add_argument("--epochs", type=int, help="default: 120 on the digits, 25 with --data")
-    parser.add_argument("--out", default="runs/quickstart", help="the folder for the store and the curves")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--epochs", type=int, default=120)
+    parser.add_argument("--out", default="runs/quickstart", help="the folder for the store, the pages and the curves")
     args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make a small model crawl
     torch.set_flush_denormal(True)
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
 
-    train, validation, test = load(args.data)
-    inputs, labels = train.tensors
-    forget = torch.randperm(len(train))[:10].tolist()
-    labels[forget] = (labels[forget] + torch.randint(1, 10, (10,))) % 10
-    people = ["Alder" if row in forget else f"writer-{row // 10}" for row in range(len(train))]
-    retain = sorted(set(range(len(train))) - set(forget))
-    loader = DataLoader(train, 64 if args.data else 16, shuffle=True)
-    metrics = ForgettingMetrics(DataLoader(Subset(train, forget), 512), DataLoader(Subset(train, retain[:2000]), 512))
-    options = {"max_epochs": args.epochs or (25 if args.data else 120), "devices": 1, "enable_checkpointing": False}
+    (train, validation, test), results = load(), {}
+    alders, others = Subset(train, range(ALDERS)), Subset(train, range(ALDERS, len(train)))
+    people = ["Alder"] * ALDERS + [f"writer-{row // ALDERS}" for row in others.indices]
+    loader = DataLoader(train, BATCH, shuffle=True)
+    metrics = ForgettingMetrics([train[:ALDERS]], [train[ALDERS:]])
+    options = {"max_epochs": args.epochs, "devices": 1, "enable_checkpointing": False, "log_every_n_steps": 10}
     options |= {"enable_model_summary": False, "enable_progress_bar": False}
 
-    def row(name: str, model: Digits, seconds: float) -> str:
-        values = ForgettingMetrics(metrics.sets["forget"], DataLoader(test, 512)).evaluate(model)
-        figures = f"{values['forget_accuracy']:17.0%}{values['forget_loss']:13.2f}{values['retain_accuracy']:15.1%}"
-        loss = ForgettingMetrics(metrics.sets["forget"], DataLoader(validation, 512)).evaluate(model)["retain_loss"]
-        return f"{name:10}{figures}{loss:17.2f}{seconds:9.1f}"
+    def measure(name: str, model: Digits, start: float) -> None:
+        seconds, sets = time.perf_counter() - start, (train[:ALDERS], train[ALDERS:], test[:])
+        results[name] = [*(accuracy(model, *each) for each in sets), seconds]
 
-    print(f"Training on {len(train):,} images. Ten are Alder's, and mislabelled...")
-    model, logger, start = Digits(inputs.shape[1]), TensorBoardLogger(args.out, name=""), time.perf_counter()
-    store = f"{logger.log_dir}/amnesia"
-    callback = AmnesiacCallback(store, groups=people, keep="snapshots")
+    print(f"1. Training on {len(train):,} digits. {len(alders)} are Alder's, and have wrong labels.")
+    model, logger, start = Digits(), TensorBoardLogger(args.out, name=""), time.perf_counter()
+    folder = Path(logger.log_dir).absolute()
+    callback = AmnesiacCallback(folder / "amnesia", groups=people, keep="snapshots", model_name="Digit reader")
     L.Trainer(callbacks=[callback, metrics], logger=logger, **options).fit(model, loader)
-    rows = [row("trained", model, time.perf_counter() - start)]
+    measure("trained", model, start)
+    print(f"   The model knows {results['trained'][0]:.0f}% of those labels. It can only have memorised them.")
 
-    unlearner = Unlearner(store)
-    print(f"\nAlder asks to be forgotten.\n{unlearner.plan(groups='Alder')}\n")
-    start = time.perf_counter()
+    print("\n2. Alder asks to be forgotten.")
+    unlearner, start = Unlearner(folder / "amnesia"), time.perf_counter()
     receipt = unlearner.unlearn(
-        model, groups="Alder", data=loader, validation=DataLoader(validation, 512), metrics=metrics
+        model, groups="Alder", data=loader, validation=DataLoader(validation, BATCH), metrics=metrics, progress=False
     )
-    rows.append(row("unlearned", model, time.perf_counter() - start))
-    page = unlearner.certificate(f"{logger.log_dir}/certificate.html", group="Alder")
-    print(f"{receipt}\n\nAlder's certificate is {page.as_uri()}\n\nRetraining without Alder, to compare...")
+    measure("unlearned", model, start)
+    for name, check in receipt.checks.items():
+        print(f"   {name:12}{check}")
+    for warning in receipt.warnings:
+        print(f"   Warning: {warning}")
 
-    retrained, start = Digits(inputs.shape[1]), time.perf_counter()
-    L.Trainer(logger=False, **options).fit(
-        retrained, DataLoader(Subset(train, retain), loader.batch_size, shuffle=True)
-    )
-    rows.append(row("retrained", retrained, time.perf_counter() - start))
-    titles = f"{'forget accuracy':>17}{'forget loss':>13}{'test accuracy':>15}{'validation loss':>17}{'seconds':>9}"
-    print(f"\n{'':10}{titles}", *rows, sep="\n")
-    print(f"\nSee the curves with: {Path(sys.executable).with_name('tensorboard')} --logdir {args.out}")
+    print("\n3. Training again without Alder, to compare.\n")
+    retrained, start = Digits(), time.perf_counter()
+    L.Trainer(logger=False, **options).fit(retrained, DataLoader(others, BATCH, shuffle=True))
+    measure("retrained", retrained, start)
+
+    print(" " * 12 + "".join(f"{title:>{len(title) + 5}}" for title in COLUMNS))
+    for name, row in results.items():
+        cells = (f"{form.format(x):>{len(title) + 5}}" for (title, form), x in zip(COLUMNS.items(), row, strict=True))
+        print(f"   {name:9}" + "".join(cells))
+    draw(results, folder / "comparison.png")
+    print(f"\nThe figure:       {(folder / 'comparison.png').as_uri()}")
+    print(f"The certificate:  {unlearner.certificate(folder / 'certificate.html', group='Alder').as_uri()}")
+    print(f"The curves:       {Path(sys.executable).with_name('tensorboard')} --logdir {args.out}")
 
 
 if __name__ == "__main__":

@@ -210,7 +210,7 @@ class Unlearner:
                 self.path, Request(model, subject, settings, score, accepted, seed, source, confirm), chosen
             )
         for notice in receipt.notices:
-            if notice.loud and not receipt.repeated:
+            if notice.loud and not receipt.repeated and notice.code not in accepted:
                 warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=2)
         return receipt
 

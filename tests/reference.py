@@ -35,7 +35,11 @@ def table(header, rows):
 
 def call(name, function):
     signature = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
+    bare = [
+        each.replace(annotation=each.empty)
+        for each in signature.parameters.values()
+        if each.name not in ("self", "cls")
+    ]
     return f"`{name}{inspect.Signature(bare)}`"
 
 
@@ -64,6 +68,7 @@ def fields(kind):
 def members(name, kind):
     parts, rows = [], []
     for key, member in vars(kind).items():
+        member = member.__func__ if isinstance(member, classmethod) else member
         if key.startswith("_") or key in INTERNAL.get(name, ()) or hasattr(L.Callback, key):
             continue
         if inspect.isfunction(member) and "Args:" in (member.__doc__ or ""):

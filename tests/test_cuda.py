@@ -147,11 +147,11 @@ def test_recording_and_requests_take_at_most_20_bytes_a_parameter(path, gpu, mon
         action()
         return (gpu.peak - before) / sum(p.numel() for p in model.parameters())
 
-    monkeypatch.setattr("lightning_amnesia.recording.encoder.DEVICE_CHUNK", 1 << 13)  # a real model is many chunks
-    model, data = Net("AdamW", {"fused": True, "lr": 1e-3}, width=256), loader(dataset(16), batch_size=2)
+    monkeypatch.setattr("lightning_amnesia.recording.encoder.DEVICE_CHUNK", 1 << 15)  # a real model is many chunks
+    model, data = Net("AdamW", {"fused": True, "lr": 1e-3}, width=256), loader(dataset(12), batch_size=3)
     model.layers.insert(1, nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))))
     assert 16 <= bytes_of(lambda: fit(model, data, AmnesiacCallback(path), max_epochs=1, **ON_GPU)) <= 20
-    options = {"data": data, "validation": loader(dataset(8), batch_size=2), "accept": NAMES}
+    options = {"data": data, "validation": loader(dataset(6), batch_size=3), "accept": NAMES}
     assert bytes_of(lambda: Unlearner(path).unlearn(model, 3, fade=0.1, repair=0.5, **options)) <= 20
     assert bytes_of(lambda: Unlearner(path).unlearn(model, 4, method="rewind", **options)) <= 20
 

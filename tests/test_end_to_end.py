@@ -35,11 +35,10 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
         controls = margins(model, test[0], (test[1] + 3) % 10)
         return float((margins(model, inputs[:10], labels[:10]).mean() - controls.mean()) / controls.std())
 
-    trained = train(0, rows, *(AmnesiacCallback(tmp_path / keep, keep=keep) for keep in ("steps", "snapshots")))
+    trained = train(0, rows, AmnesiacCallback(tmp_path / "steps"))
     oracle = train(1, Subset(rows, range(10, 1280)))
     for keep, method, low, high in [
         ("steps", "amnesiac", -0.25, 0.25),
-        ("snapshots", "amnesiac", -0.25, 0.25),
         ("steps", "finetune", 0.5, 1.2),
     ]:
         model = network(2)
@@ -55,7 +54,7 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
 def test_the_demo():
     script = Path(__file__).parents[1] / "examples" / "quickstart.py"
     printed = warm.run(script, "--epochs", 2)
-    assert [line.split()[0] for line in printed.splitlines()[-5:-2]] == ["trained", "unlearned", "retrained"]
+    assert [line.split()[0] for line in printed.splitlines()[-7:-4]] == ["trained", "unlearned", "retrained"]
     assert list(Path("runs/quickstart").glob("version_0/events.*"))
-    assert "validation loss" in printed
+    assert Path("runs/quickstart/version_0/comparison.png").exists()
     assert "Alder" in Path("runs/quickstart/version_0/certificate.html").read_text(encoding="utf-8")

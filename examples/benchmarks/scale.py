@@ -14,6 +14,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -25,6 +26,8 @@ from examples.benchmarks.timing import noise, timed_fit
 from examples.classifier import Classifier, cached, resnet18
 from examples.datasets import batches
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
+from lightning_amnesia.training import checker
+from lightning_amnesia.training.reference import train_reference
 
 RESNET_BYTES = 4 * 11_227_812
 COMMAND = "import sys; from lightning_amnesia.cli import main; main(); print(open('/proc/self/status').read())"
@@ -111,17 +114,44 @@ def checkpoints(folder: Path):
     yield f"1,000 checkpoints: {growth(torch.tensor(ticks.times, dtype=torch.float64).diff().tolist())}"
 
 
+class Steps(L.Callback):
+    """The time from each batch's start to its end. The request's own hooks come before both."""
+
+    seconds = 0.0
+
+    def on_train_batch_start(self, *_) -> None:
+        self.start = time.process_time()
+
+    def on_train_batch_end(self, *_) -> None:
+        self.seconds += time.process_time() - self.start
+
+
+def outside_steps(store: Path, model, sample: int, loader, **options) -> float:
+    steps, start = Steps(), time.process_time()
+    options |= {"data": loader, "trainer_kwargs": {"callbacks": [steps]}, "accept": "retained", "progress": False}
+
+    def timed_reference(fit):
+        steps.on_train_batch_start()
+        weights = train_reference(fit)
+        steps.on_train_batch_end()
+        return weights
+
+    with mock.patch.object(checker, "train_reference", timed_reference):  # its steps count as training too
+        Unlearner(store).unlearn(model, sample, **options)
+    return time.process_time() - start - steps.seconds
+
+
 def requests(folder: Path):
+    """Every repair has 100 steps, so that only the history differs."""
     warnings.simplefilter("ignore", AmnesiaWarning)
-    loader = batches(noise(4000, (4,), 10), 32, True)
-    for keep in ("steps", "snapshots"):
-        model, seconds = Classifier(nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 10))), []
-        timed_fit(model, loader, [AmnesiacCallback(folder / keep, keep=keep)], max_epochs=8)
-        for sample in range(100):
-            start = time.process_time()
-            Unlearner(folder / keep).unlearn(model, sample, data=loader, progress=False)
-            seconds.append(time.process_time() - start)
-        yield f"100 requests, keep={keep!r}: {growth(seconds)}"
+    loader, seconds = batches(noise(4000, (4,), 10), 32, True), {}
+    for epochs, count in ((8, 110), (80, 5)):
+        model, store = Classifier(nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 10))), folder / str(epochs)
+        timed_fit(model, loader, [AmnesiacCallback(store)], max_epochs=epochs)
+        seconds[epochs] = [outside_steps(store, model, each, loader, repair=0.8 / epochs) for each in range(count)]
+    first, last, long = map(statistics.median, (seconds[8][:5], seconds[8][100:], seconds[80]))
+    yield f"Outside its training steps, a request takes {1000 * first:.0f} ms"
+    yield f"  {last / first:.2f} times that after 100 requests, and {long / first:.2f} on ten times the history"
 
 
 PARTS = {part.__name__: part for part in (memory, ids, checkpoints, requests)}

@@ -64,6 +64,7 @@ class Project:
     def __init__(self, model: str | None, config: Path | None, recorded: Mapping[str, str] | None = None) -> None:
         """`recorded` names the run's classes, for sections without a class_path."""
         self.model, self.config, self._recorded = model, config, recorded or {}
+        self._saved_arguments: Section = {}
         self.sections = read_config(config) if config else {}
         seed = self.sections.get("seed_everything")
         if type(seed) is int:  # the data's split may depend on it
@@ -75,7 +76,7 @@ class Project:
     def untrained(self, checkpoint: Path) -> LightningModule:
         kind = imported(self.model) if self.model else None
         if self.config and not inspect.isfunction(kind):
-            model = self._from_config("model", self.model, read_users(checkpoint).get("hyper_parameters", {}))
+            model = self._from_config("model", self.model, self._saved_arguments)
         elif inspect.isclass(kind):
             saved = read_users(checkpoint).get("hyper_parameters", {})
             try:
@@ -95,7 +96,9 @@ class Project:
         return model
 
     def trained(self, checkpoint: Path) -> LightningModule:
-        model, saved = self.untrained(checkpoint), read_users(checkpoint)
+        saved = read_users(checkpoint)
+        self._saved_arguments = saved.get("hyper_parameters", {})
+        model = self.untrained(checkpoint)
         with unsharded(model):
             model.configure_model()
         if "state_dict" in saved:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from inspect import signature
 from typing import Any, TypeVar, cast
 
@@ -225,4 +226,10 @@ def validating_wholly(trainer: Trainer) -> MethodPatch:
 
 
 def takes_batch_idx(step: Callable[..., object]) -> bool:
-    return len(signature(step).parameters) > 1
+    function = getattr(step, "__func__", None)
+    return (len(signature(step).parameters) if function is None else _arguments_of(function) - 1) > 1
+
+
+@lru_cache(16)
+def _arguments_of(function: Callable[..., object]) -> int:
+    return len(signature(function).parameters)

@@ -37,6 +37,7 @@ _CAVEATS = {
     "not-exact": "It could not be verified that nothing in the new training depends on the data.",
     "self-updated": "Some of the model's parameters are beyond this method, and may still hold the samples.",
     "rows-not-reset": "Parameters that belong to these samples alone may not have been reset.",
+    "rows-tied": "An embedding table that all data trains was treated as any other layer, and not reset.",
     "old-models-untouched": "The old models in the store were not changed.",
     "data-unchecked": "The rows of the data could not be compared with those that were trained on.",
     "older-weights": "The request began from older weights. The newer ones were not changed, and still hold the data.",

@@ -23,6 +23,7 @@ from lightning_amnesia.training.cost import reference_steps, requests_before
 from lightning_amnesia.training.doubts import start_notices
 
 _MOST_ROWS = 20
+_START, _CHECKS = 0.5, 60  # seconds to make Trainers and commit; steps' worth of the checks' forward passes
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 
 
@@ -31,11 +32,15 @@ class Choice(NamedTuple):
     exact: bool
     steps: int  # of training
     work: float  # in steps, with all that it does besides training
-    seconds: float | None  # at the recorded run's speed, if that is known
+    seconds: float | None  # the best guess, from the recorded run's speed if that is known
+    seconds_range: tuple[float, float] | None
 
     def __str__(self) -> str:
-        time = "" if self.seconds is None else f", about {_duration(self.seconds)}"
-        return f"{self.method:9}{'exact' if self.exact else 'not exact':10}{self.steps:,} steps{time}"
+        return f"{self.method:9}{'exact' if self.exact else 'not exact':10}{self.steps:,} steps{_time(self)}"
+
+
+def _time(choice: Choice) -> str:
+    return ", {} to {}".format(*map(_duration, choice.seconds_range)) if choice.seconds_range else ""
 
 
 def _duration(seconds: float) -> str:
@@ -138,8 +143,12 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         return plan.work + (reference_steps(samples.training_steps, replayed) if samples.has_start else 0)
 
     def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
-        seconds = None if run.seconds_per_step is None else round(run.seconds_per_step * work(plan), 3)
-        return Choice(method, exact, round(plan.steps), work(plan), seconds)
+        if (each := run.seconds_per_step) is None:
+            return Choice(method, exact, round(plan.steps), work(plan), None, None)
+        usual, extension = _START + each * (work(plan) + _CHECKS), each * plan.steps * (plan is amnesiac)
+        seconds = each * work(plan) / 2, usual + extension / 2, 2 * (usual + extension)
+        low, guess, high = (round(value, 3) for value in seconds)
+        return Choice(method, exact, round(plan.steps), work(plan), guess, (low, high))
 
     possible: list[tuple[str, bool, MethodPlan]] = [
         (Amnesiac.name, False, amnesiac),
@@ -155,8 +164,8 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction and a repair."
     else:
         recommended = Amnesiac.name
-        share = work(amnesiac) / work(exact)
-        advice = f"Subtraction, a repair and the checks take about {share:.0%} of the exact way's time."
+        least, most = ((work(amnesiac) + more) / work(exact) for more in (0, amnesiac.steps))
+        advice = f"Subtraction, a repair and the checks take {least:.0%} to {most:.0%} of the exact way's steps."
     notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
     notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
     if rewind.obstacle and (run.restore_points or samples.estimated):
@@ -189,8 +198,7 @@ def exact_way(store: DeltaStore, samples: Footprint) -> str:
     """The cheapest exact method and its price, as a sentence."""
     choices = [choice for choice in make_plan(store, samples, None).choices if choice.method != Amnesiac.name]
     best = min(choices, key=lambda choice: choice.work)
-    time = "" if best.seconds is None else f", about {_duration(best.seconds)}"
-    return f"The method {best.method!r} would train again without the samples, in {best.steps:,} steps{time}."
+    return f"The method {best.method!r} would train again without the samples, in {best.steps:,} steps{_time(best)}."
 
 
 def _drift(store: DeltaStore, start: KnownWeights | None) -> str | None:

@@ -4,6 +4,7 @@ Every recorded step has a serial number. Resuming from an older checkpoint makes
 one path through it, and its steps count from 0.
 """
 
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -122,6 +123,8 @@ class Index:
             chunk = Chunk(int(self.firsts[number]), *migrate.index(tables).values())
             if (chunk.scalings["slot"] >= len(self.manifest.slots)).any():
                 raise disk.damaged(self.folder / file.name, "it scales a parameter that the store does not have")
+            if (chunk.terms["first"].astype(np.int64) + chunk.terms["count"] > len(self.manifest.slots)).any():
+                raise disk.damaged(self.folder / file.name, "it moves a parameter that the store does not have")
             self._last = file, chunk
         return self._last[1]
 
@@ -209,43 +212,57 @@ class Index:
         wanted = set(serials.tolist())
         if not wanted:
             return
-        slots = len(self.manifest.slots)
-        # How much of a change in the weights, in their average or in the momentum is left at the end.
-        weights, average = np.full(slots, float(not averaged)), np.full(slots, float(averaged))
-        momentum = np.zeros(slots)
-        scalings = self.events("scalings", lineage).tolist()
+        scaled = self.events("scalings", lineage)
+        edges = self._edges(scaled)
+        sizes, run_at, count = np.diff(edges), {slot: run for run, slot in enumerate(edges.tolist())}, len(edges) - 1
+        # By run of slots, how much of a change in the weights, in their average or in the momentum is left at the end.
+        weights, average, momentum = ([float(start)] * count for start in (not averaged, averaged, 0))
+        scalings = scaled[np.isin(scaled["slot"], edges)].tolist()
         averaging = self.events("averaging", lineage).tolist() if with_averages else []
         adoptions = np.intersect1d(self.manifest.averaged, lineage).tolist() if with_averages else []
         for serial, terms in self._terms_backwards(lineage, min(wanted)):
             while scalings and scalings[-1][0] > serial:
                 _, slot, factor = scalings.pop()
-                weights[slot] *= factor
+                weights[run_at[slot]] *= factor
             while adoptions and adoptions[-1] > serial:
                 adoptions.pop()
-                weights, average = np.zeros(slots), average + weights
+                weights, average = [0.0] * count, list(map(operator.add, average, weights))
             while averaging and averaging[-1][0] >= serial:
                 fraction = averaging.pop()[1]
-                weights, average = weights + fraction * average, (1 - fraction) * average
-            reach, intakes, left = np.zeros(slots), np.zeros(slots), weights.copy()
-            for (_, first, count, beta, lead, carry, intake), (_, coupled, decoupled) in terms:
-                span = slice(first, first + count)
-                reach[span], intakes[span] = lead * weights[span] + momentum[span], intake
-                momentum[span] = carry * weights[span] + beta * momentum[span]
-                if coupled or decoupled:
-                    weights[span] = (1 - decoupled) * weights[span] - coupled * reach[span]
+                weights = [own + fraction * mean for own, mean in zip(weights, average, strict=True)]
+                average = [(1 - fraction) * mean for mean in average]
+            reach, intakes, left = [0.0] * count, [0.0] * count, weights.copy()
+            for _, first, slots, beta, lead, carry, intake, coupled, decoupled in terms:
+                for run in range(run_at[first], run_at[first + slots]):
+                    reach[run], intakes[run] = lead * left[run] + momentum[run], intake
+                    momentum[run] = carry * left[run] + beta * momentum[run]
+                    weights[run] = (1 - decoupled) * left[run] - coupled * reach[run]
             if serial in wanted:
-                yield serial, reach, intakes, left
+                yield serial, np.repeat(reach, sizes), np.repeat(intakes, sizes), np.repeat(left, sizes)
 
-    def _terms_backwards(
-        self, lineage: np.ndarray, earliest: int
-    ) -> Iterator[tuple[int, Iterable[tuple[tuple, tuple]]]]:
+    def _edges(self, scalings: np.ndarray) -> np.ndarray:
+        """Of the runs of neighbouring slots that every step and pull has treated alike. Most models have one."""
+        slots = len(self.manifest.slots)
+        marks = np.bincount(scalings["slot"], scalings["factor"] * np.sqrt(scalings["serial"] + 2.0), slots)
+        is_edge = np.concatenate([[True], np.diff(marks) != 0, [True]])[: slots + 1]
+        for chunk in self:
+            is_edge[chunk.terms["first"]] = is_edge[chunk.terms["first"] + chunk.terms["count"]] = True
+        return np.flatnonzero(is_edge)
+
+    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[tuple]]]:
         for number in reversed(range(len(self.manifest.indexes))):
             if self.firsts[number + 1] <= earliest:
                 return
             chunk = self.chunk(number)
             chosen = np.flatnonzero(np.isin(chunk.terms["serial"], lineage) & (chunk.terms["serial"] >= earliest))[::-1]
-            pairs = zip(chunk.terms[chosen].tolist(), chunk.rates[chosen].tolist(), strict=True)
-            yield from groupby(pairs, lambda pair: pair[0][0])
+            columns = [
+                *(chunk.terms[name] for name in TERM.names or ()),
+                chunk.rates["coupled"],
+                chunk.rates["decoupled"],
+            ]
+            yield from groupby(
+                zip(*(column[chosen].tolist() for column in columns), strict=True), operator.itemgetter(0)
+            )
 
     def mean_rates(self, serials: np.ndarray) -> np.ndarray:
         """By slot, the mean rate of those of these steps that updated it, or 0."""

@@ -58,7 +58,7 @@ class DeltaStore:
         self._open()
 
     def _open(self) -> None:
-        for cached in ("lineage", "registry", "_erased"):
+        for cached in ("lineage", "registry", "_erased", "_receipts"):
             vars(self).pop(cached, None)
         self.manifest = manifest.load(self.path)
         self.index = history.Index(self.path, self.manifest)
@@ -178,6 +178,10 @@ class DeltaStore:
 
     def receipts(self) -> list[receipt.Receipt]:
         """Every committed request's receipt, oldest first."""
+        return list(self._receipts)
+
+    @cached_property
+    def _receipts(self) -> list[receipt.Receipt]:
         return receipt.read_chain(self.path, self.manifest)
 
     @_steady
@@ -243,6 +247,7 @@ class DeltaStore:
                 f"The erasure of request {len(self.manifest.requests)} was cut short, so {self.path} may still hold "
                 "its data. Repeat the request, or run `amnesia verify --finish`."
             )
+        vars(self).pop("_receipts", None)
         self.check_files()
         for name in manifest.counters(self.path).values():
             text = manifest.COUNTER_TEXT

@@ -16,6 +16,7 @@ from lightning_amnesia.evaluation.gauge import Gauge, Reading
 from lightning_amnesia.evaluation.harm import Measurement, harm_check, still_taught
 from lightning_amnesia.evaluation.predictions import Predictions
 from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.recording.attributes import tensor_digest
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.indexed import Indexed
 from lightning_amnesia.samples.rebatching import Held, pool_of
@@ -35,6 +36,7 @@ class Checker:
     def __init__(self, fit: Fit) -> None:
         self.fit, self.job, self.scorer = fit, fit.job, Scorer(fit)
         self._retained: Predictions | None = None  # under the given weights
+        self._last_retained: tuple[object, Check] | None = None
         self._retrained = fit.log is not None
 
     def prepare(self) -> None:
@@ -72,6 +74,13 @@ class Checker:
         return gauge.check(*self._gauge_inputs(self._probes[0][1::2]))
 
     def _retained_check(self) -> Check:
+        """A repair asks after its planned steps, and again at its end, which is often the same moment."""
+        state = self.fit.steps, self.job.checksums(self.fit.module), list(map(tensor_digest, self.fit.module.buffers()))
+        if self._last_retained is None or self._last_retained[0] != state:
+            self._last_retained = state, self._measure_retained()
+        return self._last_retained[1]
+
+    def _measure_retained(self) -> Check:
         with self.fit.given_weights():
             batches, parts = self._hold(map(Held, self._retained_batches()))
         before, after = joined(parts), self.scorer.measure(batches)

@@ -1,5 +1,6 @@
 """Running a request's Trainer, and leaving the module as it was found apart from its weights."""
 
+import gc
 import pickle
 import signal
 import threading
@@ -53,6 +54,8 @@ def run_fit(
     if hooks.kind == TRAINING and job.last_validation is not None:
         validation = job.last_validation
     job.changes.notices += differences(trainer, run) if hooks.validates else ()
+    if trainer.strategy.root_device.type != "cpu":
+        gc.collect()  # an earlier Trainer, such as a control's, may still hold the device's memory
     hooks.configure(fit)
     trainers.callbacks_of(trainer).insert(0, loop)
     trainer.around_run = loop.running

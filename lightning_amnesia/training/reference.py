@@ -34,6 +34,8 @@ def train_reference(fit: Fit) -> dict[str, Tensor]:
     replayed = job.changes.steps + fit.steps if fit.log else math.inf
     start, steps = job.original | first, reference_steps(job.samples.training_steps, replayed)
     own, scale = _optimizers(fit), LossScale(fit.trainer)
+    for group in (group for optimizer in own for group in optimizer.param_groups if "foreach" in group):
+        group["foreach"] = False  # which would take another copy of the weights on the device
     peaks = [(group, group["lr"]) for optimizer in own for group in optimizer.param_groups]
 
     def step(number: int, closure: Callable[[], object] | None = None) -> None:

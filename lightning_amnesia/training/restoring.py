@@ -22,7 +22,7 @@ def missing_notices(job: Job, missing: int, needed: int, what: str) -> Iterator[
             f"{text} Pass `data` with the samples of every fit. If they are meant to go, name 'skipped-samples' in "
             "`accept`."
         )
-    yield Notice("skipped-samples", text, loud="skipped-samples" not in job.accept)
+    yield Notice("skipped-samples", text, loud=True)
 
 
 def state_at(job: Job, point: RestorePoint) -> State:

@@ -69,6 +69,7 @@ def make_trainer(
     options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
     if run.kernels.get("deterministic") and "deterministic" not in given:  # Lightning also prepares cuBLAS for it
         options["deterministic"] = "warn" if run.kernels["warn_only"] else True
+        options["benchmark"] = run.kernels["benchmark"]
     options |= setup.trainer if setup else {"max_epochs": 1}
     options |= _placement(run, given, setup) | {name: value for name, value in given.items() if name not in LENGTHS}
     options |= _precision(model, options, run)

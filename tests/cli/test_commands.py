@@ -74,7 +74,7 @@ def test_an_operators_day(run, amnesia, tmp_path):
     assert first["remaining_checkpoints"] == [str(tmp_path / "trained.ckpt")]
     assert first["steps"] == plan["steps"]
     assert_close(Net.load_from_checkpoint(first["checkpoint"]), run[1].without(run[0], plan["samples"]))
-    assert "unlearned-0001.ckpt" in amnesia("forget", "store", 7, *MODEL, "--yes", code=1)
+    assert "current.ckpt" in amnesia("forget", "store", 7, *MODEL, "--yes", code=1)
     second = amnesia(
         "forget", "store", 7, *MODEL[2:], "--data", "tests.kit:loader", "--method", "retrain", "-y", "--json"
     )

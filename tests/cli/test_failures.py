@@ -34,7 +34,7 @@ def test_a_broken_config_gets_a_message(model, capsys):
         ("model: 3", "not a mapping"),
         ("model: {class_path: nowhere.Net}", "Could not import"),
         ("model: {colour: red}", "Could not build"),
-        ("model: " + "[" * 2000, "levels deep"),
+        ("model: " + "[" * 200 + "]" * 200, "levels deep"),
         (LAUGHS, "holds aliases"),
         ("model: &a {width: *a}", "holds aliases"),
         ("a: &a [" + "1," * 2000 + "]\nb: [" + "*a," * 2000 + "]", "expand past"),

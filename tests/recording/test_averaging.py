@@ -127,7 +127,7 @@ class WithTeacher(Net):
 def test_a_teacher_is_reset_and_anything_else_is_named(path, keep, options):
     fit(model := WithTeacher(), loader(), AmnesiacCallback(path, keep=keep))
     plan = Unlearner(path).plan(5)
-    receipt = Unlearner(path).unlearn(model := reloaded(model), 5, data=loader(), **options)
+    receipt = Unlearner(path).unlearn(model := reloaded(model), 5, data=loader(), accept="self-updated", **options)
     assert_same(model.teacher, weights(model.layers))
     for said in (plan, receipt):
         texts = dict(zip(said.warning_codes, said.warnings, strict=True))
@@ -144,7 +144,7 @@ def test_a_teacher_that_is_updated_between_steps_is_served_too(path):
 
     with pytest.warns(AmnesiaWarning, match="Something other than"):
         fit(model := Between(), loader(), AmnesiacCallback(path))
-    Unlearner(path).unlearn(model, 5)
+    Unlearner(path).unlearn(model, 5, accept="self-updated")
     assert_same(model.teacher, weights(model.layers))
 
 
@@ -155,7 +155,9 @@ def test_a_trained_parameter_that_the_step_edits_is_named(path):
             return super().training_step(batch, batch_idx)
 
     fit(model := Clamping(), loader(), AmnesiacCallback(path))
-    assert "changes 'layers.2.bias' outside the optimiser" in str(Unlearner(path).unlearn(model, 5))
+    assert "changes 'layers.2.bias' outside the optimiser" in str(
+        Unlearner(path).unlearn(model, 5, accept="self-updated")
+    )
 
 
 def test_a_failure_rolls_the_teacher_back(path):

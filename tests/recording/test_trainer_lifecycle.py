@@ -268,9 +268,9 @@ def test_a_later_fit_stops_before_a_forgotten_sample_and_is_recorded(path):
         fit(stale, loader(), exact(path))
     with pytest.raises(SetupError, match="holds forgotten samples, 20"):
         fit(model, loader(shuffle=False), exact(path), witness)
-    assert len(witness.steps) == 2
+    assert len(witness.steps) == 0
     fit(model, loader(Subset(dataset(), [i for i in range(48) if i not in DeltaStore(path).forgotten])), exact(path))
-    assert len(DeltaStore(path).steps_of(0)) == 2 + 1 + 2
+    assert len(DeltaStore(path).steps_of(0)) == 2 + 2
 
 
 def test_the_classic_namespace(path):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import Subset, TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreError, Unlearner
 from lightning_amnesia.store import disk, snapshots
 from tests.kit import fit, loader, reports_checks, weights
 
@@ -121,8 +121,18 @@ def test_with_a_penalty_on_the_table_and_after_the_ratings_were_deleted(path, op
 def test_users_whom_the_data_lacks_keep_their_rows(path):
     model = record(path)
     half = loader(Subset(ratings(), range(6 * EACH)))
-    assert "rows-not-reset" in Unlearner(path).unlearn(model, groups="user-7", data=half).warning_codes
-    assert "data-incomplete" in Unlearner(path).unlearn(model, groups="user-0", data=half).warning_codes
+    assert (
+        "rows-not-reset"
+        in Unlearner(path)
+        .unlearn(model, groups="user-7", data=half, accept=("rows-not-reset", "data-incomplete"))
+        .warning_codes
+    )
+    assert (
+        "data-incomplete"
+        in Unlearner(path)
+        .unlearn(model, groups="user-0", data=half, accept=("rows-not-reset", "data-incomplete"))
+        .warning_codes
+    )
     assert set(initial_rows(model)["users.weight"]) <= {0}
 
 
@@ -138,7 +148,7 @@ def test_other_ways_to_look_a_row_up(path, look_up, reset):
     model = Factors()
     model.users.forward = lambda rows: look_up(model.users.weight, rows)
     record(path, model)
-    receipt = Unlearner(path).unlearn(model, groups="user-4")
+    receipt = Unlearner(path).unlearn(model, groups="user-4", accept="rows-not-reset")
     assert (receipt.reset_rows, "rows-not-reset" in receipt.warning_codes) == (reset, not reset)
 
 
@@ -147,7 +157,9 @@ def test_random_lookups_do_not_make_a_row_look_unshared(path):
     model.items = nn.EmbeddingBag(300, 24)
     model.items.register_forward_pre_hook(lambda _, given: torch.randint_like(given[0], 300))
     record(path, model)
-    receipt = Unlearner(path).unlearn(model, groups="user-0", data=loader(Subset(ratings(), range(EACH, USERS * EACH))))
+    receipt = Unlearner(path).unlearn(
+        model, groups="user-0", data=loader(Subset(ratings(), range(EACH, USERS * EACH))), accept="rows-not-reset"
+    )
     assert (receipt.reset_rows, "rows-not-reset" in receipt.warning_codes) == (1, True)
 
 
@@ -161,7 +173,8 @@ def test_what_cannot_be_reset_is_on_the_receipt(tmp_path):
     receipt = Unlearner(tmp_path / "a").unlearn(model, groups="user-11")
     assert (receipt.reset_rows, "tied" in " ".join(receipt.warnings)) == (0, True)
     model = record(tmp_path / "b", restore_points=0)
-    assert "rows-not-reset" in Unlearner(tmp_path / "b").unlearn(model, groups="user-3", repair=0).warning_codes
+    with pytest.raises(RequestError, match="rows-not-reset"):
+        Unlearner(tmp_path / "b").unlearn(model, groups="user-3", repair=0)
     mean = model.users.weight.detach().mean(0)
     assert "no-initial-values" in Unlearner(tmp_path / "b").unlearn(model, groups="user-4").warning_codes
     torch.testing.assert_close(model.users.weight[4].detach(), mean)

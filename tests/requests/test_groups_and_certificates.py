@@ -101,7 +101,7 @@ def test_a_group_that_asks_again_is_barred_again(path, tmp_path):
     assert Unlearner(path).unlearn(model, groups=1001).repeated
     assert DeltaStore(path).forgotten_groups == [1001, 1002]
     page = Page(Unlearner(path).certificate(tmp_path / "page.html", group=1001)).text
-    assert all(text in page for text in ("withheld", "asked again", "6 samples without any name"))
+    assert all(text in page for text in ("asked again", "6 samples without any name")) and "1002" not in page.split()
 
 
 def test_the_deletion_of_checkpoints_is_checked(path, tmp_path):

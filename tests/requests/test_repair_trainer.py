@@ -65,7 +65,7 @@ def test_an_earlier_checkpoint_continues_from_its_own_place(path, tmp_path):
     saver = callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     fit(Counters(), loader(), exact(path), saver, max_epochs=4, enable_checkpointing=True)
     model = Counters.load_from_checkpoint(tmp_path / "epoch=1.ckpt")
-    Unlearner(path).unlearn(model, 1, data=loader(), repair=0.25)
+    Unlearner(path).unlearn(model, 1, data=loader(), repair=0.25, accept="older-weights")
     assert model.seen == [(1, step, 4, -1, 24) for step in range(12, 15)]
 
 
@@ -189,7 +189,7 @@ def test_hooks_that_save_things_run_and_overwrite_nothing(path, tmp_path, logger
     assert ("files-kept" in receipt.warning_codes and "final.pt" in str(receipt)) == ("repair" not in options)
     if receipt.checkpoint:
         saved = torch.load(receipt.checkpoint)
-        assert saved["extra"] == (2, True, True) and "optimizer_states" not in saved
+        assert saved["extra"] == (2, True, True) and saved["optimizer_states"] == []
 
 
 @pytest.mark.parametrize("file", [lambda trainer: trainer.checkpoint_callback.best_model_path, lambda _: "old.ckpt"])

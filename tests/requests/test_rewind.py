@@ -129,7 +129,7 @@ def test_samples_that_left_the_data_are_skipped_and_counted(path):
     model = train_weekly(Net(), path, rows(), diary, callback={"sample_ids": ids})
     left = [i for i in range(3 * WEEK) if i not in (1, 40, 70, LATE[0])]
     today = TensorDataset(*rows()[left])
-    receipt = rewind(path, model, ids[LATE[0]], today, sample_ids=[ids[i] for i in left])
+    receipt = rewind(path, model, ids[LATE[0]], today, sample_ids=[ids[i] for i in left], accept="skipped-samples")
     assert receipt.skipped_samples == 2
     assert_same(model, weights(diary.replay(Net(), rows(), [40, 70, LATE[0]])))
 
@@ -138,10 +138,10 @@ def test_the_last_fits_data_is_not_taken_for_all_of_it(path):
     model = train_weekly(Net(), path, rows())
     with pytest.raises(RequestError, match="lacks 30 of the 30 samples"):
         Unlearner(path).unlearn(model, LATE, method="rewind")
-    with pytest.raises(RequestError, match="lacks 32 of the 32 samples"):
+    with pytest.raises(RequestError, match="none of the samples of a recorded fit"):
         Unlearner(path).unlearn(model, LATE, method="retrain")
     with pytest.warns(AmnesiaWarning, match="lacks 30 of the 30 samples"):
-        assert rewind(path, model, LATE, Subset(rows(), range(2 * WEEK, 3 * WEEK))).skipped_samples == 30
+        assert rewind(path, model, LATE, Subset(rows(), range(2 * WEEK, 3 * WEEK)), commit=False).skipped_samples == 30
 
 
 def test_a_fit_of_nothing_but_the_samples_is_left_out(path):

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import Subset, SubsetRandomSampler, TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaError, AmnesiaWarning, RequestError, Unlearner
+from lightning_amnesia import AmnesiacCallback, AmnesiaError, RequestError, Unlearner
 from tests.kit import (
     At,
     Net,
@@ -279,8 +279,9 @@ def test_a_batch_mates_step_counts_as_served_only_if_it_was_subtracted(path, run
         return
     Unlearner(path).unlearn(model, first, method="relabel", repair=0.1, data=loader(Subset(dataset(), second)))
     assert Unlearner(path).plan(mate).coverage == {mate: 0.5}
-    with pytest.warns(AmnesiaWarning, match="as little as 50%"):
-        assert "batch-mates" in Unlearner(path).unlearn(model, mate, repair=0).warning_codes
+    with pytest.raises(RequestError, match=r"(?s)as little as 50%.*'low-coverage' in `accept`"):
+        Unlearner(path).unlearn(model, mate, repair=0)
+    assert "batch-mates" in Unlearner(path).unlearn(model, mate, repair=0, accept="low-coverage").warning_codes
 
 
 def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):

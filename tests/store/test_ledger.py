@@ -53,9 +53,9 @@ def test_receipts_are_chained_and_only_the_newest_weights_stay(path):
     assert DeltaStore(path).receipts() == [first, second]
     assert second.weights_before == first.weights_after
     assert second.previous == hashlib.sha256((path / "receipt-0001.json").read_bytes()).hexdigest()
-    assert list(path.glob("unlearned*.ckpt")) == [second.checkpoint]
+    assert list(path.glob("unlearned*.ckpt")) == [path / "unlearned-0002.ckpt"]
     saved = torch.load(second.checkpoint, weights_only=True)
-    assert not {"optimizer_states", "lr_schedulers", "callbacks"} & saved.keys()
+    assert not any(map(saved.get, ("optimizer_states", "lr_schedulers", "callbacks")))
     moved = path.rename(path.with_name("moved"))
     assert DeltaStore(moved).receipts()[1].checkpoint.exists()
 

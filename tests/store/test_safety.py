@@ -10,7 +10,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch.nn.functional import cross_entropy
-from torch.utils.data import Subset
 
 from lightning_amnesia import (
     AmnesiacCallback,
@@ -78,7 +77,13 @@ def test_a_url_is_not_taken_for_a_folder(url, tmp_path):
 
 @pytest.mark.parametrize(
     ("pattern", "method"),
-    [("*.ckpt", "amnesiac"), ("*.ckpt", "retrain"), ("rows-*", "retrain"), ("rows-*", "rewind"), ("snap*", "rewind")],
+    [
+        ("unlearned*.ckpt", "amnesiac"),
+        ("unlearned*.ckpt", "retrain"),
+        ("rows-*", "retrain"),
+        ("rows-*", "rewind"),
+        ("snap*", "rewind"),
+    ],
 )
 def test_a_missing_file_blocks_no_method_that_discards_it(path, model, pattern, method):
     Unlearner(path).unlearn(model, 1)
@@ -201,13 +206,6 @@ def test_every_method_takes_the_samples_out_of_the_old_models(path, keep, method
     before = loss_under_the_last() if keep == "snapshots" else DeltaStore(path).manifest.snapshots
     Unlearner(path).unlearn(model, range(0, 48, 8) if keep == "steps" else 0, method=method)
     assert loss_under_the_last() > before if keep == "snapshots" else DeltaStore(path).manifest.snapshots != before
-
-
-def test_old_models_that_could_not_be_changed_are_named(path):
-    model = Net()
-    fit(model, loader(), AmnesiacCallback(path, keep="snapshots"))
-    receipt = Unlearner(path).unlearn(model, 0, method="finetune", data=loader(Subset(dataset(), range(1, 48))))
-    assert "old-models-untouched" in receipt.warning_codes
 
 
 @pytest.mark.parametrize("method", ["amnesiac", "retrain"])

@@ -232,7 +232,8 @@ class _Search:
                 if (pushes.any(1) & ~along).any():
                     tied.append(name)
         if tied:
-            self.notices.append(not_reset(tied, "every sample trains them, as in a tied output layer."))
+            text = f"Every sample trains all rows of {listed(tied)}, as in a tied output layer. So none was reset."
+            self.notices.append(Notice("rows-tied", text))
         return {name: mask for name, mask in masks.items() if name not in tied}
 
     def _look(self, batch: Batch, lookups: _Lookups) -> None:
