@@ -1,7 +1,7 @@
 """Train on handwritten digits, forget one person, and compare with a model that never saw them: make demo
 
-The digits are scikit-learn's (Alpaydin and Kaynak, UCI), so nothing is downloaded. Alder is made up: their twelve images
-get wrong labels. A model can only know those by memorising them, which makes forgetting plain to see.
+The digits are scikit-learn's (Alpaydin and Kaynak, UCI), so nothing is downloaded. Alder is made up: their twelve
+images get wrong labels. A model can only know those by memorising them, which makes forgetting plain to see.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def draw(results: dict[str, list[float]], file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--epochs", type=int, default=120)
+    parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--out", default="runs/quickstart", help="the folder for the store, the pages and the curves")
     args = parser.parse_args()
     for name in ("lightning.pytorch", "lightning.fabric"):

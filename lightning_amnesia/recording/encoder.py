@@ -13,7 +13,7 @@ from lightning_amnesia.recording.attribution import Level
 from lightning_amnesia.store import codecs
 from lightning_amnesia.store.format import BLOCK, blocks, update_bytes
 
-CPU_CHUNK = 1 << 19  # values
+CPU_CHUNK = 1 << 18  # values
 DEVICE_CHUNK = 1 << 24  # an accelerator pays per launch, not per cache miss
 _SMALL = 1 / 16  # of a chunk; smaller tensors are gathered, and share their arithmetic
 

@@ -6,6 +6,7 @@ Either test can show weights to be trained. Neither can show them to be untraine
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -44,13 +45,21 @@ def trained_matrix(parameters: Mapping[str, Tensor]) -> str | None:
     """Says which matrix has a largest singular value that chance does not give. With shards, call it on every rank."""
     names = [name for name, p in parameters.items() if p.ndim > 1 and min(len(p), math.prod(p.shape[1:])) > 1]
     generator = torch.Generator().manual_seed(0)
+
+    @lru_cache(4 * _COPIES)
+    def order(size: int, number: int) -> Tensor:
+        return torch.randperm(size, generator=generator, dtype=torch.int32)
+
     for name in names[:: math.ceil(len(names) / _MOST_MATRICES) or 1]:
         matrix = plain_values(whole(parameters[name])).flatten(1)
         if type(matrix) is not Tensor or not matrix.is_floating_point():
             continue
         block = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: _BLOCK[0], : _BLOCK[1]]
         block = block.to("cpu", torch.float32).contiguous()
-        ahead = deviations(_largest(block), lambda block=block: _largest(shuffled(block, generator)))  # type: ignore[misc]
+        copies = (
+            block.view(-1).index_select(0, order(block.numel(), number)).view(block.shape) for number in range(_COPIES)
+        )
+        ahead = deviations(_largest(block), partial(next, map(_largest, copies)))
         if ahead > _SINGULAR_DEVIATIONS:
             return f"{name} has a structure that its shuffled copies lack"
     return None
