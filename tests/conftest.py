@@ -1,9 +1,17 @@
 import gc
 import logging
+import os
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from lightning_amnesia.cli import main
 from tests import shortcuts
 
 torch.set_num_threads(1)
@@ -26,3 +34,21 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "store"
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    """Runs a line of a shell script in a copy of examples/desk, in this process. Returns its exit code."""
+
+    def run(line):
+        program, *arguments = shlex.split(line, comments=True) or [None]
+        if program == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+        return main(arguments) if program == "amnesia" else 0
+
+    shutil.copytree(Path(__file__).parents[1] / "examples/desk", tmp_path, dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(os.environ):  # LightningCLI leaves its seed there
+        yield run
+    sys.modules.pop("main", None)

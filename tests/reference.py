@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the docstrings and the command's parser: make reference"""
+"""Writes the last part of docs/reference.md from the docstrings and the command's parser: make reference"""
 
 import argparse
 import dataclasses
@@ -22,10 +22,8 @@ INTERNAL = {  # members that only the package's other modules call
     "Check": {"unknown"},
     "ShadowModels": {"holds", "prepare", "lira_scores", "shadow_scores"},
 }
-HEAD = """# Reference
-
-`make reference` writes this page from the source, and a test checks that it is current. Import every name from
-`lightning_amnesia`. [The command's options](#the-amnesia-command) come last."""
+HEAD = "## Classes and functions\n"
+NOTE = "`make reference` writes the rest of this page from the source, and a test checks that it is current."
 
 
 def table(header, rows):
@@ -47,7 +45,7 @@ def described(name, thing):
     """A docstring, with its Args as a table."""
     assert thing.__doc__, f"{name} needs a docstring"
     text, _, arguments = inspect.cleandoc(thing.__doc__).partition("\n\nArgs:\n")
-    text = re.sub(r"docs/(\w+\.md)", r"[\1](\1)", text)
+    text = re.sub(r"docs/reference\.md", "[Requests](#requests)", text)
     rows = re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", arguments, re.MULTILINE)
     unknown = rows and {argument for argument, _ in rows} - set(inspect.signature(thing).parameters)
     assert not unknown, f"{name} has no argument {unknown}"
@@ -118,7 +116,7 @@ def command_line():
     ]
     return [
         "## The `amnesia` command",
-        "[Its own page](cli.md) has examples, the format of id files and the exit codes.",
+        "[Its own page](cli.md) has examples and the exit codes.",
         table(["Command", "What it does"], [[f"`{name}`", p.description] for name, p in commands.choices.items()]),
         table(["Option", "Commands", "Meaning"], rows),
     ]
@@ -127,7 +125,8 @@ def command_line():
 def page():
     public = {name: getattr(lightning_amnesia, name) for name in FIRST + lightning_amnesia.__all__}
     errors = {name: kind for name, kind in public.items() if inspect.isclass(kind) and issubclass(kind, Exception)}
-    parts = [HEAD, *(part for name in public if name not in errors for part in (f"## `{name}`", *section(name)))]
+    parts = [PAGE.read_text(encoding="utf-8").partition(HEAD)[0] + HEAD.strip(), NOTE]
+    parts += [*(part for name in public if name not in errors for part in (f"## `{name}`", *section(name)))]
     rows = [[f"`{name}`", f"`{kind.__base__.__name__}`", kind.__doc__] for name, kind in errors.items()]
     parts += [*methods(), "## Errors and warnings", table(["Class", "Base", "Meaning"], rows), *command_line()]
     return "\n\n".join(parts) + "\n"

@@ -15,10 +15,13 @@ from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import FORGOTTEN, QUALITY, QUESTIONS
 
 NAMES = {
-    "steps": "ours, steps",
+    "steps": "ours",
     "snapshots": "ours, snapshots",
-    "steps, no validation": "ours, steps, no validation data",
+    "steps, no validation": "ours, no validation data",
+    "adopted": "ours, adopted",
+    "adopted, checkpoints": "ours, adopted with five checkpoints",
     "untouched": "untouched",
+    "finetune": "fine-tuning",
     "tenth": "a tenth from scratch",
     "paper": "the paper's formula, repaired",
     "neggrad+": "NegGrad+, tuned on the oracles",
@@ -90,7 +93,7 @@ def named(rows: list[dict]) -> str:
 
 def tables(cells: Cells) -> None:
     methods = [method for method in NAMES if of_method(cells, method)]
-    columns = [method for method in methods if method not in ("steps, no validation", "retraining")]
+    columns = [method for method in methods if method in ("steps", "adopted", "untouched", "finetune", "neggrad+")]
     print("The entries are residual / distance / points lost on test data / on the retained samples.")
     lines = [[f"`{task}`", count, *(figures(rows.get(m)) for m in columns)] for (task, count), rows in cells.items()]
     table(["Task", "Samples", *map(NAMES.get, columns)], lines)
@@ -101,6 +104,33 @@ def tables(cells: Cells) -> None:
         lines.append([NAMES[method], len(met), *(sum(known) if known else "" for known in counts)])
     print("Points are lost on test data or on the retained samples, whichever is more.")
     table(["Method", "Cells", *met[0]], lines)
+
+
+def overview(cells: Cells, methods: list[str]) -> None:
+    """Over the cells that have all of these methods. NPO is for text, and has only TOFU's columns."""
+    shared = [rows for rows in cells.values() if rows.keys() >= set(methods) - {"npo"}]
+    tofu, lines = cells.get(("tofu", "40"), {}), []
+    for method in methods if shared else ():
+        own = [""] * 3
+        if rows := [each[method] for each in shared if method in each]:
+            left = median(abs(number(row, "residual")) for row in rows if row["noise"] != "True")
+            lost = max(number(row, key) for row in rows for key in ("points", "retained"))
+            own = [f"{left:.0%}", f"{median(number(row, 'distance') for row in rows):.1f}", f"{lost:.1f}"]
+        text = [shown(tofu[method], key, ".2f") if method in tofu else "" for key in ("residual", "retained_loss")]
+        lines.append([NAMES[method], *own, *text])
+    header = ["Memory left or overshot", "Distance", "Most points lost", "TOFU: memory left", "TOFU: others' loss"]
+    table([f"{len(shared)} cases", *header], lines)
+
+
+def adoption(cells: Cells) -> None:
+    """Each method beside the adopted one, on the cells that it has."""
+    lines, cells = [], {cell: rows for cell, rows in cells.items() if "adopted" in rows}
+    for method in ("steps", "adopted", "adopted, checkpoints", "finetune", "neggrad+", "npo"):
+        if rows := of_method(cells, method):
+            good = sum(residual_within(row, 0.3) and lost_at_most(row, 1.5) for row in rows)
+            distances = [number(row, "distance") for row in rows]
+            lines.append([NAMES[method], f"{good} of {len(rows)}", f"{median(distances):.1f}", f"{max(distances):.1f}"])
+    table(["Method", "Residual within ±0.3, ≤ 1.5 points lost", "Median distance", "Largest"], lines)
 
 
 def own_table(cells: Cells, task: str, title: str, columns: dict[str, tuple[str, str]]) -> None:
@@ -167,7 +197,7 @@ def left(row: dict) -> float:
 
 
 def plot(cells: Cells, file: Path) -> None:
-    styles = {"untouched": ("0.55", "x"), "tenth": ("C1", "+"), "steps": ("C0", "o"), "snapshots": ("C2", "D")}
+    styles = {"untouched": ("0.55", "x"), "tenth": ("C1", "+"), "steps": ("C0", "o"), "adopted": ("C2", "D")}
     figure = Figure((11, 1.5 + 0.25 * len(cells)), layout="constrained")
     axes = dict(zip(("distance", "points", "retained"), figure.subplots(1, 3, sharey=True), strict=True))
     axes["distance"].set_xscale("log")
@@ -196,9 +226,9 @@ def plot(cells: Cells, file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="?", type=Path, default=Path("runs/forgetting"))
+    parser.add_argument("runs", nargs="?", type=Path, default=Path("runs/forgetting"), help="or a forgetting.csv")
     folder = parser.parse_args().runs
-    files = [folder / task / "results.csv" for task in (*TASKS, *MEMORY, *HELD_OUT)]
+    files = [folder] if folder.is_file() else [folder / task / "results.csv" for task in (*TASKS, *MEMORY, *HELD_OUT)]
     rows = [row for file in files if file.exists() for row in read(file)]
     if not rows:
         raise SystemExit(f"{folder} has no results. Run python -m examples.benchmarks.forgetting first.")
@@ -213,10 +243,14 @@ def main() -> None:
     columns["residual"] = "Residual", ".2f"
     columns["forget_quality"] = f"Forget quality, {FORGOTTEN * QUESTIONS} questions", ".2g"
     own_table(cells, "tofu", "TOFU", columns | {"rouge": ("ROUGE-L, retained authors", ".2f")})
+    overview(cells, ["retraining", "steps", "adopted", "paper", "neggrad+", "npo"])
+    adoption(cells)
     for method in OURS:
         if of_method(cells, method):
             targets(cells, method)
     checks("requests", of_method(cells, *REQUESTS))
+    if folder.is_file():
+        return
     checks("loaded models", [row for file in sorted(folder.glob("*/checks.csv")) for row in read(file)])
     if missing := [file.parent.name for file in files if not file.exists()]:
         print(f"\nNo results for {', '.join(missing)}.")

@@ -48,7 +48,7 @@ P = TypeVar("P", bound=MethodPlan)
 class Method(ABC, Generic[P]):
     """A way to serve a request. Subclass it as a frozen dataclass, whose fields are its options.
 
-    docs/architecture.md has an example.
+    ARCHITECTURE.md has an example.
     """
 
     name: ClassVar[str]

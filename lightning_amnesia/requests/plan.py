@@ -63,7 +63,7 @@ def _summary(row: object) -> str:
 
 @dataclass
 class Plan:
-    """What a request would take. docs/requests.md describes each field."""
+    """What a request would take. docs/reference.md describes each field."""
 
     samples: list[Id]
     groups: list[Id]

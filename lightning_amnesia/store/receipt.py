@@ -87,7 +87,7 @@ COMMON_DETAILS |= {"reset_rows": 0, "rewound_to": None, "skipped_samples": 0}
 
 @dataclass
 class Receipt:
-    """What a request applied. docs/requests.md describes each field.
+    """What a request applied. docs/reference.md describes each field.
 
     The fields of `subject`, `change` and `erasure` and the keys of `details` can also be read from the receipt itself.
     """

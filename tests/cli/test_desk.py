@@ -2,17 +2,12 @@
 
 import html
 import re
-import runpy
-import shlex
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_amnesia import DeltaStore
-from lightning_amnesia.cli import main
 from lightning_amnesia.weights import weights_hash
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -22,18 +17,9 @@ def text_of(page):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", Path(page).read_text().partition("<body>")[2])).split())
 
 
-def test_six_months_and_ten_tickets(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[2] / "examples/desk", tmp_path, dirs_exist_ok=True)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("os.environ", dict(sys.modules["os"].environ))
+def test_six_months_and_ten_tickets(desk, tmp_path):
     for line in Path("cycle.sh").read_text().splitlines():
-        program, *arguments = shlex.split(line.partition("||")[0], comments=True) or [None]
-        if program == "python":
-            monkeypatch.setattr(sys, "argv", arguments)
-            runpy.run_path(arguments[0], run_name="__main__")
-        elif program:
-            assert main(arguments) == (6 if "||" in line else 0), line
-    sys.modules.pop("main")
+        assert desk(line.partition("||")[0]) == (6 if "||" in line else 0), line
 
     store = DeltaStore("amnesia")
     receipts, current = store.receipts(), torch.load("amnesia/current.ckpt")["state_dict"]
