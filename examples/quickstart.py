@@ -134,6 +134,7 @@ def main() -> None:
     for name, row in results.items():
         cells = (f"{form.format(x):>{len(title) + 5}}" for (title, form), x in zip(COLUMNS.items(), row, strict=True))
         print(f"   {name:9}" + "".join(cells))
+    print("\n   The first time includes recording and the curves, and the second the checks.")
     draw(results, folder / "comparison.png")
     print(f"\nThe figure:       {(folder / 'comparison.png').as_uri()}")
     print(f"The certificate:  {unlearner.certificate(folder / 'certificate.html', group='Alder').as_uri()}")

@@ -200,8 +200,7 @@ class Unlearner:
         if record_unknown:
             subject = entries.with_absent_apart(store := DeltaStore(self.path), subject)
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
-                with _as_request_errors("The request"):
-                    subject = with_validation_named(store, model, subject, data, validation, ids)
+                subject = with_validation_named(store, model, subject, data, validation, ids)
                 return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)

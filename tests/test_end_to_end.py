@@ -54,7 +54,7 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
 def test_the_demo():
     script = Path(__file__).parents[1] / "examples" / "quickstart.py"
     printed = warm.run(script, "--epochs", 2)
-    assert [line.split()[0] for line in printed.splitlines()[-7:-4]] == ["trained", "unlearned", "retrained"]
+    assert [line.split()[0] for line in printed.splitlines()[-9:-6]] == ["trained", "unlearned", "retrained"]
     assert list(Path("runs/quickstart").glob("version_0/events.*"))
     assert Path("runs/quickstart/version_0/comparison.png").exists()
     assert "Alder" in Path("runs/quickstart/version_0/certificate.html").read_text(encoding="utf-8")

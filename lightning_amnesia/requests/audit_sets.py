@@ -141,6 +141,6 @@ def with_validation_named(
     try:
         with isolate_rng():
             found = RunData(DeltaStore(store.path), model, data, validation, ids).held_out().among(subject)
-    except RequestError:
+    except Exception:  # the certificate then says that this is not covered
         return subject
     return replace(subject, in_validation=found)

@@ -60,6 +60,7 @@ def is_the_best_kept(store: DeltaStore, start: KnownWeights) -> bool:
     """Whether the last fit kept these weights as its best, and no later ones."""
     content = store.manifest
     saved = [serial for path, serial in content.checkpoints.items() if "://" in path or os.path.exists(path)]
+    saved += [content.trained.serial] if content.trained else []
     monitored = bool((content.training.checkpointing or {}).get("monitor"))
     return monitored and start.serial == max(saved, default=None) and start.serial >= content.fits[-1].first
 

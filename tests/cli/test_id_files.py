@@ -127,3 +127,17 @@ def test_the_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(id_files, "MAX_BYTES", 4)
     with pytest.raises(RequestError, match="limit"):
         read(tmp_path, "17\n18\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Ticket,Date received,Customer,E-mail\nT-1,2026-02-03,ann,a@example.org\n",
+        "Requests in February\n\nCUSTOMER;ticket_no.;RECEIVED ON;Date\n ann ; T-1 ;2026-02-03;later\n;;;\n",
+        "case id\tuser_id\trequest date\r\nT-1\tann\t2026-02-03\r\n",
+    ],
+)
+def test_a_ticket_and_its_date_stay_with_the_person_and_nothing_else_does(tmp_path, text):
+    (tmp_path / "tickets.csv").write_text(text)
+    found = id_files.read_ids(tmp_path / "tickets.csv", {"ann"}, of_groups=True)
+    assert found == [("ann", {"ticket": "T-1", "received": "2026-02-03"})]
