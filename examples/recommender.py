@@ -7,6 +7,7 @@ correlate with that taste.
 import argparse
 import tempfile
 import warnings
+from functools import partial
 
 import lightning as L
 import torch
@@ -16,7 +17,7 @@ from torch.utils.data import Subset
 
 from examples.classifier import QUIET, quieten
 from examples.datasets import Rows, batches
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, CheckFailed, Unlearner
 
 USERS, ITEMS, RATINGS = 1000, 400, 60
 
@@ -98,7 +99,11 @@ def main() -> None:
         show("trained", model)
         options, receipts = {"data": batches(data, 256, True), "validation": batches(validation, 256)}, []
         for user in leaving.tolist():
-            receipts.append(Unlearner(store).unlearn(model, groups=f"user-{user}", progress=False, **options))
+            request = partial(Unlearner(store).unlearn, model, groups=f"user-{user}", progress=False, **options)
+            try:
+                receipts.append(request())
+            except CheckFailed:  # many small losses add up, and an exact request makes up for them all
+                receipts.append(request(method="rewind"))
             if not user:
                 show("unlearned", model)
                 show("retrained", retrained)
@@ -106,9 +111,8 @@ def main() -> None:
     for name, each in (("trained", trained), ("unlearned", model), ("retrained", retrained)):
         summarise(name, each)
     measured = sum(receipt.checks["forgetting"].passed is True for receipt in receipts)
-    print(
-        f"{sum(receipt.reset_rows for receipt in receipts)} rows were reset; {measured} requests passed `forgetting`."
-    )
+    reset, exact = (sum(getattr(receipt, name) for receipt in receipts) for name in ("reset_rows", "exact"))
+    print(f"{reset} rows were reset; {measured} requests passed `forgetting`, and {exact} had to rewind.")
 
 
 if __name__ == "__main__":

@@ -37,4 +37,5 @@ STEERING = 0.6  # of the correction that the gauge asks for; its readings in mid
 
 # A model that was adopted.
 WAYS = 0.3, 0.5, 0.7, 0.85  # from the start to the weights: where gradients are taken, if there are no checkpoints
-ESTIMATED = 1.5  # times what would bring the gauge to zero at once, since the repair brings some back
+ESTIMATED = 2.5  # times what would bring the gauge to zero at once, since a long repair brings some back
+LONG_REPAIR = 100  # steps; the shortest brings nothing back, and others lie in between

@@ -89,7 +89,7 @@ class SubtractingRepair(Repair):
     def _begin(self, fit: Fit) -> None:
         """At the first step, when the module's own start hooks have run."""
         parameters, removal = self._parameters, self.removal
-        if self._sums and (strength := strength_by_gauge(fit, self._sums)):
+        if self._sums and (strength := strength_by_gauge(fit, self._sums, self.planned)):
             removal.strength, self._reasons[0] = strength, "set by the gauge"
             self._amounts = {
                 name: removal.amount(name, total, fit.original[name]) for name, total in self._sums.items()
