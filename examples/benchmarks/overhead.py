@@ -97,7 +97,7 @@ class Pictures(Dataset):
     def __init__(self) -> None:
         from torchvision import transforms
 
-        self.data, self.targets = torch.randint(256, (4096, 32, 32, 3), dtype=torch.uint8).numpy(), [0, 1] * 2048
+        self.data, self.targets = torch.randint(256, (256, 32, 32, 3), dtype=torch.uint8).numpy(), [0, 1] * 128
         steps = transforms.ToPILImage(), transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()
         self.transform = transforms.Compose([*steps, transforms.ToTensor()])
 
@@ -109,7 +109,7 @@ class Pictures(Dataset):
 
 
 def loaders(args):
-    """Three epochs of a loader alone. The last variant makes its batches as it does under the callback."""
+    """Three epochs of a loader alone, in many short turns. The last variant makes its batches as it does under the callback."""
 
     def seconds(name: str) -> float:
         loader = DataLoader(data if name == "plain" else track(data), 64)
@@ -122,11 +122,11 @@ def loaders(args):
         return clock("cpu") - start
 
     data, names = Pictures(), ("plain", "tracked", "recorded")
-    turns = [[seconds(name) for name in names] for _ in range(args.repeats)]
+    turns = [[seconds(name) for name in names] for _ in range(10 * args.repeats)]
     return (
         "A loader of augmented images, batch 64",
         dict(zip(names, map(list, zip(*turns, strict=True)), strict=True)),
-        192,
+        12,
     )
 
 

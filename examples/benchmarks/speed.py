@@ -5,6 +5,7 @@ Run it on a quiet machine.
 
 import tempfile
 import time
+from importlib import import_module
 
 from examples.benchmarks.rivals import request
 from examples.benchmarks.runs import Runs, arguments
@@ -34,6 +35,7 @@ def measure(task: Task) -> list[str]:
 
 def main() -> None:
     args = arguments(__doc__, ["mlp", "regression", "recommender", "facts", "retrieval", "convnet"]).parse_args()
+    import_module("lightning_amnesia.requests.serve")  # or the first request would pay for that
     for name in args.tasks:
         runs = Runs(name, args)
         print(f"{name:12}" + "; ".join(cached(runs.folder / "speed.pt", lambda runs=runs: measure(runs.task))))

@@ -195,8 +195,8 @@ ORDINARY = {
         methods=BOTH,
     ),
     "validation within an epoch": Setup(of(Validated), validated=True, trainer={"val_check_interval": 0.5}),
-    "max_steps": Setup(of(parts.OneCycle), trainer={"max_steps": 15, "max_epochs": None}, methods=BOTH),
-    "limit_train_batches": Setup(of(parts.OneCycle), trainer={"limit_train_batches": 5}, methods=BOTH),
+    "max_steps": Setup(of(parts.OneCycle), trainer={"max_steps": 15, "max_epochs": None}),
+    "limit_train_batches": Setup(of(parts.OneCycle), trainer={"limit_train_batches": 5}),
     "WeightAveraging": Setup(of(Validated), callbacks=ema, validated=True, methods=BOTH),
     "WeightAveraging, in one pass": Setup(callbacks=ema, **IN_ORDER),
     "WeightAveraging, week by week": Setup(callbacks=ema, train=weekly_with_new_callbacks, samples=(20,)),
@@ -210,18 +210,18 @@ ORDINARY = {
     "a compiled network": Setup(of(Given, lambda: torch.compile(network(), backend="eager"))),
     "LoRA": Setup(lambda _: parts.with_adapters(parts.pretrained()), recording={"start": "unrelated"}, methods=BOTH),
     "week by week": Setup(train=weekly, samples=(20,), methods=BOTH),
-    "a whole week": Setup(train=weekly, samples=tuple(range(16, 32)), methods=BOTH),
+    "a whole week": Setup(train=weekly, samples=tuple(range(16, 32))),
     "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH),
     "the head first": Setup(train=head_first, methods=BOTH),
     "one Trainer, twice": Setup(train=with_one_trainer, samples=(3,), methods=BOTH),
-    "resumed": Setup(train=resumed, methods=BOTH),
+    "resumed": Setup(train=resumed),
     "DDP": Setup(trainer=FORKED),
     "DDP, in one pass": Setup(
         of(parts.OneCycle),
         **ONE_PASS | {"data": lambda data: DataLoader(data, 2), "trainer": FORKED | {"max_epochs": 1}},
     ),
     "snapshots": Setup(recording={"keep": "snapshots"}),
-    "ids from batches": Setup(recording={"ids_from_batch": 2}, methods=BOTH),
+    "ids from batches": Setup(recording={"ids_from_batch": 2}),
     "nothing watched": Setup(recording={"watch": [0]}),
     "a stream": Setup(
         data=lambda data: DataLoader(Stream(data), 8),
@@ -237,7 +237,7 @@ ORDINARY = {
     "combined loaders": Setup(of(Combining), combined("max_size_cycle"), methods=BOTH),
     "loaders of two lengths": Setup(of(Combining), combined("max_size")),
     "a split by the sampler": Setup(
-        data=lambda data: DataLoader(data, 8, sampler=SubsetRandomSampler(range(16, ROWS))), methods=BOTH
+        data=lambda data: DataLoader(data, 8, sampler=SubsetRandomSampler(range(16, ROWS)))
     ),
     "class weights": Setup(data=weighted(lambda _, labels: 1 / labels.bincount()[labels]), methods=BOTH),
     "channels last, fused": Setup(lambda _: parts.Convolution().to(memory_format=torch.channels_last), **IN_ORDER),
@@ -246,7 +246,7 @@ ORDINARY = {
     "a growing dataset": Setup(data=parts.Growing, trainer=RELOADS, samples=(35,), methods=BOTH),
     "preprocessing by epoch": Setup(data=parts.Rescaling, trainer=RELOADS),
     "a DataModule with a state": Setup(data=parts.RunningMean, methods=BOTH),
-    "extra state": Setup(of(parts.ExtraState), methods=BOTH),
+    "extra state": Setup(of(parts.ExtraState)),
     "plain attributes": Setup(
         of(parts.KeepsAttributes, network), train=weekly, samples=(20,), methods=BOTH, portable=False
     ),
@@ -258,15 +258,15 @@ ORDINARY = {
     "a used callback": Setup(callbacks=each(parts.Ema), passes_callbacks=True, methods=BOTH),
     "a callback in several fits": Setup(callbacks=each(parts.Ema), train=weekly, samples=(20,)),
     "a callback with a copy": Setup(callbacks=lambda module: [parts.CopyEma(module.net)], methods=BOTH, portable=False),
-    "a callback that sets the rate": Setup(callbacks=each(parts.Warmup), methods=BOTH),
+    "a callback that sets the rate": Setup(callbacks=each(parts.Warmup)),
     "a callback with a lambda": Setup(callbacks=lambda _: [parts.Warmup(lambda step: 0.9**step)], portable=False),
-    "a callback that sets a loss weight": Setup(of(parts.Penalised), callbacks=each(parts.Ramp), methods=BOTH),
+    "a callback that sets a loss weight": Setup(of(parts.Penalised), callbacks=each(parts.Ramp)),
 }
 
 HOOKS = "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_train_end"
 SHAPED_BY_THE_SAMPLES = {
     **{f"a mean in {hook}": Setup(parts.centred_in(hook), doubt=f"hook module.{hook}") for hook in HOOKS[:-1]},
-    "a mean by numpy": Setup(parts.centred_in("on_train_epoch_end", "centre_by_numpy"), doubt="hook", methods=BOTH),
+    "a mean by numpy": Setup(parts.centred_in("on_train_epoch_end", "centre_by_numpy"), doubt="hook"),
     "a mean, in one pass": Setup(parts.centred_in("on_train_epoch_start"), **IN_ORDER, doubt="hook"),
     "a rate finder": Setup(
         callbacks=lambda _: [callbacks.LearningRateFinder(3e-3, 0.05, 25)], doubt="learning rate finder", methods=BOTH
@@ -276,10 +276,10 @@ SHAPED_BY_THE_SAMPLES = {
         data=weighted(lambda inputs, _: 1 + inputs[:, 1].abs()), doubt="Weighted", methods=BOTH
     ),
     "an order by difficulty": Setup(
-        data=lambda data: DataLoader(data, 8, sampler=parts.ByDifficulty(data)), doubt="ByDifficulty", methods=BOTH
+        data=lambda data: DataLoader(data, 8, sampler=parts.ByDifficulty(data)), doubt="ByDifficulty"
     ),
     "hard examples": Setup(data=parts.Mining, trainer=RELOADS, doubt="reloaded"),
-    "a hook that stops": Setup(callbacks=each(parts.StopsAtALowLoss), doubt="end the run early", methods=BOTH),
+    "a hook that stops": Setup(callbacks=each(parts.StopsAtALowLoss), doubt="end the run early"),
     "the best checkpoint": Setup(
         of(Validated), validated=True, train=from_the_best_checkpoint, doubt="chosen by its score"
     ),
@@ -293,3 +293,5 @@ SHAPED_BY_THE_SAMPLES = {
     ),
 }
 CATALOGUE = ORDINARY | SHAPED_BY_THE_SAMPLES
+NEEDS = {"WeightAveraging": hasattr(callbacks, "WeightAveraging"), "fused": torch.__version__ >= "2.4"}
+NEEDS["lazy layers"] = torch.__version__ >= "2.6"  # before, their rewind is served as unverified

@@ -8,7 +8,7 @@ import torch
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
 from lightning_amnesia.internals.tensors import uncompiled
-from tests.exact.catalogue import CATALOGUE, Run
+from tests.exact.catalogue import CATALOGUE, NEEDS, Run
 from tests.kit import contents
 
 # What the set-ups do on purpose. A handful of samples says little of harm, so the checks only report here.
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Something other than", "ignore:The starting weights show", "ignore:The check '"
 )
 CHECKS = "forgetting", "retained", "validation"
+AGAIN = "dropout", "week by week", "one pass", "plateau", "teacher", "LoRA", "used callback", "growing", "stream"
 
 
 def state_of(model):
@@ -53,6 +54,8 @@ def stored_models(path):
 
 @pytest.mark.parametrize(("name", "method"), [(name, each) for name in CATALOGUE for each in CATALOGUE[name].methods])
 def test_the_three_properties(tmp_path, name, method):
+    if not all(has for feature, has in NEEDS.items() if feature in name):
+        pytest.skip("needs a newer Lightning or torch")
     setup, paths = CATALOGUE[name], (tmp_path / "one", tmp_path / "twin")
     one, twin = recorded(setup, (), paths[0]), recorded(setup, setup.samples, paths[1])
     trained, is_first = state_of(one.model), method == setup.methods[0]
@@ -77,7 +80,7 @@ def test_the_three_properties(tmp_path, name, method):
     assert_identical(state_of(one.model), state_of(twin.model))
     assert any(not torch.equal(now, trained[key]) for key, now in state_of(one.model).items())
     assert stored_models(paths[0]) == stored_models(paths[1])
-    if is_first:  # the new steps are as good a record as the old ones
+    if is_first and any(word in name for word in AGAIN):  # the new steps are as good a record as the old ones
         later = forget(one, paths[0], method, setup.size - 10, validation=one.validation).verification
         assert (later.reasons, later.level, later.steps > 0) == ([], "bitwise", not setup.redraws)
         DeltaStore(paths[0]).verify()

@@ -34,8 +34,9 @@ def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model,
     found = [(choice.method, choice.exact, choice.steps) for choice in late.choices]
     assert found == [("amnesiac", False, 30), ("rewind", True, 16), ("retrain", True, 192)]
     each = DeltaStore(path).manifest.training.seconds_per_step
-    assert late.choices[2].seconds == pytest.approx((192 + 30 + 16) * each, abs=1e-3)  # the reference and control
-    assert "rewind   exact     16 steps, about" in str(late)
+    assert late.choices[2].work == 192 + 30 + 16  # the reference and control
+    assert late.choices[2].seconds_range[0] < 238 * each < late.choices[2].seconds < late.choices[2].seconds_range[1]
+    assert "rewind   exact     16 steps, " in str(late)
     assert (early.recommended, late.recommended) == ("amnesiac", "rewind")
     receipt = rewind(path, model, 22 * WEEK, rows(24), method="auto", strength=0.5)
     assert (receipt.method, receipt.exact, receipt.repair_steps, receipt.warnings) == ("rewind", True, 16, [])
