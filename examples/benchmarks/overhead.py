@@ -109,7 +109,7 @@ class Pictures(Dataset):
 
 
 def loaders(args):
-    """Three epochs of a loader alone, in many short turns. The last variant makes its batches as it does under the callback."""
+    """A loader alone, in many short turns. The last variant makes its batches as it does under the callback."""
 
     def seconds(name: str) -> float:
         loader = DataLoader(data if name == "plain" else track(data), 64)
