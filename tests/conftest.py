@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
 shortcuts.remember_entry_points()
+import_module("lightning_amnesia.requests.serve")  # a module that was first imported under a patch would keep it
 
 
 def pytest_collection_finish():
