@@ -103,7 +103,7 @@ def main(strategy):
         Unlearner("static").unlearn(measured, 5, data=loader(batch_size=4), trainer_kwargs=kwargs, accept=NAMES)
         if trainer.is_global_zero:  # the other rank would never join a collective call
             Unlearner("static").unlearn(measured, 6, data=loader(), trainer_kwargs={"devices": 1}, accept=NAMES)
-        with mock.patch.object(torch.distributed, "get_backend", lambda: "nccl"):
+        with mock.patch.object(torch.distributed, "get_backend", lambda *_: "nccl"):
             assert gloo_group() is gloo_group() is not None
         torch.distributed.barrier()
     if strategy == "ddp":
