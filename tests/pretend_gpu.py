@@ -31,6 +31,7 @@ class Device:
     def __init__(self, float64):
         self.float64, self.started, self.generator = float64, False, torch.Generator()
         self.generator.seed()
+        self.devices = 1
         self.counts = Counter()  # of what the package itself causes
         self.memory, self.peak, self._users = 0, 0, Counter()
         self._copies, self._issued, self._lock = deque(), 0, threading.RLock()
@@ -210,7 +211,7 @@ def pretend_gpu(float64=True):
         "is_bf16_supported": lambda *_, **__: True,
         "is_initialized": lambda: device.started,
         "set_device": lambda _: setattr(device, "started", True),
-        "device_count": lambda: 1,
+        "device_count": lambda: device.devices,
         "current_device": lambda: 0,
         "get_device_capability": lambda *_: (7, 0),
         "current_stream": lambda *_: device,

@@ -169,7 +169,7 @@ def test_a_request_asks_for_the_runs_gpus_or_the_users(path, gpu, monkeypatch):
         content = writer.recover()
         content.training.devices, content.training.device_index = [2, 5], 2
         writer.commit(content)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    gpu.devices = 8
     monkeypatch.setattr(making, "request_trainer", lambda _, options: sys.exit(options["devices"]))
     assert [devices(), devices(repair=0), devices(repair=0, trainer_kwargs={"devices": [3, 4]})] == [[2], [2], [3]]
     monkeypatch.setattr(making, "in_process_group", lambda: True)
