@@ -18,7 +18,7 @@ import torch
 from tests import shortcuts
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
-PATIENCE = 400
+PATIENCE = 150
 
 
 def context():

@@ -91,7 +91,7 @@ def stored_part(tensor: Tensor) -> Tensor:
 
 def typical_weight(model: nn.Module) -> Tensor:
     """A parameter whose type and device inputs should have. Quantised ones tell nothing of that."""
-    ordinary = (p for p in model.parameters() if p.is_floating_point() and p.element_size() > 1)
+    ordinary = (p for p in model.parameters() if p.dtype.is_floating_point and p.dtype.itemsize > 1)
     return next(ordinary, next(model.parameters(), torch.empty(0)))
 
 

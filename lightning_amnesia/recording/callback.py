@@ -316,6 +316,8 @@ class AmnesiacCallback(Callback):
                 self._commit()
         if recorder and recorder.steps:
             keep_current(recorder, self._writer)
+        if recorder:  # a rank that ran ahead would set its next request up from an older manifest than the others
+            recorder.ranks.gather(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:

@@ -31,7 +31,7 @@ _MAKERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 def is_users(owner: object, hook: str) -> bool:
-    package = getattr(getattr(owner, hook, None), "__module__", "lightning").partition(".")[0]
+    package = str(getattr(getattr(owner, hook, None), "__module__", "lightning")).partition(".")[0]
     return package not in ("lightning", "pytorch_lightning", "lightning_amnesia")
 
 

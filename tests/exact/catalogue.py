@@ -294,4 +294,3 @@ SHAPED_BY_THE_SAMPLES = {
 }
 CATALOGUE = ORDINARY | SHAPED_BY_THE_SAMPLES
 NEEDS = {"WeightAveraging": hasattr(callbacks, "WeightAveraging"), "fused": torch.__version__ >= "2.4"}
-NEEDS["lazy layers"] = torch.__version__ >= "2.6"  # before, their rewind is served as unverified

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import time
 from unittest import mock
 
 import lightning as L
 import torch
 from torchmetrics import Accuracy
 
-from lightning_amnesia import AmnesiacCallback, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
 from lightning_amnesia.internals.distributed import gloo_group
 from lightning_amnesia.requests.checks import NAMES
 from tests.kit import QUIET, Net, exact, loader
@@ -41,6 +42,11 @@ class Unused(Net):
     def __init__(self, **options):
         super().__init__(**options)
         self.spare = torch.nn.Linear(2, 2)
+
+
+class SlowFirstRank(L.Callback):
+    def on_train_end(self, trainer, module):
+        time.sleep(0.5 * trainer.is_global_zero)
 
 
 def whole(module):
@@ -97,8 +103,9 @@ def main(strategy):
         L.Trainer(callbacks=[exact("unused")], max_epochs=2, **finding).fit(unused := Unused(), loader(batch_size=4))
         assert "not-carried-over" not in Unlearner("unused").unlearn(unused, 5).warning_codes
         static = options() | {"strategy": L.pytorch.strategies.DDPStrategy(static_graph=True)}
-        trainer = L.Trainer(callbacks=[AmnesiacCallback("static")], max_epochs=1, **static)
+        trainer = L.Trainer(callbacks=[SlowFirstRank(), AmnesiacCallback("static")], max_epochs=1, **static)
         trainer.fit(measured := Measured(), loader(batch_size=4), loader(shuffle=False))
+        assert not DeltaStore("static").manifest.unfinished
         kwargs = {"callbacks": [RankWitness("repair-static")]}
         Unlearner("static").unlearn(measured, 5, data=loader(batch_size=4), trainer_kwargs=kwargs, accept=NAMES)
         if trainer.is_global_zero:  # the other rank would never join a collective call
