@@ -19,6 +19,7 @@ torch.set_num_threads(1)
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
 shortcuts.remember_entry_points()
+shortcuts.remember_the_gpus()
 import_module("lightning_amnesia.requests.serve")  # a module that was first imported under a patch would keep it
 
 
@@ -26,6 +27,7 @@ def pytest_collection_finish():
     shortcuts.remember_frames_without_a_file()
     gc.collect()
     gc.freeze()  # the imported libraries stay to the end, so later collections need not go through them
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,8 @@ class Net(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = cross_entropy(self(batch[0]), batch[1])
-        self.log("loss", loss)
+        if batch_idx == 0 or self.loggers:  # it takes as long as the step
+            self.log("loss", loss)
         return loss
 
     def configure_optimizers(self):

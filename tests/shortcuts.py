@@ -1,8 +1,9 @@
-"""Spares Lightning two searches that it repeats with the same result. They take longer than a small model's fit."""
+"""Spares Lightning and torch searches that they repeat with the same result. They outlast a small model's fit."""
 
 import inspect
 from functools import cache
 
+import torch
 from lightning.fabric.utilities import registry
 from lightning_fabric.utilities import registry as classic_registry
 
@@ -19,3 +20,8 @@ def remember_frames_without_a_file():
     for frame in inspect.stack(0):
         if frame.filename.startswith("<"):
             inspect.modulesbyfile.setdefault(frame.filename, "")
+
+
+def remember_the_gpus():
+    """A CUDA build looks for its driver at every optimiser step, where there is none."""
+    torch.cuda._device_count_nvml = cache(torch.cuda._device_count_nvml)

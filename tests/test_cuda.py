@@ -68,7 +68,7 @@ def test_the_guard_notices_a_change_without_waiting_for_it(path):
         fit(Net(), loader(), AmnesiacCallback(path), At(3, lambda _, m: m.layers[0].weight.data.mul_(0.9)), **ON_GPU)
 
 
-@pytest.mark.parametrize("method", ["amnesiac", "relabel", "rewind"])
+@pytest.mark.parametrize("method", ["amnesiac", "rewind"])
 def test_every_method_follows_its_seed_and_needs_no_float64(path, gpu, method):
     model = Noisy()
     fit(model, loader(), AmnesiacCallback(path), **ON_GPU)

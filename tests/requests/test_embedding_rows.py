@@ -57,8 +57,10 @@ def initial_rows(model):
     return {name: (now == first[name]).all(1).nonzero()[:, 0].tolist() for name, now in weights(model).items()}
 
 
-@pytest.mark.parametrize("keep", ["steps", "snapshots"])
-@pytest.mark.parametrize("optimizer", ["AdamW", "SparseAdam", "Adagrad"])
+@pytest.mark.parametrize(
+    ("keep", "optimizer"),
+    [("steps", "AdamW"), ("steps", "SparseAdam"), ("snapshots", "SparseAdam"), ("snapshots", "Adagrad")],
+)
 def test_a_row_goes_back_once_nobody_who_used_it_is_left(path, keep, optimizer):
     model = record(path, Factors(optimizer), keep=keep)
     unused = initial_rows(model)

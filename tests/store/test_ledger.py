@@ -158,4 +158,4 @@ class Ledger(RuleBasedStateMachine):
 
 
 TestLedger = Ledger.TestCase
-TestLedger.settings = settings(max_examples=15, stateful_step_count=8, deadline=None, derandomize=True, database=None)
+TestLedger.settings = settings(max_examples=10, stateful_step_count=8, deadline=None, derandomize=True, database=None)

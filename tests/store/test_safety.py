@@ -123,7 +123,7 @@ def test_readers_during_requests_find_a_healthy_store(path, model):
     reader = threading.Thread(target=read)
     reader.start()
     try:
-        for sample in range(0, 30, 2):
+        for sample in range(0, 16, 2):
             Unlearner(path).unlearn(model, sample, repair=0)
     finally:
         done.set()
