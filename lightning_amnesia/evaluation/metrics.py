@@ -81,9 +81,9 @@ class ForgettingMetrics(Callback):
         return values
 
     def log_checks(self, loggers: Iterable[Logger], checks: Mapping[str, Check], step: int) -> None:
-        """Write each check's figures under `amnesia/check/`. `passed` is 1 or 0, and absent if it can't tell."""
+        """Write each check's figures under `amnesia_checks/`. `passed` is 1 or 0, and absent if it can't tell."""
         values = {
-            f"amnesia/check/{name}/{key}": float(value)
+            f"amnesia_checks/{name}/{key}": float(value)
             for name, check in checks.items()
             for key in ("before", "after", "limit", "points", "passed")
             if (value := getattr(check, key)) is not None

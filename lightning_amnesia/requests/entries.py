@@ -110,7 +110,7 @@ def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> No
 def add_names(content: manifest.Manifest, subject: Subject) -> None:
     """Enter its tickets, and those of its names that were not trained on."""
     absent, tickets = (subject.absent_samples, subject.absent_groups), set(map(_ticket_key, content.tickets))
-    content.tickets += [ticket for ticket in subject.tickets if _ticket_key(ticket) not in tickets]
+    content.tickets += [ticket | {"time": now()} for ticket in subject.tickets if _ticket_key(ticket) not in tickets]
     if any(absent):
         note = None if subject.samples or subject.groups else subject.note  # the receipt has it
         entry = Entry("absent", now(), len(content.requests), *absent, note, in_validation=subject.in_validation)

@@ -17,7 +17,7 @@ from lightning_amnesia.store.format import readable
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import describe_coverage
+from lightning_amnesia.store.receipt import describe_coverage, describe_record
 from lightning_amnesia.text import counted, table
 from lightning_amnesia.training.cost import reference_steps, requests_before
 from lightning_amnesia.training.doubts import start_notices
@@ -94,16 +94,19 @@ class Plan:
         }
 
     def __str__(self) -> str:
+        recorded = [
+            ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
+            ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
+            ("coverage", describe_coverage(self.coverage)),
+        ]
         lines = [
             ("groups", listed(self.groups)),
             ("numbering", self.numbering),
             *((f"row {key}", _summary(row)) for key, row in list(self.rows.items())[:_MOST_ROWS]),
             ("", f"and {len(self.rows) - _MOST_ROWS:,} more rows" if len(self.rows) > _MOST_ROWS else ""),
-            ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
-            ("steps hit", f"{len(self.steps):,} of {self.total_steps:,} ({self.share:.1%})"),
-            ("batch-mates", f"{self.batch_mates:,} other samples share the subtracted steps"),
+            ("record", describe_record(self.total_steps, self.warning_codes)),
+            *(() if "estimated" in self.warning_codes else recorded),
             ("to read", readable(self.bytes_to_read)),
-            ("coverage", describe_coverage(self.coverage)),
             ("already applied", listed(self.already_applied)),
             *(("" if place else "choices", str(choice)) for place, choice in enumerate(self.choices)),
             ("recommended", f"{self.recommended}. {self.advice}"),

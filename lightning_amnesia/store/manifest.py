@@ -146,7 +146,7 @@ class Ticket(TypedDict):
     is_group: bool
     ticket: str
     received: str
-    time: str  # when we got it
+    time: str  # in the manifest, when it was served
 
 
 @dataclass

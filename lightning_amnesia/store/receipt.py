@@ -172,7 +172,7 @@ class Receipt:
             ("samples", f"{len(subject.samples):,}: {listed(subject.samples)}"),
             ("groups", listed(subject.groups)),
             *absent,
-            ("record", f"{self.total_steps:,} steps; it does not cover any training before them"),
+            ("record", describe_record(self.total_steps, self.warning_codes)),
             *self._detail_lines(),
             *self._change_lines(),
             *self._erasure_lines(),
@@ -182,8 +182,9 @@ class Receipt:
 
     def _detail_lines(self) -> Iterator[tuple[str, str]]:
         if self.strength is not None:
-            yield "subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"
-            yield "coverage", describe_coverage(self.coverage)
+            if "estimated" not in self.warning_codes:  # nobody knows which steps held the samples
+                yield "subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"
+                yield "coverage", describe_coverage(self.coverage)
             yield "strength", f"{self.strength:.2f} ({self.strength_reason})"
         if self.fade:
             yield "fade", f"{self.fade:.2f}"
@@ -222,6 +223,12 @@ class Receipt:
         if self.number:
             yield "still to delete", "any other copy of the earlier weights, and backups of the store"
         yield from (("moved or gone", path) for path in erasure.missing_checkpoints)
+
+
+def describe_record(steps: int, warning_codes: list[str]) -> str:
+    if "estimated" in warning_codes:
+        return f"{steps:,} steps; those before the adoption were not recorded, and are estimated"
+    return f"{steps:,} steps; it does not cover any training before them"
 
 
 def describe_coverage(coverage: dict[Id, float]) -> str:

@@ -75,6 +75,7 @@ def test_a_person_is_forgotten_and_the_papers_say_that_it_was_estimated(old, pat
     assert min(seen.ids) >= 8 and receipt.repair_steps <= STEPS / 5
     assert receipt.checks["retained"].passed and not receipt.exact and "estimated" in receipt.warning_codes
     assert receipt.remaining_checkpoints == list(map(str, files[-kept:]))
+    assert all("not recorded" in str(each) and "recorded step" not in str(each) for each in (plan, receipt))
     assert "estimated" in unlearner.certificate("page.html", group="p0").read_text()
     DeltaStore(path).verify()
 

@@ -37,10 +37,10 @@ def test_training_and_unlearning_share_their_tensorboard_curves(path, tmp_path, 
         curve = events.Scalars(f"amnesia/{name}")
         assert [point.step for point in curve] == [6, 12, 12, 15, 18, 21, 24]
         assert [curve[1].value, curve[2].value, curve[-1].value] == pytest.approx([before[name], before[name], after])
-    logged = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"] if tag.startswith("amnesia/check/")}
-    after = logged["amnesia/check/retained/after"]
+    logged = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"] if tag.startswith("amnesia_checks/")}
+    after = logged["amnesia_checks/retained/after"]
     assert (after.step, after.value) == (24, pytest.approx(receipt.checks["retained"].after))
-    assert "amnesia/check/validation/passed" not in logged  # it can't tell
+    assert "amnesia_checks/validation/passed" not in logged  # it can't tell
 
 
 def test_measuring_leaves_training_alone(tmp_path):
