@@ -39,7 +39,7 @@ def request(task: Task, model: Model, samples, store: Path, validate: bool = Tru
             return {"refused": f"{type(error).__name__}: {error}"}
     found = {"steps": len(steps) / task.steps, "seconds": time.process_time() - start}
     found["repair"] = receipt.repair_steps / task.steps
-    found |= {key: float(value) for key in ("strength", "fade") if (value := getattr(receipt, key, None)) is not None}
+    found |= {key: float(value) for key in ("strength",) if (value := getattr(receipt, key, None)) is not None}
     return found | check_columns(receipt)
 
 

@@ -17,6 +17,7 @@ import lightning as L
 import torch
 
 from examples.benchmarks.held_out import HELD_OUT
+from examples.benchmarks.long_runs import LONG_RUNS
 from examples.benchmarks.memory import MEMORY
 from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import TOFU_HELP
@@ -24,7 +25,7 @@ from examples.classifier import cached, quieten
 from examples.datasets import DATA_HELP
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
 
-ALL_TASKS = TASKS | MEMORY | HELD_OUT
+ALL_TASKS = TASKS | MEMORY | LONG_RUNS | HELD_OUT
 ORACLES, RETRAINING = (100, 101, 102), 103  # seeds
 STORES = {"steps": {}, "snapshots": {"keep": "snapshots"}, "paper": {"attribution": "step"}}
 ADOPTED = {"adopted": 0, "adopted, checkpoints": 5}  # how many the user has kept, besides the last

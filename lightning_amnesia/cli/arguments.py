@@ -61,7 +61,6 @@ def _add_training(parser: ArgumentParser) -> None:
     parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
     parser.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
-    parser.add_argument("--fade", type=float, help="how far to pull the weights towards the anchor; 0: not at all")
     parser.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
     parser.add_argument(
         "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"

@@ -133,7 +133,7 @@ def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Pa
 
     project = Project(args.model, args.config, store.manifest.training.project)
     ids, how = _ids(args, store.registry)
-    options = {name: getattr(args, name) for name in ("method", "repair", "strength", "fade", "tolerance")}
+    options = {name: getattr(args, name) for name in ("method", "repair", "strength", "tolerance")}
     score = imported(args.score) if args.score else None
     if args.score and not callable(score):
         raise RequestError(f"`score` is a {type(score).__name__}. Name a function of the model that returns a number.")

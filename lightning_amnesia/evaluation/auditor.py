@@ -26,7 +26,8 @@ from lightning_amnesia.evaluation.observation import (
     observe,
 )
 from lightning_amnesia.evaluation.report import AuditReport
-from lightning_amnesia.evaluation.scoring import Setup, batched_alike
+from lightning_amnesia.evaluation.sets import batched_alike
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
 from lightning_amnesia.evaluation.shift import class_weights, compare
 from lightning_amnesia.evaluation.verdict import Evidence, Verdict, decide

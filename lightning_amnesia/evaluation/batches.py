@@ -1,20 +1,20 @@
-"""Finding a batch's labels and scoring its samples, for metrics, audits and relabelling."""
+"""Scoring whole samples, and finding a batch's labels and outputs through `forward`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter, signature
+from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.nn import functional
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.targets import Predict, Prediction, interpreted
-from lightning_amnesia.internals.tensors import typical_weight
-from lightning_amnesia.samples.batches import Batch, map_tensors
+from lightning_amnesia.evaluation.predictions import margins_of
+from lightning_amnesia.evaluation.terms import IGNORED, Kind, Term
+from lightning_amnesia.samples.batches import Batch, leaves
 
-IGNORED = -100  # the label that torch and Hugging Face leave out of a loss
+Prediction = tuple[Tensor, Tensor] | Tensor  # (outputs, targets), or one loss per sample
+Predict = Callable[[Any, Batch], Prediction]  # predict(model, batch), for the user's own class of model
 _REMEDY = "Pass `predict`, a function of the model and a batch that returns (outputs, targets) or one loss per sample."
 
 
@@ -25,6 +25,8 @@ class Scores:
     loss: Tensor
     margin: Tensor  # the label's logit minus the log-sum-exp of the others; otherwise minus the loss
     correct: Tensor | None = None
+    term: Term | None = None  # the outputs and targets behind them, as far as those describe single samples
+    in_batch: bool = False  # each sample had to be told from the others of its batch
 
 
 def labels_of(batch: Batch) -> Tensor:
@@ -65,14 +67,6 @@ def default_predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     return outputs, labels
 
 
-def prediction(model: nn.Module, batch: Batch, predict: Predict | None) -> Prediction:
-    """Predict on the model's device and in its floating-point type."""
-    weight = typical_weight(model)
-    batch = move_data_to_device(batch, weight.device)  # it also moves objects with their own `to`, such as graphs
-    batch = map_tensors(batch, lambda tensor: tensor.to(weight.dtype) if tensor.is_floating_point() else tensor)
-    return interpreted(model, batch, predict or default_predict, given=predict is not None)
-
-
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Batch]) -> object:
     accepted = signature(model.forward).parameters
     if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in accepted.values()):
@@ -89,31 +83,105 @@ def _is_causal(batch: Mapping[str, Batch], labels: Tensor) -> bool:
     return bool((tokens == labels)[labels != IGNORED].all())
 
 
-def scores_from(predicted: Prediction) -> Scores:
-    """Per-sample scores from what a `Predict` function returned."""
+def readings_of(predicted: Prediction) -> list[Term]:
+    """Return each way to read what a `Predict` function returned. One output for each target may have several."""
     if isinstance(predicted, Tensor):
         if predicted.ndim != 1:
             raise AmnesiaError(f"`predict` returned a tensor of shape {tuple(predicted.shape)}. {_REMEDY}")
-        return Scores(predicted.float(), -predicted.float())
+        return [Term.of_losses(predicted)]
     outputs, targets = predicted
-    outputs = outputs.float()
-    if outputs.numel() == targets.numel():
-        outputs = outputs.reshape(targets.shape)
-        if targets.is_floating_point():
-            loss = (outputs - targets).square().reshape(len(targets), -1).mean(1)
-            return Scores(loss, -loss)
-        outputs = torch.stack([torch.zeros_like(outputs), outputs], 1)  # one logit for two classes
-    if outputs.shape[:1] + outputs.shape[2:] != targets.shape or targets.is_floating_point():
-        raise AmnesiaError(
-            f"Outputs of shape {tuple(outputs.shape)} do not fit {targets.dtype} targets of shape "
-            f"{tuple(targets.shape)}. {_REMEDY}"
-        )
-    targets = targets.long()
-    loss = functional.cross_entropy(outputs, targets, reduction="none", ignore_index=IGNORED)
-    correct = (outputs.argmax(1) == targets).float()
-    if targets.ndim == 1:
-        own = outputs.gather(1, targets[:, None])[:, 0]
-        return Scores(loss, own - outputs.scatter(1, targets[:, None], -torch.inf).logsumexp(1), correct)
-    counted = (targets != IGNORED).flatten(1).sum(1).clamp(min=1)
-    loss = loss.flatten(1).sum(1) / counted
-    return Scores(loss, -loss, correct.flatten(1).sum(1) / counted)
+    if outputs.numel() != targets.numel():
+        if outputs.shape[:1] + outputs.shape[2:] != targets.shape or targets.is_floating_point():
+            raise AmnesiaError(
+                f"Outputs of shape {tuple(outputs.shape)} do not fit {targets.dtype} targets of shape "
+                f"{tuple(targets.shape)}. {_REMEDY}"
+            )
+        return [Term(Kind.CLASSES, outputs, targets)]
+    outputs, kinds = outputs.reshape(targets.shape), [Kind.VALUES]
+    if _is_within(targets, 0, 1):
+        kinds.append(Kind.LOGITS)
+        if _is_within(outputs, 0, 1):
+            kinds.append(Kind.PROBABILITIES)
+        if targets.is_floating_point() and targets.ndim > 1:
+            kinds.append(Kind.CLASSES)
+    return [Term(kind, outputs, targets.float() if kind is Kind.VALUES else targets) for kind in kinds]
+
+
+def guess_kind(predicted: tuple[Tensor, Tensor], is_given: bool) -> Kind:
+    """Choose among several readings by the values alone. `is_given` says that `predict` is the user's own."""
+    outputs, targets = predicted
+    if not _is_hard(targets):
+        return Kind.VALUES
+    if not targets.is_floating_point() or not _is_within(outputs, -1, 2):  # only logits lie so far from 0 and 1
+        return Kind.LOGITS
+    if is_given:
+        return Kind.VALUES
+    raise AmnesiaError(
+        "The targets are zeros and ones as floats, and we cannot tell whether the outputs are logits, "
+        "probabilities or a regression. Pass `predict`, a function of the model and a batch that returns logits "
+        "and integer labels, or one loss per sample."
+    )
+
+
+def _is_within(values: Tensor, low: float, high: float) -> bool:
+    return bool(((values >= low) & (values <= high)).all())
+
+
+def _is_hard(targets: Tensor) -> bool:
+    return bool(((targets == 0) | (targets == 1)).all())
+
+
+@torch.no_grad()
+def scores_of(terms: list[Term], batch: Batch) -> Scores:
+    """Return each sample's scores, averaged over the terms. Each term must have a row for each sample."""
+    parts = [_scores_of(term, batch) for term in terms]
+    if len(parts) == 1:
+        return parts[0]
+    correct = [part.correct for part in parts if part.correct is not None]
+    return Scores(
+        torch.stack([part.loss for part in parts]).mean(0),
+        torch.stack([part.margin for part in parts]).mean(0),
+        torch.stack(correct).mean(0) if correct else None,
+        in_batch=any(part.in_batch for part in parts),
+    )
+
+
+def _scores_of(term: Term, batch: Batch) -> Scores:
+    loss = term.losses()
+    if term.kind is Kind.VALUES:
+        return Scores(loss, -loss, None, term)
+    if term.kind is Kind.LOSSES or (term.targets.is_floating_point() and not _is_hard(term.targets)):
+        return Scores(loss, -loss)
+    labels = term.labels().reshape(len(term), -1)
+    chosen = term.outputs.argmax(1) if term.kind is Kind.CLASSES else (term.logits() > 0).long()
+    correct = (chosen.reshape(labels.shape) == labels).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
+    if labels.shape[1] > 1 or bool((labels == IGNORED).any()):
+        return Scores(loss, -loss, correct)
+    if _are_places(labels[:, 0], batch):
+        return Scores(loss, margins_of(term, most=len(term)), correct, in_batch=True)
+    return Scores(loss, margins_of(term, most=len(term)), correct, term)
+
+
+def _are_places(targets: Tensor, batch: Batch) -> bool:
+    """Return whether the targets name the batch's samples and not classes: they count up, and it did not bring them."""
+    places = list(range(len(targets)))
+    if targets.tolist() != places:
+        return False
+    columns = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.numel() == len(places))
+    return not any(column.flatten().tolist() == places for column in columns)
+
+
+def by_sample(term: Term, batch: Batch, size: int | None) -> Term | None:
+    """Return the term with a row for each sample. Flattened tokens are folded back if the batch shows their rows."""
+    if size is None or len(term) == size:
+        return term
+    if term.targets.ndim != 1 or term.outputs.ndim != 2 or len(term) % size:
+        return None
+    rows = term.targets.reshape(size, -1)
+    for tokens in (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim > 1 and len(leaf) == size):
+        for shift in (0, 1):
+            theirs = tokens.flatten(1)[:, shift : shift + rows.shape[1]]
+            ours = rows[:, : theirs.shape[1]]
+            if ours.numel() and bool(((ours == theirs) | (ours == IGNORED)).all()):
+                return Term(term.kind, term.outputs.reshape(size, rows.shape[1], -1).transpose(1, 2), rows)
+    return None

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.scoring import Setup
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.attributes import with_hooks_of, without_own_callbacks
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import (

@@ -1,20 +1,14 @@
 """Whether a request has harmed the model on samples that it should keep, or has only cost what their loss must."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Check
-from lightning_amnesia.evaluation.predictions import Predictions
+from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 
-_WRECKED = 0.5  # of the way to the reference's loss
-
-
-class Measurement(NamedTuple):
-    loss: float
-    predictions: Predictions | None  # None if the module's loss cannot be taken apart
+_WRECKED = 0.5  # of the way to the early model's loss
 
 
 def harm_check(
@@ -37,7 +31,7 @@ def harm_check(
         return Check.unknown("the loss before the request is not finite")
     way = max(abs(before.loss), 0 if far is None or not math.isfinite(far) else far - before.loss)
     old, new = before.predictions, after.predictions
-    if old is None or new is None or len(old) != len(new):
+    if old is None or new is None or len(old) != len(new) or np.isnan(old.error).any():
         limit = before.loss + defaults.LOSS_COST * way
         return Check(before.loss, after.loss, limit, after.loss <= limit, "by the loss alone")
     counted = np.ones(len(old), bool) if counted is None else counted

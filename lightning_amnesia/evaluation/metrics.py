@@ -11,7 +11,8 @@ from torchmetrics import MeanMetric
 
 from lightning_amnesia.errors import AmnesiaError, Check
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.scoring import Setup, batched_alike, scoring
+from lightning_amnesia.evaluation.sets import batched_alike, scoring
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.frameworks import Callback, isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.rebatching import Held
@@ -61,7 +62,7 @@ class ForgettingMetrics(Callback):
         # The loader may share its generator with the training loader, or be that loader.
         with isolate_rng(0, batches), scoring(model, self.predict, setup) as scorer:
             for held in (item if isinstance(item, Held) else Held(item) for item in batches):
-                scores = scorer(held.batch).scores
+                scores = scorer(held.batch)
                 for key, values in (("accuracy", scores.correct), ("loss", scores.loss)):
                     if values is not None:
                         if key not in means:

@@ -14,7 +14,9 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.scoring import Setup, scoring
+from lightning_amnesia.evaluation.sets import scoring
+from lightning_amnesia.evaluation.setup import Setup
+from lightning_amnesia.evaluation.terms import Kind
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves
@@ -94,16 +96,18 @@ def observe(
         for item in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
             held = item if isinstance(item, Held) else Held(item)
             for scorer, batch_results in zip(scorers, results, strict=True):
-                scored = scorer(held.batch)
-                scores, (logits, targets) = scored.scores, scored.pair or (None, None)
-                classes = scores.correct is not None and targets is not None and targets.ndim == 1
-                probabilities = _softmax(logits) if softmax and classes and logits is not None else None
+                scores = scorer(held.batch)
+                term = scores.term
+                has_classes = term is not None and term.kind is not Kind.VALUES
+                probabilities = _softmax(term.logits()) if softmax and term and has_classes else None
                 loss, margin = scores.loss.cpu().double(), scores.margin.cpu().double()
                 batch_results.append(_cut((loss, margin, scores.correct, probabilities), held.own))
-            size, values = len(scores.loss), None
-            if targets is not None and targets.is_floating_point():
-                values = targets.reshape(size, -1).float().mean(1)
-            facts = keys_of(held.batch, size), targets if classes else None, _sketch(held.batch, size), values
+            size, labels, values = len(scores.loss), None, None
+            if term and has_classes:
+                labels = term.labels().reshape(size)
+            elif term:
+                values = term.targets.reshape(size, -1).mean(1)
+            facts = keys_of(held.batch, size), labels, _sketch(held.batch, size), values
             described.append(_cut(facts, held.own))
     if not described:
         raise AmnesiaError(f"`{name}` gave no batch. Give it at least one sample.")

@@ -1,36 +1,32 @@
-"""What a model makes of each of its targets, read off the loss function that its own step calls.
+"""A model's margin on each target: a sample's label, a token, a pixel, or a sample's vector of values."""
 
-That needs no `forward`, and holds for shifted tokens and in-batch negatives too.
-"""
-
-from collections.abc import Callable, Iterable
+import math
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from lightning_amnesia.evaluation.batches import IGNORED
+from lightning_amnesia.evaluation.terms import IGNORED, Kind, Term
 
-Pair = tuple[Tensor, Tensor]  # logits with the classes along dimension 1 and integer labels, or two of one shape
-_CLASSES = functional.cross_entropy, functional.nll_loss
-_BINARY = functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy
-_REGRESSION = functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss
+_MOST_TARGETS = 1 << 13  # of one term; of more, as of pixels, a fixed random choice is read
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry for each target: a sample's label, a token, or a sample's vector of values."""
+    """One entry for each target."""
 
     loss: np.ndarray
-    margin: np.ndarray  # the label's logit minus the log-sum-exp of the others, or minus the distance from the target
-    swapped: np.ndarray  # the margin for another sample's target
-    error: np.ndarray  # 1 for a wrong class, or the squared error
+    margin: np.ndarray  # the label's logit minus the log-sum-exp of the others, or minus the distance or the loss
+    swapped: np.ndarray  # the margin for another target of the batch
+    error: np.ndarray  # 1 for a wrong class, or the squared error; NaN where only a loss is known
     target: np.ndarray  # the class, or the mean value
-    classes: np.ndarray  # how many it chose among; 0 in a regression
+    classes: np.ndarray  # how many it chose among; 0 without classes
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -45,65 +41,67 @@ class Predictions:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, outputs: Tensor, targets: Tensor) -> "Predictions":
-        outputs = outputs.detach().float()
-        if targets.is_floating_point():
-            outputs, targets = outputs.reshape(len(targets), -1), targets.detach().reshape(len(targets), -1)
-            loss, other = ((outputs - each).square().mean(1) for each in (targets, _swapped(targets)))
-            columns = loss, -loss.sqrt(), -other.sqrt(), loss, targets.mean(1), torch.zeros_like(loss)
+    def of(cls, term: Term) -> "Predictions":
+        outputs, targets = _by_target(term)
+        margin = _margins(term.kind, outputs, targets)
+        swapped = _margins(term.kind, outputs, targets[_shuffle(len(targets))])
+        none = torch.zeros_like(margin)
+        if term.kind is Kind.LOSSES:
+            columns = -margin, margin, swapped, none + torch.nan, none, none
+        elif term.kind is Kind.VALUES:
+            columns = margin.square(), margin, swapped, margin.square(), targets.mean(1), none
         else:
-            if outputs.numel() == targets.numel():  # one logit for two classes
-                outputs = functional.pad(outputs.reshape(-1, 1), (1, 0))
-            outputs, targets = outputs.movedim(1, -1).flatten(0, -2), targets.flatten().long()
-            outputs, targets = outputs[targets != IGNORED], targets[targets != IGNORED]
-            margin, wrong = _margins(outputs, targets), outputs.argmax(1) != targets
-            classes = torch.full_like(margin, outputs.shape[1])
-            columns = (
-                functional.softplus(-margin),
-                margin,
-                _margins(outputs, _swapped(targets)),
-                wrong,
-                targets,
-                classes,
-            )
+            wrong = outputs.argmax(1) != targets
+            columns = functional.softplus(-margin), margin, swapped, wrong, targets, none + outputs.shape[1]
         return cls(*(column.cpu().double().numpy() for column in columns))
 
 
-def _margins(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
+class Measurement(NamedTuple):
+    """How a model does on some batches."""
+
+    loss: float
+    predictions: Predictions | None  # None if the step gave no loss
+
+    @classmethod
+    def joined(cls, parts: Iterable["Measurement"]) -> "Measurement":
+        parts = list(parts)
+        losses = [part.loss for part in parts if not math.isnan(part.loss)]
+        found = [part.predictions for part in parts if part.predictions is not None]
+        return cls(statistics.fmean(losses) if losses else math.nan, Predictions.joined(found) if found else None)
 
 
-def _swapped(targets: Tensor) -> Tensor:
-    return targets[torch.randperm(len(targets), generator=torch.Generator().manual_seed(0)).to(targets.device)]
+def margins_of(term: Term, most: int = _MOST_TARGETS) -> Tensor:
+    """Return the margins that `Predictions.of` would hold, with their gradient."""
+    return _margins(term.kind, *_by_target(term, most))
 
 
-class LossReader(TorchFunctionMode):
-    """Notes the outputs and targets that torch's loss functions are given."""
+def _by_target(term: Term, most: int = _MOST_TARGETS) -> tuple[Tensor, Tensor]:
+    """Return outputs and targets with a row for each target that counts."""
+    if term.kind in (Kind.LOSSES, Kind.VALUES):
+        return term.outputs.float().reshape(len(term), -1), term.targets.reshape(len(term), -1)
+    labels = term.labels().flatten()
+    if term.kind is Kind.CLASSES:
+        outputs = term.outputs.movedim(1, -1).flatten(0, -2)
+    else:
+        outputs = functional.pad(term.logits().reshape(-1, 1), (1, 0))
+    counted = (labels != IGNORED).nonzero()[:, 0]
+    if len(counted) > most:
+        counted = counted[torch.randint(len(counted), (most,), generator=torch.Generator().manual_seed(0))]
+    if len(counted) < len(labels):
+        outputs, labels = outputs[counted], labels[counted]
+    return outputs.float(), labels
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._pairs: list[Pair] = []
 
-    @property
-    def pairs(self) -> list[Pair]:
-        """Beside a loss over classes, a regression is taken for a penalty."""
-        return [pair for pair in self._pairs if not pair[1].is_floating_point()] or self._pairs
+def _margins(kind: Kind, outputs: Tensor, targets: Tensor) -> Tensor:
+    if kind is Kind.LOSSES:
+        return -outputs[:, 0]
+    if kind is Kind.VALUES:
+        return -torch.linalg.vector_norm(outputs - targets, dim=1) / math.sqrt(outputs.shape[1])
+    others = outputs.scatter(1, targets[:, None], -torch.inf)
+    return outputs.gather(1, targets[:, None])[:, 0] - others.logsumexp(1)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if func in (*_CLASSES, *_BINARY, *_REGRESSION) and len(args) >= 2 and args[0].ndim:
-            outputs, targets = args[:2]
-            if func in _CLASSES and outputs.ndim == 1:  # a lone sample, with no batch dimension
-                outputs, targets = outputs[None], targets[None]
-            if func in _BINARY:
-                outputs = outputs if func is _BINARY[0] else outputs.detach().float().logit(1e-7)
-                targets = (targets > 0.5).long()
-            elif func in _REGRESSION:
-                outputs, targets = torch.broadcast_tensors(outputs, targets.float())
-            elif targets.is_floating_point():  # probabilities of the classes
-                targets = targets.argmax(1)
-            else:
-                targets = targets.long().masked_fill(targets == (kwargs or {}).get("ignore_index", IGNORED), IGNORED)
-            self._pairs.append((outputs, targets))
-        return func(*args, **(kwargs or {}))
+
+@lru_cache(64)
+def _shuffle(count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.randperm(count, generator=torch.Generator().manual_seed(0))

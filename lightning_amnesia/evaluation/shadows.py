@@ -18,7 +18,7 @@ from lightning_amnesia.evaluation.fitting import fit_quietly
 from lightning_amnesia.evaluation.intervals import all_finite
 from lightning_amnesia.evaluation.membership import Attack, rate_attack
 from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
-from lightning_amnesia.evaluation.scoring import Setup
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.internals.frameworks import isolate_rng

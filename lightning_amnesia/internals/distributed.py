@@ -10,7 +10,7 @@ from itertools import count
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning_utilities import is_overridden
 from torch import distributed, nn
 
@@ -63,16 +63,6 @@ def alone() -> Iterator[None]:
     """Metrics, SyncBatchNorm and the user's steps ask `is_initialized` before they wait for the other ranks."""
     with _setting(distributed, "is_initialized", lambda: False):
         yield
-
-
-def forget_backward_passes(trainer: Trainer) -> None:
-    """With `static_graph`, DDP takes the first backward pass for its own. After ours, it needs a new wrapper."""
-    old = trainer.strategy.model
-    if isinstance(old, nn.parallel.DistributedDataParallel) and old.static_graph:
-        old._remove_autograd_hooks()
-        new = trainer.strategy.model = trainer.strategy._setup_model(old.module)
-        for hook, state in old._comm_hooks:
-            new.register_comm_hook(state, hook)  # type: ignore[operator]
 
 
 def reshard(model: nn.Module) -> None:

@@ -138,6 +138,19 @@ def set_epochs(trainer: Trainer, most: int, fewest: int | None = None) -> None:
         trainer.fit_loop.min_epochs = fewest
 
 
+def is_single_device(trainer: Trainer) -> bool:
+    return type(trainer.strategy).__name__ == "SingleDeviceStrategy"
+
+
+def start_ranks(trainer: Trainer) -> None:
+    """Start the other ranks and join their process group, as `fit` does first."""
+    launcher = trainer.strategy.launcher
+    if launcher:
+        launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
+    else:
+        trainer.strategy.setup_environment()
+
+
 def spawns(trainer: Trainer) -> bool:
     """Whether it trains in new processes, to which its model and callbacks are pickled."""
     return "MultiProcessing" in type(trainer.strategy.launcher).__name__

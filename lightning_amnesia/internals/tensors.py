@@ -106,15 +106,16 @@ def tensor_slots(module: nn.Module) -> list[dict]:
 
 
 @contextmanager
-def keeping_layers(model: nn.Module) -> Iterator[None]:
-    """Layers and tensors that are added or replaced in here give way to the old ones."""
+def keeping_layers(model: nn.Module, keep_added: bool = False) -> Iterator[None]:
+    """Put back the layers and tensors that are replaced in here. Those that are added go too, unless `keep_added`."""
     held = [(slots, dict(slots)) for part in model.modules() for slots in (part._modules, *tensor_slots(part))]
     try:
         yield
     finally:
         for slots, old in held:
-            slots.clear()
-            slots.update(old)
+            if not keep_added:
+                slots.clear()
+            slots.update({name: each for name, each in old.items() if each is not None or name not in slots})
 
 
 def storage_of(tensor: Tensor) -> int:

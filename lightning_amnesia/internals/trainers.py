@@ -1,5 +1,6 @@
 """The private parts of Lightning's Trainer."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
@@ -10,6 +11,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from lightning.pytorch.utilities import CombinedLoader
 from lightning_utilities import is_overridden
 from torch import Tensor, nn
 
@@ -100,13 +102,18 @@ def finished_metrics(trainer: Trainer) -> dict[str, Tensor]:
     return trainer._logger_connector._callback_metrics
 
 
-def attach(trainer: Trainer, model: LightningModule, datamodule: object) -> None:
-    """Enough of a run's set-up to call the module's steps, on the Trainer's device."""
-    model.trainer, vars(trainer)["datamodule"] = trainer, datamodule
-    trainer._data_connector.attach_datamodule(model)
-    private(trainer._data_connector, "_datahook_selector").datamodule = datamodule  # which keeps its own Trainer
+def attach(trainer: Trainer, model: LightningModule, data: Data | None, datamodule: LightningDataModule | None) -> None:
+    """Connect a Trainer with a module and its data as `fit` does, without running anything."""
+    trainer.state.fn = namespace_of(trainer).trainer.states.TrainerFn.FITTING
     trainer.strategy.connect(model)
-    trainer.strategy.model_to_device()
+    trainer._data_connector.attach_data(model, train_dataloaders=data, datamodule=datamodule)
+    trainer.accelerator.setup_device(trainer.strategy.root_device)
+
+
+def show_loaders(trainer: Trainer, combined: CombinedLoader) -> None:
+    """Let steps read `train_dataloader` and `num_training_batches`. Loading them as `fit` does would start workers."""
+    lengths = [sized_len(loader) or math.inf for loader in combined.flattened]
+    trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = combined, max(lengths)
 
 
 def patch_clipping(trainer: Trainer, replacement: Callable[..., None]) -> MethodPatch:

@@ -42,12 +42,11 @@ class Auto:
     name: ClassVar[str] = "auto"
     repair: float | None = None
     strength: float | None = None
-    fade: float | None = None
     model_factory: "Callable[[], LightningModule] | None" = None
 
     def candidates(self, store: DeltaStore, samples: Footprint) -> list[Method]:
         """If nothing can serve the samples, subtraction is left to say why."""
-        amnesiac, retrain = Amnesiac(self.repair, self.strength, self.fade), Retrain(self.model_factory)
+        amnesiac, retrain = Amnesiac(self.repair, self.strength), Retrain(self.model_factory)
         exact = [
             method
             for method, _ in exact_methods(store, samples, retrain)

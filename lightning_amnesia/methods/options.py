@@ -8,10 +8,11 @@ from lightning_amnesia.errors import RequestError
 _LONGEST_REPAIR = 10  # times the training
 
 
-def check_share(name: str, value: object, below: float = math.inf) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < below):
-        share = "a share" if math.isinf(below) else f"a share below {below}"
-        raise RequestError(f"`{name}` is {value!r}, which is not {share}. Pass a number such as 0.1, or leave it out.")
+def check_share(name: str, value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise RequestError(f"`{name}` is {value!r}, which is not a share. Pass a number such as 0.1, or leave it out.")
 
 
 def check_repair(repair: float | None, may_be_zero: bool = False) -> None:

@@ -58,7 +58,7 @@ class Rewind(Method[RewindPlan]):
                 cause = "The store has no restore point from before the samples: it was recorded without them."
                 cause = (
                     "A rewind cannot cross the adoption, before which the samples were used."
-                    if samples.estimated
+                    if samples.adopted
                     else cause
                 )
             elif missing := history.missing_parameters(point):

@@ -1,20 +1,29 @@
 """What a method may do."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
 
 from lightning.pytorch import LightningModule
 
+from lightning_amnesia.internals.distributed import alone
+from lightning_amnesia.internals.request_fit import is_single_device
 from lightning_amnesia.internals.request_trainer import RequestTrainer
+from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.training.attach import attached
 from lightning_amnesia.training.data import training_data
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.launch import run_fit
+from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.repair import Repair
 from lightning_amnesia.training.replay.run import ExactRun
-from lightning_amnesia.training.trainer import make_trainer
-from lightning_amnesia.training.updates.removal import Removal, Updates, take_stored_updates
+from lightning_amnesia.training.trainer import make_trainer, one_process
+from lightning_amnesia.weights import load_tensors, tensors_of
+
+T = TypeVar("T")
 
 
 class Session:
@@ -24,10 +33,17 @@ class Session:
     """
 
     def __init__(
-        self, model: LightningModule, job: Job, trainer: RequestTrainer | None, undo: list[Callable[[], None]]
+        self,
+        model: LightningModule,
+        job: Job,
+        trainer: RequestTrainer | None,
+        ranks: Ranks,
+        undo: list[Callable[[], None]],
     ) -> None:
-        self._undo = undo
-        self.model, self._job, self._unused_trainer = model, job, trainer
+        self.model, self._job, self._ranks, self._undo = model, job, ranks, undo
+        self._unused_trainer, self._needs_data = trainer, trainer is not None
+        self._passes: Passes | None = None
+        self._open = ExitStack()
 
     @property
     def run(self) -> TrainingRun:
@@ -40,21 +56,55 @@ class Session:
 
     def train(self, hooks: Hooks[Report]) -> Report:
         """Run a fit that `hooks` shape, such as a subclass of `Repair`, and return what their `on_end` returns."""
+        self.close()
         job, trainer, self._unused_trainer = self._job, self._unused_trainer, None
         if trainer is None:
             trainer = make_trainer(self.model, job.settings.trainer_kwargs, job.run, job.scratch)
         data = training_data(self.model, job.settings.data, job.settings.ids)
         return run_fit(job, trainer, self.model, data, hooks)
 
-    def stored_updates(self, removal: Removal) -> Updates:
-        """What `removal` takes from each parameter, in a store of updates. It needs no data."""
-        return take_stored_updates(self._job, self.model, removal)
+    def on_first_rank(self, work: Callable[[Job], T]) -> T:
+        """Do `work` in one process. Under DDP, every rank then gets its result and its model's tensors."""
+        job, ranks = self._job, self._ranks
+        if not ranks.together:
+            return work(job)
+
+        def work_alone() -> tuple[T, object]:
+            with alone():
+                return work(job), job.changes
+
+        result, job.changes = ranks.from_first(work_alone)  # type: ignore[assignment]
+        tensors = tensors_of(self.model)
+        for name in job.original:
+            values = ranks.from_first(lambda name=name: tensors[name].detach().cpu())  # type: ignore[misc]
+            load_tensors(self.model, {name: values} if ranks.rank else {})
+        return result
+
+    def with_passes(self, work: Callable[[Passes], T]) -> T:
+        """Do `work` as `on_first_rank` does, with the model and the data set up for passes that train nothing."""
+
+        def attach_and_work(job: Job) -> T:
+            if self._passes is None:
+                trainer, self._unused_trainer = self._unused_trainer, None
+                if trainer is None or not is_single_device(trainer):
+                    options = one_process(job.settings.trainer_kwargs, job.run)
+                    trainer = make_trainer(self.model, options, job.run, job.scratch)
+                self._passes = self._open.enter_context(attached(job, trainer, self.model, self._needs_data))
+            return work(self._passes)
+
+        return self.on_first_rank(attach_and_work)
+
+    def close(self) -> None:
+        """End the set-up of `with_passes`. A request does that before any fit, and at its end."""
+        self._passes = None
+        self._open.close()
 
     def replay(self, point: RestorePoint | None) -> tuple[RestorePoint | None, int]:
         """Go back to `point`, or with None stay, and repeat the later steps with fresh objects.
 
         Returns the point that it could start from, and how many samples the data lacked.
         """
+        self.close()
         run = ExactRun(self._job, self.model, self._undo)
         if point is None:
             run.stay()
@@ -63,4 +113,5 @@ class Session:
 
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
         """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""
+        self.close()
         return ExactRun(self._job, self.model, self._undo).retrain(start)

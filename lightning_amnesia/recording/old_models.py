@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.store import snapshots
+from lightning_amnesia.store.history import lineage_of
+from lightning_amnesia.store.old_models import surplus
 from lightning_amnesia.store.transaction import Transaction
 
 
@@ -21,7 +23,10 @@ class OldModels:
         self.transaction, self.first, self.capture = transaction, first, capture
         self.schedule, self._wanted = schedule, transaction.manifest.keeps_snapshots
         self._slots = 0  # when the last one was taken
-        self._due = schedule.after(0) if self._wanted else math.inf
+        manifest = transaction.manifest
+        optimizers = max(1, len(manifest.training.optimizers))
+        self._history = len(lineage_of(manifest, manifest.head)) // optimizers
+        self._due = schedule.after(0, self._history) if self._wanted else math.inf
 
     def after_step(self, steps: int) -> None:
         unfrozen = 0 < self._slots < len(self.transaction.manifest.slots)
@@ -37,4 +42,7 @@ class OldModels:
         state, manifest = self.capture(), self.transaction.manifest
         if self.first:
             manifest.snapshots.append(self.transaction.write_snapshot(manifest.head, state))
-        self._slots, self._due = len(manifest.slots), self.schedule.after(steps)
+            for snapshot in surplus(manifest.snapshots, lineage_of(manifest, manifest.head)):
+                manifest.snapshots.remove(snapshot)
+                self.transaction.dropped.append(snapshot.name)
+        self._slots, self._due = len(manifest.slots), self.schedule.after(steps, self._history)

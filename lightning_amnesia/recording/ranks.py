@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.errors import AmnesiaError, RequestError
 from lightning_amnesia.internals.distributed import gloo_group
 
 T = TypeVar("T")
@@ -38,8 +38,10 @@ class Ranks:
         if self.rank == 0:
             try:
                 outcome = [work()]
-            except AmnesiaError as error:
-                outcome = [error]
+            except Exception as error:
+                shared = error if isinstance(error, AmnesiaError) else RequestError(f"Rank 0 failed with {error!r}.")
+                distributed.broadcast_object_list([shared], 0, group=self._group)
+                raise
         distributed.broadcast_object_list(outcome, 0, group=self._group)
         if isinstance(outcome[0], AmnesiaError):
             raise outcome[0]

@@ -1,46 +1,40 @@
-"""When old models are stored: snapshots to recompute gradients at, and the anchor that a request pulls towards."""
+"""When a fit takes the snapshots at which a request recomputes gradients."""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from lightning_amnesia import defaults
-from lightning_amnesia.store.manifest import Snapshot
 
-_PER_RUN = 7
-_FIRST = 10
+_GROWTH = 1.5  # each snapshot comes after this many times the steps of the one before
+_FIRST_OF_AN_EPOCH = 1 / 4  # the latest first snapshot, since early stopping can make `total` far too large
+_FIRST_IF_UNKNOWN = 10  # steps
+_FIRST_OF_THE_HISTORY = 0.1  # a later fit takes none until it has added this share to the steps before it
 
 
 @dataclass(frozen=True)
 class SnapshotSchedule:
-    """Often at first, then once an epoch or seven times a run, and after ten epochs each tenth of the steps so far.
-
-    The growing gap bounds the store without trusting `total`, which early stopping makes far too large.
-    """
+    """Spaces a fit's snapshots geometrically, from about 3% of its steps to its last."""
 
     total: float  # steps; infinite if unknown
     per_epoch: float
-    only: int | None = None  # a repair takes a single snapshot, at this step
 
-    def after(self, step: float) -> float:
-        """The step count at which the next snapshot is due, if the last was at `step`."""
-        if self.only:
-            return self.only if step < self.only else math.inf
-        regular = min(self.per_epoch, self.total / _PER_RUN)
-        gap = max(regular, step / 10) if math.isfinite(regular) else max(_FIRST, step / 4)
-        first = max(_FIRST, regular / 9) if math.isfinite(regular) else _FIRST
-        return step + max(1, int(min(gap, 2 * step or first)))
+    def after(self, step: int, history: int = 0) -> float:
+        """Return the fit's step count at which the next snapshot is due. `history` counts the steps of earlier fits."""
+        if step >= self.total:
+            return math.inf
+        first = min(defaults.EARLY * self.total, _FIRST_OF_AN_EPOCH * self.per_epoch)
+        first = first / math.sqrt(_GROWTH) if math.isfinite(first) else _FIRST_IF_UNKNOWN
+        earliest = max(step + 1, first, _FIRST_OF_THE_HISTORY * history)
+        if math.isinf(self.total):
+            return math.ceil(max(earliest, _GROWTH * step))
+        due = self.total
+        while round(due / _GROWTH) >= earliest:
+            due /= _GROWTH
+        return round(due)
 
     def count(self) -> int:
+        """Return how many snapshots a store keeps of a first fit."""
         step, count = self.after(0), 0
-        while step <= self.total:
-            step, count = self.after(step), count + 1
+        while step <= self.total and count < defaults.SNAPSHOTS:
+            step, count = self.after(int(step)), count + 1
         return max(count, 1)
-
-
-def nearest_anchor(snapshots: list[Snapshot], lineage: np.ndarray, training_steps: int) -> Snapshot | None:
-    """The old model on `lineage` that is nearest, by ratio, to a tenth of the training."""
-    found = [snapshot for snapshot in snapshots if snapshot.serial in lineage]
-    target = max(1, defaults.ANCHOR * training_steps)
-    return min(found, key=lambda one: abs(math.log((np.searchsorted(lineage, one.serial) + 1) / target)), default=None)

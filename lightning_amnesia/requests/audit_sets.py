@@ -11,7 +11,8 @@ from lightning.pytorch import LightningModule
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.observation import device_for, hold
-from lightning_amnesia.evaluation.scoring import Setup, depends_on_batch
+from lightning_amnesia.evaluation.sets import depends_on_batch
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
 from lightning_amnesia.samples.batches import Batch

@@ -63,9 +63,9 @@ def refusal(receipt: Receipt, names: list[str], exact_way: str | None) -> CheckF
     if exact_way is None:
         advice = "Check that `data` holds all that was trained on, and that `trainer_kwargs` has the run's callbacks."
     elif names == ["forgetting"]:
-        advice = f"{exact_way} Or try a higher `strength`."
+        advice = exact_way
     else:
-        advice = f"{exact_way} Or try a longer `repair`, or a lower `strength` or `fade`."
+        advice = f"{exact_way} Or try a `repair` such as 0.1, which trains on afterwards."
     lines = [f"The check {name!r} {receipt.checks[name]}." for name in names]
     lines.append(f"Nothing was changed. {advice} To commit all the same, name {listed(names)} in `accept`.")
     return CheckFailed("\n".join(lines), receipt.checks)

@@ -1,6 +1,5 @@
 """What a request would take by each method, worked out from the index alone."""
 
-import math
 import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -10,7 +9,7 @@ from lightning_amnesia.errors import Notice
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.auto import exact_methods, is_cheap
 from lightning_amnesia.methods.base import MethodPlan
-from lightning_amnesia.methods.retrain import Retrain
+from lightning_amnesia.methods.retrain import Retrain, RetrainPlan
 from lightning_amnesia.methods.rewind import Rewind
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import readable
@@ -19,11 +18,11 @@ from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage, describe_record
 from lightning_amnesia.text import counted, table
-from lightning_amnesia.training.cost import reference_steps, requests_before
+from lightning_amnesia.training.cost import Budget, requests_before
 from lightning_amnesia.training.doubts import start_notices
 
 _MOST_ROWS = 20
-_START, _CHECKS = 0.5, 60  # seconds to make Trainers and commit; steps' worth of the checks' forward passes
+_START = 0.5  # seconds to make Trainers and commit
 _MOST_DRIFT = 0.1  # of the validation loss: more than two seeds of one recipe differ by
 
 
@@ -36,7 +35,8 @@ class Choice(NamedTuple):
     seconds_range: tuple[float, float] | None
 
     def __str__(self) -> str:
-        return f"{self.method:9}{'exact' if self.exact else 'not exact':10}{self.steps:,} steps{_time(self)}"
+        work = f"{self.steps:,} steps" if self.steps else f"no training, {self.work:,.0f} steps' worth of passes"
+        return f"{self.method:9}{'exact' if self.exact else 'not exact':10}{work}{_time(self)}"
 
 
 def _time(choice: Choice) -> str:
@@ -142,15 +142,13 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     )
 
     def work(plan: MethodPlan) -> float:
-        replayed = math.inf if plan is amnesiac else plan.steps
-        return plan.work + (reference_steps(samples.training_steps, replayed) if samples.has_start else 0)
+        return plan.work + Budget.for_run(samples.training_steps).check_work
 
     def choice(method: str, exact: bool, plan: MethodPlan) -> Choice:
         if (each := run.seconds_per_step) is None:
             return Choice(method, exact, round(plan.steps), work(plan), None, None)
-        usual, extension = _START + each * (work(plan) + _CHECKS), each * plan.steps * (plan is amnesiac)
-        seconds = each * work(plan) / 2, usual + extension / 2, 2 * (usual + extension)
-        low, guess, high = (round(value, 3) for value in seconds)
+        usual = _START + each * work(plan)
+        low, guess, high = (round(value, 3) for value in (each * work(plan) / 2, usual, 3 * usual))
         return Choice(method, exact, round(plan.steps), work(plan), guess, (low, high))
 
     possible: list[tuple[str, bool, MethodPlan]] = [
@@ -163,15 +161,14 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     best, exact = exact_methods(store, samples, Retrain())[0]
     if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
         recommended = best.name if rewind_share is not None and rewind_share < 1 else Retrain.name
-    elif is_cheap(store, exact, amnesiac) and not samples.estimated:
-        recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction and a repair."
+    elif is_cheap(store, exact, amnesiac) and not samples.adopted:
+        recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction."
     else:
         recommended = Amnesiac.name
-        least, most = ((work(amnesiac) + more) / work(exact) for more in (0, amnesiac.steps))
-        advice = f"Subtraction, a repair and the checks take {least:.0%} to {most:.0%} of the exact way's steps."
+        advice = f"Subtraction and the checks take {work(amnesiac) / work(exact):.0%} of the exact way's work."
     notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
     notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
-    if rewind.obstacle and (run.restore_points or samples.estimated):
+    if rewind.obstacle and (run.restore_points or samples.adopted):
         notices.append(Notice("no-rewind", rewind.obstacle))
     return Plan(
         samples=samples.ids,
@@ -202,6 +199,19 @@ def exact_way(store: DeltaStore, samples: Footprint) -> str:
     choices = [choice for choice in make_plan(store, samples, None).choices if choice.method != Amnesiac.name]
     best = min(choices, key=lambda choice: choice.work)
     return f"The method {best.method!r} would train again without the samples, in {best.steps:,} steps{_time(best)}."
+
+
+def cheaper_exact_way(store: DeltaStore, samples: Footprint, plan: MethodPlan) -> str:
+    """Return a sentence that names an exact method which would have taken less work than `plan`, or else nothing."""
+    if samples.first_use is not None and (samples.training > samples.first_use).sum() > plan.work * samples.optimizers:
+        return ""  # even the steps since the samples' first use take more
+    method, exact = exact_methods(store, samples, Retrain())[0]
+    if exact.work >= plan.work or (isinstance(exact, RetrainPlan) and exact.start is None):
+        return ""
+    return (
+        f"The exact method {method.name!r} would have been cheaper: {exact.work:,.0f} steps' worth, against "
+        f"{plan.work:,.0f}. The method 'auto' takes it in such a case."
+    )
 
 
 def _drift(store: DeltaStore, start: KnownWeights | None) -> str | None:

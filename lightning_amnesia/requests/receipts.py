@@ -25,7 +25,7 @@ from lightning_amnesia.training.job import Job
 from lightning_amnesia.version import __version__
 from lightning_amnesia.weights import checksums, parameters_of, weights_hash
 
-_ESTIMATED = "The data's contribution was estimated and subtracted, and the model was repaired without it"
+_ADOPTED = "The model was changed so that it scores the data as it is estimated to score unseen data"
 
 
 def make_receipt(
@@ -54,7 +54,7 @@ def make_receipt(
     return Receipt(
         time=now(),
         method=method.name,
-        description=_ESTIMATED if samples.estimated and method.effect == Effect.SUBTRACTED else method.description,
+        description=_ADOPTED if samples.adopted and method.effect == Effect.SUBTRACTED else method.description,
         version=__version__,
         subject=replace(named, samples=samples.ids, groups=samples.groups, in_validation=changes.in_validation),
         change=change,

@@ -11,17 +11,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_amnesia.errors import CheckFailed, DamagedStoreError, Notice, RequestError, StoreBusyError, StoreError
-from lightning_amnesia.evaluation.scoring import Setup
+from lightning_amnesia.errors import (
+    Check,
+    CheckFailed,
+    DamagedStoreError,
+    Notice,
+    RequestError,
+    StoreBusyError,
+    StoreError,
+)
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.attributes import replace_inference_tensors
 from lightning_amnesia.internals.averaging import restart_averages
 from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.kernels import using_kernels
-from lightning_amnesia.internals.request_fit import spawns
+from lightning_amnesia.internals.request_fit import spawns, start_ranks
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import is_quantised
 from lightning_amnesia.internals.trainers import attached_trainer
+from lightning_amnesia.methods.amnesiac.serving import scrub_for_another_method
 from lightning_amnesia.methods.auto import Auto
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
 from lightning_amnesia.methods.session import Session
@@ -29,7 +38,7 @@ from lightning_amnesia.recording.ranks import Ranks, in_process_group
 from lightning_amnesia.requests import checks, harms, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
-from lightning_amnesia.requests.plan import exact_way
+from lightning_amnesia.requests.plan import cheaper_exact_way, exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest
@@ -43,11 +52,12 @@ from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now
 from lightning_amnesia.training import data
+from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.job import Changes, Job
-from lightning_amnesia.training.launch import check_without_training
+from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.scratch import scratch_folder
+from lightning_amnesia.training.start import check_start
 from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
-from lightning_amnesia.training.updates.removal import scrub_old_models
 from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
 
 _READ_FIRST = ("index-", "roster-")  # the files that a plan is made from
@@ -90,6 +100,8 @@ def _attempt(path: Path, request: Request, method: Method, strict: bool, notices
         if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
             trainer = make_trainer(request.model, given, content.training, scratch)
         together = runs_on_every_rank(trainer, given)
+        if trainer and together and not in_process_group():
+            start_ranks(trainer)
         if in_process_group() and not together and not (trainer and spawns(trainer)):
             stack.enter_context(alone())
         first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
@@ -151,6 +163,8 @@ class _Attempt:
             result, metrics = self._run(job, plan)
             receipt = make_receipt(store, request, method, job, result, discarded)
             receipt.notices += notices
+            if method.effect == Effect.SUBTRACTED and method.trains:
+                receipt.details["advice"] = cheaper_exact_way(store, samples, plan)
             self._judge(job, receipt, result, strict)
             receipt.change.metrics, receipt.change.seconds = metrics, round(time.perf_counter() - began, 3)
             ranks = Ranks(self.together)
@@ -263,6 +277,7 @@ class _Attempt:
             earlier=store.receipts(),
             last_validation=data.validation_loaders(model),
             data_is_set_up=data.is_set_up(model, settings.data),
+            first_new_serial=store.manifest.steps,
             changes=Changes(transaction, Progress(start.logger_step, start.global_step, start.epoch)),
         )
 
@@ -272,24 +287,35 @@ class _Attempt:
         replace_inference_tensors(model)
         setup = self._setup(job) if metrics else None
         measured = {"before": metrics.log_to(job.loggers, model, first, setup)} if metrics else {}
-        session = Session(model, job, self.trainer, self._undo)
+        session = Session(model, job, self.trainer, Ranks(self.together), self._undo)
         score = self._score()
-        with isolate_rng(job.seed):
+        with isolate_rng(job.seed), closing(session):
             result = self.method.run(plan, session)
+            if not _is_finite(model):
+                raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
             _round_as_trained(model, job)
-            if not self.trainer:
-                scrub_old_models(job, model, None)
-                check_without_training(job, model)
-            elif job.changes.validated != job.checksums(model):  # no fit has scrubbed for it, or seen its last change
-                session.repair(0)
-        if not _is_finite(model):
-            raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
+            if self.trainer or data.is_at_hand(model, job.settings):
+                session.with_passes(self._scrub_and_check)
+            else:
+                session.on_first_rank(_end_without_data)
         if score is not None:
             job.changes.checks["score"] = checks.score_check(score, self._score() or 0.0)
-        job.changes.progress = job.changes.progress._replace(logger_step=first + max(job.changes.steps, 1))
+        job.changes.progress = job.changes.progress._replace(
+            logger_step=max(job.changes.progress.logger_step, first + 1)
+        )
         if metrics:
             measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step, setup)
         return result, measured
+
+    def _scrub_and_check(self, passes: Passes) -> None:
+        """Do what the method has not done itself."""
+        job, exact = passes.job, self.method.effect == Effect.EXACT
+        if job.changes.scrubbed is None and job.settings.commit and not exact:
+            scrub_for_another_method(job, passes)
+        if not passes.failure:
+            check_start(passes)
+        if not job.changes.checks:
+            Checker(passes).check(retrained=exact and job.changes.steps > 0)
 
     def _setup(self, job: Job) -> Setup:
         """The recorded run's, which a model from a checkpoint does not know."""
@@ -317,6 +343,12 @@ class _Attempt:
             checkpoint = checkpoint_of(job, self.request.model, self.trainer, receipt)
             ledger.commit(self.writer, self.store, job, self.method.effect, checkpoint, receipt)
         return receipt
+
+
+def _end_without_data(job: Job) -> None:
+    if job.changes.scrubbed is None and job.settings.commit:
+        scrub_for_another_method(job, None)
+    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown("no data was given"))
 
 
 def _is_finite(model: nn.Module) -> bool:

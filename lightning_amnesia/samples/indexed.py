@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -75,27 +75,29 @@ class Indexed(Source):
 
     def draws(self, count: int, seed: int) -> list[_Draw]:
         """The first `count` index batches of the user's own sampling, without the excluded samples."""
-        passes = chain.from_iterable(self._passes(np.random.default_rng(seed)))
+        passes = self._passes(np.random.default_rng(seed))
         if type(self.original.batch_sampler) is BatchSampler:  # refill the batches, so that none is tiny
             size = self.batch_size or 1
             size = size if self.fixed else min(size, max(1, int(self.allowed.sum())))
             return [list(islice(passes, size)) for _ in range(count)]
         return list(islice(passes, count))
 
-    def _passes(self, generator: np.random.Generator) -> Iterator[list[Any]]:
+    def _passes(self, generator: np.random.Generator) -> Iterator[Any]:
+        """Yield the sampler's draws without the excluded samples, pass after pass. A pass may be endless."""
         batcher = self.original.batch_sampler
         sampler = self.original.sampler if batcher is None else batcher
         sampler = batcher.sampler if type(batcher) is BatchSampler else sampler
         sampler = own_sampler(sampler)  # we split the draws ourselves
+        is_uniform = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         while True:
-            if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-                # A short repair in a fixed order would see only the start of the data.
-                kept: list[Any] = generator.permutation(np.flatnonzero(self.allowed)).tolist()
+            if is_uniform:  # a few batches in a fixed order would see only the start of the data
+                kept: Iterator[Any] = map(int, generator.permutation(np.flatnonzero(self.allowed)))
             else:
-                kept = [draw for draw in map(self._filter, sampler) if draw is not None]
-            if not kept:
+                kept = (draw for draw in map(self._filter, sampler) if draw is not None)
+            if not self.allowed.any() or (first := next(kept, None)) is None:
                 raise RequestError(NOTHING_LEFT)
-            yield kept
+            yield first
+            yield from kept
 
     def _filter(self, drawn: ArrayLike) -> _Draw | None:
         indices = as_indices(drawn)

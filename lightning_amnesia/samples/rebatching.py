@@ -32,7 +32,7 @@ class Pool:
     batch_of: Callable[[list[int]], Batch]  # by their places
 
     def batches(self, size: int, count: int | None = None) -> Iterator[Held]:
-        """The first `count` samples, or all. Those after them, and then the first again, fill up the last batch."""
+        """Yield the first `count` samples, or all. Those after them, and then the first again, fill the last batch."""
         count = self.count if count is None else min(count, self.count)
         for start in range(0, count, size):
             places = [place % self.count for place in range(start, start + size)]

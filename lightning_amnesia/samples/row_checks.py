@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError, SetupError
+from lightning_amnesia.internals.reads import Indexable
 from lightning_amnesia.samples.batches import leaves, parts_of
 from lightning_amnesia.samples.fingerprints import ARRAYS, SCALARS, STORED, Owners, Storage, differing, of_item
 from lightning_amnesia.samples.ids import NOT_CHECKED
@@ -20,6 +21,14 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Transaction
 
 _SAMPLE = 64  # rows that are compared before the first step, besides those of a request
+
+
+def _item(dataset: Indexable, row: int) -> object:
+    """Read one row, also from a dataset that is indexed only by whole batches."""
+    try:
+        return dataset[row]
+    except (TypeError, AttributeError):
+        return dataset[[row]]  # type: ignore[index]
 
 
 class RowChecks:
@@ -49,7 +58,7 @@ class RowChecks:
                 for at, row in own:
                     with suppress(Exception):  # it may work only inside a worker; if it is broken, training will say so
                         if not (trusted and 0 != prints[at, STORED] == recorded[at]):
-                            prints[at] = *of_item(base.dataset[row]), *storage.of_rows([row])  # it may fill a cache
+                            prints[at] = *of_item(_item(base.dataset, row)), *storage.of_rows([row])  # it may cache
                 self.is_random |= is_random()
         return numbers, prints
 
@@ -127,8 +136,14 @@ class RowChecks:
         self.recorded.varies = sorted({*self.recorded.varies, *np.flatnonzero(varies).tolist()})
 
     def after_fit(self, numbers: np.ndarray) -> None:
-        """A hook may have changed the dataset since its last read."""
-        self.note_variation(*self._read(numbers[:: len(numbers) // _SAMPLE + 1], lazily=True))
+        """Read some rows again, since a hook may have changed the dataset.
+
+        Rows that were only ever read as whole batches have no fingerprint yet, and these few get one now.
+        """
+        numbers, prints = self._read(numbers[:: len(numbers) // _SAMPLE + 1], lazily=True)
+        self.note_variation(numbers, prints)
+        if (new := ~self.table.has(numbers) & prints.any(1)).any():
+            self.table.update(numbers[new], prints[new])
         self.recorded.random = self.is_random
 
     def _compare_old_checksums(self, loader: DataLoader, error: type[SetupError] | type[RequestError]) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals.loaders import BatchReader, RequestLoader
-from lightning_amnesia.samples.batches import Batch, select_samples
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.transaction import Transaction
@@ -90,11 +90,6 @@ class Source(ABC):
     @abstractmethod
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
         """(size, batch) pairs that hold just these samples, in order."""
-
-    def repeated(self, number: int, times: int) -> Batch:
-        """A batch of one gathered sample, with the very same values each time if such a batch can be made."""
-        copies = select_samples(next(self.batches_of([number]))[1], [0] * times, 1)
-        return next(self.batches_of([number] * times))[1] if copies is None else copies
 
 
 def loader_like(

@@ -9,7 +9,8 @@ from lightning_amnesia.store.coverage import Coverage, find_coverage
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import lineage_of
 from lightning_amnesia.store.ids import Id
-from lightning_amnesia.store.manifest import Adoption, KnownWeights, RestorePoint
+from lightning_amnesia.store.manifest import Adoption, KnownWeights, RestorePoint, Snapshot
+from lightning_amnesia.store.old_models import early_model, on_lineage
 from lightning_amnesia.store.reader import DeltaStore
 
 
@@ -29,6 +30,7 @@ class Footprint:
     coverage: Coverage  # by the best way that the store offers
     stored: Coverage | None  # by its stored updates, for samples that cannot be recomputed; None if it keeps none
     adoption: Adoption | None  # if the weights descend from it
+    snapshots: list[Snapshot]  # those on `lineage`, oldest first
     scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
 
     @cached_property
@@ -42,14 +44,23 @@ class Footprint:
         return len(self.training) / self.optimizers
 
     @property
-    def estimated(self) -> bool:
+    def batch_size(self) -> float:
+        """The mean number of samples in a batch."""
+        if self.adoption:
+            return max(self.adoption.batch_sizes)
+        return max(1, self.steps["samples"].sum() / max(1, self.steps["batches"].sum()))
+
+    @property
+    def adopted(self) -> bool:
         """Whether the samples were trained on before the adoption."""
         return self.adoption is not None and self.first_use is not None and self.first_use < self.adoption.serials
 
     @property
-    def has_start(self) -> bool:
-        """For the gauge's reference."""
-        return bool(self.first_point or self.adoption)
+    def early(self) -> Snapshot | None:
+        """The early model, which says how hard a sample is. An adopted store's is its first snapshot."""
+        if self.adoption:
+            return next(iter(self.snapshots), None)
+        return early_model(self.snapshots, self.lineage, len(self.training))
 
     @property
     def first_point(self) -> RestorePoint | None:
@@ -85,6 +96,7 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         coverage=stored if stored and not recomputes else find_coverage(*where, recomputes=True),
         stored=stored,
         adoption=manifest.adoption if manifest.is_adopted(lineage) else None,
+        snapshots=on_lineage(manifest.snapshots, lineage),
         scrubbed=scrubbed.issuperset(numbers.tolist()),
     )
 

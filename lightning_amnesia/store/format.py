@@ -1,11 +1,11 @@
-"""The tables and sizes of store format 4. docs/format.md is the specification."""
+"""The tables and sizes of store format 5. docs/format.md is the specification."""
 
 from collections.abc import Iterable
 from enum import IntEnum
 
 import numpy as np
 
-VERSION = 4
+VERSION = 5
 BLOCK = 256  # values that share a scale; every tensor starts on a block
 SMALLEST_PACKED = 1 << 14  # values; in old models, smaller tensors keep their precision
 BLOCK_BYTES = {"float32": 4 * BLOCK, "int8": BLOCK + 4, "int4": BLOCK // 2 + 4}

@@ -1,13 +1,11 @@
-"""Which steps led to given weights, and how far each one's gradient reached.
+"""Which steps led to given weights, and which samples each one held.
 
 Every recorded step has a serial number. Resuming from an older checkpoint makes the history a tree; a lineage is
 one path through it, and its steps count from 0.
 """
 
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -190,79 +188,6 @@ class Index:
         tables = (getattr(self.chunk(number), table).copy() for number in numbers)
         found = np.concatenate([np.empty(0, _TABLES[table]), *tables])
         return found[np.isin(found["serial"], lineage)]
-
-    def reaches(
-        self, lineage: np.ndarray, serials: np.ndarray, averaged: bool = False
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each of `serials`, newest first: (serial, reach, intake), both by slot.
-
-        A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its
-        stored update and u the momentum before it. Its reach is how far one unit of w has moved them by the end of
-        `lineage`, or if `averaged`, how far it has moved their average. Weight decay and later pulls shrink it.
-        """
-        return (found[:3] for found in self._walk_back(lineage, serials, averaged, True))
-
-    def survivals(self, lineage: np.ndarray, serials: np.ndarray) -> dict[int, np.ndarray]:
-        """By slot, how much weight decay and later pulls have left of a change that was made just after each step."""
-        return {serial: left for serial, _, _, left in self._walk_back(lineage, serials, False, False)}
-
-    def _walk_back(
-        self, lineage: np.ndarray, serials: np.ndarray, averaged: bool, with_averages: bool
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-        wanted = set(serials.tolist())
-        if not wanted:
-            return
-        scaled = self.events("scalings", lineage)
-        edges = self._edges(scaled)
-        sizes, run_at, count = np.diff(edges), {slot: run for run, slot in enumerate(edges.tolist())}, len(edges) - 1
-        # By run of slots, how much of a change in the weights, in their average or in the momentum is left at the end.
-        weights, average, momentum = ([float(start)] * count for start in (not averaged, averaged, 0))
-        scalings = scaled[np.isin(scaled["slot"], edges)].tolist()
-        averaging = self.events("averaging", lineage).tolist() if with_averages else []
-        adoptions = np.intersect1d(self.manifest.averaged, lineage).tolist() if with_averages else []
-        for serial, terms in self._terms_backwards(lineage, min(wanted)):
-            while scalings and scalings[-1][0] > serial:
-                _, slot, factor = scalings.pop()
-                weights[run_at[slot]] *= factor
-            while adoptions and adoptions[-1] > serial:
-                adoptions.pop()
-                weights, average = [0.0] * count, list(map(operator.add, average, weights))
-            while averaging and averaging[-1][0] >= serial:
-                fraction = averaging.pop()[1]
-                weights = [own + fraction * mean for own, mean in zip(weights, average, strict=True)]
-                average = [(1 - fraction) * mean for mean in average]
-            reach, intakes, left = [0.0] * count, [0.0] * count, weights.copy()
-            for _, first, slots, beta, lead, carry, intake, coupled, decoupled in terms:
-                for run in range(run_at[first], run_at[first + slots]):
-                    reach[run], intakes[run] = lead * left[run] + momentum[run], intake
-                    momentum[run] = carry * left[run] + beta * momentum[run]
-                    weights[run] = (1 - decoupled) * left[run] - coupled * reach[run]
-            if serial in wanted:
-                yield serial, np.repeat(reach, sizes), np.repeat(intakes, sizes), np.repeat(left, sizes)
-
-    def _edges(self, scalings: np.ndarray) -> np.ndarray:
-        """Of the runs of neighbouring slots that every step and pull has treated alike. Most models have one."""
-        slots = len(self.manifest.slots)
-        marks = np.bincount(scalings["slot"], scalings["factor"] * np.sqrt(scalings["serial"] + 2.0), slots)
-        is_edge = np.concatenate([[True], np.diff(marks) != 0, [True]])[: slots + 1]
-        for chunk in self:
-            is_edge[chunk.terms["first"]] = is_edge[chunk.terms["first"] + chunk.terms["count"]] = True
-        return np.flatnonzero(is_edge)
-
-    def _terms_backwards(self, lineage: np.ndarray, earliest: int) -> Iterator[tuple[int, Iterable[tuple]]]:
-        for number in reversed(range(len(self.manifest.indexes))):
-            if self.firsts[number + 1] <= earliest:
-                return
-            chunk = self.chunk(number)
-            chosen = np.flatnonzero(np.isin(chunk.terms["serial"], lineage) & (chunk.terms["serial"] >= earliest))[::-1]
-            columns = [
-                *(chunk.terms[name] for name in TERM.names or ()),
-                chunk.rates["coupled"],
-                chunk.rates["decoupled"],
-            ]
-            yield from groupby(
-                zip(*(column[chosen].tolist() for column in columns), strict=True), operator.itemgetter(0)
-            )
 
     def mean_rates(self, serials: np.ndarray) -> np.ndarray:
         """By slot, the mean rate of those of these steps that updated it, or 0."""

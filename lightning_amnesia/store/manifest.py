@@ -63,7 +63,6 @@ class Snapshot(File):
     weights: list[str] = field(default_factory=list)
     buffers: list[tuple[str, int]] = field(default_factory=list)
     denominators: list[int] = field(default_factory=list)  # slots
-    gradient: float | None = None  # a retained batch's gradient norm before any request changed these weights
     packed: bool = True  # its large tensors are in the datasets of packed values
 
 
@@ -155,8 +154,7 @@ class Adoption:
 
     serials: int
     batch_sizes: list[int]
-    checkpoints: int  # of the user's, from which snapshots were made
-    start: RestorePoint  # like the training's own, but only for the checks
+    start: RestorePoint | None  # has the embedding tables as they were before training, if they may be pretrained
 
 
 @dataclass
@@ -221,7 +219,7 @@ class Manifest:
     def live_files(self) -> list[File]:
         segments = [segment for segment in self.segments if segment.erased < segment.rows]
         files = [*self.rosters, *self.indexes, *segments, *self.snapshots, *self.restore_points, *self.first_values]
-        files += [self.adoption.start] if self.adoption else []
+        files += [self.adoption.start] if self.adoption and self.adoption.start else []
         return files + self.fingerprints + [file for file in (self.checkpoint, self.trained) if file]
 
     @property
@@ -335,7 +333,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     fields["training"] = TrainingRun.from_stored(fields["training"])
     fields["dataset"] = DatasetRecord(**fields["dataset"])
     if adoption := fields.get("adoption"):
-        fields["adoption"] = Adoption(**adoption | {"start": RestorePoint(**adoption["start"])})
+        fields["adoption"] = Adoption(**adoption | {"start": adoption["start"] and RestorePoint(**adoption["start"])})
     fields["slots"] = [tuple(slot) for slot in fields["slots"]]
     manifest = Manifest(**fields)
     names = [file.name for file in (*manifest.live_files(), *manifest.segments)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_amnesia.store import disk, hdf5
-from lightning_amnesia.store.format import BATCH, RATE, VERSION, Starts
+from lightning_amnesia.store.format import BATCH, RATE, Starts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,8 +35,17 @@ _TRAINER = "precision accumulate_grad_batches gradient_clip_val gradient_clip_al
 
 
 def manifest(folder: Path, stored: Json, version: int) -> Json:
-    if version == VERSION:
-        return stored
+    if version < 4:
+        stored = _to_format_4(folder, stored, version)
+    if version < 5:
+        for snapshot in stored["snapshots"]:
+            snapshot.pop("gradient", None)
+        if stored.get("adoption"):
+            del stored["adoption"]["checkpoints"]
+    return stored
+
+
+def _to_format_4(folder: Path, stored: Json, version: int) -> Json:
     run = _run(stored["training"], version)
     for known in stored["marks"]:
         known["weights_hash"], known["logger_step"] = known.pop("weights"), known.pop("clock")

@@ -18,6 +18,7 @@ from lightning_amnesia.store import disk, history, lock, manifest, people, recei
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.ids import Id, as_ids
 from lightning_amnesia.store.manifest import Segment
+from lightning_amnesia.store.reach import reach_of
 from lightning_amnesia.store.registry import SampleRegistry
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class DeltaStore:
             raise RequestError(f"Step {step} has no delta: {cause}. has_delta(step) says which steps have one.")
         if serial not in self._reaches:
             window = self.lineage[step - step % _WINDOW :][:_WINDOW]
-            self._reaches = {serial: reach for serial, reach, _ in self.index.reaches(self.lineage, window)}
+            self._reaches = dict(reach_of(self.index, self.lineage, window).by_slot())
         total = sum_updates(self.path, self.manifest, self._updates_of(serial), [(serial, self._reaches[serial])])
         return {name: tensor.float() for name, tensor in total.items()}
 

@@ -80,9 +80,12 @@ COMMON_DETAILS: dict[str, object] = {
     "batch_mates": 0,
     "strength": None,
     "strength_reason": "",
-    "fade": 0.0,
+    "corrections": 0,
+    "reset_rows": 0,
+    "advice": "",
+    "rewound_to": None,
+    "skipped_samples": 0,
 }
-COMMON_DETAILS |= {"reset_rows": 0, "rewound_to": None, "skipped_samples": 0}
 
 
 @dataclass
@@ -186,8 +189,9 @@ class Receipt:
                 yield "subtracted", f"{len(self.steps):,} of {self.total_steps:,} steps"
                 yield "coverage", describe_coverage(self.coverage)
             yield "strength", f"{self.strength:.2f} ({self.strength_reason})"
-        if self.fade:
-            yield "fade", f"{self.fade:.2f}"
+        if self.corrections:
+            yield "corrected", f"the samples' margins, in {counted(self.corrections, 'step')}"
+        yield "advice", self.advice
         if self.reset_rows:
             yield "reset", f"{counted(self.reset_rows, 'embedding row')} of the samples alone"
         if self.rewound_to is not None:
@@ -201,7 +205,8 @@ class Receipt:
         yield "exact", str(self.verification or "no")
         if self.verification and self.exact:
             yield from (("assumed", text) for text in self.verification.assumptions)
-        yield "trained", f"{change.repair_steps:,} steps; {change.seconds:.1f} s in all"
+        yield "trained", f"{change.repair_steps:,} steps" if change.repair_steps else "nothing"
+        yield "time", f"{change.seconds:.1f} s"
         yield "weights", f"{change.weights_before[:12]} -> {change.weights_after[:12]}"
         yield from ((name, str(check)) for name, check in change.checks.items())
         if change.validation and not change.checks:
@@ -218,7 +223,7 @@ class Receipt:
         if erasure.remaining_rows:
             yield "remaining", f"{counted(erasure.remaining_rows, 'stored update')} with these samples"
         if erasure.remaining_snapshots:
-            yield "remaining", f"old models in the store (snapshots, the anchor): {len(erasure.remaining_snapshots)}"
+            yield "remaining", f"old models in the store (snapshots): {len(erasure.remaining_snapshots)}"
         yield from (("still to delete", path) for path in erasure.remaining_checkpoints)
         if self.number:
             yield "still to delete", "any other copy of the earlier weights, and backups of the store"
@@ -227,7 +232,7 @@ class Receipt:
 
 def describe_record(steps: int, warning_codes: list[str]) -> str:
     if "estimated" in warning_codes:
-        return f"{steps:,} steps; those before the adoption were not recorded, and are estimated"
+        return f"{steps:,} steps; those before the adoption were not recorded"
     return f"{steps:,} steps; it does not cover any training before them"
 
 

@@ -64,9 +64,7 @@ class Transaction:
         self._steps: list[tuple[int, int, int]] = []
         self._samples: list[np.ndarray] = []
         self._terms: list[tuple[float, ...]] = []
-        self._scalings: list[tuple[int, int, float]] = []
         self._averaging: list[tuple[int, float]] = []
-        self._scaled: list[tuple[int, float]] = []  # (slot, factor) since the head step
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -96,10 +94,6 @@ class Transaction:
             self._slots[optimizer, parameter] = len(self.manifest.slots)
             self.manifest.slots.append((optimizer, parameter))
         return self._slots[optimizer, parameter]
-
-    def add_scaling(self, factors: Mapping[str, float]) -> None:
-        """These parameters were multiplied before the next step, and with them the updates of all earlier steps."""
-        self._scaled += [(slot, factors[name]) for (_, name), slot in self._slots.items() if name in factors]
 
     def add_averaging(self, fraction: float) -> None:
         """After the head step, the moving average went this fraction of the way to the weights."""
@@ -132,8 +126,6 @@ class Transaction:
         self.altered = self.averaged = False
         self._samples.append(samples)
         self._terms += [(serial, *term) for term in terms]
-        self._scalings += [(serial, *scaling) for scaling in self._scaled]
-        self._scaled = []
         self._steps.append((len(samples), batches, kind))
         self.pending_pairs += len(samples)
         manifest.head = serial
@@ -256,7 +248,7 @@ class Transaction:
             "rows": np.array(sorted(updates), UPDATE),
             "terms": np.array([term[: len(TERM.descr)] for term in self._terms], TERM),
             "rates": np.array([term[len(TERM.descr) :] for term in self._terms], RATE),
-            "scalings": np.array(self._scalings, SCALING),
+            "scalings": np.empty(0, SCALING),  # only formats 2 to 4 scaled the weights
             "averaging": np.array(self._averaging, AVERAGING),
             "batches": np.array(self._batches, BATCH),
             "batch_samples": items.astype(SAMPLE),
@@ -280,7 +272,7 @@ class Transaction:
     def drop_pending(self) -> None:
         """All that `seal` means to a rank that writes no index."""
         self.manifest.steps += len(self._steps)
-        self._steps, self._samples, self._terms, self._scalings, self._averaging = [], [], [], [], []
+        self._steps, self._samples, self._terms, self._averaging = [], [], [], []
         self._batches, self._batch_samples, self._settings = [], [], []
         self.witnesses, self._generators = [], []
         self.pending_pairs = 0

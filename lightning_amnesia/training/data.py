@@ -12,13 +12,13 @@ from torch.utils.data import Dataset
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of
+from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.job import Data
+from lightning_amnesia.training.job import Data, Settings
 
 
 def sample_ids(model: LightningModule | None, data: Data | None, ids: SampleIds, store: DeltaStore) -> SampleIds:
@@ -45,6 +45,16 @@ def _last_data(model: LightningModule) -> Data | None:
     trainer = trainers.attached_trainer(model)
     given = trainers.given_training_data(trainer) if trainer else None
     return None if isinstance(given, nn.Module) else given
+
+
+def is_at_hand(model: nn.Module, settings: Settings) -> bool:
+    """Return whether a request that needs no data has some all the same, for its checks."""
+    if not is_lightning_module(model):
+        return False
+    given = settings.data, settings.validation, settings.tolerance, trainers.attached_trainer(model)
+    base = namespace_of(model).LightningModule
+    has_own = any(is_overridden(hook, model, base) for hook in ("train_dataloader", "val_dataloader"))
+    return has_own or any(each is not None for each in given)
 
 
 def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> Data | None:
@@ -117,6 +127,9 @@ def is_set_up(model: LightningModule, data: Data | None) -> bool:
     """Whether the training data is the DataModule of the model's last Trainer, and has no `teardown`."""
     trainer = trainers.attached_trainer(model)
     data = _with_hooks(model, data) or (_last_data(model) if data is None else data)
-    if not trainer or not is_datamodule(data) or trainers.datamodule_of(trainer) is not data:
-        return False
-    return not is_overridden("teardown", data, namespace_of(model).LightningDataModule)
+    return bool(trainer and trainers.datamodule_of(trainer) is data and stays_set_up(model, data))
+
+
+def stays_set_up(model: LightningModule, data: Data | None) -> bool:
+    """Return whether `data` is a DataModule without a `teardown`."""
+    return is_datamodule(data) and not is_overridden("teardown", data, namespace_of(model).LightningDataModule)

@@ -25,7 +25,7 @@ class Hooks(ABC, Generic[Report]):
     keeps_weights = True  # whether it is an error if starting the fit changes them
     resumes = continues = False  # as for Recorder
     repeats: tuple[int, ...] = ()  # the first serials of the recorded fits, from the one that it runs again
-    validates = True  # whether it reports the validation loss
+    gives_result = True  # whether its weights become the request's
 
     @abstractmethod
     def configure(self, fit: Fit) -> None:

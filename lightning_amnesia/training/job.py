@@ -24,6 +24,8 @@ from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.training.cost import requests_before
 from lightning_amnesia.weights import checksums, parameters_of
 
+_MEASUREMENTS = 4  # of the user's ForgettingMetrics while a method works, besides those before and after it
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -54,8 +56,7 @@ class Changes:
     doubts: list[Notice] = field(default_factory=list)  # why restored weights may still depend on the samples
     verification: Verification | None = None  # as far as an exact method's controls go, without those doubts
     validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
-    validated: list[int] | None = None  # the checksums of the weights that the last fit ended with
-    checks: dict[str, Check] = field(default_factory=dict)  # of those weights
+    checks: dict[str, Check] = field(default_factory=dict)  # of the weights as they were when the checks last ran
     coverage: Coverage | None = None  # of the updates that were summed
     in_validation: list[Id] | None = None  # as for Subject
     scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried
@@ -81,6 +82,7 @@ class Job:
     earlier: list[Receipt]  # of all requests so far
     last_validation: Data | None  # the validation loaders of the model's last Trainer
     data_is_set_up: bool  # it is that Trainer's DataModule, and a second `setup` might split it anew
+    first_new_serial: int  # of any steps that the request records
     changes: Changes
 
     @property
@@ -142,6 +144,14 @@ class Job:
                 return np.concatenate(sizes)
         steps = self.samples.steps[self.samples.steps["batches"] > 0]
         return steps["samples"] / steps["batches"] / (self.run.processes or 1)
+
+    def log_curves(self, model: nn.Module, step: int, steps: float) -> None:
+        """Log the user's ForgettingMetrics now and then, before this one of a fit's or a correction's `steps`."""
+        metrics = self.settings.metrics
+        if metrics and self.loggers and step:
+            every = metrics.every_n_steps or max(1, round(min(steps, 10**4) / _MEASUREMENTS))
+            if step % every == 0:
+                metrics.log_to(self.loggers, model, self.changes.progress.logger_step + step)
 
     def checksums(self, model: nn.Module) -> list[int]:
         """Of the model's parameters that the request may change."""

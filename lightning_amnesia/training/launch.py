@@ -5,8 +5,7 @@ import pickle
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
@@ -15,32 +14,23 @@ from lightning.pytorch import Callback, LightningModule
 from lightning_utilities import is_overridden
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import AmnesiaError, Check, RequestError
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import request_fit, trainers
-from lightning_amnesia.internals.distributed import alone
-from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import (
-    NAMESPACES,
     callback_types,
-    is_lightning_module,
     namespace_of,
     quiet_lightning,
 )
 from lightning_amnesia.internals.request_trainer import RequestTrainer
-from lightning_amnesia.internals.tensors import SampleGradients, typical_weight
-from lightning_amnesia.samples.loaders import WrongRows
+from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training import optimizers
-from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Data, Job
 from lightning_amnesia.training.loop import RequestLoop
-from lightning_amnesia.training.repair import timeline_at
-from lightning_amnesia.training.start import check_start
-from lightning_amnesia.training.trainer import differences, make_trainer, on_one_device, usable_callbacks
-from lightning_amnesia.training.validation import open_validator
+from lightning_amnesia.training.trainer import differences, usable_callbacks
 
 
 def run_fit(
@@ -53,7 +43,7 @@ def run_fit(
     loop = RequestLoop(fit, hooks, model, handover)
     if hooks.kind == TRAINING and job.last_validation is not None:
         validation = job.last_validation
-    job.changes.notices += differences(trainer, run) if hooks.validates else ()
+    job.changes.notices += differences(trainer, run) if hooks.gives_result else ()
     if trainer.strategy.root_device.type != "cpu":
         gc.collect()  # an earlier Trainer, such as a control's, may still hold the device's memory
     hooks.configure(fit)
@@ -85,52 +75,9 @@ def run_fit(
     if outcome is None:
         raise RequestError("The request's Trainer ended without training. Check `data` and `trainer_kwargs`.")
     job.changes, report = outcome
+    if hooks.kind != TRAINING and not handover:
+        job.data_is_set_up |= finding.stays_set_up(model, data)
     return report
-
-
-def check_without_training(job: Job, model: LightningModule) -> None:
-    """For a change that needed no Trainer: measures what the data at hand allows."""
-    settings, last = job.settings, trainers.attached_trainer(model)
-    owners = [settings.data, model, last and trainers.datamodule_of(last)]
-    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown("no data was given"))
-    given = settings.data, settings.validation, settings.tolerance, last
-    if not is_lightning_module(model) or not (any(map(_has_data, owners)) or any(each is not None for each in given)):
-        return
-    with suppress(RequestError):  # while the model still has its own Trainer; the checks will say if there is none
-        settings = replace(settings, data=finding.training_data(model, settings.data, settings.ids))
-    placement = {key: value for key, value in settings.trainer_kwargs.items() if key in ("accelerator", "precision")}
-    trainer = make_trainer(model, on_one_device(settings.trainer_kwargs, job.run) | placement, job.run, job.scratch)
-    trainer.timeline, fit = timeline_at(job, 0), Fit(trainer, job)
-    with quiet_lightning(), as_found(model), FileGuard(job.scratch, job.transaction.folder).active(), fit.patches:
-        fit.patches.enter_context(alone())
-        trainers.attach(trainer, model, next(filter(finding.is_datamodule, owners), None))
-        optimizers.set_modes(model, job.run)
-        unknown, sample_gradients = None, SampleGradients(model)
-        sample_gradients.collect(False)
-        fit.patches.callback(sample_gradients.collect)
-        try:
-            finding.check_hooks(model, settings.data, settings.ids, job.run)
-            fit.open_data(finding.training_loaders(model, settings.data, settings.ids))
-        except WrongRows:
-            raise
-        except AmnesiaError as error:  # this request needs no data, so that is no reason to refuse it
-            unknown = Check.unknown(str(error).rstrip("."))
-        fit.validate_on(open_validator(trainer, job, fit.ranks))
-        if fit.validator:
-            with fit.given_weights():
-                job.changes.validation["before"] = fit.validator.loss()
-            job.changes.validation["after"] = fit.validator.loss()
-        job.changes.checks = Checker(fit).checks()
-        if unknown:
-            job.changes.checks |= {"forgetting": unknown, "retained": unknown}
-        else:
-            check_start(fit)
-
-
-def _has_data(owner: object) -> bool:
-    hooks = "train_dataloader", "val_dataloader"
-    bases = [kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule)]
-    return any(isinstance(owner, base) and is_overridden(hook, owner, base) for base in bases for hook in hooks)
 
 
 def _own_callbacks(replays: bool, closing: Callback, own: Sequence[Callback] | Callback) -> list[Callback]:

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Generic
 
@@ -18,7 +17,6 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice, RequestError
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
-from lightning_amnesia.internals.distributed import forget_backward_passes
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
@@ -31,23 +29,16 @@ from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import BatchSamples
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.indexed import Indexed
-from lightning_amnesia.samples.sample_map import numbers_of
 from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
-from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.epoch_hooks import undoing_repeats
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Changes, Data
 from lightning_amnesia.training.stand_ins import save_best_stand_in
-from lightning_amnesia.training.start import check_start
-from lightning_amnesia.training.updates.removal import scrub_old_models
-from lightning_amnesia.training.validation import open_validator
 from lightning_amnesia.weights import checksums, load_tensors, parameters_of, tensors_of
-
-_MEASUREMENTS = 4  # of the user's ForgettingMetrics during a fit, besides those before and after it
 
 
 class RequestLoop(Callback, Generic[Report]):
@@ -153,10 +144,7 @@ class RequestLoop(Callback, Generic[Report]):
         if hooks.kind == REPAIR:
             torch.default_generator.manual_seed(job.seed + trainer.global_rank)
             seed_device(trainer.strategy.root_device, job.seed + trainer.global_rank)
-            self._open_checks()
         hooks.on_start(fit)
-        if hooks.kind == REPAIR:
-            scrub_old_models(job, pl_module, fit)
         self._epoch = trainer.current_epoch
         if not hooks.steps:
             trainer.should_stop = True
@@ -180,15 +168,6 @@ class RequestLoop(Callback, Generic[Report]):
         self._bar = tqdm(total=hooks.steps, desc=hooks.title, unit="step", delay=1, disable=hidden)
         fit.patches.callback(self._bar.close)
 
-    def _open_checks(self) -> None:
-        fit, job = self.fit, self.job
-        fit.validate_on(open_validator(fit.trainer, job, fit.ranks))
-        if fit.validator and not job.changes.validation:
-            with fit.given_weights():
-                job.changes.validation["before"] = fit.validator.loss()
-        self._checker = Checker(fit)
-        fit.gauge, fit.is_harmed = self._checker.steering, self._checker.is_harmed
-
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._refusal:  # of a reloaded loader
             raise self._refusal
@@ -202,9 +181,6 @@ class RequestLoop(Callback, Generic[Report]):
             self._recorder.start_batch(batch, batch_idx)
         else:
             self._tracker.numbers(batch)
-        if self.hooks.kind == REPAIR:
-            seen = (numbers_of(items).tolist() for loaders in self._tracker.parts for items in loaders.values())
-            self.fit.last_seen |= dict.fromkeys(chain.from_iterable(seen), self.fit.steps)
         self._epoch = trainer.current_epoch
         if not batch_idx % trainer.accumulate_grad_batches:
             self._begin_step(pl_module)
@@ -214,16 +190,8 @@ class RequestLoop(Callback, Generic[Report]):
         step, self.fit.steps = self.fit.steps, self.fit.steps + 1
         self._bar.total = self.hooks.steps
         self._bar.update()
-        metrics, loggers = self.job.settings.metrics, self.job.loggers
-        if metrics and loggers and step:
-            every = metrics.every_n_steps or max(1, round(min(self.hooks.steps, 10**4) / _MEASUREMENTS))
-            if step % every == 0:
-                metrics.log_to(loggers, pl_module, self.job.changes.progress.logger_step + step)
-        if not step and self.hooks.kind == REPAIR:
-            self._checker.prepare()
+        self.job.log_curves(pl_module, step, self.hooks.steps)
         self.hooks.before_step(self.fit, step)
-        if not step:
-            forget_backward_passes(self.fit.trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
@@ -271,38 +239,22 @@ class RequestLoop(Callback, Generic[Report]):
             note_new_metrics(fit.trainer, job.run)
             assert self._data and fit.log
             self._data.remember((job.manifest.run, fit.log.record.first))
-        if self.hooks.kind == TRAINING and self.hooks.validates:
-            self._release_optimizers()
-            self._open_checks()  # only now, as they run the module's steps
-        if self.hooks.validates:
-            check_start(fit)
-        if self.hooks.validates and fit.validator:
-            changes.validation["after"] = fit.validator.loss()
-        if self.hooks.validates:
-            changes.checks = self._checker.checks()
         step = fit.trainer.global_step
         if self.hooks.kind == REPAIR:  # it may have repeated the run's last steps
             step = max(step, changes.progress.global_step)
         changes.progress = Progress(changes.progress.logger_step + fit.steps, step, self._epoch)
         changes.steps += fit.steps
         changes.notices += fit.sources[0].notices
-        changes.validated = job.checksums(fit.module)
+        self._final = job.checksums(fit.module)
         self.outcome = changes, report
         tensors = tensors_of(fit.module)
         self._result = {name: tensors[name].detach().to("cpu", copy=True) for name in tensors if name in job.original}
         if self.hooks.kind == REPAIR:
             save_best_stand_in(fit.trainer)
 
-    def _release_optimizers(self) -> None:
-        """The checks train a reference, whose optimiser must fit on the device."""
-        if self._recorder:
-            self._recorder.close()
-        for optimizer in self.fit.trainer.optimizers:
-            optimizer.state.clear()
-
     def _undo_late_edits(self) -> Iterator[Notice]:
         """A hook that loads a file or its own average at the end of training would bring the samples back."""
-        if self.job.changes.validated != self.job.checksums(self.fit.module):
+        if self._final != self.job.checksums(self.fit.module):
             load_tensors(self.fit.module, self._result)
             yield Notice("hook-undone", "A hook changed the weights after the request's last step. That was undone.")
         self._result, self._recorder = {}, None

@@ -1,12 +1,14 @@
 """Giving a request the optimisers that the run ended with, whatever `configure_optimizers` makes today."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import namespace_of
@@ -129,6 +131,20 @@ def _matched(
     return built
 
 
+@contextmanager
+def keeping_options(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Put back each group's rate and other options. A module may hold on to its optimiser, and use it again."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    saved = [
+        {key: each.clone() if isinstance(each, Tensor) else each for key, each in group.items()} for group in groups
+    ]
+    try:
+        yield
+    finally:
+        for group, options in zip(groups, saved, strict=True):
+            group.update(options)
+
+
 class Rates:
     """Sets each group's rate to a multiple of its recorded one, whatever the module's own code does to it."""
 
@@ -136,14 +152,19 @@ class Rates:
         self.trainer, self._factor = trainer, 1.0
         names = {id(parameter): name for name, parameter in parameters_of(trainer.lightning_module).items()}
         self._bases: list[tuple[dict[str, Any], float]] = []
+        self._hooks: list[RemovableHandle] = []
         for number, optimizer in enumerate(stepping_optimizers(trainer)):
             rates = recorded.get(str(number), {})
             for group in optimizer.param_groups:
                 found = max((rates.get(names.get(id(p), ""), 0.0) for p in group["params"]), default=0.0)
                 if base := found or float(group.get("lr") or 0):
                     self._bases.append((group, base))
-            optimizer.register_step_pre_hook(lambda *_: self._apply())
+            self._hooks.append(optimizer.register_step_pre_hook(lambda *_: self._apply()))
         self.scale(1.0)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def scale(self, factor: float) -> None:
         self._factor = factor

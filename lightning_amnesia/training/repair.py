@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.errors import Notice
+from lightning_amnesia.evaluation.steps import training_losses, without_trace
 from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_trainer import Timeline
@@ -20,12 +21,10 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import optimizers
-from lightning_amnesia.training.cost import has_recovered, repair_steps
+from lightning_amnesia.training.cost import repair_steps
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.job import Job
-from lightning_amnesia.training.loss import training_loss, without_trace
-from lightning_amnesia.training.updates.own_rows import tables_of
 from lightning_amnesia.weights import parameters_of
 
 _STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
@@ -93,21 +92,15 @@ class Repair(Hooks[Any]):
 
     kind = REPAIR
     title = "Repairing"
-    steps: int  # grows by the extension, if that is needed
-    may_extend = False  # whether it trains on if the model has not recovered
+    steps: int
 
     def __init__(self, share: float | None = None) -> None:
         self.share = share
 
     def configure(self, fit: Fit) -> None:
         job, trainer = fit.job, fit.trainer
-        self.steps = self.planned = repair_steps(job.samples.training_steps, self.share)
-        self._extension = int(defaults.EXTENSION * self.steps) if self.may_extend and self.share is None else 0
-        if self._extension and self.steps > defaults.SHORTEST_REPAIR:  # rounding must not pass the promised limit
-            most = int((1 + defaults.EXTENSION) * defaults.REPAIR * job.samples.training_steps)
-            self._extension = max(0, min(self._extension, most - self.steps))
+        self.steps = repair_steps(job.samples.training_steps, self.share)
         trainer.timeline = timeline_at(job, self.steps)
-        self._extended = timeline_at(job, self.steps + self._extension)
         trainers.keep_first_iterator(trainer)
         if "limit_val_batches" not in job.settings.trainer_kwargs:
             validates = self.steps and job.run.validated
@@ -120,75 +113,48 @@ class Repair(Hooks[Any]):
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         if not self.steps:
             return [source.original for source in fit.sources]
-        batches = (self.steps + self._extension) * fit.trainer.accumulate_grad_batches
+        batches = self.steps * fit.trainer.accumulate_grad_batches
         return [source.loader(batches, *fit.place, fit.job.seed + number) for number, source in enumerate(fit.sources)]
 
     def on_start(self, fit: Fit) -> None:
         request_fit.set_epochs(fit.trainer, 1)  # Lightning has copied the timeline's
+        fit.patches.enter_context(optimizers.keeping_options(fit.trainer.optimizers))
         optimizers.match_the_run(fit.trainer, fit.run)
         self._rates = optimizers.Rates(fit.trainer, repair_rates(fit.job))
+        fit.patches.callback(self._rates.close)
         fit.patches.enter_context(request_fit.holding_schedulers(fit.trainer.lr_scheduler_configs))
-        if fit.job.manifest.keeps_snapshots or tables_of(fit.module, fit.run):  # these run steps before the first
-            with suppress(RequestError):  # no retained sample is left, which only a repair minds
-                self._stay_within_tables(fit, fit.retained_batches(1)[0])
 
     def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
-        return SnapshotSchedule(math.inf, math.inf, only=max(1, self.steps // 2))
+        return SnapshotSchedule(0, math.inf)  # only the one that every fit ends with
 
     def before_batch(self, fit: Fit, batch: Batch, batch_idx: int) -> None:
-        if not fit.steps:  # the module's own start hooks have run by now
-            self._stay_within_tables(fit, batch)
-
-    def _stay_within_tables(self, fit: Fit, batch: Batch) -> None:
         """A module may keep a table with an entry for each of the run's steps, which `global_step` must not pass."""
-        if not _overruns(fit, batch, self._extended, self.steps + self._extension):
-            return
-        timeline = timeline_at(fit.job, self.steps)
-        if _overruns(fit, batch, timeline, self.steps):
-            fit.trainer.timeline = self._extended = timeline_at(fit.job, self.steps, ending_here=True)
+        if not fit.steps and _overruns(fit, batch, self.steps):  # the module's own start hooks have run by now
+            fit.trainer.timeline = timeline_at(fit.job, self.steps, ending_here=True)
             fit.job.changes.notices.append(_REPEATS_THE_END)
-        else:
-            last = timeline.first_step + self.steps * fit.job.samples.optimizers - 1
-            self._extended = replace(timeline, last_step=last)
 
     def before_step(self, fit: Fit, step: int) -> None:
-        cycle = (step, self.planned) if step < self.planned else (step - self.planned, self._extension)
-        self._rates.scale(rate_factor(*cycle))
-
-    def after_step(self, fit: Fit) -> None:
-        if fit.steps != self.planned or not self._extension:
-            return
-        recovered = fit.validator is None or has_recovered(fit.validator.loss(), _recovery_target(fit.job))
-        if recovered and not fit.is_harmed():
-            fit.trainer.should_stop = True
-        else:
-            self.steps += self._extension
-            fit.trainer.timeline = self._extended
+        self._rates.scale(rate_factor(step, self.steps))
 
     def on_end(self, fit: Fit) -> Any:
         reset_followers(fit.module, fit.run)
 
 
-def _recovery_target(job: Job) -> float:
-    """No more than the loss when the model was last trained, so that small losses cannot add up over many requests."""
-    before = job.changes.validation["before"]
-    return min([before, *(first.validation["before"] for first in job.since_training[:1])])
-
-
-def _overruns(fit: Fit, batch: Batch, timeline: Timeline, steps: int) -> bool:
+def _overruns(fit: Fit, batch: Batch, steps: int) -> bool:
     """Whether the module's hooks of one batch raise an IndexError at the last of these steps. They leave no trace."""
     trainer, module, present = fit.trainer, fit.module, fit.trainer.timeline
-    trainer.timeline = replace(
-        timeline, first_step=timeline.first_step + max(steps, 1) * fit.job.samples.optimizers - 1
-    )
+    assert present
+    trainer.timeline = replace(present, first_step=present.first_step + steps * fit.job.samples.optimizers - 1)
+    self_updated = [p for name, p in parameters_of(module).items() if name in fit.run.self_updated]
     batch, optimizer, overruns = copy.deepcopy(batch), trainer.optimizers[0], False
-    with isolate_rng(), without_trace(module, fit.run), suppress(Exception):  # any other will show in the fit itself
+    with isolate_rng(), without_trace(module, self_updated), suppress(Exception):  # others show in the fit itself
         try:
             module.on_train_batch_start(batch, 0)
-            loss = training_loss(module, batch, gradients=False)
+            with trainer.precision_plugin.train_step_context():
+                losses = training_losses(module, batch)
             module.on_before_zero_grad(optimizer)
             module.on_before_optimizer_step(optimizer)
-            module.on_train_batch_end({"loss": None if loss is None else loss.detach()}, batch, 0)
+            module.on_train_batch_end({"loss": losses[0].value.detach() if losses else None}, batch, 0)
         except IndexError:
             overruns = True
     trainer.timeline = present

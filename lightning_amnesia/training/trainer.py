@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -135,6 +135,12 @@ def on_one_device(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
     return {"devices": [torch.cuda.current_device()] if in_process_group() and isinstance(own, list) else own}
 
 
+def one_process(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
+    """Return the user's Trainer options for one process on one device."""
+    kept = {name: value for name, value in given.items() if name not in ("strategy", "num_nodes", "sync_batchnorm")}
+    return kept | on_one_device(given, run)
+
+
 def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any]) -> dict[str, Any]:
     """A replay repeats the record only on as many as trained. Starting them as "ddp" does would rerun the script."""
     count, method = setup.platform.get("processes"), setup.platform.get("start_method")
@@ -167,12 +173,12 @@ def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, A
     return added
 
 
-def differences(trainer: RequestTrainer, run: TrainingRun) -> Iterator[Notice]:
-    """The run's settings that this Trainer does not have."""
+def differences(trainer: RequestTrainer, run: TrainingRun, names: Iterable[str] = _DESCRIPTIONS) -> Iterator[Notice]:
+    """Yield a notice of the run's settings, among those named, that this Trainer does not have."""
     now = describe_setup(trainer, run)
     found = [
-        f"{description} {getattr(run, name)!r} (now {getattr(now, name)!r})"
-        for name, description in _DESCRIPTIONS.items()
+        f"{_DESCRIPTIONS[name]} {getattr(run, name)!r} (now {getattr(now, name)!r})"
+        for name in names
         if getattr(run, name) not in (None, False, {}, getattr(now, name))
     ]
     if found:

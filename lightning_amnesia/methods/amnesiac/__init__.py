@@ -1,1 +1,1 @@
-"""Subtracting the samples' updates, and repairing the model meanwhile."""
+"""The default method: subtracting the samples' updates where others don't feel it, and correcting the rest."""

@@ -17,27 +17,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Amnesiac(Method[SubtractionPlan]):
-    """Subtracts the samples' share and repairs. An option that is left out is ours to choose."""
+    """Subtracts the samples' updates where others don't feel it, and corrects the rest. It needs no options."""
 
     name = "amnesiac"
-    description = "The data's recorded contribution was subtracted, and the model was repaired without it"
+    description = "The data's recorded contribution was subtracted from the model"
     effect = Effect.SUBTRACTED
-    repair: float | None = None  # the share of the training steps to train on for; 0 only subtracts
-    strength: float | None = None  # the share of the recorded sum to subtract
-    fade: float | None = (
-        None  # how far to pull the weights towards the anchor, an early model; 0 if `strength` is given
-    )
+    repair: float | None = None  # a share of the training steps to train on for afterwards; 0 is the paper's formula
+    strength: float | None = None  # the share of the samples' summed update to subtract, with no correction
 
     def __post_init__(self) -> None:
         check_repair(self.repair, may_be_zero=True)
         check_share("strength", self.strength)
-        check_share("fade", self.fade, below=1)
         if self.strength == 0:
             raise RequestError(
                 "A `strength` of 0 would erase the samples' updates and subtract nothing. Use the method 'finetune'."
             )
-        if self.fade and self.repair == 0:
-            raise RequestError("Only the repair after a subtraction pulls towards the anchor. Leave `fade` out.")
 
     @property
     def trains(self) -> bool:
@@ -49,11 +43,10 @@ class Amnesiac(Method[SubtractionPlan]):
         return self.trains
 
     def plan(self, store: DeltaStore, samples: Footprint) -> SubtractionPlan:
-        return plan_subtraction(store, samples, samples.coverage if self.trains else samples.stored or samples.coverage)
+        coverage = samples.coverage if self.trains else samples.stored or samples.coverage
+        return plan_subtraction(store, samples, coverage, self.repair)
 
     def run(self, plan: SubtractionPlan, session: "Session") -> Result:
-        from lightning_amnesia.methods.amnesiac.repair import SubtractingRepair, subtract_without_data
+        from lightning_amnesia.methods.amnesiac.serving import serve
 
-        if self.trains or plan.recomputes:
-            return session.train(SubtractingRepair(plan, self.repair, self.strength, self.fade))
-        return subtract_without_data(plan, session, self.strength)
+        return serve(plan, session, self.repair, self.strength)

@@ -12,15 +12,15 @@ from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.training.cost import repair_steps
+from lightning_amnesia.training.cost import Budget, repair_steps
 
-_PROBES = 20  # steps' worth of forward passes, to choose the pull
 _STEPS_PER_UPDATE = 0.25  # reading and summing a stored one
 _MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
-ESTIMATED = Notice(
+_ADOPTED = Notice(
     "estimated",
-    "The model was adopted, so the samples' updates from before that were not recorded, and are estimated. Expect more "
-    "of them to remain than with a record.",
+    "The model was adopted, so the samples' updates from before that were not recorded and cannot be subtracted. "
+    "Their margins are only corrected to what we estimate for unseen samples. Expect more of them to remain than with "
+    "a record.",
 )
 
 
@@ -30,9 +30,7 @@ class SubtractionPlan(MethodPlan):
     batch_mates: int
     bytes_to_read: int
     recomputes: bool  # the samples' gradients, at snapshots
-    plain_diffs: bool
-    papers_formula: bool  # the user asked for plain diffs, so there is no pull and no row is reset
-    guessed_anchor: bool  # it lies on the way from a start that was not the model's, and a pull would only add noise
+    papers_formula: bool  # the user asked for plain diffs, so no direction is spared and no row is reset
     too_large: str | None
     notices: list[Notice]
     fallback: "SubtractionPlan | None"  # with whole stored steps, in case the samples have left the data
@@ -45,33 +43,37 @@ class SubtractionDetails:
     batch_mates: int
     strength: float
     strength_reason: str
-    fade: float
+    corrections: int  # steps
     reset_rows: int
 
 
-def plan_subtraction(store: DeltaStore, samples: Footprint, coverage: Coverage) -> SubtractionPlan:
+def plan_subtraction(
+    store: DeltaStore, samples: Footprint, coverage: Coverage, repair: float | None
+) -> SubtractionPlan:
     manifest, steps, recomputes, hit = store.manifest, samples.steps, coverage.recomputes, coverage.serials
-    if recomputes:  # each snapshot runs the samples' batches for the visits on either side of it
-        batches = math.ceil(len(samples.numbers) * max(1, steps["batches"].sum()) / max(1, steps["samples"].sum()))
-        reading: float = len(manifest.snapshots) * (2 * batches + 1)
-        size, share_of_steps = sum(snapshot.size for snapshot in manifest.snapshots), 0.0
+    budget, notices = Budget.for_run(samples.training_steps), list(coverage.notices)
+    if recomputes:
+        work = budget.method_work(math.ceil(len(samples.numbers) / samples.batch_size))
+        size, share_of_steps = sum(snapshot.size for snapshot in samples.snapshots), 0.0
     else:
-        reading, share_of_steps = _STEPS_PER_UPDATE * len(hit), len(hit) / max(len(steps), 1)
+        work, share_of_steps = budget.curvature + _STEPS_PER_UPDATE * len(hit), len(hit) / max(len(steps), 1)
         size = sum(manifest.segments[number].update_bytes for number in store.index.updates(hit)["segment"].tolist())
+    if coverage.plain_diffs:
+        notices.append(_plain_diffs(manifest))
+    if samples.adopted:
+        notices.append(_ADOPTED)
     return SubtractionPlan(
-        steps=repair_steps(samples.training_steps, None),
-        overhead=_PROBES + reading,
+        steps=0 if recomputes and not repair else repair_steps(samples.training_steps, repair),
+        overhead=work,
         obstacle=coverage.obstacle and f"{coverage.obstacle} {_other_methods(samples)}",
         subtracted=np.searchsorted(samples.lineage, hit).tolist(),
         batch_mates=0 if recomputes else _batch_mates(store, hit, samples.numbers),
         bytes_to_read=size,
         recomputes=recomputes,
-        plain_diffs=coverage.plain_diffs,
         papers_formula=not recomputes and manifest.attribution == "step",
-        guessed_anchor=samples.adoption is not None and samples.adoption.checkpoints < len(defaults.WAYS),
         too_large=_why_too_large(share_of_steps, len(samples.numbers) / store.registry.size),
-        notices=[*coverage.notices, *[_plain_diffs(manifest)] * coverage.plain_diffs, *[ESTIMATED] * samples.estimated],
-        fallback=plan_subtraction(store, samples, samples.stored) if recomputes and samples.stored else None,
+        notices=notices,
+        fallback=plan_subtraction(store, samples, samples.stored, repair) if recomputes and samples.stored else None,
         failures=[coverage.shortfall] if coverage.shortfall else [],
     )
 
@@ -87,8 +89,8 @@ def _plain_diffs(manifest: Manifest) -> Notice:
     cause = "attribution='step'" if manifest.attribution == "step" else unreadable
     return Notice(
         "plain-diffs",
-        f"The steps are stored as plain diffs ({cause}), and subtracted in full as in the paper. Under momentum or "
-        "Adam, they hold only a small part of each sample.",
+        f"The steps are stored as plain diffs ({cause}), as in the paper. Under momentum or Adam, they hold only a "
+        "small part of each sample.",
     )
 
 
@@ -98,10 +100,7 @@ def _why_too_large(share_of_steps: float, share_of_samples: float) -> str | None
     size = (
         f"{share_of_steps:.0%} of the steps" if share_of_steps > _MOST_STEPS else f"{share_of_samples:.0%} of the data"
     )
-    return (
-        f"At {size}, this request is too large for subtraction with a short repair. "
-        "For a whole class, the method 'relabel' is a cheaper way out."
-    )
+    return f"At {size}, this request is so large that subtraction may cost the other samples much."
 
 
 def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.evaluation.batches import IGNORED, Predict, default_predict, labels_of
+from lightning_amnesia.evaluation.batches import Predict, default_predict, labels_of
+from lightning_amnesia.evaluation.terms import IGNORED
 from lightning_amnesia.internals.frameworks import evaluating
 from lightning_amnesia.methods.base import Result
 from lightning_amnesia.samples.batches import Batch

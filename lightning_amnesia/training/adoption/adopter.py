@@ -1,4 +1,4 @@
-"""Starting a fit of a copy of the model, only to see its data and optimisers, and writing the store from those."""
+"""Making an adopted model's store, from a fit of an untrained copy that ends as soon as it has an early model."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,6 +15,8 @@ from lightning_utilities import is_overridden
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError, StoreError
+from lightning_amnesia.evaluation.scorer import Scorer
+from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.files import FileGuard
@@ -30,7 +32,7 @@ from lightning_amnesia.samples.row_checks import RowChecks
 from lightning_amnesia.samples.sample_map import SampleMap, has_ids
 from lightning_amnesia.samples.source import draws_lists, loader_like
 from lightning_amnesia.samples.stream import label_stream
-from lightning_amnesia.store import manifest
+from lightning_amnesia.store import manifest, snapshots
 from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
 from lightning_amnesia.store.manifest import Adoption, Manifest
@@ -39,15 +41,16 @@ from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.training import data as finding
-from lightning_amnesia.training.adoption import evidence, history
+from lightning_amnesia.training.adoption import early, evidence, history
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 from lightning_amnesia.training.adoption.history import Slot
 from lightning_amnesia.training.job import Data
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.trainer import make_trainer, on_one_device
-from lightning_amnesia.weights import buffers_of, parameters_of, weights_hash
+from lightning_amnesia.training.updates.own_rows import has_grown_from, tables_of
+from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of, weights_hash
 
-_BATCHES = 4  # for Adam's denominators
+_BATCHES = 4  # on which a pretrained base is tried
 _MOST_STEPS = 10**7
 
 
@@ -79,6 +82,9 @@ class Adopter(Callback):
             module = copy_of(self.model, {id(last): None} if last else {}).train()
             for own, part in zip(self.model.modules(), module.modules(), strict=True):
                 part.training = own.training or not self.model.training  # a loaded model may be in eval mode as a whole
+            first = next((checkpoint for checkpoint in self.checkpoints if not checkpoint.step), None)
+            self._start = first.tensors() if first else evidence.untrained(module, self.model_factory)
+            load_tensors(module, self._start)
             setup = FitSetup({"max_steps": self.steps, "max_epochs": -1, "num_sanity_val_steps": 0})
             trainer = make_trainer(module, trainer_kwargs | on_one_device(trainer_kwargs, run), run, scratch, setup)
             trainers.callbacks_of(trainer).insert(0, self)
@@ -115,7 +121,36 @@ class Adopter(Callback):
         if not len(samples):
             raise RequestError("`data` is empty. Pass all that the model was trained on.")
         slots = self._describe(trainer, transaction, len(samples))
-        self._write_history(trainer, transaction, slots, samples, batches)
+        self._write_history(transaction, slots, samples)
+        self._transaction = transaction
+        if checkpoint := early.early_checkpoint(self.checkpoints, self.steps):
+            load_tensors(pl_module, checkpoint.tensors())
+            self._finish(pl_module, checkpoint.step)
+        scorer = Scorer(pl_module, Setup(trainer, trainers.datamodule_of(trainer)))
+        if early.knows_the_task(scorer, [batch for batch in batches if batch is not None]):
+            self._finish(pl_module, 1)
+        for config in trainer.lr_scheduler_configs:
+            config.strict = False  # the metric that it watches may need validation data that we lack
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
+        steps = early.early_steps(self.steps)
+        if trainer.global_step >= steps * len(trainer.optimizers):
+            self._finish(pl_module, steps)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Something has ended the fit sooner."""
+        self._finish(pl_module, early.early_steps(self.steps))
+
+    def _finish(self, module: LightningModule, step: int) -> None:
+        """Keep the module's weights as the early model, from after so many steps. Commit, and end the fit."""
+        transaction, parameters = self._transaction, parameters_of(module)
+        content = transaction.manifest
+        state = snapshots.State(
+            {name: parameters[name] for _, name in content.slots},
+            {name: buffer for name, buffer in buffers_of(module).items() if buffer.is_floating_point()},
+            {},
+        )
+        content.snapshots = [transaction.write_snapshot(step * len(content.training.optimizers) - 1, state)]
         if self.deletions:
             transaction.manifest.deletions = {"path": str(self.deletions.folder), "name": self.deletions.name}
             self.deletions.publish(self.path, transaction.manifest, transaction.registry)
@@ -179,14 +214,16 @@ class Adopter(Callback):
         run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
         run.model_name, content.dataset.unchecked = type(module).__name__, not self.ids.check_data
         for number, optimizer in enumerate(stepping_optimizers(trainer)):
+            own_rates = [group["lr"] for group in optimizer.param_groups]
             if saved := last and last.groups[number : number + 1]:
                 evidence.take_options(optimizer, saved[0])
             run.optimizers.append(description.describe_optimizer(trainer.optimizers[number], names))
-            for group in optimizer.param_groups:
+            for group, own_rate in zip(optimizer.param_groups, own_rates, strict=True):
                 peak = float(max(group.get(key) or 0 for key in ("lr", "initial_lr", "max_lr"))) or 1e-3
                 final = float(group["lr"]) if saved else 0.0 if run.schedulers else peak
+                group["lr"] = own_rate if run.schedulers else peak  # for the early model
                 for name in (names[id(p)] for p in group["params"] if id(p) in names and p.requires_grad):
-                    slots.append(Slot(name, number, group, (peak + final) / 2, (peak + 2 * final) / 3))
+                    slots.append(Slot(name, (peak + 2 * final) / 3))
                     run.rates.setdefault(str(number), {})[name] = peak
                     transaction.slot(number, name)
         content.parameters = {name: list(p.shape) for name, p in parameters.items()}
@@ -205,27 +242,15 @@ class Adopter(Callback):
         content.fits = [RecordedFit(0, self.steps * len(run.optimizers) - 1, 0, **about)]  # type: ignore[arg-type]
         return slots
 
-    def _write_history(
-        self, trainer: Trainer, transaction: Transaction, slots: list[Slot], samples: np.ndarray, batches: list[Batch]
-    ) -> None:
+    def _write_history(self, transaction: Transaction, slots: list[Slot], samples: np.ndarray) -> None:
         content, given = transaction.manifest, parameters_of(self.model)
-        each, trained = len(content.training.optimizers), {slot.name for slot in slots}
-        end = {name: given[name].detach().cpu() for name in trained}
-        first = next((checkpoint for checkpoint in self.checkpoints if not checkpoint.step), None)
-        start = first.tensors() if first else evidence.untrained(trainer.lightning_module, self.model_factory)
-        start = {name: tensor for name, tensor in start.items() if name in trained or name in buffers_of(self.model)}
-        file, at = transaction.write_restore_point(State(state_dict=start), -1), []
-        for step, weights in history.stops(start, end, self.checkpoints, self.steps):
-            state = history.snapshot_at(trainer, transaction, slots, weights, [b for b in batches if b is not None])
-            content.snapshots.append(transaction.write_snapshot(step * each - 1, state))
-            at.append(step * each)
-        size = max(self._sizes) * trainer.accumulate_grad_batches
-        history.add_steps(
-            transaction, [replace(slot, rate=slot.rate / each) for slot in slots], samples, at, self.steps * each, size
-        )
+        each, size = len(content.training.optimizers), max(self._sizes) * content.training.accumulate_grad_batches
+        history.add_steps(transaction, slots, samples, self.steps * each, size)
         transaction.seal([])
-        real = sum(0 < checkpoint.step < self.steps for checkpoint in self.checkpoints)
-        content.adoption = Adoption(self.steps * each, sorted(set(self._sizes)), real, file)
+        tables = tables_of(self.model, content.training).items()
+        start = {name: self._start[name] for name, now in tables if has_grown_from(now, self._start[name])}
+        file = transaction.write_restore_point(State(state_dict=start), -1) if start else None
+        content.adoption = Adoption(self.steps * each, sorted(set(self._sizes)), file)
         content.checkpoints = {c.path: min(c.step * each, content.steps) - 1 for c in self.checkpoints if c.step}
         transaction.add_known_weights(
             weights_hash(given), Progress(self.steps, self.steps * each, content.training.epochs - 1)

@@ -5,13 +5,13 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from lightning_amnesia.evaluation.steps import training_losses
 from lightning_amnesia.internals import fit_loop, trainers
 from lightning_amnesia.internals.attributes import muted
 from lightning_amnesia.samples.indexed import Indexed
 from lightning_amnesia.samples.reader import fetch_batch
 from lightning_amnesia.store.format import NUMBER
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.loss import training_loss
 from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.recorded import Replay
 from lightning_amnesia.training.replay.rerun import Entry, Outcome
@@ -26,7 +26,7 @@ class Control(Replay):
 
     title = "Verifying"
     trains_on_samples = True
-    validates = False
+    gives_result = False
 
     def __init__(self, script: Script, entry: Entry, comparison: Comparison, most: int | None) -> None:
         super().__init__(script, entry, comparison, fills=False)
@@ -61,8 +61,8 @@ class Control(Replay):
             try:
                 for index, count in enumerate(counts):
                     batch = fetch(list(islice(cycle(keys), count)))
-                    with muted(fit.module):
-                        training_loss(fit.module, trainers.prepare_batch(fit.trainer, batch), False, index)
+                    with muted(fit.module), fit.trainer.precision_plugin.train_step_context():
+                        training_losses(fit.module, trainers.prepare_batch(fit.trainer, batch), index)
             except Exception:
                 return False
             return True

@@ -153,7 +153,6 @@ class ExactRun:
         job = self.job
         factory.check_shapes(self.model, objects.module, complete=True)
         self.undo.append(hand_over(objects.module, self.model, job.run.learnt))
-        job.changes.validated = job.checksums(self.model)
         found = [*self._doubts, *(text for outcome in outcomes for text in outcome.doubts)]
         found += [*self._replay_doubts(objects, outcomes, start, prefix), *self._hook_doubts(outcomes, start)]
         job.changes.doubts += map(doubts.doubt, found)

@@ -30,7 +30,7 @@ class Fits:
             hooks = hooks_for(script, entry)
             hooks.seed_offset, hooks.hands_on = number, any(each.fit.resumes for each in following)
             hooks.repeats = tuple(each.fit.first for each in self.scripts[number:])
-            hooks.validates = hooks.validates and not following
+            hooks.gives_result = hooks.gives_result and not following
             if len(self.scripts) > 1:
                 hooks.title += f" fit {number + 1} of {len(self.scripts)}"
             given = job.settings.trainer_kwargs | {"callbacks": self.recipe.callbacks(objects, script.setup)}

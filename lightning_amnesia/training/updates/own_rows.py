@@ -3,10 +3,8 @@
 Subtraction shrinks such a row and keeps its direction, and no retained sample would ever move it again.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,19 +14,19 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.internals.attributes import keeping_attributes
-from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
-from lightning_amnesia.internals.trainers import prepare_batch
+from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.rebatching import Held
+from lightning_amnesia.store import restore_points
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.loss import training_loss, without_trace
+from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.weights import parameters_of
 
 Masks = dict[str, Tensor]  # by table: a bool for each row
 _PARALLEL = 1 - 1e-4  # a cosine
+_SAME_ORIGIN = 0.5  # the mean cosine above which a table has grown from the rows of another
 _MOST_PASSES = 8  # over the data, where lookups are random; no more than training had
 
 
@@ -37,6 +35,11 @@ def tables_of(module: nn.Module, run: TrainingRun) -> dict[str, Tensor]:
     weights = {id(part.weight) for part in module.modules() if isinstance(part, (nn.Embedding, nn.EmbeddingBag))}
     trained = run.trained()
     return {name: p for name, p in parameters_of(module).items() if id(p) in weights and name in trained}
+
+
+def has_grown_from(now: Tensor, first: Tensor) -> bool:
+    """Return whether training began with these values. Those of another random start have nothing to do with them."""
+    return float(functional.cosine_similarity(now.detach().cpu().float(), first.float()).mean()) > _SAME_ORIGIN
 
 
 def not_reset(tables: Iterable[str], cause: str) -> Notice:
@@ -65,26 +68,29 @@ class OwnRows:
             table[self.rows[name].to(table.device)] = self.values[name].to(table) if to is None else to
 
 
-def find_own_rows(fit: Fit) -> OwnRows:
-    found, tables = OwnRows(), tables_of(fit.module, fit.run)
+def find_own_rows(passes: Passes) -> OwnRows:
+    """Search the data for the rows that only the request's samples look up, and find their values before training."""
+    found, tables, notices = OwnRows(), tables_of(passes.module, passes.run), passes.job.changes.notices
     if not tables:
         return found
-    search = _Search(fit, tables)
+    search = _Search(passes, tables)
     try:
-        with isolate_rng(fit.job.seed), without_trace(fit.module, fit.job.run):
+        with isolate_rng(passes.job.seed):
             masks = search.run()
     except Exception as error:
-        fit.job.changes.notices.append(not_reset(tables, f"training_step failed as we looked for them ({error!r})."))
+        notices.append(not_reset(tables, f"training_step failed as we looked for them ({error!r})."))
         return found
     for name, mask in masks.items():
         rows, first = mask.nonzero()[:, 0], search.initial().get(name)
-        found.rows[name] = rows
-        found.values[name] = fit.job.original[name].mean(0).expand(len(rows), -1) if first is None else first[rows]
-    if guessed := [name for name in masks if name not in search.initial()]:
-        text = (
-            f"No restore point has the initial values of {listed(guessed)}, so the samples' own rows got the mean row."
-        )
-        fit.job.changes.notices.append(Notice("no-initial-values", text))
+        if first is not None:
+            found.rows[name], found.values[name] = rows, first[rows]
+        elif search.retained.seen[name].float().mean() >= 1 / 2:  # so the table was made for this data
+            found.rows[name], found.values[name] = rows, passes.job.original[name].mean(0).expand(len(rows), -1)
+            text = f"The store lacks the initial values of {name}, so the samples' own rows got the mean row."
+            notices.append(Notice("no-initial-values", text))
+        else:
+            cause = "the table may be a pretrained vocabulary, whose initial values the store lacks."
+            notices.append(not_reset([name], cause))
     return found
 
 
@@ -127,33 +133,38 @@ class _Lookups(TorchFunctionMode):
 class _Search:
     """The rows that the samples look up, less those that any retained sample does."""
 
-    def __init__(self, fit: Fit, tables: dict[str, Tensor]) -> None:
-        self.fit, self.job, self.tables = fit, fit.job, tables
-        self.notices = fit.job.changes.notices
+    def __init__(self, passes: Passes, tables: dict[str, Tensor]) -> None:
+        self.passes, self.job, self.tables = passes, passes.job, tables
+        self.notices = passes.job.changes.notices
+        self.retained = _Lookups(tables)
         self._initial: dict[str, Tensor] | None = None
+        self._looks = 0
 
     def initial(self) -> dict[str, Tensor]:
-        """No restore point that is left has seen the samples, so in any of them their rows are as they began."""
+        """Return the tables from before the samples: a restore point's, or an adopted model's pretrained ones."""
         if self._initial is None:
-            points = self.job.samples.points
-            values = tensors_at(self.job, points[0]) if points else {}
+            job, values = self.job, dict[str, Tensor]()
+            if job.samples.points:
+                values = tensors_at(job, job.samples.points[0])
+            elif job.samples.adoption and job.samples.adoption.start:
+                start = restore_points.read(job.transaction.folder, job.samples.adoption.start)["state_dict"]
+                known = (name for name in self.tables if name in start)
+                values = {name: start[name] for name in known if has_grown_from(job.original[name], start[name])}
             self._initial = {name: values[name] for name in self.tables if name in values}
         return self._initial
 
     def run(self) -> Masks:
         masks = self._of_the_samples()
         known = masks is not None
-        retained = _Lookups(self.tables)
+        retained = self.retained
         masks = self._untied(self._moved() if masks is None else masks, retained)
         if opaque := sorted(retained.wholly - set(retained.calls)):
             self.notices.append(not_reset(opaque, "the step uses them whole, so we cannot see whose a row is."))
         masks = {name: mask for name, mask in masks.items() if name not in opaque}
-        with evaluating(self.fit.module):
-            varying = self._varying() if masks else set()
-            masks = self._pass(masks, retained)
-            for _ in range(min(self.job.run.epochs, _MOST_PASSES) - 1 if known else 0):
-                masks = self._pass(masks, retained) if varying & masks.keys() else masks
-        masks = _without(masks, self._on_any_rank(retained.seen))
+        varying = self._varying() if masks else set()
+        masks = self._pass(masks, retained)
+        for _ in range(min(self.job.run.epochs, _MOST_PASSES) - 1 if known else 0):
+            masks = self._pass(masks, retained) if varying & masks.keys() else masks
         if not known and (unsure := varying & masks.keys()):
             self.notices.append(not_reset(sorted(unsure), "they have left the data, and lookups are random."))
             masks = {name: mask for name, mask in masks.items() if name not in unsure}
@@ -169,7 +180,7 @@ class _Search:
         return masks
 
     def _pass(self, masks: Masks, retained: _Lookups) -> Masks:
-        for batch in self.fit.every_retained_batch() if masks else ():
+        for batch in self.passes.every_retained_batch() if masks else ():
             self._look(batch, retained)
             if not (masks := _without(masks, retained.seen)):
                 break
@@ -179,29 +190,21 @@ class _Search:
 
     def _varying(self) -> set[str]:
         """Tables of which the same samples look up other rows each time, through random crops or negatives."""
-        if self.fit.sources[0].pass_length() is None:  # a stream gives other samples each time
+        if self.passes.sources[0].pass_length() is None:  # a stream gives other samples each time
             return set()
         tries = _Lookups(self.tables), _Lookups(self.tables)
         for lookups in tries:
-            self._look(next(self.fit.every_retained_batch()), lookups)
+            self._look(next(self.passes.every_retained_batch()), lookups)
         return {name for name in self.tables if not torch.equal(tries[0].seen[name], tries[1].seen[name])}
 
     def _of_the_samples(self) -> Masks | None:
         """None if they have left the data, or a batch combines several loaders."""
-        (source, *others), samples, lookups = self.fit.sources, self.job.samples, _Lookups(self.tables)
-        missing = samples.numbers if others else source.gather(samples.numbers)
-        everywhere = set.intersection(*self.fit.ranks.gather(set(missing.tolist())))
-        if self.job.seen[list(everywhere)].any():
+        if len(self.passes.sources) > 1 or len(self.passes.missing):
             return None
-        numbers = np.setdiff1d(samples.numbers, missing).tolist()
-        if numbers and self.fit.smallest_batch(partial(source.repeated, numbers[0])) > 1:
-            batches = (source.repeated(number, self.job.batch_size) for number in numbers)
-        else:
-            batches = (batch for _, batch in source.batches_of(numbers))
-        with evaluating(self.fit.module):
-            for batch in batches:
-                self._look(batch, lookups)
-        return self._on_any_rank(lookups.seen)
+        lookups = _Lookups(self.tables)
+        for part in self.passes.parts_of(self.passes.trained_samples.tolist()):
+            self._look(part.held.batch, lookups)
+        return lookups.seen
 
     def _moved(self) -> Masks:
         """Rows that some sample has trained. Weight decay alone keeps a row's direction."""
@@ -217,38 +220,32 @@ class _Search:
 
     def _untied(self, masks: Masks, lookups: _Lookups) -> Masks:
         """Every sample trains every row of a table that is also an output layer. A norm penalty does not count."""
-        batches = self.fit.retained_batches(1)
-        with keeping_attributes(self.fit.module), lookups:
-            loss = training_loss(self.fit.module, copy.deepcopy(batches[0]), gradients=False)
+        batch = next(self.passes.draw(1, self.job.seed))
+        self.passes.scorer.watch(batch, lookups)  # with the random numbers of the gradient below
         masks = _without(masks, lookups.seen)
-        if not masks or loss is None or not loss.requires_grad:
-            return masks
-        gradients = torch.autograd.grad(loss, [self.tables[name] for name in masks], allow_unused=True)
+        gradients = self.passes.scorer.loss_gradients(Held(batch)) if masks else {}
         tied = []
-        for (name, mask), gradient in zip(masks.items(), gradients, strict=True):
-            if gradient is not None and not gradient.is_sparse:
-                pushes, rows = gradient.cpu()[mask].float(), self.job.original[name][mask].float()
-                along = functional.cosine_similarity(pushes, rows, eps=1e-30).abs() > _PARALLEL
-                if (pushes.any(1) & ~along).any():
-                    tied.append(name)
+        for name in (name for name in masks if name in gradients):
+            pushes, rows = gradients[name].cpu()[masks[name]], self.job.original[name][masks[name]].float()
+            along = functional.cosine_similarity(pushes, rows, eps=1e-30).abs() > _PARALLEL
+            if (pushes.any(1) & ~along).any():
+                tied.append(name)
         if tied:
             text = f"Every sample trains all rows of {listed(tied)}, as in a tied output layer. So none was reset."
             self.notices.append(Notice("rows-tied", text))
         return {name: mask for name, mask in masks.items() if name not in tied}
 
     def _look(self, batch: Batch, lookups: _Lookups) -> None:
-        batch, lookups.calls = prepare_batch(self.fit.trainer, batch), []
-        with keeping_attributes(self.fit.module), suppress(_Enough), lookups:
-            training_loss(self.fit.module, batch, gradients=False)
-
-    def _on_any_rank(self, masks: Masks) -> Masks:
-        parts = self.fit.ranks.gather(masks)
-        return {name: torch.stack([part[name] for part in parts]).any(0) for name in masks}
+        """Run the step with new random numbers, so that crops and sampled negatives vary as in training."""
+        lookups.calls = []
+        self._looks += 1
+        with suppress(_Enough):
+            self.passes.scorer.watch(batch, lookups, seed=self._looks)
 
     def _lacking(self) -> int:
         """How many retained samples were trained on, and are not in the data."""
         lacking = np.setdiff1d(self.job.seen.nonzero()[0], list(self.job.excluded))
-        for source in self.fit.sources:
+        for source in self.passes.sources:
             lacking = np.setdiff1d(lacking, source.present())
         return len(lacking)
 

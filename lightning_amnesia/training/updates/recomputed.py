@@ -1,233 +1,126 @@
 """Recomputing, at the snapshots, what each visit of a sample put into the weights."""
 
-import copy
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm.auto import tqdm
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.internals.attributes import keeping_attributes, muted
-from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
-from lightning_amnesia.internals.request_fit import without_steps
-from lightning_amnesia.internals.tensors import stepping_optimizers
-from lightning_amnesia.internals.trainers import prepare_batch
-from lightning_amnesia.samples.batches import Batch, copy_tensors
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.samples.batches import select_samples
 from lightning_amnesia.store import snapshots
-from lightning_amnesia.store.ids import listed
-from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.loss import (
-    LossScale,
-    fitting_batch_norm,
-    training_loss,
-)
-from lightning_amnesia.training.updates.stored import OldModelVisitor
-from lightning_amnesia.weights import load_tensors, parameters_of
+from lightning_amnesia.store.manifest import Snapshot
+from lightning_amnesia.store.reach import reach_of
+from lightning_amnesia.training.passes import Passes
+from lightning_amnesia.training.updates.stored import OldModel, Sums
+from lightning_amnesia.weights import borrowing, load_tensors
 
-_DEGRADED = 0.5  # the damping at which the receipt warns
 _VANISHED = 1e-30  # float32 holds no smaller sums
-_Visit = tuple[int, np.ndarray, np.ndarray]  # a sample, its step's entry, and its weight by slot
-
-
-def why_not_recomputable(fit: Fit) -> str | None:
-    """Gathers the samples from the data."""
-    if len(fit.sources) > 1:
-        return "`data` combines several loaders, so no sample has a gradient of its own. Use an exact method."
-    if stepping_optimizers(fit.trainer) != fit.trainer.optimizers:
-        return "The optimiser wraps another, and may change each sample's gradient. Use an exact method."
-    with isolate_rng(None, fit.sources[0].original):
-        missing = fit.sources[0].gather(fit.job.samples.coverage.samples)
-    if not any(fit.ranks.gather(len(missing))):
-        return None
-    return (
-        f"Samples {listed(fit.job.transaction.registry.ids(missing.tolist()))} are gone from the data, and snapshots "
-        "need them once more: unlearn first and delete afterwards. Put them back, or use an exact method."
-    )
+_BEFORE, _AFTER = range(2)  # a visit's side of the snapshot that is nearest to it
 
 
 class RecomputedUpdates:
-    """Runs inside a Trainer, so that `training_step` finds everything that it expects."""
+    """The samples' own gradients, each weighted by how far the optimiser carried it. Batch-mates lose nothing."""
 
-    def __init__(self, fit: Fit) -> None:
-        self.fit, self.job, self.module, self.source = fit, fit.job, fit.module, fit.sources[0]
-        self.samples, self.parameters = fit.job.samples, parameters_of(fit.module)
-        self._damping = 1.0
-        self._retained: Batch = None
-        self._full_size = 0  # of a batch, if the module takes no shorter one
-        self._total: dict[str, Tensor] = {}
-        on_lineage = set(self.samples.lineage.tolist())
-        self.snapshots = [snapshot for snapshot in self.job.manifest.snapshots if snapshot.serial in on_lineage]
-        self._gradients: dict[int, dict[str, Tensor]] = {}  # by optimiser
-        self._scale, self._overflowed = LossScale(fit.trainer), False
+    def __init__(
+        self, passes: Passes, visits: tuple[np.ndarray, np.ndarray], at: list[Snapshot], tick: Callable[[], object]
+    ) -> None:
+        """`visits` has serials and sample numbers, and `at` the snapshots to use. `tick` is called for each."""
+        self.passes, self.job, self.at, self.tick = passes, passes.job, at, tick
+        job, (serials, samples) = passes.job, visits
+        self.numbers, sample_places = np.unique(samples, return_inverse=True)
+        taken = np.array([snapshot.serial for snapshot in at])
+        nearest = np.searchsorted((taken[1:] + taken[:-1]) / 2, serials)
+        places = nearest, (serials > taken[nearest]).astype(int), sample_places
 
-    def total(self, visit: OldModelVisitor, progress: bool) -> dict[str, Tensor]:
-        work = list(zip(self.snapshots, self._visits(), strict=True))
-        summed, serials = None, np.array([snapshot.serial for snapshot in self.snapshots])
-        survivals = self.job.index.survivals(self.samples.lineage, serials)
-        degraded = False
-        with self._borrowed():
-            for snapshot, (before, after) in tqdm(work, "Recomputing", unit="snapshot", delay=1, disable=not progress):
-                state = snapshots.read(self.job.transaction.folder, self.job.manifest, snapshot)
-                self._load(state)
-                self._damping = 1.0
-                if snapshot.gradient and before + after:
-                    growth = (self._settle() or snapshot.gradient) / snapshot.gradient
-                    self._damping = max(1.0, growth) ** -defaults.DAMPING
-                    degraded |= self._damping < _DEGRADED
-                elif snapshot.gradient is None and self.job.settings.commit and (self._total or before):
-                    snapshot.gradient = self._settle()
-                    self._load(snapshots.State({}, state.buffers, {}))
-                if summed is None and before + after:
-                    summed = self._loss_is_a_sum((before + after)[0][0])
-                self._add_updates(before, state, bool(summed))
-                visit(snapshot, state, self._so_far(survivals[snapshot.serial]))
-                self._add_updates(after, state, bool(summed))
-                del state
-        if degraded:
-            text = (
-                "Earlier requests have changed the snapshots much, so the recomputed update is rougher. An exact "
-                "method makes new ones."
-            )
-            self.job.changes.notices.append(Notice("worn-snapshots", text))
-        self._gradients = {}
-        if not all(total.isfinite().all() for total in self._total.values()):
+        reach = reach_of(job.index, job.samples.lineage, serials, job.start.averaged)
+        rows, steps = np.searchsorted(reach.serials, serials), job.samples.steps
+        sizes = steps["batches" if self._loss_is_a_sum else "samples"][np.searchsorted(job.samples.lineage, serials)]
+        self.runs, self.step_size = reach.runs, float(sizes.mean())
+        # By snapshot, side and sample: the number of visits, and their summed weight for each run of slots.
+        self.counts = np.zeros((len(at), 2, len(self.numbers)))
+        self.weights = np.zeros((*self.counts.shape, reach.reach.shape[1]))
+        np.add.at(self.counts, places, 1)
+        np.add.at(self.weights, places, (reach.reach * reach.intake)[rows] / sizes[:, None])
+
+    def total(self) -> Sums:
+        """Return the sum of the updates, as far as it is left in the request's weights."""
+        total: Sums = {}
+        with borrowing(self.passes.module, self.job.original):
+            for place, snapshot in enumerate(self.at):
+                if self.counts[place].any():
+                    self._add(place, self._read(snapshot), total, total)
+                self.tick()
+        if not all(each.isfinite().all() for each in total.values()):
             raise RequestError("The recomputed gradients are not finite. Use an exact method.")
-        if not any(total.any() for total in self._total.values()):
-            raise RequestError("training_step gave no gradient for these samples in eval mode. Use an exact method.")
-        return self._total
+        if not total:
+            raise RequestError("training_step gave no gradient for these samples. Use an exact method.")
+        return total
 
-    def _so_far(self, survival: np.ndarray) -> Iterator[tuple[str, Tensor]]:
-        """The sum as it stood at a snapshot, before weight decay and later pulls shrank it to `survival`, by slot."""
-        left = {name: float(value) for (_, name), value in zip(self.job.manifest.slots, survival, strict=True)}
-        return ((name, total / left[name]) for name, total in self._total.items() if abs(left[name]) > _VANISHED)
+    def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
+        """Yield each snapshot with the sum as it stood then, before weight decay shrank it."""
+        job, total = self.job, Sums()
+        left = reach_of(job.index, job.samples.lineage, np.array([each.serial for each in kept]), averaged=None)
+        with borrowing(self.passes.module, job.original):
+            for snapshot, survival in zip(kept, left.survival, strict=True):
+                state, later = self._read(snapshot), Sums()
+                if snapshot in self.at and self.counts[self.at.index(snapshot)].any():
+                    self._add(self.at.index(snapshot), state, total, later)
+                shares = {
+                    name: float(survival[run]) for (_, name), run in zip(job.manifest.slots, left.runs, strict=True)
+                }
+                updates = {name: each / shares[name] for name, each in total.items() if abs(shares[name]) > _VANISHED}
+                yield OldModel(snapshot, state, updates)
+                for name, update in later.items():
+                    _accumulate(total, name, update, 1)
 
-    def _settle(self) -> float:
-        """Fit BatchNorm's statistics to the loaded weights, and return a retained batch's gradient norm.
+    def _read(self, snapshot: Snapshot) -> snapshots.State:
+        return snapshots.read(self.job.transaction.folder, self.job.manifest, snapshot)
 
-        A snapshot that earlier requests have changed fits every sample worse, and so gives gradients that are too
-        large. Left alone, each request would feed on the damage of the one before.
-        """
-        with isolate_rng(self.job.seed), fitting_batch_norm(self.module, self.job.run):
-            if self._retained is None:
-                self._retained = next(iter(self.source.loader(1, 0, 1, self.job.seed)))
-            self._backward(copy.deepcopy(self._retained))
-        return math.hypot(*(float(g.to_dense().norm()) for each in self._gradients.values() for g in each.values()))
+    def _add(self, place: int, state: snapshots.State, before: Sums, after: Sums) -> None:
+        """Add the updates of the visits on either side of a snapshot. Samples with about as many share their passes."""
+        load_tensors(self.passes.module, state.weights | state.buffers)
+        counts = self.counts[place].sum(0)
+        sizes = np.floor(np.log2(counts.clip(min=0.5) / counts.max()) + 1 - 1e-9)  # within a factor of two
+        with isolate_rng(self.job.seed + place):
+            for size in np.unique(sizes[counts > 0]):
+                members, start = np.flatnonzero((sizes == size) & (counts > 0)), 0
+                for count, held in self.passes.parts_of(self.numbers[members].tolist()):
+                    weights = self.weights[place][:, members[start : start + count]].mean(1)
+                    start += count
+                    self._add_batch(self.passes.scorer.loss_gradients(held), count, weights, state, (before, after))
 
-    def _visits(self) -> list[tuple[list[_Visit], list[_Visit]]]:
-        """For each snapshot, the visits nearest to it, before and after."""
-        index = self.job.index
-        steps, (serials, samples) = index.steps(), index.open_visits(self.samples.coverage.samples)
-        by_serial = defaultdict(list)
-        for serial, sample in zip(serials.tolist(), samples.tolist(), strict=True):
-            by_serial[serial].append(sample)
-        taken = np.array([snapshot.serial for snapshot in self.snapshots])
-        visits: list[tuple[list[_Visit], list[_Visit]]] = [([], []) for _ in taken]
-        for serial, reach, intake in index.reaches(
-            self.samples.lineage, self.samples.coverage.serials, self.job.start.averaged
-        ):
-            place = int(np.abs(taken - serial).argmin())
-            visits[place][int(serial > taken[place])].extend(
-                (sample, steps[serial], reach * intake) for sample in by_serial[serial]
-            )
-        return visits
+    def _add_batch(
+        self, gradients: Sums, count: int, weights: np.ndarray, state: snapshots.State, sums: tuple[Sums, Sums]
+    ) -> None:
+        factor = 1 if self._loss_is_a_sum else count  # from the batch's gradient to the sum of its samples'
+        for slot, (_, name) in enumerate(self.job.manifest.slots):
+            if name not in gradients or not weights[:, self.runs[slot]].any():
+                continue
+            update = gradients[name].cpu()
+            if slot in state.denominators:
+                floor = update * (factor * math.sqrt(defaults.FLOOR / count) / self.step_size)
+                update = update / torch.hypot(state.denominators[slot].to(floor).view_as(floor), floor, out=floor)
+            for side in (_BEFORE, _AFTER):
+                if weight := float(weights[side, self.runs[slot]]):
+                    _accumulate(sums[side], name, update, weight * factor)
 
-    def _add_updates(self, visits: list[_Visit], state: snapshots.State, summed: bool) -> None:
-        """Samples with the same number of visits have about the same weight, so they can share a backward pass."""
-        weights: dict[int, list[np.ndarray]] = defaultdict(list)
-        for sample, step, weight in visits:
-            weights[sample].append(weight / (step["batches"] if summed else step["samples"]))
-        alike = defaultdict(list)
-        for sample, each in weights.items():
-            alike[len(each)].append(sample)
-        sizes = [step["batches"] if summed else step["samples"] for _, step, _ in visits]
-        for samples in alike.values():
-            start = 0
-            for size, batch in self._batches_of(samples):
-                weight = np.mean([np.sum(weights[sample], 0) for sample in samples[start : start + size]], 0)
-                start, count = start + size, 1 if summed else size
-                self._backward(batch)
-                for slot, (optimizer, name) in enumerate(self.job.manifest.slots[: len(weight)]):
-                    gradient = self._gradients.get(optimizer, {}).get(name)
-                    if gradient is None or not weight[slot]:
-                        continue
-                    update = gradient.to_dense().float().reshape(-1)
-                    if slot in state.denominators:
-                        own = update * (defaults.FLOOR**0.5 * count / size**0.5 / float(np.mean(sizes)))
-                        update = update / torch.hypot(state.denominators[slot].to(own), own, out=own)
-                    if name not in self._total:
-                        self._total[name] = torch.zeros(gradient.shape, dtype=torch.float32, device=update.device)
-                    self._total[name].view(-1).add_(update, alpha=float(weight[slot]) * count * self._damping)
-
-    def _batches_of(self, samples: list[int]) -> Iterator[tuple[int, Batch]]:
-        if self._full_size:  # its gradient is that of the sample alone under a mean, and so it counts as a mean
-            return ((1, self.source.repeated(sample, self._full_size)) for sample in samples)
-        return self.source.batches_of(samples)
-
-    def _loss_is_a_sum(self, sample: int) -> bool:
+    @cached_property
+    def _loss_is_a_sum(self) -> bool:
         """A sample given twice has the same loss under a mean, and twice the loss under a sum."""
-        if self.fit.smallest_batch(partial(self.source.repeated, sample)) > 1:
-            self._full_size = self.job.batch_size
+        passes, number = self.passes, int(self.numbers[0])
+        if not passes.takes_short_batches:
             return False
-        losses = []
-        for batch in (next(self.source.batches_of([sample]))[1], self.source.repeated(sample, 2)):
-            self._backward(batch, loss_only=True)
-            losses.append(self._loss)
-        return abs(losses[1]) > 1.5 * abs(losses[0])
+        with isolate_rng(0):
+            once = passes.batch_of([number])
+            copies = select_samples(once, [0, 0], 1)  # with the very same augmentation
+            twice = passes.batch_of([number, number]) if copies is None else copies
+        with passes.early_weights():  # the trained model's loss may have rounded to zero
+            return abs(passes.scorer.loss(twice)) > 1.5 * abs(passes.scorer.loss(once))
 
-    def _backward(self, batch: Batch, loss_only: bool = False) -> None:
-        trainer, module = self.fit.trainer, self.module
-        self._gradients, self._loss, self._overflowed = {}, 0.0, False
-        with keeping_attributes(module):
-            loss = training_loss(
-                module, prepare_batch(trainer, batch if self._scale.value == 1 else copy_tensors(batch))
-            )
-        if module.automatic_optimization and loss is not None:
-            self._loss = float(loss.detach())
-            if not loss_only:
-                self._scale.backward(loss)
-                self._take_gradients(0)
-        module.zero_grad()
-        if self._overflowed:
-            self._backward(batch)
 
-    def _take_gradients(self, optimizer: int) -> None:
-        self._gradients[optimizer] = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-        groups = self.fit.trainer.optimizers[optimizer].param_groups
-        self._overflowed |= not self._scale.unscale(p.grad for group in groups for p in group["params"])
-
-    def _manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._loss += float(loss.detach())
-        self._scale.backward(loss, *args, **kwargs)
-
-    def _manual_step(self, number: int, closure: Callable[[], object] | None = None) -> None:
-        if closure:
-            closure()
-        self._take_gradients(number)
-        for group in self.fit.trainer.optimizers[number].param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
-    def _load(self, state: snapshots.State) -> None:
-        load_tensors(self.module, state.weights | state.buffers)
-
-    @contextmanager
-    def _borrowed(self) -> Iterator[None]:
-        """The module in eval mode, with no logging and optimisers that only hand us their gradients."""
-        module = self.module
-        own = snapshots.State(self.job.original, self.job.original, {})
-        with ExitStack() as stack:
-            stack.enter_context(evaluating(module))
-            for part in module.modules():
-                part.training = isinstance(part, torch.nn.RNNBase)  # cuDNN's have no backward pass in eval mode
-            stack.callback(self._load, own)
-            stack.enter_context(muted(module))
-            stack.enter_context(without_steps(module, self._manual_backward, self._manual_step))
-            yield
+def _accumulate(total: Sums, name: str, update: torch.Tensor, weight: float) -> None:
+    total[name] = total[name].add_(update, alpha=weight) if name in total else update * weight

@@ -1,6 +1,7 @@
 """Summing the stored updates of the steps that held the samples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -8,25 +9,40 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.manifest import Snapshot
+from lightning_amnesia.store.reach import reach_of
 from lightning_amnesia.store.updates import sum_updates
 from lightning_amnesia.training.job import Job
 
-Sums = dict[str, Tensor]  # by parameter name
-# Gets each old model on the weights' lineage, with the samples' updates that are in it.
-OldModelVisitor = Callable[[Snapshot, snapshots.State, Iterator[tuple[str, Tensor]]], None]
+Sums = dict[str, Tensor]  # by parameter name, on the host
 
 
-def total(job: Job, serials: np.ndarray, visit: OldModelVisitor, progress: bool) -> Sums:
-    """The updates of these steps, as far as they are left in the request's weights."""
-    lineage = job.samples.lineage
-    for snapshot in [one for one in job.manifest.snapshots if one.serial in lineage]:
-        early = sum_of(job, serials[serials <= snapshot.serial], lineage[lineage <= snapshot.serial])
-        visit(snapshot, snapshots.read(job.transaction.folder, job.manifest, snapshot), iter(early.items()))
-    return sum_of(job, serials, lineage, job.start.averaged, progress)
+class OldModel(NamedTuple):
+    """A snapshot, and the samples' updates that are in it."""
+
+    snapshot: Snapshot
+    state: snapshots.State
+    updates: Sums
 
 
-def sum_of(job: Job, serials: np.ndarray, lineage: np.ndarray, averaged: bool = False, progress: bool = False) -> Sums:
-    index = job.index
-    factors = ((serial, reach) for serial, reach, _ in index.reaches(lineage, serials, averaged))
-    bar = tqdm(factors, "Reading", len(serials), unit="step", delay=1, disable=not progress)
-    return sum_updates(job.transaction.folder, job.manifest, index.updates(serials), bar)
+class StoredUpdates:
+    """The whole steps that held the samples, batch-mates included."""
+
+    def __init__(self, job: Job, serials: np.ndarray) -> None:
+        self.job, self.serials = job, serials
+
+    def total(self) -> Sums:
+        """Return their sum, as far as it is left in the request's weights."""
+        job = self.job
+        return self._sum(job.samples.lineage, job.start.averaged, job.settings.progress)
+
+    def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
+        job, lineage = self.job, self.job.samples.lineage
+        for snapshot in kept:
+            state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
+            yield OldModel(snapshot, state, self._sum(lineage[lineage <= snapshot.serial], False, False))
+
+    def _sum(self, lineage: np.ndarray, averaged: bool, progress: bool) -> Sums:
+        job = self.job
+        reach = reach_of(job.index, lineage, self.serials, averaged)
+        bar = tqdm(reach.by_slot(), "Reading", len(reach.serials), unit="step", delay=1, disable=not progress)
+        return sum_updates(job.transaction.folder, job.manifest, job.index.updates(reach.serials), bar)

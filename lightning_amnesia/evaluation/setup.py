@@ -1,0 +1,89 @@
+"""What a run put between its loader and its model: transfer hooks, precision and the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning_utilities import is_overridden
+from torch import nn
+
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of, quiet_lightning
+from lightning_amnesia.internals.tensors import typical_weight
+from lightning_amnesia.samples.batches import Batch, copy_tensors, map_tensors
+
+_TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the run put between a loader and the model."""
+
+    trainer: Trainer | None = None  # for its precision, and for hooks and steps that read it
+    datamodule: LightningDataModule | None = None
+    batch_size: int | None = None
+    device: torch.device | None = None  # None leaves each model where it is
+
+    @classmethod
+    def of(
+        cls,
+        *models: nn.Module,
+        datamodule: LightningDataModule | None = None,
+        precision: str | None = None,
+        batch_size: int | None = None,
+        device: torch.device | None = None,
+    ) -> "Setup":
+        """What is not given comes from the last Trainer of the first model that has one."""
+        trainer = next(filter(None, map(trainers.attached_trainer, models)), None)
+        if trainer:
+            datamodule = trainers.datamodule_of(trainer) if datamodule is None else datamodule
+            batch_size = batch_size or trainers.batch_size_of(trainer)
+            if precision not in (None, trainer.precision):
+                trainer = None
+        if trainer is None and (precision is not None or is_lightning_module(models[0])):
+            trainer = _idle_trainer(models[0], precision, device)
+        return cls(trainer, datamodule, batch_size, device)
+
+    def datamodule_hooks(self) -> list[str]:
+        """The transfer hooks that the DataModule has. Lightning prefers them to the module's."""
+        bases = [space.LightningDataModule for space in NAMESPACES]
+        owned = [base for base in bases if isinstance(self.datamodule, base)]
+        return [name for name in _TRANSFER_HOOKS if any(is_overridden(name, self.datamodule, base) for base in owned)]
+
+    def transferred(self, model: nn.Module, batch: Batch) -> Batch:
+        """Return a copy of a loader's batch as `training_step` would get it."""
+        weight, batch = typical_weight(model), copy_tensors(batch)
+        hooks = {name: getattr(model, name) for name in _TRANSFER_HOOKS if is_lightning_module(model)}
+        hooks |= {name: getattr(self.datamodule, name) for name in self.datamodule_hooks()}
+        before, transfer, after = map(hooks.get, _TRANSFER_HOOKS)
+        if weight.dtype != torch.float32:
+            batch = map_tensors(batch, lambda each: each.to(weight.dtype) if each.is_floating_point() else each)
+        batch = before(batch, 0) if before else batch
+        batch = transfer(batch, weight.device, 0) if transfer else move_data_to_device(batch, weight.device)
+        return after(batch, 0) if after else batch
+
+    @contextmanager
+    def running(self, model: nn.Module) -> Iterator[None]:
+        """Run the model in the Trainer's precision. The Trainer says that it is validating, so no hook augments."""
+        if self.trainer is None:
+            yield
+            return
+        with (
+            trainers.validating(self.trainer, model, self.datamodule),
+            trainers.precision_context(self.trainer, typical_weight(model).dtype),
+        ):
+            yield
+
+
+def _idle_trainer(model: nn.Module, precision: str | None, device: torch.device | None) -> Trainer:
+    accelerator = "cuda" if (device or typical_weight(model).device).type == "cuda" else "cpu"
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    try:
+        with quiet_lightning():
+            return namespace_of(model).Trainer(accelerator=accelerator, devices=1, precision=precision, **quiet)
+    except ValueError as error:
+        raise AmnesiaError(f"Cannot score with `precision` {precision!r}: {error}") from error

@@ -1,0 +1,100 @@
+"""Calling a module's `training_step` and `validation_step` outside the training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
+from typing import NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_amnesia.internals.attributes import keeping_attributes, keeping_buffers, keeping_values, muted
+from lightning_amnesia.internals.request_fit import capturing_logs, without_steps
+from lightning_amnesia.internals.trainers import takes_batch_idx
+from lightning_amnesia.samples.batches import Batch
+
+
+class Loss(NamedTuple):
+    """A loss that a step descends."""
+
+    value: Tensor
+    parameters: list[Tensor] | None = None  # under manual optimisation, those of the optimiser that descends it
+
+
+def training_losses(module: LightningModule, batch: Batch, batch_idx: int = 0) -> list[Loss]:
+    """Run `training_step` and return its losses. No backward pass and no optimiser step takes place."""
+    step: Callable[..., object] = module.training_step
+    losses: list[Loss] = []
+    waiting: list[Tensor] = []
+
+    def note_backward(loss: Tensor, *_: object, **__: object) -> None:
+        waiting.append(loss)
+
+    def note_step(number: int, closure: Callable[[], object] | None) -> None:
+        if closure:
+            closure()
+        groups = module.trainer.optimizers[number].param_groups
+        losses.extend(Loss(loss, [each for group in groups for each in group["params"]]) for loss in waiting)
+        waiting.clear()
+
+    # Gradients are always on, since some losses hold a gradient as a penalty.
+    with torch.inference_mode(False), torch.enable_grad(), without_steps(module, note_backward, note_step):
+        output = step(batch, batch_idx) if takes_batch_idx(step) else step(batch)
+    losses.extend(map(Loss, waiting))
+    returned = output.get("loss") if isinstance(output, Mapping) else output
+    return losses or ([Loss(returned)] if isinstance(returned, Tensor) else [])
+
+
+def total_of(losses: list[Loss]) -> float:
+    """Return the sum of a step's losses, or NaN if it gave none."""
+    return sum(float(loss.value.detach().float().sum()) for loss in losses) if losses else torch.nan
+
+
+def validation_loss(module: LightningModule, batch: Batch) -> float:
+    """Run `validation_step` and return what it logs or returns as its loss, or NaN."""
+    indices = [0] * min(2, len(signature(module.validation_step).parameters) - 1)  # the batch's and the loader's
+    with capturing_logs(module) as logged, torch.no_grad():
+        output = module.validation_step(batch, *indices)
+    found = logged | (dict(output) if isinstance(output, Mapping) else {})
+    losses = [name for name, value in found.items() if "loss" in str(name).lower() and _is_number(value)]
+    # "val_loss" is the whole, where "val_kl_loss" is a part.
+    return float(torch.as_tensor(found[min(losses, key=len)])) if losses else torch.nan
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+@contextmanager
+def without_trace(module: LightningModule, self_updated: list[Tensor]) -> Iterator[None]:
+    """Mute logging, and afterwards put back attributes, buffers and the parameters that a step changes by itself."""
+    with keeping_attributes(module), keeping_buffers(module), keeping_values(self_updated), muted(module):
+        yield
+
+
+@contextmanager
+def step_modes(module: nn.Module, train_mode: bool) -> Iterator[None]:
+    """Turn dropout and BatchNorm's batch statistics off. With `train_mode`, the user's own layers stay in train mode.
+
+    Recurrent layers always stay in it, without their dropout: cuDNN has no backward pass for them in eval mode.
+    """
+    modes = [(part, part.training) for part in module.modules()]
+    dropouts = [(part, part.dropout) for part, _ in modes if isinstance(part, nn.RNNBase)]
+    try:
+        module.eval()
+        for part, _ in modes:
+            if train_mode and not any(_is_torch_layer(kind) for kind in type(part).__mro__):
+                part.training = True
+        for layer, _ in dropouts:
+            layer.training, layer.dropout = True, 0.0
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+        for layer, dropout in dropouts:
+            layer.dropout = dropout
+
+
+def _is_torch_layer(kind: type) -> bool:
+    return kind is not nn.Module and kind.__module__.startswith("torch.nn.")

@@ -1,0 +1,37 @@
+"""Choosing an adopted model's early model, which says how hard a sample is."""
+
+import math
+
+from lightning_amnesia import defaults
+from lightning_amnesia.evaluation.predictions import Measurement
+from lightning_amnesia.evaluation.scorer import Scorer
+from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.rebatching import Held
+from lightning_amnesia.training.adoption.evidence import Checkpoint
+
+_LATEST = 0.1  # of the training; a later checkpoint knows the samples too well
+_KNOWS_THE_TASK = 1.0  # deviations of the margins, by which true targets must beat swapped ones
+_FEWEST_TARGETS = 20
+
+
+def early_checkpoint(checkpoints: list[Checkpoint], steps: int) -> Checkpoint | None:
+    """Return the checkpoint that is nearest to the share `defaults.EARLY` of the training, if one is near."""
+    near = [each for each in checkpoints if defaults.EARLY**2 / _LATEST <= each.step / steps <= _LATEST]
+    return min(near, key=lambda each: abs(math.log(each.step / steps / defaults.EARLY)), default=None)
+
+
+def early_steps(steps: int) -> int:
+    """Return for how many steps an early model is trained, where there is none."""
+    return math.ceil(defaults.EARLY * steps)
+
+
+def knows_the_task(scorer: Scorer, batches: list[Batch]) -> bool:
+    """Return whether the scorer's model already tells true targets from others, as no base under a new head does."""
+    try:
+        scorer.choose_source(batches[0])
+        found = Measurement.joined(scorer.measure(Held(batch)) for batch in batches).predictions
+    except Exception:  # training an early model is always possible, and will show a real fault
+        return False
+    if found is None or len(found) < _FEWEST_TARGETS:
+        return False
+    return bool((found.margin - found.swapped).mean() > _KNOWS_THE_TASK * found.margin.std())

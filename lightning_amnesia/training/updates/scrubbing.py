@@ -1,0 +1,82 @@
+"""Choosing where the samples' updates come from, and taking them out of the store's old models."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.store.coverage import Coverage
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.store.manifest import Snapshot
+from lightning_amnesia.store.old_models import surplus
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.passes import Passes
+from lightning_amnesia.training.updates.own_rows import OwnRows
+from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
+from lightning_amnesia.training.updates.stored import StoredUpdates, Sums
+
+Updates = RecomputedUpdates | StoredUpdates
+_UNVISITED = 1e-8  # Adam's denominator for a row that never had a gradient
+
+
+def usable_coverage(passes: Passes) -> Coverage:
+    """Return the coverage by the samples' own gradients if they can be had, or else by whole stored steps."""
+    samples = passes.job.samples
+    cause = _why_not_recomputable(passes) if samples.coverage.recomputes else None
+    if cause is None:
+        return samples.coverage
+    if samples.stored is None or samples.stored.obstacle:
+        raise RequestError(f"{samples.stored.obstacle} {cause}" if samples.stored else cause)
+    return samples.stored
+
+
+def _why_not_recomputable(passes: Passes) -> str | None:
+    if passes.failure:
+        return f"Snapshots need the samples once more, and `data` cannot give them: {passes.failure}"
+    if len(passes.sources) > 1:
+        return "`data` combines several loaders, so no sample has a gradient of its own. Use an exact method."
+    if len(passes.missing):
+        return (
+            f"Samples {listed(passes.job.transaction.registry.ids(passes.missing.tolist()))} are gone from the data, "
+            "and the request needs them once more: unlearn first and delete afterwards. Put them back, or use an "
+            "exact method."
+        )
+    if not passes.job.samples.snapshots:
+        return "The store has no snapshot that leads to these weights. Use an exact method."
+    return None
+
+
+def kept_snapshots(job: Job) -> list[Snapshot]:
+    """Return the snapshots that stay in the store. Those of abandoned branches go, and an older store's surplus."""
+    dropped = surplus(job.samples.snapshots, job.samples.lineage)
+    return [snapshot for snapshot in job.samples.snapshots if snapshot not in dropped]
+
+
+def recorded_visits(job: Job, numbers: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the serial and the sample of each visit among these steps. Those before an adoption are unknown."""
+    found, samples = job.index.open_visits(numbers)
+    kept = np.isin(found, serials) & (found >= (job.samples.adoption.serials if job.samples.adoption else 0))
+    return found[kept], samples[kept]
+
+
+def scrub(job: Job, updates: Updates | None, amount: Callable[[Sums], Sums], own_rows: OwnRows) -> None:
+    """Subtract `amount` of the samples' updates from each old model, and reset their own embedding rows in it."""
+    manifest, kept = job.manifest, kept_snapshots(job)
+    job.changes.scrubbed = True
+    if not job.settings.commit:
+        return
+    if updates is None or job.samples.scrubbed:
+        updates = StoredUpdates(job, np.arange(0))
+    rewritten = {}
+    for snapshot, state, sums in updates.old_models(kept):
+        amounts = {name: each for name, each in amount(sums).items() if name in state.weights}
+        for name, each in amounts.items():
+            state.weights[name].sub_(each.reshape(-1).cpu())
+        own_rows.reset(state.weights)
+        for slot, denominator in state.denominators.items():
+            own_rows.reset({manifest.slots[slot][1]: denominator}, to=_UNVISITED)
+        if amounts or own_rows:
+            rewritten[snapshot.name] = job.transaction.write_snapshot(snapshot.serial, state)
+    of_repairs = [snapshot for snapshot in manifest.snapshots if snapshot.serial >= job.first_new_serial]
+    manifest.snapshots = [rewritten.get(snapshot.name, snapshot) for snapshot in kept] + of_repairs
+    manifest.blanking = {name: rows.tolist() for name, rows in own_rows.rows.items()}
