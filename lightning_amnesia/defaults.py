@@ -25,13 +25,15 @@ RANK = 128  # directions to spare on each side of a weight matrix
 DAMPING = 0.3  # of the mean curvature; a direction with this much is halved
 FLOOR = 0.01  # of a recomputed gradient's square, added to Adam's second moment, which is stale where it is tiny
 BLIND_STRENGTH = 4.0  # to start from where no validation data can set it
+STORED_STRENGTH = 2.0  # and for whole stored steps
 MOST_MOVED = 1.0  # standard deviations of unseen margins, by which the subtraction may move the retained ones
-SCRUB = 0.5  # of the strength, for old models: nothing corrects them, and all of it would mark the samples as deleted
 
 # The correction.
 EARLY = 0.03  # of the training steps: by then a model can tell hard samples from easy ones, and has memorised little
+HARDNESS_FROM, HARDNESS_TO = 0.08, 0.33  # of the steps: snapshots that tell it better, once they have lost the samples
 WEIGHT = 1 / 200  # of each forgotten sample's error, where all retained samples together weigh 1
-MOMENTUM = 0.5
+HEALING = 0.6  # of the way up to the median: the goal of a retained margin below it
+MOMENTUM = 0.7
 CAUTION = 0.8  # of the step length that is best on the next batch
 
 # The repair, for methods that train and for stores that have only stored steps.

@@ -122,6 +122,31 @@ def borrowing(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
         load_tensors(model, own)
 
 
+class Weights:
+    """Moves the trained parameters. Half precision would round small moves away, so they add up in float32."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.parameters = {name: parameter.detach() for name, parameter in parameters.items()}
+        self._wide = {name: each.float() for name, each in self.parameters.items() if each.element_size() < 4}
+
+    def subtract(self, update: Mapping[str, Tensor], amount: float) -> None:
+        for name, each in update.items():
+            parameter = self.parameters[name]
+            wide = self._wide.get(name, parameter)
+            wide.sub_(each.to(wide.device, wide.dtype), alpha=amount)
+            if wide is not parameter:
+                parameter.copy_(wide)
+
+    @contextmanager
+    def trying(self, update: Mapping[str, Tensor], amount: float) -> Iterator[None]:
+        """Subtract the update for a while."""
+        self.subtract(update, amount)
+        try:
+            yield
+        finally:
+            self.subtract(update, -amount)
+
+
 def checksums(parameters: Iterable[Tensor]) -> list[int]:
     return [
         checksum(plain_values(local_part(p)).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters

@@ -54,12 +54,13 @@ def test_rows_quantised_on_the_device_sum_to_what_a_cpu_records(path, codec, tol
     assert_close(model, weights(twin), tolerance)
 
 
-def test_repair_runs_on_the_gpu_and_the_model_comes_back(path):
-    model, devices = Net(), []
+@pytest.mark.parametrize("repair", [None, 0.5])
+def test_a_request_runs_on_the_gpu_and_the_model_comes_back(path, repair):
+    model, devices = Net(), set()
     fit(model, loader(), AmnesiacCallback(path, keep="snapshots"), **ON_GPU)
-    watcher = At(13, lambda _, module: devices.append(module.device.type))
-    Unlearner(path).unlearn(model, 3, trainer_kwargs={"callbacks": [watcher]})
-    assert (devices, model.device.type) == (["cuda"], "cpu")
+    model.register_forward_hook(lambda module, inputs, _: devices.add(inputs[0].device.type))
+    Unlearner(path).unlearn(model, 3, repair=repair)
+    assert (devices, model.device.type) == ({"cuda"}, "cpu")
     DeltaStore(path).verify()
 
 
@@ -153,8 +154,40 @@ def test_recording_and_requests_take_at_most_20_bytes_a_parameter(path, gpu, mon
     model.layers.insert(1, nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))))
     assert 16 <= bytes_of(lambda: fit(model, data, AmnesiacCallback(path), max_epochs=1, **ON_GPU)) <= 20
     options = {"data": data, "validation": loader(dataset(6), batch_size=3), "accept": NAMES}
-    assert bytes_of(lambda: Unlearner(path).unlearn(model, 3, fade=0.1, repair=0.5, **options)) <= 20
+    assert bytes_of(lambda: Unlearner(path).unlearn(model, 3, repair=0.5, **options)) <= 20
     assert bytes_of(lambda: Unlearner(path).unlearn(model, 4, method="rewind", **options)) <= 20
+
+
+class Adapted(nn.Linear):
+    """A frozen layer with a low-rank adapter."""
+
+    def __init__(self, width):
+        super().__init__(width, width, bias=False)
+        self.weight.requires_grad_(False)
+        self.down, self.up = (nn.Parameter(0.01 * torch.randn(shape)) for shape in ((4, width), (width, 4)))
+
+    def forward(self, inputs):
+        return super().forward(inputs) + inputs @ self.down.T @ self.up.T
+
+
+@imitated
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [nn.Linear(8, 40_000), nn.Tanh(), nn.Linear(40_000, 3)],
+        lambda: [nn.Linear(8, 512).requires_grad_(False), *(Adapted(512) for _ in range(24)), nn.Linear(512, 3)],
+    ],
+    ids=["wide", "LoRA"],
+)
+def test_a_default_request_takes_at_most_20_bytes_a_trained_parameter(path, gpu, layers):
+    model, data = Net(options={"lr": 1e-4}), loader(dataset(4), batch_size=1)
+    model.layers = nn.Sequential(*layers())
+    fit(model, data, AmnesiacCallback(path, keep="snapshots"), max_epochs=1, **ON_GPU)
+    gc.collect()
+    gpu.peak = before = gpu.memory
+    assert Unlearner(path).unlearn(model, 3, validation=loader(dataset(4, 1)), accept=NAMES).corrections
+    frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+    assert gpu.peak - before - frozen <= 20 * sum(p.numel() for p in model.parameters() if p.requires_grad)
 
 
 @imitated

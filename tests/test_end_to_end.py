@@ -48,7 +48,7 @@ def test_mislabelled_digits_end_near_a_retrained_model(tmp_path):
         )
         assert low < (score(model) - score(oracle)) / (score(trained) - score(oracle)) < high
         assert accuracy(model, *test) > accuracy(oracle, *test) - 0.02
-        assert receipt.repair_steps <= 0.1 * 1600
+        assert receipt.repair_steps == (160 if method == "finetune" else 0)
 
 
 def test_the_demo():

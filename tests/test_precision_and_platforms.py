@@ -93,7 +93,7 @@ def test_quantised_weights_and_optimisers(path, kind, monkeypatch):
     accuracy = float((model(inputs).argmax(1) == labels).float().mean())
     assert ForgettingMetrics(data, data).evaluate(model)["retain_accuracy"] == pytest.approx(accuracy)
     assert Unlearner(path).unlearn(model, 95, data=data, method="rewind", **ANY).exact
-    assert Unlearner(path).unlearn(model, 5, data=data, **ANY).repair_steps
+    assert Unlearner(path).unlearn(model, 5, data=data, **ANY).corrections
     DeltaStore(path).verify()
 
 

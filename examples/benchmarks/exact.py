@@ -24,7 +24,7 @@ from examples.classifier import Classifier, resnet18
 from examples.datasets import batches
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
 from lightning_amnesia.recording.witness import Witnesses
-from lightning_amnesia.training import loop
+from lightning_amnesia.requests import serve
 from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.replay import verify
 
@@ -62,7 +62,7 @@ def witnesses(folder: Path):
 def rewinds(folder: Path):
     data = weekly.customers(weekly.WEEKS * weekly.WEEK)
     model = weekly.train(data, 0, (), lambda: [AmnesiacCallback(folder / "store", keep="snapshots")])
-    places = {"control": (verify, "best"), "checks": (Checker, "checks"), "start": (loop, "check_start")}
+    places = {"control": (verify, "best"), "checks": (Checker, "check"), "start": (serve, "check_start")}
     for week in (1, 7, 12):
         store, start = shutil.copytree(folder / "store", folder / str(week)), time.thread_time()
         with timing(**places) as seconds:

@@ -1,4 +1,4 @@
-"""Ten requests in a row: python -m examples.benchmarks.requests
+"""Fifty people, one request each: python -m examples.benchmarks.requests
 
 Also measures how much the store's old models still reveal of the samples afterwards.
 """
@@ -6,7 +6,6 @@ Also measures how much the store's old models still reveal of the samples afterw
 import shutil
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -16,7 +15,7 @@ from examples.classifier import cached
 from lightning_amnesia import DeltaStore
 from lightning_amnesia.store import snapshots
 
-REQUESTS = 10
+PEOPLE, ROWS = 50, 4
 
 
 def revealed(runs: Runs, path: Path, state: dict, count: int) -> list[float]:
@@ -32,51 +31,40 @@ def revealed(runs: Runs, path: Path, state: dict, count: int) -> list[float]:
     return found
 
 
-def in_a_row(runs: Runs, mode: str, seed: int) -> dict:
-    """The requests share 1% of the data between them. The oracles lack all of it.
-
-    A request that is refused leaves the model as it was, and the next one goes on from there.
-    """
-    task, count, state, recorded = runs.task, runs.task.sizes["1%"], runs.trained(seed), runs.store(mode, seed)
+def in_a_row(runs: Runs, seed: int) -> dict:
+    """The oracles lack all the people. A refused request leaves the model as it was, and the next one goes on."""
+    task, count, state = runs.task, PEOPLE * ROWS, runs.trained(seed)
     store, model, history = runs.folder / "stores" / "in-a-row", task.model(state, seed), []
     shutil.rmtree(store, ignore_errors=True)
-    shutil.copytree(recorded, store)
-    before = revealed(runs, store, state, count)
-    for samples in torch.arange(count).tensor_split(REQUESTS):
+    shutil.copytree(runs.store(OURS, seed), store)
+    like_the_controls = runs.task.sizes["1%"]
+    before = revealed(runs, store, state, like_the_controls)
+    for samples in torch.arange(count).split(ROWS):
         history.append(request(task, model, samples, store, commit=True) | task.measure(model, count))
-    after = revealed(runs, store, state, count)
+    after = revealed(runs, store, state, like_the_controls)
     shutil.rmtree(store)
     return {"history": history, "before": before, "after": after}
 
 
 def main() -> None:
-    args = arguments(__doc__, ["tuned", "finetune"]).parse_args()
+    args = arguments(__doc__, ["mlp", "convnet", "facts", "cnn"]).parse_args()
+    count, seed = PEOPLE * ROWS, args.seeds[0]
     for name in args.tasks:
         runs = Runs(name, args)
-        if (count := runs.task.sizes.get("1%", 0)) < REQUESTS:
-            raise SystemExit(f"{name} has no request for 1% of its data that could be split into {REQUESTS}.")
-        first = slice(len(torch.arange(count).tensor_split(REQUESTS)[0]))
-        for mode in OURS:
-            folder = runs.folder / "requests"
-            found = {
-                seed: cached(folder / f"in-a-row-{mode}-{seed}.pt", partial(in_a_row, runs, mode, seed))
-                for seed in args.seeds
-            }
-            after = [{seed: one["history"][turn] for seed, one in found.items()} for turn in range(REQUESTS)]
-            scores = [runs.score(results, count) for results in after]
-            own = [runs.score(results, count, first)["residual"] for results in after]
-            print(f"{name}, keep={mode!r}")
-            print("  points lost after each request:", *(f"{score['points']:.1f}" for score in scores))
-            print("  and on the retained samples:", *(f"{score['retained']:.1f}" for score in scores))
-            steps = [score.get("steps") for score in scores]
-            print("  steps of each request:", *("refused" if share is None else f"{share:.0%}" for share in steps))
-            if later := [share for share in steps[1:] if share is not None]:
-                print(f"  the median of the later requests: {median(later):.0%}; the target is 15%")
-            print("  the first request's residual after each:", *(f"{residual:.2f}" for residual in own))
-            print("  all samples at the end: residual {residual:.2f}, distance {distance:.2f}".format(**scores[-1]))
-            for when in ("before", "after"):
-                aucs = [auc for one in found.values() for auc in one[when]]
-                print(f"  membership AUC of the old models {when}: {min(aucs):.2f} to {max(aucs):.2f}", flush=True)
+        if "1%" not in runs.task.sizes:
+            raise SystemExit(f"{name} has too few samples for {PEOPLE} people.")
+        found = cached(runs.folder / "requests" / f"in-a-row-{seed}.pt", partial(in_a_row, runs, seed))
+        history, trained = found["history"], runs.untouched(count, seed)
+        print(f"{name}: {sum('refused' in each for each in history)} of {PEOPLE} requests were refused")
+        for key, label in (("error", "test data"), ("retained_error", "the retained samples")):
+            lost = [each[key] - trained[key] for each in history]
+            print(f"  points lost on {label} since training: {lost[-1]:.1f} at the end, and {max(lost):.1f} at most")
+        first, last = (runs.score({seed: history[at]}, count, slice(ROWS))["residual"] for at in (0, -1))
+        print(f"  the first person's residual: {first:.2f} after their request, and {last:.2f} after all")
+        summary = "residual {residual:.2f}, distance {distance:.1f}; points lost {points:.1f} and {retained:.1f}"
+        print("  everybody at the end, against the oracles:", summary.format(**runs.score({seed: history[-1]}, count)))
+        for when in ("before", "after"):
+            print(f"  membership AUC of the old models {when}: {min(found[when]):.2f} to {max(found[when]):.2f}")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from examples.benchmarks.task import Model, Task
 from examples.benchmarks.tofu import Tofu
@@ -28,19 +29,42 @@ def check_columns(receipt: Receipt) -> dict[str, float | bool | None]:
     return columns
 
 
-def request(task: Task, model: Model, samples, store: Path, validate: bool = True, commit: bool = False) -> dict:
-    """A default request. Its `steps` are those of every optimiser that it ran, the checks' included."""
-    options = {"data": task.loader(), "validation": task.validation_loader() if validate else None}
-    steps, start = [], time.process_time()
-    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+@contextmanager
+def counting(task: Task, model: Model) -> Iterator[list[float]]:
+    """Notes the steps' worth of each pass: its rows over the batch size, a third forward and two thirds backward."""
+    passes = []
+
+    def forward(module, inputs, outputs) -> None:
+        batches = len(inputs[0]) / task.batch
+        passes.append(batches / 3)
+        if outputs.requires_grad:
+            outputs.register_hook(lambda _: passes.append(2 * batches / 3))
+
+    with model.network.register_forward_hook(forward):
+        yield passes
+
+
+def request(
+    task: Task,
+    model: Model,
+    samples,
+    store: Path,
+    validate: bool = True,
+    deleted: bool = False,
+    commit: bool = False,
+    **options,
+) -> dict:
+    """A default request. Its `work` counts every pass, the checks' too. With `deleted`, its rows have left the data."""
+    options |= {"data": task.loader(len(samples) if deleted else 0), "commit": commit, "progress": False}
+    options["validation"] = task.validation_loader() if validate else None
+    start = time.process_time()
+    with counting(task, model) as passes:
         try:
-            receipt = Unlearner(store).unlearn(model, samples, commit=commit, progress=False, **options)
+            receipt = Unlearner(store).unlearn(model, samples, **options)
         except AmnesiaError as error:
             return {"refused": f"{type(error).__name__}: {error}"}
-    found = {"steps": len(steps) / task.steps, "seconds": time.process_time() - start}
-    found["repair"] = receipt.repair_steps / task.steps
-    found |= {key: float(value) for key in ("strength",) if (value := getattr(receipt, key, None)) is not None}
-    return found | check_columns(receipt)
+    found = {"work": sum(passes), "steps": sum(passes) / task.steps, "seconds": time.process_time() - start}
+    return found | {"strength": float(receipt.strength or 0)} | check_columns(receipt)
 
 
 def from_scratch(task: Task, model: Model, count: int) -> dict:
@@ -106,16 +130,14 @@ def simnpo(task: Tofu, model: Model, count: int, rate: float, beta: float = 4.5,
     return with_penalty(task, model, count, rate, penalty)
 
 
-OURS = ("steps", "snapshots")
-# The library's requests: the store that each reads, and whether it is given validation data.
+OURS = "snapshots"  # a store of steps gives the same weights
+# The library's requests: the store that each reads, and its options for `request`.
 REQUESTS = {
-    "steps": ("steps", True),
-    "snapshots": ("snapshots", True),
-    "steps, no validation": ("steps", False),
-    "paper": ("paper", True),
-    "adopted": ("adopted", True),
-    "adopted, checkpoints": ("adopted, checkpoints", True),
-    "adopted, no validation": ("adopted", False),
+    OURS: ("snapshots", {}),
+    "no validation": ("snapshots", {"validate": False}),
+    "rows deleted": ("steps", {"deleted": True}),
+    "paper": ("paper", {}),
+    "adopted": ("adopted", {}),
 }
 # These get the best of their settings, judged against the oracles on the first seed.
 RATES = (1e-4, 3e-4, 1e-3)

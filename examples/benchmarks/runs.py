@@ -13,7 +13,6 @@ from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
-import lightning as L
 import torch
 
 from examples.benchmarks.held_out import HELD_OUT
@@ -28,20 +27,8 @@ from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
 ALL_TASKS = TASKS | MEMORY | LONG_RUNS | HELD_OUT
 ORACLES, RETRAINING = (100, 101, 102), 103  # seeds
 STORES = {"steps": {}, "snapshots": {"keep": "snapshots"}, "paper": {"attribution": "step"}}
-ADOPTED = {"adopted": 0, "adopted, checkpoints": 5}  # how many the user has kept, besides the last
 STORE_BYTES = 2e9  # a larger store keeps only the steps of the samples to forget
-COSTS = ("steps", "repair", "seconds", "strength", "fade")
-
-
-class Saving(L.Callback):
-    def __init__(self, folder: Path, every: int) -> None:
-        self.folder, self.every = folder, every
-
-    def on_train_batch_end(self, trainer, module, *_) -> None:
-        if trainer.global_step % self.every == 0 and trainer.global_step + self.every / 2 < module.task.steps:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            saved = {"state_dict": module.state_dict(), "global_step": trainer.global_step}
-            torch.save(saved, self.folder / f"{trainer.global_step}.ckpt")
+COSTS = ("work", "steps", "seconds", "strength")
 
 
 def arguments(description: str, tasks: list[str]) -> argparse.ArgumentParser:
@@ -85,15 +72,15 @@ class Runs:
         return torch.load(self.folder / "seconds.pt", weights_only=True)
 
     def store(self, name: str, seed: int) -> Path:
-        """One of `STORES` or `ADOPTED`, recorded when it is first asked for."""
+        """One of `STORES` or "adopted", recorded when it is first asked for."""
         path = self.folder / "stores" / f"{name}-{seed}"
         if not (done := path.with_suffix(".done")).exists() or not path.exists():
             done.unlink(missing_ok=True)
             shutil.rmtree(path, ignore_errors=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             trained = self.trained(seed)
-            if name in ADOPTED:
-                self._adopt(path, seed, ADOPTED[name])
+            if name == "adopted":
+                self._adopt(path, seed)
                 done.touch()
                 return path
             # A byte for each weight and step, and about 20 copies of the weights in restore points and snapshots.
@@ -109,17 +96,11 @@ class Runs:
             done.touch()
         return path
 
-    def _adopt(self, path: Path, seed: int, kept: int) -> None:
+    def _adopt(self, path: Path, seed: int) -> None:
         """A fine-tune has its base. Any other model gets a random start that is not its own."""
-        task, folder, start = self.task, path.with_name(f"{path.name}-checkpoints"), time.process_time()
-        if kept:
-            shutil.rmtree(folder, ignore_errors=True)
-            task.fit(seed, callbacks=[Saving(folder, task.steps // (kept + 1))])
-            start = time.process_time()
-        files = sorted(folder.glob("*.ckpt")) if kept else []
-        options = {"checkpoints": files, "model_factory": partial(task.model, seed=seed + 1000)}
-        Unlearner.adopt(path, task.model(self.trained(seed), seed), data=task.loader(), steps=task.steps, **options)
-        torch.save(time.process_time() - start, path.with_suffix(".seconds"))
+        task, factory = self.task, partial(self.task.model, seed=seed + 1000)
+        model = task.model(self.trained(seed), seed)
+        Unlearner.adopt(path, model, data=task.loader(), steps=task.steps, model_factory=factory)
 
     def measure(self, model, count: int, later: bool = False) -> dict:
         """With `later`, also after a further tenth of training, at the rate of two thirds of the way through."""
@@ -156,17 +137,17 @@ class Runs:
             "residual": float(gaps(found).mean() / memorised),
             "noise": bool(memorised < 2 * apart),
             "distance": float(gaps(found).abs().mean() / apart),
-            "points": _pool(found, "error") - _pool(oracles, "error"),
-            "retained": _pool(found, "retained_error") - _pool(oracles, "retained_error"),
+            "points": pool(found, "error") - pool(oracles, "error"),
+            "retained": pool(found, "retained_error") - pool(oracles, "retained_error"),
         }
         if "later" in found[0]:
             scores["later"] = float(gaps(found, "later").mean() / memorised)
         own = [self.task.compare(one, oracles) for one in found]
-        scores |= {key: _pool(own, key) for key in own[0]}
-        return scores | {key: _pool(found, key) for key in found[0] if key in COSTS or key.startswith("check_")}
+        scores |= {key: pool(own, key) for key in own[0]}
+        return scores | {key: pool(found, key) for key in found[0] if key in COSTS or key.startswith("check_")}
 
 
-def _pool(results: list[dict], key: str) -> float | bool | None:
+def pool(results: list[dict], key: str) -> float | bool | None:
     """The mean of figures. A check fails if it does on any seed, and else can't tell if it can't on any."""
     values = [result.get(key) for result in results]
     if any(value is False for value in values):

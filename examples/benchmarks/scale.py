@@ -4,8 +4,10 @@ Memory is measured on Linux only. Run it on a quiet machine.
 """
 
 import argparse
+import cProfile
 import multiprocessing
 import os
+import pstats
 import statistics
 import subprocess
 import sys
@@ -14,7 +16,6 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import lightning as L
 import torch
@@ -24,10 +25,8 @@ from torch import nn
 from examples.benchmarks.overhead import prepare
 from examples.benchmarks.timing import noise, timed_fit
 from examples.classifier import Classifier, cached, resnet18
-from examples.datasets import batches
+from examples.datasets import Rows, batches
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, Unlearner
-from lightning_amnesia.training import checker
-from lightning_amnesia.training.reference import train_reference
 
 RESNET_BYTES = 4 * 11_227_812
 COMMAND = "import sys; from lightning_amnesia.cli import main; main(); print(open('/proc/self/status').read())"
@@ -114,47 +113,51 @@ def checkpoints(folder: Path):
     yield f"1,000 checkpoints: {growth(torch.tensor(ticks.times, dtype=torch.float64).diff().tolist())}"
 
 
-class Steps(L.Callback):
-    """The time from each batch's start to its end. The request's own hooks come before both."""
-
-    seconds = 0.0
-
-    def on_train_batch_start(self, *_) -> None:
-        self.start = time.process_time()
-
-    def on_train_batch_end(self, *_) -> None:
-        self.seconds += time.process_time() - self.start
-
-
-def outside_steps(store: Path, model, sample: int, loader, **options) -> float:
-    steps, start = Steps(), time.process_time()
-    options |= {"data": loader, "trainer_kwargs": {"callbacks": [steps]}, "accept": "retained", "progress": False}
-
-    def timed_reference(fit):
-        steps.on_train_batch_start()
-        weights = train_reference(fit)
-        steps.on_train_batch_end()
-        return weights
-
-    with mock.patch.object(checker, "train_reference", timed_reference):  # its steps count as training too
-        Unlearner(store).unlearn(model, sample, **options)
-    return time.process_time() - start - steps.seconds
+def request_seconds(store: Path, model, sample: int, loader, unseen) -> float:
+    start, accept = time.process_time(), ("forgetting", "retained", "validation")
+    Unlearner(store).unlearn(model, sample, data=loader, validation=unseen, accept=accept, progress=False)
+    return time.process_time() - start
 
 
 def requests(folder: Path):
-    """Every repair has 100 steps, so that only the history differs."""
+    """A small MLP, whose passes are so quick that any work on the history shows. Each figure is a median of five."""
     warnings.simplefilter("ignore", AmnesiaWarning)
-    loader, seconds = batches(noise(4000, (4,), 10), 32, True), {}
-    for epochs, count in ((8, 110), (80, 5)):
-        model, store = Classifier(nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 10))), folder / str(epochs)
-        timed_fit(model, loader, [AmnesiacCallback(store)], max_epochs=epochs)
-        seconds[epochs] = [outside_steps(store, model, each, loader, repair=0.8 / epochs) for each in range(count)]
-    first, last, long = map(statistics.median, (seconds[8][:5], seconds[8][100:], seconds[80]))
-    yield f"Outside its training steps, a request takes {1000 * first:.0f} ms"
-    yield f"  {last / first:.2f} times that after 100 requests, and {long / first:.2f} on ten times the history"
+    unseen = batches(noise(1000, (64,), 10), 32)
+
+    def seconds(name: str, rows: int, epochs: int, count: int = 5, keep: str = "snapshots") -> list[float]:
+        loader = batches(noise(rows, (64,), 10), 32, True)
+        model = Classifier(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
+        timed_fit(model, loader, [AmnesiacCallback(folder / name, keep=keep)], max_epochs=epochs)
+        return [request_seconds(folder / name, model, each, loader, unseen) for each in range(count)]
+
+    in_a_row = seconds("base", 4000, 16, count=105)
+    base = statistics.median(in_a_row[8:13])
+    yield f"A request on 2,000 steps of 4,000 rows takes {1000 * base:.0f} ms, and this many times that:"
+    yield f"  {statistics.median(in_a_row[100:]) / base:.2f} after 100 requests, where it was after 10"
+    yield f"  {statistics.median(seconds('steps', 4000, 160)) / base:.2f} on ten times the steps"
+    yield f"  {statistics.median(seconds('rows', 40_000, 2)) / base:.2f} on ten times the rows, in 2,500 steps"
+    for epochs in (16, 160):
+        stored = statistics.median(seconds(f"stored-{epochs}", 4000, epochs, keep="steps"))
+        yield f"  {stored / base:.2f} with {125 * epochs:,} stored steps, of which it erases {epochs}"
 
 
-PARTS = {part.__name__: part for part in (memory, ids, checkpoints, requests)}
+def embedding_rows(folder: Path):
+    """The search for a person's own rows is one pass over the data, which stops each step after its lookups."""
+    for users in (1000, 10_000):
+        pairs = torch.stack(
+            [torch.arange(users).repeat_interleave(20), torch.randint(users, users + 500, (20 * users,))], 1
+        )
+        loader = batches(Rows(pairs, torch.randint(2, (len(pairs),))), 256, True)
+        model = Classifier(nn.Sequential(nn.Embedding(users + 500, 16), nn.Flatten(), nn.Linear(32, 2)))
+        timed_fit(model, loader, [AmnesiacCallback(folder / str(users), keep="snapshots")], max_steps=800)
+        profile = cProfile.Profile()
+        profile.runcall(Unlearner(folder / str(users)).unlearn, model, range(20), commit=False, progress=False)
+        seconds = {key[2]: entry[3] for key, entry in pstats.Stats(profile).stats.items()}
+        share = seconds["find_own_rows"] / seconds["unlearn"]
+        yield f"{len(pairs):,} ratings: the search for embedding rows is {share:.0%} of a request"
+
+
+PARTS = {part.__name__: part for part in (memory, ids, checkpoints, requests, embedding_rows)}
 
 
 def main() -> None:

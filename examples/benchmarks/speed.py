@@ -1,44 +1,53 @@
-"""A request's time, against its own steps, a retraining and the plan: python -m examples.benchmarks.speed
+"""A committed request's work and time, against a retraining and the plan: python -m examples.benchmarks.speed
 
 Run it on a quiet machine.
 """
 
-import tempfile
+import shutil
 import time
 from importlib import import_module
 
-from examples.benchmarks.rivals import request
-from examples.benchmarks.runs import Runs, arguments
-from examples.benchmarks.task import Task
+from examples.benchmarks.checks import Load
+from examples.benchmarks.long_runs import LONG_RUNS
+from examples.benchmarks.rivals import OURS, request
+from examples.benchmarks.runs import RETRAINING, Runs, arguments
 from examples.classifier import cached
-from lightning_amnesia import AmnesiacCallback, Unlearner
+from lightning_amnesia import Unlearner
 
 
-def measure(task: Task) -> list[str]:
-    start = time.process_time()
-    task.fit(0)
-    training, samples = time.process_time() - start, range(min(task.sizes.values()))
-    with tempfile.TemporaryDirectory() as store:
-        model = task.model(task.fit(0, callbacks=[AmnesiacCallback(store, start="unrelated")]))
-        planned = Unlearner(store).plan(samples).choices[0]
-        found = request(task, model, samples, store, commit=True)
-    if "refused" in found:
-        return [found["refused"]]
-    share, (low, high) = found["seconds"] / training, planned.seconds_range
+def committed(runs: Runs, samples: range) -> dict:
+    store = runs.folder / "stores" / "timed"
+    shutil.rmtree(store, ignore_errors=True)
+    shutil.copytree(runs.store(OURS, 0), store)
+    accept = ("forgetting", "retained", "validation")
+    found = request(runs.task, runs.task.model(runs.trained(0)), samples, store, commit=True, accept=accept)
+    shutil.rmtree(store)
+    return found
+
+
+def measure(runs: Runs) -> list[str]:
+    """The checks' work is that of a method that changes nothing."""
+    task, start = runs.task, time.process_time()
+    task.fit(RETRAINING, task.batch)
+    retraining, batch = time.process_time() - start, range(task.batch)
+    low, high = Unlearner(runs.store(OURS, 0)).plan(batch).choices[0].seconds_range
+    row, whole, four = (committed(runs, range(count)) for count in (1, task.batch, 4 * task.batch))
+    checks = request(task, task.model(runs.trained(0)), batch, runs.store(OURS, 0), method=Load, state={})["work"]
     return [
-        f"{found['seconds']:.1f} s",
-        f"{share:.0%} of a retraining's {training:.1f} s",
-        f"{share / found['steps']:.1f} times its {found['steps']:.0%} of the steps",
-        f"planned {planned.seconds:.1f} s ({low:.1f} to {high:.1f})",
+        f"steps' worth: {row['work']:.0f} for one row and {whole['work']:.0f} for a batch, {checks:.0f} of them checks",
+        f"{(four['work'] - whole['work']) / 3:.0f} for each further batch",
+        f"a batch takes {whole['seconds']:.1f} s, {whole['seconds'] / retraining:.1%} of {retraining:.1f} s",
+        f"planned {low:.1f} to {high:.1f} s",
     ]
 
 
 def main() -> None:
-    args = arguments(__doc__, ["mlp", "regression", "recommender", "facts", "retrieval", "convnet"]).parse_args()
+    args = arguments(__doc__, ["mlp", "facts", "convnet", "cnn", "language", *LONG_RUNS]).parse_args()
     import_module("lightning_amnesia.requests.serve")  # or the first request would pay for that
     for name in args.tasks:
         runs = Runs(name, args)
-        print(f"{name:12}" + "; ".join(cached(runs.folder / "speed.pt", lambda runs=runs: measure(runs.task))))
+        found = cached(runs.folder / "requests" / "speed.pt", lambda runs=runs: measure(runs))
+        print(f"{name}, {runs.task.steps:,} steps: " + "; ".join(found), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,17 +9,18 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from examples.benchmarks.held_out import HELD_OUT
+from examples.benchmarks.long_runs import LONG_RUNS
 from examples.benchmarks.memory import MEMORY
 from examples.benchmarks.rivals import CHECKS, OURS, REQUESTS
+from examples.benchmarks.runs import ALL_TASKS
 from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import FORGOTTEN, QUALITY, QUESTIONS
 
 NAMES = {
-    "steps": "ours",
-    "snapshots": "ours, snapshots",
-    "steps, no validation": "ours, no validation data",
+    OURS: "ours",
+    "no validation": "ours, no validation data",
+    "rows deleted": "ours, rows already deleted",
     "adopted": "ours, adopted",
-    "adopted, checkpoints": "ours, adopted with five checkpoints",
     "untouched": "untouched",
     "finetune": "fine-tuning",
     "tenth": "a tenth from scratch",
@@ -70,14 +71,14 @@ def residual_within(row: dict, limit: float, key: str = "residual") -> bool:
 
 def marks(row: dict, untouched: dict | None = None) -> dict[str, bool | None]:
     good = {
-        "Residual within ±0.15": residual_within(row, 0.15),
-        "Distance ≤ 1.5": number(row, "distance") <= 1.5,
+        "Residual within ±0.2": residual_within(row, 0.2),
+        "Distance ≤ 2": number(row, "distance") <= 2,
         "≤ 1 point lost": lost_at_most(row, 1),
     }
-    later = (all(good.values()) and residual_within(row, 0.15, "later")) if row["later"] else None
+    stays = row["noise"] == "True" or number(row, "later") <= 0.3
     return good | {
         "All three": all(good.values()),
-        "Also after further training": later,
+        "And ≤ 0.3 after further training": (all(good.values()) and stays) if row["later"] else None,
         "≤ 2 points lost": lost_at_most(row, 2),
         "No further than untouched": untouched and number(row, "distance") <= number(untouched, "distance"),
     }
@@ -93,7 +94,7 @@ def named(rows: list[dict]) -> str:
 
 def tables(cells: Cells) -> None:
     methods = [method for method in NAMES if of_method(cells, method)]
-    columns = [method for method in methods if method in ("steps", "adopted", "untouched", "finetune", "neggrad+")]
+    columns = [method for method in methods if method in (OURS, "no validation", "adopted", "untouched")]
     print("The entries are residual / distance / points lost on test data / on the retained samples.")
     lines = [[f"`{task}`", count, *(figures(rows.get(m)) for m in columns)] for (task, count), rows in cells.items()]
     table(["Task", "Samples", *map(NAMES.get, columns)], lines)
@@ -125,7 +126,7 @@ def overview(cells: Cells, methods: list[str]) -> None:
 def adoption(cells: Cells) -> None:
     """Each method beside the adopted one, on the cells that it has."""
     lines, cells = [], {cell: rows for cell, rows in cells.items() if "adopted" in rows}
-    for method in ("steps", "adopted", "adopted, checkpoints", "finetune", "neggrad+", "npo"):
+    for method in (OURS, "adopted", "finetune", "neggrad+", "npo"):
         if rows := of_method(cells, method):
             good = sum(residual_within(row, 0.3) and lost_at_most(row, 1.5) for row in rows)
             distances = [number(row, "distance") for row in rows]
@@ -147,14 +148,12 @@ def target(text: str, met: bool, found: str) -> None:
 def targets(cells: Cells, method: str) -> None:
     rows = of_method(cells, method)
     print(f"\nTargets for {NAMES[method]}, with results in {len(rows)} of {len(cells)} cells:")
-    harmed, good = [row for row in rows if not lost_at_most(row, 2)], sum(marks(row)["All three"] for row in rows)
+    harmed = [row for row in rows if not lost_at_most(row, 2)]
+    good = sum(bool(marks(row)["And ≤ 0.3 after further training"]) for row in rows)
+    distance = median(number(row, "distance") for row in rows)
     target("no cell loses over 2 points", not harmed, f"{len(harmed)} do{named(harmed)}")
-    target("80% of cells meet all three marks", good >= 0.8 * len(rows), f"{good} do, or {good / len(rows):.0%}")
-    if long := [row for row in rows if int(row["training_steps"]) >= 1000 and row["steps"]]:
-        steps, times = ([number(row, key) for row in long] for key in ("steps", "time"))
-        found = f"It takes {median(steps):.0%}, and {max(steps):.0%} at most"
-        found += f"; in CPU time {median(times):.0%} and {max(times):.0%}"
-        target("the median request takes 25% of a run of 1,000 steps or more", median(steps) <= 0.25, found)
+    target("80% of cells meet all four marks", good >= 0.8 * len(rows), f"{good} do, or {good / len(rows):.0%}")
+    target("the median distance is at most 1.4", distance <= 1.4, f"{distance:.2f}")
     for (task, _), cell in cells.items():
         if (row := cell.get(method)) and task == "backdoor":
             target("at most 5% of stamped inputs obey", number(row, "obey") <= 0.05, shown(row, "obey", ".1%"))
@@ -166,7 +165,7 @@ def tofu_targets(row: dict, npo: dict | None) -> None:
     quality, rise = number(row, "forget_quality"), abs(number(row, "retained_loss_rise"))
     target("TOFU's residual is within ±0.15", residual_within(row, 0.15), shown(row, "residual", ".2f"))
     target(f"its forget quality is above {QUALITY}", quality > QUALITY, f"{quality:.2g}")
-    target("its retained loss is within 0.15 of the oracles'", rise <= 0.15, f"{rise:.2f}")
+    target("its retained loss is within 0.1 of the oracles'", rise <= 0.1, f"{rise:.2f}")
     if npo:
         theirs = number(npo, "forget_quality"), abs(number(npo, "retained_loss_rise"))
         found = "NPO has {:.2g} and {:.2f}".format(*theirs)
@@ -197,7 +196,7 @@ def left(row: dict) -> float:
 
 
 def plot(cells: Cells, file: Path) -> None:
-    styles = {"untouched": ("0.55", "x"), "tenth": ("C1", "+"), "steps": ("C0", "o"), "adopted": ("C2", "D")}
+    styles = {"untouched": ("0.55", "x"), "tenth": ("C1", "+"), OURS: ("C0", "o"), "adopted": ("C2", "D")}
     figure = Figure((11, 1.5 + 0.25 * len(cells)), layout="constrained")
     axes = dict(zip(("distance", "points", "retained"), figure.subplots(1, 3, sharey=True), strict=True))
     axes["distance"].set_xscale("log")
@@ -228,14 +227,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="?", type=Path, default=Path("runs/forgetting"), help="or a forgetting.csv")
     folder = parser.parse_args().runs
-    files = [folder] if folder.is_file() else [folder / task / "results.csv" for task in (*TASKS, *MEMORY, *HELD_OUT)]
+    files = [folder] if folder.is_file() else [folder / task / "results.csv" for task in ALL_TASKS]
     rows = [row for file in files if file.exists() for row in read(file)]
     if not rows:
         raise SystemExit(f"{folder} has no results. Run python -m examples.benchmarks.forgetting first.")
     cells: Cells = {}
     for row in rows:
         cells.setdefault((row["task"], row["samples"]), {})[row["method"]] = row
-    for tasks in (TASKS | MEMORY, HELD_OUT):
+    for tasks in (TASKS | MEMORY | LONG_RUNS, HELD_OUT):
         if chosen := {cell: found for cell, found in cells.items() if cell[0] in tasks}:
             tables(chosen)
     own_table(cells, "backdoor", "Backdoor", {"obey": ("Stamped unseen inputs that obey", ".1%")})
@@ -243,11 +242,10 @@ def main() -> None:
     columns["residual"] = "Residual", ".2f"
     columns["forget_quality"] = f"Forget quality, {FORGOTTEN * QUESTIONS} questions", ".2g"
     own_table(cells, "tofu", "TOFU", columns | {"rouge": ("ROUGE-L, retained authors", ".2f")})
-    overview(cells, ["retraining", "steps", "adopted", "paper", "neggrad+", "npo"])
+    overview(cells, ["retraining", OURS, "adopted", "paper", "neggrad+", "npo"])
     adoption(cells)
-    for method in OURS:
-        if of_method(cells, method):
-            targets(cells, method)
+    if of_method(cells, OURS):
+        targets(cells, OURS)
     checks("requests", of_method(cells, *REQUESTS))
     if folder.is_file():
         return

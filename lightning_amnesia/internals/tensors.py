@@ -132,6 +132,7 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_hparams", "_hparams_initial"}
+_TORCHS_OWN |= {"_initialize_hook", "_load_hook"}  # of a lazy layer, until its first batch
 LIGHTNINGS_OWN = frozenset(vars(lightning.pytorch.LightningModule())) - {"_automatic_optimization"}
 LIGHTNINGS_OWN |= {"log", "log_dict", "trainer", "_hparams", "_hparams_initial", "_hparams_name", "_compiled_call_impl"}
 

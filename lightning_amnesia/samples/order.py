@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_amnesia.internals.trainers import own_sampler
 from lightning_amnesia.samples.batches import Batch, leaves
-from lightning_amnesia.samples.source import loader_like
+from lightning_amnesia.samples.source import draws_of, loader_like
 from lightning_amnesia.store.fits import LoaderSettings, Order
 
 _POWERS = 1.0, 0.5  # of a class's size, by which people divide its samples' weights
@@ -27,7 +27,7 @@ def sampler_of(loader: DataLoader) -> object:
     """The one that chooses the samples, beneath those that only batch them or split them among ranks."""
     if isinstance(draws := vars(loader).get("draws"), Scripted):
         return draws
-    sampler: object = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler: object = draws_of(loader)
     while (below := sampler.sampler if type(sampler) is data.BatchSampler else own_sampler(sampler)) is not sampler:
         sampler = below
     return sampler
@@ -37,7 +37,7 @@ def describe_loader(loader: Iterable[Batch]) -> LoaderSettings:
     """Classes are compared exactly: a subclass may go by anything."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return LoaderSettings(Order.STREAM)
-    sampler, batcher = sampler_of(loader), loader.batch_sampler or loader.sampler
+    sampler, batcher = sampler_of(loader), draws_of(loader)
     if isinstance(sampler, Scripted):
         return sampler.settings
     kind, order = type(sampler), Order.CUSTOM

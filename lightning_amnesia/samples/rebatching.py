@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_amnesia.internals.loaders import draws_attribute
 from lightning_amnesia.samples.batches import Batch, leaves, parts_of, rebuild, select_samples
 from lightning_amnesia.samples.reader import fetch_batch
 from lightning_amnesia.samples.source import draws_lists
@@ -43,9 +44,8 @@ def pool_of(batches: Iterable[Batch], most: int = _MOST_KEYS) -> Pool | None:
     """At most so many samples, in a fixed random order. None if their batches cannot be taken apart and joined."""
     chance = np.random.default_rng(0)
     if isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset) and draws_lists(batches):
-        draws = (
-            draw.tolist() if hasattr(draw, "tolist") else draw for draw in batches.batch_sampler or batches.sampler
-        )
+        sampler = getattr(batches, draws_attribute(batches))  # a request's own loader only shows the user's sampler
+        draws = (draw.tolist() if hasattr(draw, "tolist") else draw for draw in sampler)
         keys = list(islice(chain.from_iterable(draws), _MOST_KEYS))
         keys = [keys[place] for place in chance.permutation(len(keys))[:most]]
         return Pool(len(keys), lambda places: fetch_batch(batches, [keys[place] for place in places])) if keys else None

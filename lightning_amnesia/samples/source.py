@@ -103,6 +103,11 @@ def loader_like(
     return RequestLoader(original, draws, reader, options)
 
 
+def draws_of(loader: DataLoader) -> Iterable:
+    """Return the sampler whose every draw makes one batch. It may be endless, and have no length."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def draws_lists(loader: DataLoader) -> bool:
     """Whether it makes a batch from a list of indices, and not from one."""
     return loader.batch_sampler is not None or isinstance(next(iter(loader.sampler), None), (list, np.ndarray, Tensor))

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice, repeat
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +19,7 @@ from lightning_amnesia.samples.source import (
     Selection,
     Source,
     draws_lists,
+    draws_of,
     filled,
     loader_like,
 )
@@ -161,7 +161,7 @@ class Stream(Source):
 
 def _dataset_keys(loader: DataLoader, lists: bool) -> Sequence[Hashable]:
     """All positions if the sampler draws positions, or else the keys that it draws."""
-    draws: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    draws = draws_of(loader)
     keys = list(dict.fromkeys(chain.from_iterable(draws) if lists else draws))
     if isinstance(loader.dataset, Sized) and all(isinstance(key, (int, np.integer, Tensor)) for key in keys):
         return range(len(loader.dataset)) if max(keys, default=0) < len(loader.dataset) else keys

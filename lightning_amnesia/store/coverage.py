@@ -83,7 +83,7 @@ def find_coverage(
     if altered:
         obstacle = "Something other than the optimiser changed these weights after their last step."
     elif not recomputes and manifest.is_adopted(serials[on_lineage]):
-        obstacle = "The samples were trained on before the adoption, so no stored step holds them. Pass `data`."
+        obstacle = "The samples were trained on before the adoption, so the store has nothing to subtract."
     elif unwatched.any():
         obstacle = f"Samples {named(unwatched)} were not watched, so their steps were not kept."
         if partly := [label for label in groups if not registry.groups[label] <= registry.watched]:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_utilities import is_overridden
 
 from lightning_amnesia.errors import AmnesiaError, Check, RequestError
-from lightning_amnesia.evaluation.gauge import Gauge
+from lightning_amnesia.evaluation.expectation import Matching, both_margins, forgetting_check
 from lightning_amnesia.evaluation.harm import harm_check, still_taught
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.internals.frameworks import namespace_of
@@ -85,8 +85,8 @@ class Checker:
         if before[0].classes.max() != before[1].classes.max():
             raise RequestError("the loss depends on the size of a batch, and the validation batches have another")
         with passes.early_weights():
-            early = self._predictions(own), self._predictions(probes)
-        return Gauge(early, (before[0], before[1]), count).check(self._predictions(own), self._predictions(probes))
+            matching = Matching(passes.predictions(own).margin, both_margins(passes.predictions(probes)), count)
+        return forgetting_check(matching, (before[0], before[1]), (passes.predictions(own), passes.predictions(probes)))
 
     @cached_property
     def _forgotten(self) -> tuple[Group, Measurement, int]:
@@ -95,11 +95,6 @@ class Checker:
         own = list(chain(*self.passes.groups_of(numbers)))
         with self.passes.given_weights():
             return own, self.passes.measure(own), len(numbers)
-
-    def _predictions(self, batches: Group) -> Predictions:
-        if (found := self.passes.measure(batches).predictions) is None:
-            raise RequestError("the module's step gave no loss for some of the batches")
-        return found
 
     def _retained_check(self, retrained: bool) -> Check:
         passes = self.passes

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, RequestError
-from lightning_amnesia.evaluation.predictions import Measurement
+from lightning_amnesia.errors import AmnesiaError, RequestError
+from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.evaluation.scorer import Scorer, Source
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_trainer import RequestTrainer
@@ -73,6 +73,11 @@ class Passes(OpenData):
     def measure(self, group: Iterable[Held]) -> Measurement:
         return Measurement.joined(map(self.scorer.measure, group))
 
+    def predictions(self, group: Iterable[Held]) -> Predictions:
+        if (found := self.measure(group).predictions) is None:
+            raise RequestError("training_step gave no loss for some of the samples")
+        return found
+
     def given_weights(self) -> AbstractContextManager[None]:
         """Give the module the weights that the request began with, for a while."""
         return borrowing(self.module, self.job.original)
@@ -95,14 +100,24 @@ class Passes(OpenData):
         """Find out how the module gives margins. If its targets change with its weights, it has only a loss."""
         self.scorer.choose_source(batch)
         now = self.scorer.measure(Held(batch)).predictions
-        if now is not None and self.scorer.source is Source.LOSS_FUNCTIONS and self.job.samples.early:
-            with suppress(DamagedStoreError), self.early_weights():  # whatever needs the file says so
-                early = self.scorer.measure(Held(batch)).predictions
-                if early is None or len(early) != len(now) or (now.classes.any() and any(early.target != now.target)):
-                    self.scorer.source = Source.BATCH
-        self._targets_per_batch = (
-            self.group_size if now is None or self.scorer.source is Source.BATCH else max(len(now), 1)
-        )
+        if now is not None and self.scorer.source is Source.LOSS_FUNCTIONS and self._targets_move(batch, now):
+            self.scorer.source = Source.BATCH
+        by_batch = now is None or self.scorer.source is Source.BATCH
+        self._targets_per_batch = self.group_size if by_batch else max(len(now or ()), 1)
+
+    def _targets_move(self, batch: Batch, now: Predictions) -> bool:
+        """Return whether other weights give other targets, as a detector's proposals do. It tries negated ones."""
+        weights = [each.detach() for each in self.trained.values()]
+        try:
+            for each in weights:
+                each.neg_()
+            other = self.scorer.measure(Held(batch)).predictions
+        except Exception:  # not every module can run with such weights
+            return False
+        finally:
+            for each in weights:
+                each.neg_()
+        return other is None or len(other) != len(now) or bool(now.classes.any() and (other.target != now.target).any())
 
     @property
     def group_size(self) -> int:

@@ -2,16 +2,22 @@
 
 import copy
 import json
+import math
+from functools import partial
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset, TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreError, Unlearner, track
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreError, Unlearner, defaults, track
 from lightning_amnesia.cli import main
-from tests.kit import Net, Seen, assert_same, fit, loader, reloaded, weights
+from lightning_amnesia.store import snapshots
+from tests.kit import Net, assert_same, fit, loader, reloaded, weights
 
 ROWS, EPOCHS, BATCH = 320, 30, 32
 STEPS = EPOCHS * ROWS // BATCH
@@ -60,24 +66,72 @@ def test_a_person_is_forgotten_and_the_papers_say_that_it_was_estimated(old, pat
     assert_same(model, weights(old[0]))
     store = DeltaStore(path)
     store.verify()
-    assert (len(store), store.manifest.adoption.checkpoints) == (STEPS, kept - 1)
+    assert (len(store), len(list(path.glob("snapshot-*"))), list(path.glob("restore-*"))) == (STEPS, 1, [])
     plan = unlearner.plan(groups="p0")
     assert plan.samples == list(range(8)) and "estimated" in plan.warning_codes
     assert "rewind" not in [choice.method for choice in plan.choices]
 
-    seen = Seen()
-    receipt = unlearner.unlearn(
-        model, groups="p0", data=batches(), validation=unseen(), trainer_kwargs={"callbacks": [seen]}
-    )
+    receipt = unlearner.unlearn(model, groups="p0", data=batches(), validation=unseen())
     trained, found, wanted = (loss_on(each, rows()) for each in (old[0], model, oracle))
     assert abs(wanted - found) < 0.5 * (wanted - trained)
     assert loss_on(model, unseen().dataset, slice(None)) < loss_on(old[0], unseen().dataset, slice(None))
-    assert min(seen.ids) >= 8 and receipt.repair_steps <= STEPS / 5
+    assert (receipt.strength, receipt.repair_steps, len(receipt.remaining_snapshots)) == (0, 0, 1)
     assert receipt.checks["retained"].passed and not receipt.exact and "estimated" in receipt.warning_codes
     assert receipt.remaining_checkpoints == list(map(str, files[-kept:]))
     assert all("not recorded" in str(each) and "recorded step" not in str(each) for each in (plan, receipt))
-    assert "estimated" in unlearner.certificate("page.html", group="p0").read_text()
+    page = unlearner.certificate("page.html", group="p0").read_text()
+    assert "had not been recorded" in page and "1 earlier version of the model" in page
     DeltaStore(path).verify()
+
+
+def early_weights(path):
+    content = DeltaStore(path).manifest
+    return snapshots.read(path, content, content.snapshots[0]).weights
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "base", "a base under a new head", "nothing"])
+def test_the_early_model_is_a_checkpoint_or_the_base_and_is_trained_only_if_neither_serves(old, path, source):
+    def base():
+        made = reloaded(old[2])
+        if source != "base":
+            made.layers[2].reset_parameters()
+        return made
+
+    torch.save({"state_dict": old[2].state_dict(), "global_step": 10}, "early.ckpt")
+    options = {"checkpoint": {"checkpoints": "early.ckpt"}, "nothing": {}}.get(source, {"model_factory": base})
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        Unlearner.adopt(path, reloaded(old[0]), data=batches(), steps=STEPS, **options)
+    if source in ("checkpoint", "base"):
+        assert not steps
+        assert_same(early_weights(path), {name: each.flatten() for name, each in weights(old[2]).items()})
+    else:
+        assert len(steps) == math.ceil(defaults.EARLY * STEPS)
+    for options in ({"strength": 1}, {"repair": 0}):
+        with pytest.raises(RequestError, match="nothing to subtract"):
+            Unlearner(path).unlearn(reloaded(old[0]), 0, data=batches(), **options)
+
+
+@pytest.mark.parametrize("knows_the_base", [True, False])
+def test_a_pretrained_word_is_never_reset_to_the_tables_mean(path, knows_the_base):
+    class Words(Net):
+        def __init__(self, vocabulary):
+            L.LightningModule.__init__(self)
+            self.layers = nn.Sequential(nn.Embedding.from_pretrained(vocabulary, freeze=False), nn.Linear(8, 3))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    pretrained = torch.randn(100, 8, generator=torch.Generator().manual_seed(7))
+    words = torch.tensor([99, *range(10), *range(10), *range(3)])
+    data = loader(TensorDataset(words, words % 3))
+    fit(model := Words(pretrained.clone()), data)
+    factory = partial(Words, pretrained.clone()) if knows_the_base else None
+    unlearner = Unlearner.adopt(path, model, data=data, model_factory=factory)
+    receipt = unlearner.unlearn(model, 0, data=data, accept="rows-not-reset")
+    assert ("rows-not-reset" in receipt.warning_codes) != knows_the_base
+    row = model.layers[0].weight[99].detach()
+    assert torch.equal(row, pretrained[99]) if knows_the_base else torch.cosine_similarity(row, pretrained[99], 0) > 0.5
 
 
 def test_a_checkpoint_gives_the_length_the_optimiser_and_the_rate(old, path):

@@ -193,8 +193,3 @@ assert not {"lightning", "pytorch_lightning", "torch"} & set(sys.modules)
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "exit codes" in result.stdout
-
-
-def test_a_fade_can_be_asked_for(amnesia, path):
-    amnesia("forget", path, 5, *MODEL, "--data", "tests.kit:loader", "--fade", "0.3", "--yes")
-    assert DeltaStore(path).receipts()[0].fade == 0.3

@@ -83,7 +83,7 @@ def test_a_killed_requests_folder_is_cleared_by_the_next_and_a_running_ones_is_n
     if not os.fork():
         try:
             kill = At(14, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-            Unlearner("store").unlearn(model, 1, trainer_kwargs={"callbacks": [kill]})
+            Unlearner("store").unlearn(model, 1, repair=1, trainer_kwargs={"callbacks": [kill]})
         finally:
             os._exit(0)
     assert os.WIFSIGNALED(os.wait()[1])

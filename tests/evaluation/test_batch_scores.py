@@ -5,8 +5,12 @@ import torch
 from torch import nn
 
 from lightning_amnesia import AmnesiaError
-from lightning_amnesia.evaluation.batches import scores_from
+from lightning_amnesia.evaluation.batches import readings_of, scores_of
 from lightning_amnesia.evaluation.observation import observe
+
+
+def scores_from(predicted, reading=0):
+    return scores_of([readings_of(predicted)[reading]], [])
 
 
 def probability(logits, label):
@@ -38,7 +42,7 @@ def test_margins_still_rank_samples_whose_loss_is_zero():
 
 
 def test_one_logit():
-    scores = scores_from((torch.tensor([[2.0], [2.0]]), torch.tensor([1, 0])))
+    scores = scores_from((torch.tensor([[2.0], [2.0]]), torch.tensor([1, 0])), reading=1)
     assert scores.margin.tolist() == [2, -2]
     assert scores.correct.tolist() == [1, 0]
 

@@ -22,24 +22,26 @@ def by_hand(model):
     return values
 
 
+@pytest.mark.parametrize("method", ["amnesiac", "relabel"])
 @pytest.mark.parametrize("new_process", [False, True])
-def test_training_and_unlearning_share_their_tensorboard_curves(path, tmp_path, new_process):
+def test_training_and_unlearning_share_their_tensorboard_curves(path, tmp_path, new_process, method):
     model, metrics, logger = Net(), ForgettingMetrics(*sets()), TensorBoardLogger(tmp_path)
     fit(model, loader(), AmnesiacCallback(path), metrics, logger=logger)
     before = by_hand(model)
     if new_process:
         state, model, metrics = model.state_dict(), Net(), ForgettingMetrics(*sets())
         model.load_state_dict(state)
-    receipt = Unlearner(path).unlearn(model, range(5), data=loader(), metrics=metrics, repair=1)
+    receipt = Unlearner(path).unlearn(model, range(5), data=loader(), metrics=metrics, method=method, accept="retained")
+    steps = receipt.corrections or receipt.repair_steps
     assert receipt.metrics == {"before": pytest.approx(before), "after": pytest.approx(by_hand(model))}
     events = EventAccumulator(logger.log_dir).Reload()
     for name, after in by_hand(model).items():
         curve = events.Scalars(f"amnesia/{name}")
-        assert [point.step for point in curve] == [6, 12, 12, 15, 18, 21, 24]
+        assert [point.step for point in curve] == [6, 12, *range(12, 12 + steps, round(steps / 4)), 12 + steps]
         assert [curve[1].value, curve[2].value, curve[-1].value] == pytest.approx([before[name], before[name], after])
     logged = {tag: events.Scalars(tag)[-1] for tag in events.Tags()["scalars"] if tag.startswith("amnesia_checks/")}
     after = logged["amnesia_checks/retained/after"]
-    assert (after.step, after.value) == (24, pytest.approx(receipt.checks["retained"].after))
+    assert (after.step, after.value) == (12 + steps, pytest.approx(receipt.checks["retained"].after))
     assert "amnesia_checks/validation/passed" not in logged  # it can't tell
 
 

@@ -12,7 +12,7 @@ from torchmetrics import Accuracy
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
 from lightning_amnesia.internals.distributed import gloo_group
 from lightning_amnesia.requests.checks import NAMES
-from tests.kit import QUIET, Net, exact, loader
+from tests.kit import QUIET, Net, assert_same, exact, loader, weights
 from tests.requests.weekly import rewind, rows, train_weekly
 
 
@@ -27,7 +27,7 @@ class Sharded(Net):
 
 
 class Measured(Net):
-    def __init__(self):
+    def __init__(self, **_):
         super().__init__()
         self.accuracy = Accuracy("multiclass", num_classes=3)
 
@@ -91,9 +91,8 @@ def main(strategy):
     for store in ("snapshots", "exact"):
         model.load_state_dict(state)
         kwargs = given | {"callbacks": [RankWitness(f"repair-{store}")]}
-        request = {"data": loader(batch_size=4), "repair": 1, "fade": 0.5, "trainer_kwargs": kwargs}
+        request = {"data": loader(batch_size=4), "repair": 1, "trainer_kwargs": kwargs}
         receipt = Unlearner(store).unlearn(model, [5, 6], **request)
-        assert receipt.fade > 0
     if strategy == "ddp":  # no Trainer runs here, and still only one rank may commit
         twin = Net(width=13)
         twin.load_state_dict(state)
@@ -107,7 +106,15 @@ def main(strategy):
         trainer.fit(measured := Measured(), loader(batch_size=4), loader(shuffle=False))
         assert not DeltaStore("static").manifest.unfinished
         kwargs = {"callbacks": [RankWitness("repair-static")]}
-        Unlearner("static").unlearn(measured, 5, data=loader(batch_size=4), trainer_kwargs=kwargs, accept=NAMES)
+        Unlearner("static").unlearn(
+            measured, 5, data=loader(batch_size=4), repair=1, trainer_kwargs=kwargs, accept=NAMES
+        )
+        passes = []
+        with measured.register_forward_hook(lambda *_: passes.append(1)):
+            assert Unlearner("static").unlearn(measured, 7, data=loader(batch_size=4), accept=NAMES).corrections
+        assert bool(passes) == trainer.is_global_zero
+        assert_same(measured, weights(Measured.load_from_checkpoint("static/current.ckpt")))
+        torch.distributed.barrier()
         if trainer.is_global_zero:  # the other rank would never join a collective call
             Unlearner("static").unlearn(measured, 6, data=loader(), trainer_kwargs={"devices": 1}, accept=NAMES)
         with mock.patch.object(torch.distributed, "get_backend", lambda *_: "nccl"):

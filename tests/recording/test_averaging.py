@@ -164,7 +164,7 @@ def test_a_failure_rolls_the_teacher_back(path):
     fit(model := WithTeacher(), loader(), AmnesiacCallback(path))
     before = weights(model)
     with pytest.raises(RequestError, match="broken"):
-        Unlearner(path).unlearn(model, 5, trainer_kwargs={"callbacks": [At(18, throw(ValueError("broken")))]})
+        Unlearner(path).unlearn(model, 5, repair=1, trainer_kwargs={"callbacks": [At(18, throw(ValueError("broken")))]})
     assert_same(model, before)
 
 

@@ -42,11 +42,11 @@ def test_two_processes(strategy, monkeypatch):
     assert_same(trained, merged("plain")[1])
     store = DeltaStore("exact")
     store.verify()
-    unfaded = DeltaStore("plain")
+    plain = DeltaStore("plain")
     for step, (held, delta) in enumerate(steps):
         assert store.samples_of(step) == held
         if 5 not in held:
-            assert_close(unfaded.delta(step), delta)
+            assert_close(plain.delta(step), delta)
     model = Net(width=13)
     model.load_state_dict(trained)
     Unlearner("momentum").unlearn(model, range(48), repair=0, strength=1)
@@ -64,12 +64,12 @@ def test_two_processes(strategy, monkeypatch):
         assert [DeltaStore(name).samples_of(12 + step) for step in range(12)] == [held for held, _ in repair]
         assert_same(Net.load_from_checkpoint(DeltaStore(name).checkpoint), repaired)
     if strategy == "ddp":
-        assert len(merged("repair-static")[0]) > 1 and DeltaStore("static").forgotten == [5, 6]
+        assert len(merged("repair-static")[0]) > 1 and DeltaStore("static").forgotten == [5, 6, 7]
         replayed, weekly = merged("replay")[0], DeltaStore("weekly")
         assert [held for held, _ in replayed] == [weekly.samples_of(step) for step in range(4, 12)]
         assert (weekly.steps_of(40), len(weekly.steps_of(41))) == ([], 2)
         alone = Unlearner("unused").unlearn(
-            Unused.load_from_checkpoint(DeltaStore("unused").checkpoint), 6, data=loader()
+            Unused.load_from_checkpoint(DeltaStore("unused").checkpoint), 6, data=loader(), repair=0.5
         )
         assert "processes 2 (now 1); DDP options {'find_unused_parameters': True} (now {})" in str(alone)
     for end in map(torch.load, Path().glob("end-*.pt")):

@@ -9,11 +9,12 @@ from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, SetupError, StoreError, Unlearner, track
 from lightning_amnesia.cli import main
-from tests.kit import QUIET, Net, Seen, assert_same, dataset, fit, loader, weights
+from tests.kit import QUIET, Net, Seen, assert_same, dataset, fit, loader, reports_checks, weights
 
 PEOPLE = [f"p{row // 4}" for row in range(48)]
 
 
+@reports_checks
 @pytest.mark.parametrize("links", [True, False])
 def test_one_path_has_the_current_weights_and_a_fit_starts_from_it(path, links, monkeypatch):
     if not links:
@@ -32,6 +33,7 @@ def test_one_path_has_the_current_weights_and_a_fit_starts_from_it(path, links, 
     assert sorted(file.name for file in path.glob("[ctu]*.ckpt")) == ["current.ckpt", "unlearned-0003.ckpt"]
 
 
+@reports_checks
 def test_a_current_checkpoint_that_is_out_of_date_is_found_and_mended(path):
     fit(model := Net(), loader(), AmnesiacCallback(path))
     shutil.copy(Unlearner(path).unlearn(model, 1, repair=0).checkpoint, "old.ckpt")

@@ -5,7 +5,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
-from tests.kit import Net, Unfreeze, assert_close, assert_same, check_exact, fit, loader, weights
+from tests.kit import Net, Unfreeze, assert_close, assert_same, check_exact, fit, loader, reports_checks, weights
 
 
 class Manual(Net):
@@ -81,6 +81,7 @@ STEPS = {
 }
 
 
+@reports_checks
 @pytest.mark.parametrize("name", STEPS)
 def test_step_is_recorded_completely_and_can_be_subtracted_and_repaired(path, name):
     make, options = STEPS[name]
@@ -147,7 +148,7 @@ def test_frozen_parameters_cost_no_storage(tmp_path):
 def test_a_whole_compiled_module(path):
     model = torch.compile(Net(), backend="eager")
     fit(model, loader(), AmnesiacCallback(path, codec="float32"))
-    assert Unlearner(path).unlearn(model, 3).repair_steps == 12
+    assert Unlearner(path).unlearn(model, 3).corrections
     assert_same(Net.load_from_checkpoint(DeltaStore(path).checkpoint), weights(model))
 
 

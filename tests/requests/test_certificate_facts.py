@@ -48,7 +48,7 @@ def test_one_persons_note_is_withheld_if_it_names_another(path, model):
         ("dan", "dan and Erin\nNg", False),
         ("p10", "p10 asked in the annual review", True),
     ]:
-        Unlearner(path).unlearn(model, groups=name, method="finetune", accept="forgetting", note=note)
+        Unlearner(path).unlearn(model, groups=name, method="finetune", accept=("forgetting", "retained"), note=note)
         assert ("withheld" not in page(path, group=name), note in page(path, group=name)) == (shown, shown)
 
 

@@ -121,5 +121,5 @@ def test_later_training_and_the_users_own_files_are_not_lost(path):
     checkpoint = Unlearner(path).unlearn(model, 47).checkpoint
     fit(model, loader(Subset(dataset(), range(40))), AmnesiacCallback(path))
     assert main(["forget", str(path), "1", "--model", "tests.kit:Net", "--data", "tests.kit:loader", "--yes"]) == 0
-    assert (DeltaStore(path).receipts()[1].total_steps, DeltaStore(path).checkpoint) == (12 + 12 + 10, checkpoint)
+    assert (DeltaStore(path).receipts()[1].total_steps, DeltaStore(path).checkpoint) == (12 + 10, checkpoint)
     assert (path / "unlearned-2026-12-25.ckpt").read_text() == "mine"

@@ -121,9 +121,11 @@ def test_forgetting_everybody_is_refused(path, model, validates):
 
 def test_the_points_are_those_of_a_plain_count(path, model):
     other = trained(Subset(TRAINING, range(8, 72)), seed=1)
-    lost = 100 * (accuracy(model, UNSEEN) - accuracy(other, UNSEEN))
+    unseen = Subset(UNSEEN, range(400))  # as many as the checks of this short run read
+    lost = 100 * (accuracy(model, unseen) - accuracy(other, unseen))
     with pytest.warns(AmnesiaWarning):
-        receipt = Unlearner(path).unlearn(model, SAMPLES, method=Load, source=other, commit=False, **DATA)
+        options = DATA | {"validation": loader(unseen), "commit": False}
+        receipt = Unlearner(path).unlearn(model, SAMPLES, method=Load, source=other, **options)
     assert receipt.checks["validation"].points == pytest.approx(lost, abs=1e-3)
 
 

@@ -9,6 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreError, Unlearner
 from lightning_amnesia.store import disk, snapshots
+from lightning_amnesia.store.reach import reach_of
 from tests.kit import fit, loader, reports_checks, weights
 
 USERS, EACH, RARE = 12, 8, 9
@@ -93,9 +94,9 @@ def test_no_stored_update_keeps_the_row_and_all_keep_the_others(path, codec, int
         with monkeypatch.context() as patch, pytest.warns(match="erasure is unfinished"):
             patch.setattr(disk, "zero", lambda *_: None)
             patch.setattr(disk, "overwrite", half)
-            Unlearner(path).unlearn(model, groups="user-5", fade=0)
+            Unlearner(path).unlearn(model, groups="user-5")
     else:
-        Unlearner(path).unlearn(model, groups="user-5", fade=0)
+        Unlearner(path).unlearn(model, groups="user-5")
     assert Unlearner(path).unlearn(model, groups="user-5").repeated
     store = DeltaStore(path)
     store.verify()
@@ -190,6 +191,8 @@ def test_a_recomputed_first_step_is_the_optimisers_own(path, optimizer):
     denominators = snapshots.read(path, DeltaStore(path).manifest, DeltaStore(path).manifest.snapshots[0]).denominators
     fresh = Factors()
     fresh.training_step(ratings()[:1], 0).backward()
-    _, reach, intake = next(DeltaStore(path).index.reaches(DeltaStore(path).lineage, DeltaStore(path).lineage))
-    recomputed = reach[0] * intake[0] * fresh.users.weight.grad[0] / denominators[0].view(-1, 24)[0].float()
+    found = reach_of(DeltaStore(path).index, DeltaStore(path).lineage, DeltaStore(path).lineage)
+    recomputed = (
+        found.reach[0, 0] * found.intake[0, 0] * fresh.users.weight.grad[0] / denominators[0].view(-1, 24)[0].float()
+    )
     torch.testing.assert_close(recomputed.double(), moved, rtol=0.01, atol=0)

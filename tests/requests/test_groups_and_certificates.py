@@ -53,7 +53,7 @@ def test_new_rows_of_a_forgotten_group_stay_out_until_it_is_readmitted(path, nam
     grown, seen = dataset(60), Seen()
     grown.tensors[0][:48], grown.tensors[1][:48] = dataset().tensors[:2]
     options = {"data": loader(grown), "trainer_kwargs": {"callbacks": [seen]}, **naming}
-    assert "unlabelled" in Unlearner(path).unlearn(model, groups="Alder", **options).warning_codes
+    assert "unlabelled" in Unlearner(path).unlearn(model, groups="Alder", repair=1, **options).warning_codes
     with pytest.raises(SetupError, match=r"forgotten samples, 48.*callback\.retained"):
         fit(model, loader(Subset(grown, [48, 49])), callback(path, 60, **naming))
     assert Unlearner(path).unlearn(model, groups="Alder", **options).repeated

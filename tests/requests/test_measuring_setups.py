@@ -183,19 +183,19 @@ class Counter(L.Callback):
         self.batches += 1
 
 
-@pytest.mark.parametrize("method", ["amnesiac", "rewind", "retrain"])
+@pytest.mark.parametrize("method", ["finetune", "rewind", "retrain"])
 def test_hooks_that_sum_up_validation_get_all_of_it(path, method):
     model, counter, options = Ranked(), Counter(), {"max_epochs": 2, "num_sanity_val_steps": 0}
     L.Trainer(callbacks=[AmnesiacCallback(path)], **options, **QUIET).fit(model, loader(), sets()["unseen"])
     Unlearner(path).unlearn(model, 3, method=method, accept=NAMES, trainer_kwargs={"callbacks": [counter]})
-    assert counter.batches == (6 if method == "amnesiac" else 12)
+    assert counter.batches == (6 if method == "finetune" else 12)
 
 
 def test_other_modules_validate_on_a_few_batches(path):
     model, counter = Validated(), Counter()
     L.Trainer(max_epochs=2, callbacks=[AmnesiacCallback(path)], **QUIET).fit(model, loader(), loader(batch_size=1))
-    Unlearner(path).unlearn(model, 3, accept=NAMES, trainer_kwargs={"callbacks": [counter]})
-    assert counter.batches < 8
+    Unlearner(path).unlearn(model, 3, repair=1, accept=NAMES, trainer_kwargs={"callbacks": [counter]})
+    assert 0 < counter.batches < 8
 
 
 class Cached(Net):
@@ -265,7 +265,7 @@ def test_a_certificate_owns_up_to_a_failed_check(path, tmp_path, memorised, acce
 def test_a_certificate_says_why_a_check_cannot_tell_and_quotes_no_error(path, tmp_path):
     class Failing(Net):
         def training_step(self, batch, batch_idx):
-            if not self.training:
+            if not self.trainer.training:
                 raise KeyError("Ann Other")
             return super().training_step(batch, batch_idx)
 

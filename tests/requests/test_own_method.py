@@ -31,7 +31,7 @@ def test_it_serves_a_request_with_its_own_option(path, tmp_path, keep, repairs):
     model, twin, seen, unseen = Net(), tmp_path / "twin", Seen(), dataset(16, 1)
     fit(model, loader(), AmnesiacCallback(path, keep=keep), AmnesiacCallback(twin, keep=keep), max_epochs=4)
     before, untouched, sample = reloaded(model), old_models(path), DeltaStore(path).samples_of(0)[0]
-    Unlearner(twin).unlearn(reloaded(model), sample, data=loader(), method="finetune")
+    Unlearner(twin).unlearn(reloaded(model), sample, data=loader(), method="finetune", validation=loader(unseen))
     options = {"validation": loader(unseen), "trainer_kwargs": {"callbacks": [seen]}}
     receipt = Unlearner(path).unlearn(model, sample, method=Shrink, factor=0.9, repairs=repairs, **options)
 
@@ -65,9 +65,9 @@ def test_the_store_serves_on_without_the_methods_code(path, tmp_path):
     ("options", "message"),
     [
         ({"method": Shrink, "strength": 1}, "'shrink' has no option 'strength'. Its options are 'factor', 'repairs'"),
-        ({"strenght": 1}, "Its options are 'repair', 'strength', 'fade'"),
+        ({"strenght": 1}, "Its options are 'repair', 'strength'"),
         ({"method": "rewind", "repair": 0.5}, "It takes no options"),
-        ({"method": "auto", "copies": 2}, "'fade', 'model_factory'"),
+        ({"method": "auto", "copies": 2}, "'strength', 'model_factory'"),
         ({"method": type("Impostor", (Shrink,), {"name": "retrain"})}, "a `name` of its own"),
         ({"method": Shrink()}, "a subclass of Method"),
     ],

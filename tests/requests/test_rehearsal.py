@@ -55,7 +55,7 @@ def test_it_changes_nothing_and_certificates_cite_it(path, tmp_path):
     before, files, state = weights(model), contents(path), torch.get_rng_state()
     with pytest.raises(RequestError, match="as `validation`"):
         Unlearner(path).rehearse(model, data=None)
-    options = {"validation": noisy(100, 1), "count": 30, "trainer_kwargs": {"callbacks": [seen]}}
+    options = {"validation": noisy(100, 1), "count": 30, "repair": 1, "trainer_kwargs": {"callbacks": [seen]}}
     report = Unlearner(path).rehearse(model, data=None, **options)
     assert_same(model, before)
     assert torch.equal(state, torch.get_rng_state())

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import h5py
 import pytest
 import torch
@@ -5,9 +7,6 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
-from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.store import manifest
-from lightning_amnesia.training.updates.cap import capped
 from tests.kit import (
     At,
     Net,
@@ -45,11 +44,18 @@ def own_gradient(state, sample):
 
 
 def record(path, model, callback=None, **options):
-    """Twelve steps, which is a snapshot after each. Returns the witness and the weights after each step."""
+    """Twelve steps. Returns the witness and the weights after each step."""
     witness, states = Witness(), []
     keepers = [At(step + 1, lambda _, module: states.append(weights(module))) for step in range(12)]
     fit(model, loader(), AmnesiacCallback(path, keep="snapshots", **callback or {}), witness, *keepers, **options)
     return witness, states
+
+
+TAKEN = [0, 1, 3, 4, 7, 11]  # the steps after which such a run takes a snapshot
+
+
+def nearest(step):
+    return min(TAKEN, key=lambda taken: abs(taken - step))
 
 
 CASES = {
@@ -73,13 +79,13 @@ def test_the_share_is_each_visits_own_gradient_times_its_reach(path, name):
     for step, (held, _) in enumerate(witness.steps):
         reach = 0.02 * sum(beta**later for later in range(12 - step))
         for sample in set(held) & set(samples):
-            gradient = own_gradient(states[step], sample)
+            gradient = own_gradient(states[nearest(step)], sample)
             expected = {key: value + reach * part * gradient[key] for key, value in expected.items()}
     receipt = Unlearner(path).unlearn(model, samples, repair=0, strength=1)
     assert_close(model, expected)
     assert receipt.batch_mates == 0
     assert receipt.remaining_snapshots == sorted(file.name for file in path.glob("snapshot-*"))
-    assert len(receipt.remaining_snapshots) == 12
+    assert len(receipt.remaining_snapshots) == len(TAKEN)
 
 
 def test_adam_divides_by_its_second_moment(path):
@@ -97,8 +103,9 @@ def test_adam_divides_by_its_second_moment(path):
     before, expected = weights(model), weights(model)
     for step in (step for step, (held, _) in enumerate(witness.steps) if 5 in held):
         reach = sum(0.9 ** (later - step) * 0.02 / (1 - 0.9 ** (later + 1)) for later in range(step, 12))
-        for name, gradient in own_gradient(states[step], 5).items():
-            expected[name] += reach * 0.1 * (gradient / 8) / (seconds[step][name] + 0.01 * (gradient / 8) ** 2).sqrt()
+        for name, gradient in own_gradient(states[nearest(step)], 5).items():
+            second = seconds[nearest(step)][name]
+            expected[name] += reach * 0.1 * (gradient / 8) / (second + 0.01 * (gradient / 8) ** 2).sqrt()
     Unlearner(path).unlearn(model, 5, repair=0, strength=1)
     assert_close(model, expected, 0.01 * max(float((expected[n] - before[n]).abs().max()) for n in before))
 
@@ -130,11 +137,11 @@ def test_a_request_takes_the_share_out_of_the_snapshots(path):
     witness, states = record(path, model)
     old = {name: data for name, data in contents(path).items() if name.startswith("snapshot")}
     Unlearner(path).unlearn(model, 5, repair=0, strength=1)
-    share = dict.fromkeys(states[0], 0)
-    for step, file in enumerate(sorted(path.glob("snapshot-*"))):
-        if 5 in witness.steps[step][0]:
-            share = {name: share[name] - 0.02 / 8 * value for name, value in own_gradient(states[step], 5).items()}
-        assert (file.name in old) == (step < DeltaStore(path).steps_of(5)[0])
+    for step, file in zip(TAKEN, sorted(path.glob("snapshot-*")), strict=True):
+        visits = [visit for visit in range(step + 1) if 5 in witness.steps[visit][0]]
+        gradients = [own_gradient(states[nearest(visit)], 5) for visit in visits]
+        share = {name: -0.02 / 8 * sum(each[name] for each in gradients) for name in states[0]}
+        assert (file.name in old) == (not visits)
         with h5py.File(file) as opened:
             expected = torch.cat([(states[step][name] - share[name]).flatten() for name in share])
             torch.testing.assert_close(torch.tensor(opened["weights"][:]), expected.float())
@@ -144,10 +151,9 @@ def test_a_request_takes_the_share_out_of_the_snapshots(path):
 def test_requests_follow_one_another_and_batch_mates_lose_nothing(path):
     model = Net()
     witness, _ = record(path, model)
-    for number, sample in enumerate(witness.steps[0][0][:3]):
+    for sample in witness.steps[0][0][:3]:
         receipt = Unlearner(path).unlearn(model, sample)
-        assert (receipt.coverage, len(receipt.remaining_snapshots)) == ({sample: 1}, 13 + number)
-        assert len(receipt.steps) >= 2 + number  # the earlier repairs are taken out too
+        assert (receipt.coverage, len(receipt.steps), len(receipt.remaining_snapshots)) == ({sample: 1}, 2, len(TAKEN))
 
 
 def test_samples_that_are_gone_from_the_data_are_refused(path):
@@ -167,29 +173,13 @@ def test_an_optimiser_that_we_cannot_read_is_refused(path):
         record(path, Net("RMSprop"))
 
 
-@pytest.mark.parametrize(("epochs", "most"), [(1, 9), (10, 14), (100, 40)])
-def test_the_number_of_snapshots_is_bounded(epochs, most):
-    assert 7 <= SnapshotSchedule(782 * epochs, 782).count() <= most
-
-
-@pytest.mark.parametrize("shape", [(5, 9), (9, 5), (4, 2, 3, 3)])
-def test_the_cap_clips_singular_values(shape):
-    share = 5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    left, values, right = torch.linalg.svd(0.5 * share.flatten(1), full_matrices=False)
-    limit = 0.7 * float(values[0])
-    torch.testing.assert_close(capped(share, 0.5, limit), ((left * values.clamp(max=limit)) @ right).view(shape))
-
-
-def test_scrubbed_snapshots_give_damped_shares_and_a_warning(tmp_path):
-    moved = []
-    for name, norm in (("sound", 1e6), ("degraded", 1e-4)):  # the gradient norm that each snapshot is said to have had
-        model = Net("SGD")
-        record(tmp_path / name, model)
-        content, before = manifest.load(tmp_path / name), weights(model)["layers.2.bias"]
-        for snapshot in content.snapshots:
-            snapshot.gradient = norm
-        (tmp_path / name / "manifest.json").write_bytes(content.to_bytes())
-        receipt = Unlearner(tmp_path / name).unlearn(model, 5, repair=0, strength=1)
-        assert ("changed the snapshots much" in str(receipt)) == (name == "degraded")
-        moved.append(float((weights(model)["layers.2.bias"] - before).norm()))
-    assert 0 < moved[1] < moved[0] / 100
+@pytest.mark.parametrize("fits", [[{"max_epochs": 40}], [{"max_epochs": 5}] * 6, [{"max_epochs": 10**4}]])
+def test_a_store_keeps_ten_snapshots_with_an_early_one_however_it_was_trained(path, fits):
+    model, stop = Net(), At(240, lambda trainer, _: setattr(trainer, "should_stop", True))
+    for options in fits:
+        fit(model, loader(), AmnesiacCallback(path, keep="snapshots"), stop, **options)
+    store = DeltaStore(path)
+    shares = [(each.serial + 1) / len(store) for each in store.manifest.snapshots]
+    assert len(shares) == len(list(path.glob("snapshot-*"))) == 10
+    assert any(0.02 <= share <= 0.07 for share in shares)
+    assert max(later - earlier for earlier, later in pairwise([*shares, 1])) < 0.35

@@ -21,6 +21,7 @@ from tests.kit import (
     exact,
     fit,
     loader,
+    reports_checks,
     throw,
     weights,
 )
@@ -140,7 +141,7 @@ def test_repair_trains_on_all_but_the_forgotten_and_leaves_the_rest_alone(path, 
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_spread_over_a_repair_the_whole_amount_is_subtracted(path, run, monkeypatch):
+def test_the_papers_store_loses_the_whole_amount_before_its_repair(path, run, monkeypatch):
     model, witness = run
     expected = witness.without(model, [5])
     monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
@@ -215,12 +216,6 @@ def test_a_failed_or_interrupted_repair_leaves_model_and_store_as_they_were(path
     assert Unlearner(path).unlearn(model, 1).number == 1
 
 
-def test_a_repair_that_is_stopped_early_is_refused(path, run):
-    stop = At(13, lambda trainer, _: setattr(trainer, "should_stop", True))
-    with pytest.raises(RequestError, match="before all was subtracted"):
-        Unlearner(path).unlearn(run[0], 1, repair=2, trainer_kwargs={"callbacks": [stop]})
-
-
 def test_a_trial_changes_the_model_as_a_request_would_and_not_the_store(path, run):
     model, twin, files = run[0], Net(), contents(path)
     twin.load_state_dict(model.state_dict())
@@ -265,6 +260,7 @@ def test_augmentation_is_not_mistaken_for_a_shift(path):
     assert Unlearner(path).unlearn(model, 9).number == 1
 
 
+@reports_checks
 @pytest.mark.parametrize("earlier", ["amnesiac", "relabel"])
 def test_a_batch_mates_step_counts_as_served_only_if_it_was_subtracted(path, run, earlier):
     model, witness = run
@@ -288,7 +284,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     model = Net()
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
-    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 3000)
+    monkeypatch.setattr("lightning_amnesia.defaults.CAUTION", 3000)
     with pytest.raises(RequestError, match="'retained' FAILED"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)

@@ -59,7 +59,7 @@ def model(path, trained):
     "options",
     [
         {},
-        {"repair": 0},
+        {"repair": 0, "strength": 0.3},
         {"method": "finetune"},
         {"method": "retrain", "data": loader(TRAINING), "trainer_kwargs": {"max_epochs": 9}},
     ],
@@ -84,18 +84,7 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
     with pytest.raises(RequestError, match="`tolerance` needs a loss on validation data"):
         Unlearner(path).unlearn(model, 5, tolerance=0.1)
     receipt = Unlearner(path).unlearn(model, 5)
-    assert (receipt.validation, receipt.warning_codes, receipt.repair_steps) == (None, ["not-validated"], 40)
-
-
-def test_a_model_that_does_not_recover_trains_on_for_as_long_again(path, model, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
-    options = {"strength": 1, "fade": 0.8, "accept": ["retained", "validation"]}
-    assert Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), **options).repair_steps == 80
-
-
-def test_a_model_that_has_recovered_stops_at_a_tenth(path, model, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.training.repair.rate_factor", lambda *_: 0.0)
-    assert Unlearner(path).unlearn(model, 5, validation=loader(UNSEEN), strength=1e-6).repair_steps == 40
+    assert (receipt.validation, receipt.warning_codes, receipt.repair_steps) == (None, ["not-validated"], 0)
 
 
 @pytest.mark.parametrize(

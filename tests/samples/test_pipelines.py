@@ -45,6 +45,7 @@ def trained(path, data, name=int, epochs=2, **options):
 
 
 def forget(path, model, row, name=int, **options):
+    options |= {} if "method" in options else {"repair": 1}  # only a fit shows its batches to callbacks
     receipt = Unlearner(path).unlearn(model, name(row), trainer_kwargs={"callbacks": [seen := Seen()]}, **ANY | options)
     assert seen.ids
     assert row not in seen.ids

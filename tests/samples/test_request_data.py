@@ -24,13 +24,14 @@ def test_the_datamodules_hooks_apply_to_its_loader(path):
     fit(model := Net(), data := Normalising(), AmnesiacCallback(path))
     with pytest.raises(RequestError, match=r"Normalising\.on_after_batch_transfer.*Pass the DataModule"):
         Unlearner(path).unlearn(reloaded(model), 3, data=data.train_dataloader())
-    largest = Seen(lambda batch: [float(batch[0].max())])
-    Unlearner(path).unlearn(model, 3, data=data.train_dataloader(), trainer_kwargs={"callbacks": [largest]}, **ANY)
-    assert max(largest.ids) < 10
+    largest = []
+    with model.register_forward_pre_hook(lambda _, inputs: largest.append(float(inputs[0].max()))):
+        Unlearner(path).unlearn(model, 3, data=data.train_dataloader(), **ANY)
+    assert 0 < max(largest) < 10
     assert Unlearner(path).unlearn(model, 4, data=data.train_dataloader(), method="rewind", **ANY).exact
 
 
-@pytest.mark.parametrize("method", ["amnesiac", "rewind", "retrain"])
+@pytest.mark.parametrize("method", ["finetune", "rewind", "retrain"])
 def test_hooks_find_the_users_sampler(path, method):
     sampler = WeightedRandomSampler(torch.ones(48), 48)
 
@@ -81,7 +82,7 @@ class Phases(Net):
 
 
 @pytest.mark.parametrize("new_process", [False, True])
-@pytest.mark.parametrize("method", ["amnesiac", "rewind"])
+@pytest.mark.parametrize("method", ["finetune", "rewind"])
 def test_a_hook_of_one_epoch_acts_once(path, method, new_process):
     fit(model := Phases(), data := loader(Scaled()), AmnesiacCallback(path))
     model, data = (reloaded(model), loader(Scaled())) if new_process else (model, data)

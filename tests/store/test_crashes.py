@@ -54,7 +54,7 @@ def small():
 @pytest.mark.parametrize(("keep", "lasting"), [("steps", False), ("snapshots", True)])
 def test_recording_keeps_every_step_up_to_the_last_checkpoint(tmp_path, keep, lasting, monkeypatch):
     monkeypatch.setattr("lightning_amnesia.recording.callback._COMMIT_FRACTION", 1e-9)  # the same operations every time
-    monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
+    monkeypatch.setattr("lightning_amnesia.recording.schedule._GROWTH", 100)
     for at in count(1, 2 if lasting else 1):
         folder, witness = tmp_path / str(at), Witness()
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
@@ -116,7 +116,7 @@ def assert_all_or_nothing(path, clean, done):
 
 @pytest.mark.parametrize(("keep", "lasting"), [("steps", False), ("snapshots", True)])
 def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting, monkeypatch):
-    monkeypatch.setattr("lightning_amnesia.recording.schedule._PER_RUN", 1)
+    monkeypatch.setattr("lightning_amnesia.recording.schedule._GROWTH", 100)
     checkpoint = second_request(path, keep)
     done = shutil.copytree(path, tmp_path / "done")
     Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=few(), repair=0.3)

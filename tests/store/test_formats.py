@@ -22,19 +22,11 @@ def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     DeltaStore(path).verify()
     assert DeltaStore(path).summary()["format"] == version
     found, expected = describe(path), torch.load(FIXTURES / f"format-{version}" / f"{name}.pt")
-    for key in ("deltas", "unlearned"):
-        torch.testing.assert_close(found.pop(key), expected.pop(key))
+    torch.testing.assert_close(found.pop("deltas"), expected.pop("deltas"))
+    damped = name == "snapshots" and 1 < version < 5  # those releases damped the gradients of scrubbed snapshots
+    torch.testing.assert_close(found.pop("unlearned"), expected.pop("unlearned"), rtol=0, atol=0.01 if damped else 1e-5)
     assert found == expected
     model, ids = Net.load_from_checkpoint(DeltaStore(path).checkpoint), IDS if name == "int8" else range(16)
     assert Unlearner(path).unlearn(model, ids[9], data=data(), sample_ids=ids).number == 2
     DeltaStore(path).verify()
     assert DeltaStore(path).summary()["format"] == VERSION
-
-
-@pytest.mark.parametrize(("name", "fade"), [("snapshots", 0.5), ("int4", 0)])
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_store_from_before_the_anchor_is_pulled_if_it_holds_enough(path, version, name, fade):
-    shutil.copytree(FIXTURES / f"format-{version}" / name, path)
-    receipt = Unlearner(path).unlearn(Net.load_from_checkpoint(DeltaStore(path).checkpoint), 9, data=data(), fade=0.5)
-    assert receipt.fade == fade
-    assert ("no-anchor" in receipt.warning_codes) == (not fade)

@@ -1,44 +1,22 @@
 """Bringing the forgotten samples' margins to their goals while the retained samples' stay, by least squares."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_amnesia import defaults
 from lightning_amnesia.evaluation.scorer import Gradients
-from lightning_amnesia.training.passes import Group, Passes
+from lightning_amnesia.methods.amnesiac.baseline import Baseline
+from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
+from lightning_amnesia.training.passes import Group
+from lightning_amnesia.weights import Weights
 
 _TRIAL = 2e-3  # of the weights' length: the step whose effect gives the slope
 _TINY = 1e-30
-
-
-class Weights:
-    """Moves the trained parameters. Half precision would round small moves away, so they add up in float32."""
-
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self.parameters = {name: parameter.detach() for name, parameter in parameters.items()}
-        self._wide = {name: each.float() for name, each in self.parameters.items() if each.element_size() < 4}
-
-    def subtract(self, update: Mapping[str, Tensor], amount: float) -> None:
-        for name, each in update.items():
-            parameter = self.parameters[name]
-            wide = self._wide.get(name, parameter)
-            wide.sub_(each.to(wide.device, wide.dtype), alpha=amount)
-            if wide is not parameter:
-                parameter.copy_(wide)
-
-    @contextmanager
-    def trying(self, update: Mapping[str, Tensor], amount: float) -> Iterator[None]:
-        """Subtract the update for a while."""
-        self.subtract(update, amount)
-        try:
-            yield
-        finally:
-            self.subtract(update, -amount)
 
 
 @dataclass(frozen=True)
@@ -59,20 +37,44 @@ class Correction:
     Its length comes from its effect on the next retained group, so there is no rate to tune.
     """
 
-    def __init__(self, passes: Passes, weights: Weights, spare: Callable[[Gradients], Gradients]) -> None:
-        self.passes, self.weights, self.spare = passes, weights, spare
-        self.steps = 0
+    def __init__(self, subtraction: Subtraction, baseline: Baseline, strength: float) -> None:
+        self.subtraction, self.passes, self.strength = subtraction, subtraction.passes, strength
+        self.weights = Weights(self.passes.trained)
+        self.steps = 0  # taken so far
         self._direction: Gradients = {}
+        self._own, self._retained = self._own_aims(baseline), _retained_aims(baseline)
 
-    def step(self, own: Aim, retained: Aim, following: Aim) -> None:
+    def _own_aims(self, baseline: Baseline) -> list[Aim]:
+        goals = torch.from_numpy(baseline.expected().mean).float().split([len(each) for each in baseline.on_own])
+        weight = defaults.WEIGHT * len(self.passes.trained_samples)
+        aims = []
+        for group, margins in zip(baseline.own, goals, strict=True):
+            if self.subtraction.own_rows or not baseline.validates:  # the probes lie too high, so only go down
+                with self.weights.trying(self.subtraction.update, self.strength):
+                    margins = margins.minimum(self.passes.margins(group))
+            aims.append(Aim(group, margins, weight / max(len(margins), 1)))
+        return aims
+
+    def run(self, steps: int) -> None:
+        """Take steps until there have been so many. The first run also subtracts the update, over its first third."""
+        turns = 0 if self.steps else max(1, steps // 3)
+        for step in range(self.steps, steps):
+            if step < turns:
+                self.weights.subtract(self.subtraction.update, self.strength / turns)
+            self.passes.job.log_curves(self.passes.module, step, steps)
+            retained, following = (self._retained[place % len(self._retained)] for place in (step, step + 1))
+            self._step(self._own[step % len(self._own)], retained, following)
+            self.subtraction.tick()
+        self.steps = steps
+
+    def _step(self, own: Aim, retained: Aim, following: Aim) -> None:
         gradients: Gradients = {}
         self._add_gradients(retained, gradients)
         own_margins = self._add_gradients(own, gradients)
-        for name, gradient in self.spare(gradients).items():
+        for name, gradient in self.subtraction.spare(gradients).items():
             if name in self._direction:
                 gradient.add_(self._direction[name], alpha=defaults.MOMENTUM)
             self._direction[name] = gradient
-        self.steps += 1
         if not (length := _length(self._direction)):
             return
         margins = self.passes.margins
@@ -95,6 +97,15 @@ class Correction:
 
             found.append(self.passes.scorer.add_margin_gradients(held, slopes, gradients))
         return torch.cat(found)
+
+
+def _retained_aims(baseline: Baseline) -> list[Aim]:
+    """Aim at the margins as they are, but raise the low ones, so that the losses of earlier requests can heal."""
+    typical, aims = np.median(baseline.all_retained.margin), []
+    for group, found in baseline.retained:
+        goals = found.margin + defaults.HEALING * (typical - found.margin).clip(min=0)
+        aims.append(Aim(group, torch.from_numpy(goals).float(), 1 / len(goals)))
+    return aims
 
 
 def _length(tensors: Mapping[str, Tensor]) -> float:

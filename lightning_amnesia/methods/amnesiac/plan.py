@@ -100,7 +100,7 @@ def _why_too_large(share_of_steps: float, share_of_samples: float) -> str | None
     size = (
         f"{share_of_steps:.0%} of the steps" if share_of_steps > _MOST_STEPS else f"{share_of_samples:.0%} of the data"
     )
-    return f"At {size}, this request is so large that subtraction may cost the other samples much."
+    return f"At {size}, this request is too large for subtraction to spare the other samples."
 
 
 def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:

@@ -1,23 +1,28 @@
 """Serving a request by subtraction: which steps its options and the store call for, and what it reports."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
 from tqdm.auto import tqdm
 
-from lightning_amnesia import defaults
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.methods.amnesiac.correction import Weights
+from lightning_amnesia.methods.amnesiac.baseline import Baseline
+from lightning_amnesia.methods.amnesiac.correction import Correction
 from lightning_amnesia.methods.amnesiac.plan import SubtractionDetails, SubtractionPlan
+from lightning_amnesia.methods.amnesiac.strength import choose_strength
 from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.methods.base import Result
 from lightning_amnesia.methods.session import Session
 from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.cost import Budget
+from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.passes import Passes
-from lightning_amnesia.training.repair import reset_followers
+from lightning_amnesia.training.repair import Repair, reset_followers
 from lightning_amnesia.training.updates.own_rows import OwnRows, find_own_rows, not_reset, tables_of
 from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
 from lightning_amnesia.training.updates.scrubbing import (
@@ -28,8 +33,9 @@ from lightning_amnesia.training.updates.scrubbing import (
     usable_coverage,
 )
 from lightning_amnesia.training.updates.stored import StoredUpdates, Sums
-from lightning_amnesia.weights import parameters_of
+from lightning_amnesia.weights import Weights, parameters_of
 
+_UNSPARED_SCRUB = 0.5  # of the stored steps; nothing repairs an old model
 _NO_REPAIR = Notice(
     "no-repair",
     "There was no repair: the model may be damaged, which can look like forgetting, and buffers such as BatchNorm "
@@ -46,30 +52,53 @@ _NOTHING_RECORDED = (
 )
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """What the subtraction did. The first rank sends it to the others."""
+
+    plan: SubtractionPlan  # the one that it could follow
+    strength: float
+    reason: str
+    own_rows: OwnRows
+    corrections: int = 0
+
+
+class _RepairAfterReset(Repair):
+    """Ends by resetting the samples' own embedding rows again, since weight decay has moved them."""
+
+    def __init__(self, share: float | None, own_rows: OwnRows) -> None:
+        super().__init__(share)
+        self.own_rows = own_rows
+
+    def on_end(self, fit: Fit) -> None:
+        self.own_rows.reset(parameters_of(fit.module))
+        super().on_end(fit)
+
+
 def serve(plan: SubtractionPlan, session: Session, repair: float | None, strength: float | None) -> Result:
     """Change the session's model as the options say. One that is None is ours to choose."""
-    if repair == 0 and not plan.recomputes:
-        details = session.on_first_rank(lambda job: _subtract_stored(job, session.model, plan, strength))
+    if plan.papers_formula or (repair == 0 and not plan.recomputes):
+        done = session.on_first_rank(partial(_subtract_stored, session.model, plan, strength))
     elif repair == 0:
-        details = session.with_passes(partial(_subtract_recomputed, plan, strength))
-    elif plan.papers_formula:
-        details = session.on_first_rank(lambda job: _subtract_stored(job, session.model, plan, strength))
+        done = session.with_passes(partial(_subtract_recomputed, plan, strength))
     else:
-        details, recomputed = session.with_passes(partial(_subtract_spared, plan, strength, repair))
-        plan = plan if recomputed else plan.fallback or plan
-        details = replace(details, steps=plan.subtracted, batch_mates=plan.batch_mates)
-    notices = list(plan.notices)
+        done = session.with_passes(partial(_subtract_spared, plan, strength, repair))
+    plan, notices = done.plan, list(done.plan.notices)
     if plan.too_large and not plan.failures:
         notices.append(Notice("retrain-advised", plan.too_large))
     if repair == 0:
         notices.append(_NO_REPAIR)
     elif repair or not plan.recomputes:
-        session.repair(repair)
-        notices += [] if plan.recomputes or plan.papers_formula else [_WHOLE_STEPS]
+        session.train(_RepairAfterReset(repair, done.own_rows))
+        if not plan.recomputes and not plan.papers_formula:
+            notices.append(_WHOLE_STEPS)
+    details = SubtractionDetails(
+        plan.subtracted, plan.batch_mates, done.strength, done.reason, done.corrections, len(done.own_rows)
+    )
     return Result(details, notices, plan.failures)
 
 
-def _subtract_stored(job: Job, model: nn.Module, plan: SubtractionPlan, strength: float | None) -> SubtractionDetails:
+def _subtract_stored(model: nn.Module, plan: SubtractionPlan, strength: float | None, job: Job) -> _Outcome:
     """Apply the paper's formula to whole stored steps. It needs no data."""
     coverage = job.changes.coverage = job.samples.stored or job.samples.coverage
     if not plan.papers_formula and (tables := tables_of(model, job.run)):
@@ -77,7 +106,7 @@ def _subtract_stored(job: Job, model: nn.Module, plan: SubtractionPlan, strength
     return _subtract_whole(job, model, plan, StoredUpdates(job, coverage.serials), strength, OwnRows())
 
 
-def _subtract_recomputed(plan: SubtractionPlan, strength: float | None, passes: Passes) -> SubtractionDetails:
+def _subtract_recomputed(plan: SubtractionPlan, strength: float | None, passes: Passes) -> _Outcome:
     """Apply the paper's formula to the samples' own gradients."""
     job = passes.job
     coverage = job.changes.coverage = usable_coverage(passes)
@@ -90,7 +119,7 @@ def _subtract_recomputed(plan: SubtractionPlan, strength: float | None, passes: 
 
 def _subtract_whole(
     job: Job, model: nn.Module, plan: SubtractionPlan, updates: Updates, strength: float | None, own_rows: OwnRows
-) -> SubtractionDetails:
+) -> _Outcome:
     total, parameters, amount = updates.total(), parameters_of(model), float(strength or 1)
     if gone := total.keys() - parameters.keys():
         raise RequestError(f"The recorded steps changed {min(gone)}, which this model no longer has. Train it anew.")
@@ -98,45 +127,65 @@ def _subtract_whole(
     Weights({name: parameters[name] for name in total}).subtract(total, amount)
     own_rows.reset(parameters)
     reset_followers(model, job.run)
-    reason = "as asked" if strength else "the paper's formula"
-    return SubtractionDetails(plan.subtracted, plan.batch_mates, amount, reason, 0, len(own_rows))
+    return _Outcome(plan, amount, "as asked" if strength else "the paper's formula", own_rows)
 
 
 def _times(factor: float, sums: Sums) -> Sums:
     return {name: factor * each for name, each in sums.items()}
 
 
-def _subtract_spared(
-    plan: SubtractionPlan, given_strength: float | None, repair: float | None, passes: Passes
-) -> tuple[SubtractionDetails, bool]:
-    """Subtract in the spared directions, and correct unless the strength is given. Also say if it recomputed."""
+def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: float | None, passes: Passes) -> _Outcome:
+    """Subtract in the spared directions, and correct the rest unless the strength is given."""
     job, budget = passes.job, passes.budget
     checker = Checker(passes)  # it refuses validation data that cannot be scored, before any work is done
-    parts = budget.curvature + 2 * budget.snapshots + budget.corrections(1)
-    with tqdm(total=parts, desc="Forgetting", unit="pass", leave=False, disable=not job.settings.progress) as bar:
+    with _progress_bar(passes) as tick:
         own_rows = find_own_rows(passes)
         passes.renew_batch_norm(job.seed)
-        subtraction = Subtraction(passes, own_rows, bar)
-        if given_strength and not subtraction.updates:
+        subtraction = Subtraction(passes, own_rows, tick)
+        plan = plan if subtraction.coverage.recomputes else plan.fallback or plan
+        if strength and not subtraction.updates:
             raise RequestError(_NOTHING_RECORDED)
-        strength, reason = (given_strength, "as asked") if given_strength else subtraction.choose_strength()
-        subtraction.scrub(given_strength or defaults.SCRUB * strength)
-        corrects = not given_strength and subtraction.can_correct
-        if corrects:
-            subtraction.correct(strength)
-        else:
-            subtraction.weights.subtract(subtraction.update, strength)
-            subtraction.reset_rows()
-        reset_followers(passes.module, job.run)  # a teacher that knew the samples would teach them again
-        is_final = not repair and subtraction.coverage.recomputes
-        if corrects and is_final and budget.share < 1 and False in (each.passed for each in checker.check().values()):
-            subtraction.correct_further(Budget(1).corrections(subtraction.own_batches) - subtraction.correction.steps)
+        baseline, reason = None, "as asked"
+        if strength is None:
+            baseline = Baseline(passes)
+            strength, reason = choose_strength(subtraction, baseline)
+
+        if baseline is None or not baseline.can_correct:
+            subtraction.scrub(strength)
+            Weights(passes.trained).subtract(subtraction.update, strength)
+            own_rows.reset(passes.trained)
+            reset_followers(passes.module, job.run)
+            return _Outcome(plan, strength, reason, own_rows)
+
+        # Only the samples' own recorded gradients take them out of an old model well enough to measure with it.
+        subtraction.scrub(strength, baseline.note_hardness if plan.recomputes and not job.samples.adopted else None)
+        own_rows.reset(passes.trained)
+        correction = Correction(subtraction, baseline, strength)
+        correction.run(budget.corrections(len(baseline.own)))
+        reset_followers(passes.module, job.run)
+        is_result = plan.recomputes and not repair
+        if budget.share < 1 and is_result and any(check.passed is False for check in checker.check().values()):
+            correction.run(Budget(1).corrections(len(baseline.own)))
             reset_followers(passes.module, job.run)
             job.changes.checks = {}
-    steps = subtraction.correction.steps
-    job.changes.progress = job.changes.progress._replace(logger_step=job.changes.progress.logger_step + steps)
-    details = SubtractionDetails(plan.subtracted, plan.batch_mates, strength, reason, steps, len(own_rows))
-    return details, subtraction.coverage.recomputes
+    progress = job.changes.progress
+    job.changes.progress = progress._replace(logger_step=progress.logger_step + correction.steps)
+    return _Outcome(plan, strength, reason, own_rows, correction.steps)
+
+
+@contextmanager
+def _progress_bar(passes: Passes) -> Iterator[Callable[[], None]]:
+    """Yield a function that counts one round of passes. The total begins as that of a usual request."""
+    budget, hidden = passes.budget, not passes.job.settings.progress
+    own_batches = math.ceil(len(passes.trained_samples) / passes.group_size)
+    total = budget.curvature + 2 * budget.snapshots + budget.corrections(own_batches)
+    with tqdm(total=total, desc="Forgetting", unit="round", leave=False, disable=hidden) as bar:
+
+        def tick() -> None:
+            bar.total = max(bar.total, bar.n + 1)
+            bar.update()
+
+        yield tick
 
 
 def scrub_for_another_method(job: Job, passes: Passes | None) -> None:
@@ -157,9 +206,9 @@ def scrub_for_another_method(job: Job, passes: Passes | None) -> None:
 def _scrub_as_by_default(job: Job, passes: Passes | None) -> None:
     if passes and not passes.failure:
         with passes.given_weights():
-            subtraction = Subtraction(passes, OwnRows(), tqdm(total=0, disable=True))
-            subtraction.scrub(defaults.SCRUB * subtraction.choose_strength()[0])
+            subtraction = Subtraction(passes, OwnRows(), tick=lambda: None)
+            subtraction.scrub(choose_strength(subtraction, Baseline(passes))[0])
     elif job.samples.stored and not job.samples.stored.obstacle:  # nothing shows the directions to spare
-        scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, defaults.SCRUB), OwnRows())
+        scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows())
     else:
         raise RequestError("Snapshots need `data`.")

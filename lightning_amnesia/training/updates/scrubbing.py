@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lightning_amnesia.errors import RequestError
+from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.coverage import Coverage
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Snapshot
@@ -59,23 +60,33 @@ def recorded_visits(job: Job, numbers: np.ndarray, serials: np.ndarray) -> tuple
     return found[kept], samples[kept]
 
 
-def scrub(job: Job, updates: Updates | None, amount: Callable[[Sums], Sums], own_rows: OwnRows) -> None:
-    """Subtract `amount` of the samples' updates from each old model, and reset their own embedding rows in it."""
-    manifest, kept = job.manifest, kept_snapshots(job)
+def scrub(
+    job: Job,
+    updates: Updates | None,
+    amount: Callable[[Sums], Sums],
+    own_rows: OwnRows,
+    inspect: Callable[[Snapshot, snapshots.State], None] | None = None,
+) -> None:
+    """Subtract `amount` of the samples' updates from each old model, and reset their own embedding rows in it.
+
+    `inspect` gets each result. A trial writes none.
+    """
+    manifest, kept, rewritten = job.manifest, kept_snapshots(job), {}
     job.changes.scrubbed = True
-    if not job.settings.commit:
+    if not job.settings.commit and not inspect:
         return
     if updates is None or job.samples.scrubbed:
         updates = StoredUpdates(job, np.arange(0))
-    rewritten = {}
     for snapshot, state, sums in updates.old_models(kept):
         amounts = {name: each for name, each in amount(sums).items() if name in state.weights}
         for name, each in amounts.items():
             state.weights[name].sub_(each.reshape(-1).cpu())
+        if inspect:
+            inspect(snapshot, state)
         own_rows.reset(state.weights)
         for slot, denominator in state.denominators.items():
             own_rows.reset({manifest.slots[slot][1]: denominator}, to=_UNVISITED)
-        if amounts or own_rows:
+        if job.settings.commit and (amounts or own_rows):
             rewritten[snapshot.name] = job.transaction.write_snapshot(snapshot.serial, state)
     of_repairs = [snapshot for snapshot in manifest.snapshots if snapshot.serial >= job.first_new_serial]
     manifest.snapshots = [rewritten.get(snapshot.name, snapshot) for snapshot in kept] + of_repairs

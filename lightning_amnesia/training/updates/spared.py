@@ -58,7 +58,7 @@ class SparedDirections:
             """Random signs keep the samples' gradients from adding up."""
             return torch.randint(2, margins.shape, generator=generator) * 2.0 - 1
 
-        shapes = {name: _as_matrix(each).shape for name, each in trained.items() if each.ndim > 1 or VECTORS}
+        shapes = {name: _as_matrix(each).shape for name, each in trained.items()}
         sides = {name: [_Side(vectors(length)) for length in shape] for name, shape in shapes.items()}
         for group in retained:
             gradients: Gradients = {}
@@ -84,8 +84,6 @@ class SparedDirections:
         return spared
 
 
-VECTORS = False
-
-
 def _as_matrix(tensor: Tensor) -> Tensor:
+    """A bias or a norm's weight counts as a matrix of one row."""
     return tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(1, -1)

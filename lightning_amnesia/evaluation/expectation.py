@@ -1,0 +1,106 @@
+"""Which margins the forgotten samples would have if the model had never seen them, with no retrained model to ask.
+
+A model that has memorised little says how hard each sample is. Each is then compared with the unseen *probes* that it
+finds as hard. The default method aims at those probes' margins, and the check `forgetting` measures the lead over them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from lightning_amnesia import defaults
+from lightning_amnesia.errors import NO_LEAD, Check
+from lightning_amnesia.evaluation.predictions import Predictions
+
+_WIDTH = 0.15  # of the probes' deviation in hardness: how near a probe must be to stand for a sample
+_MOST_PLACES = 256  # levels of hardness at which probes are averaged; other samples are interpolated
+_MOST_PROBES = 4096
+_MIXTURE_ROUNDS = 30
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The margins that unseen samples like the forgotten ones have."""
+
+    mean: np.ndarray  # for each of the samples' targets
+    error: float  # the standard error of the samples' mean margin
+
+
+def both_margins(probes: Predictions) -> np.ndarray:
+    """Return the probes' margins, and then those for swapped targets, which stand in for outliers."""
+    chosen = np.random.default_rng(0).permutation(len(probes))[:_MOST_PROBES]
+    return np.concatenate([probes.margin[chosen], probes.swapped[chosen]])
+
+
+class Matching:
+    """Weighs the probes for each of the samples' targets. Swapped ones count only as the samples call for."""
+
+    def __init__(self, hardness: np.ndarray, probes: np.ndarray, samples: int) -> None:
+        """`hardness` has the targets' early margins, and `probes` the early `both_margins`."""
+        self.hardness, self.probes, count = hardness, probes, len(probes) // 2
+        self._places = np.quantile(hardness, np.linspace(0, 1, min(len(hardness), _MOST_PLACES)))
+        distances = (self._places[:, None] - probes) / max(_WIDTH * probes.std(), _TINY)
+        near = softmax(-(distances**2) / 2, axis=1)
+        outliers = _share_of_outliers(near[:, :count].sum(1), near[:, count:].sum(1))
+        near *= np.repeat([1 - outliers, outliers], count) + _TINY
+        self._near = near / near.sum(1, keepdims=True)
+        self._independent = math.sqrt(len(hardness) * min(samples, len(hardness)))  # a sample's tokens are partly alike
+
+    @property
+    def is_far(self) -> bool:
+        """Whether no probe is about as hard as the samples."""
+        return bool(np.abs(self._places - self._near @ self.probes).mean() > self.probes.std())
+
+    def expected(self, probes: Predictions) -> Expectation:
+        """Return what a model with these predictions on the probes would give the samples, if it had not seen them."""
+        found = both_margins(probes)
+        slope = np.cov(self.probes, found, ddof=0)[0, 1] / max(self.probes.var(), _TINY)
+        rest = found - slope * self.probes
+        means = self._near @ rest
+        variance = max(float(np.mean(self._near @ rest**2 - means**2)), _TINY)
+        error = math.sqrt(variance * (1 / self._independent + float(np.square(self._near.mean(0)).sum())))
+        return Expectation(np.interp(self.hardness, self._places, means) + slope * self.hardness, error)
+
+
+def forgetting_check(
+    matching: Matching, before: tuple[Predictions, Predictions], after: tuple[Predictions, Predictions]
+) -> Check:
+    """Measure the share of the model's lead over the probes that is left. Each pair is (samples, probes)."""
+
+    def lead_of(own: Predictions, probes: Predictions) -> tuple[float, float]:
+        expected = matching.expected(probes)
+        return float((own.margin - expected.mean).mean()), defaults.SURE * expected.error
+
+    if matching.is_far:
+        return Check.unknown("no validation sample is as hard or as easy as these samples")
+    whole, by_chance = lead_of(*before)
+    if not whole > by_chance:
+        return Check.unknown(NO_LEAD)
+    left, doubt = (each / whole for each in lead_of(*after))
+    limit = defaults.MOST_LEFT
+    passed = True if left <= limit else None if left - doubt <= limit else False
+    reason = f"{max(left, 0):.0%} of the model's lead on these samples is left (± {doubt:.0%})"
+    return Check(1.0, left, limit, passed, reason)
+
+
+def _share_of_outliers(plain: np.ndarray, swapped: np.ndarray) -> float:
+    """Fit a mixture by expectation-maximisation, from each sample's likelihood under either kind of probe."""
+    share = 0.5
+    for _ in range(_MIXTURE_ROUNDS):
+        is_outlier = share * swapped / (share * swapped + (1 - share) * plain + _TINY)
+        share = float(is_outlier.sum()) / (len(plain) + 1)  # one further ordinary sample is the prior
+    return share
+
+
+def of_lost_classes(own: Predictions, retained: Predictions, share_read: float) -> np.ndarray:
+    """Return which of the samples belong to a class that leaves with them.
+
+    `retained` is the share `share_read` of the other samples. A class counts as lost if those lack it, although they
+    would have shown it several times if they held as many of it as the request does.
+    """
+    classes, places, counts = np.unique(own.target, return_inverse=True, return_counts=True)
+    is_lost = ~np.isin(classes, retained.target) & (counts * share_read >= 3)
+    return is_lost[places] & (own.classes > 0)

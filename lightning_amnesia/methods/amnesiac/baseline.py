@@ -1,0 +1,56 @@
+"""What the model scores before a request changes it, and what it would give the samples if it had not seen them."""
+
+from itertools import chain
+
+import numpy as np
+
+from lightning_amnesia.evaluation.expectation import Expectation, Matching, both_margins, of_lost_classes
+from lightning_amnesia.evaluation.predictions import Predictions
+from lightning_amnesia.training.passes import Group, Passes
+
+WATCHED_GROUPS = 2  # of retained samples, where no correction follows
+
+
+class Baseline:
+    """Measures retained samples, probes and the forgotten samples. Make it before the weights change."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes, job = passes, passes.job
+        # A correction needs the samples themselves, and an early model that says how hard they are.
+        self.can_correct = job.samples.early is not None and len(passes.sources) == 1 and not len(passes.missing)
+        count = passes.budget.corrections(1) + 1 if self.can_correct else WATCHED_GROUPS
+        measured = ((group, passes.measure(group).predictions) for group in passes.retained(count, job.seed + 2))
+        self.retained = [(group, found) for group, found in measured if found]
+        self.all_retained = Predictions.joined(found for _, found in self.retained)
+
+        self.validates = passes.can_score_validation()
+        stand_in_probes = [group for group, _ in self.retained[: passes.budget.checks // 2 + 1]]
+        self._probes = list(chain(*(passes.probes[::2] if self.validates else stand_in_probes)))
+        self.on_probes = passes.predictions(self._probes)
+
+        self.own: list[Group] = passes.groups_of(passes.forgotten()) if self.can_correct else []
+        self._hardness: list[tuple[np.ndarray, np.ndarray]] = []
+        if self.own:
+            self.on_own = [passes.predictions(group) for group in self.own]
+            with passes.early_weights():
+                self.note_hardness()
+
+    def note_hardness(self) -> None:
+        """Measure the samples and the probes under an old model's weights, which the module has for the moment."""
+        own, probes = self.passes.predictions(chain(*self.own)), self.passes.predictions(self._probes)
+        self._hardness.append((own.margin, both_margins(probes)))
+
+    def expected(self) -> Expectation:
+        """Return the samples' margins as they would be unseen, by their mean hardness under the old models so far."""
+        job, own, samples = self.passes.job, Predictions.joined(self.on_own), len(self.passes.trained_samples)
+        hardness, probes = (np.mean(each, 0) for each in zip(*self._hardness, strict=True))
+        expected = Matching(hardness, probes, samples).expected(self.on_probes)
+        mean = expected.mean
+        if not self.validates:  # the probes were trained on, so aim no higher than the old models knew the samples
+            mean = np.minimum(mean, hardness)
+        if len(own) == samples:
+            # A model knows a lost class's validation samples too, so that class gets the margin of a wrong label.
+            lost = of_lost_classes(own, self.all_retained, len(self.all_retained) / job.seen.sum())
+            wrong = self.on_probes.swapped[self.on_probes.swapped != self.on_probes.margin]
+            mean = np.where(lost, wrong.mean(), mean) if len(wrong) else mean
+        return Expectation(np.minimum(mean, own.margin), expected.error)  # never teach the model a sample
