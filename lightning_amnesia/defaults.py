@@ -3,9 +3,9 @@
 docs/method.md says how they work together, and docs/benchmarks.md what was measured.
 """
 
-# What the checks promise. These four are not tuned.
+# What the checks promise. These five are not tuned.
 SURE = 2  # standard errors, beyond which a figure is not chance
-MOST_LEFT = 1 / 3  # of the samples; with the gauge's error, a result that passes has under half left
+MOST_LEFT = 1 / 3  # of the model's lead on the samples
 MOST_POINTS = 3  # of accuracy or explained variance, that the retained or the validation samples may lose
 LARGE_REQUEST = 0.05  # of the data; a larger one may take a whole part of the distribution with it
 LOSS_COST = 0.12  # of the way to the early model's loss: what a request may cost where only a loss can be checked

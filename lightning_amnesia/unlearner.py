@@ -68,8 +68,8 @@ class Unlearner:
             data: a DataLoader or LightningDataModule of all that the model was trained on, in the run's batches.
             steps: the training's optimiser steps; by default as the model's own checkpoint or Trainer says.
             sample_ids: as for AmnesiacCallback, and so are `groups`, `ids_from_batch`, `deletions` and `check_data`.
-            checkpoints: any of that run. They give its length, optimiser and rate, and one from its first tenth
-                saves training an early model.
+            checkpoints: any of that run. They give its length, optimiser and rate, and one from 1% to 10%
+                of it saves training an early model.
             model_factory: makes the model as it was before training. Pass it for a pretrained base that the
                 module's constructor does not load by itself.
             trainer_kwargs: the run's precision, accumulation, clipping and device, if the model has no Trainer.

@@ -60,13 +60,13 @@ def _add_training(parser: ArgumentParser) -> None:
     _add_data(parser)
     parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
     parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
-    parser.add_argument("--strength", type=float, help="the fraction of the recorded sum to subtract")
+    parser.add_argument("--strength", type=float, help="subtract the spared update this many times, and do not correct")
     parser.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
     parser.add_argument(
         "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
     )
     parser.add_argument("--score", metavar=_IMPORT, help="score(model), your own measure to check; higher is better")
-    parser.add_argument("--accelerator", help="for the repair; default: that of the training run")
+    parser.add_argument("--accelerator", help="for the request; default: that of the training run")
 
 
 def build_parser() -> ArgumentParser:

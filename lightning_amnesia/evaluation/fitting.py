@@ -20,7 +20,7 @@ from lightning_amnesia.internals.frameworks import (
     quiet_lightning,
     seed_device,
 )
-from lightning_amnesia.internals.trainers import set_root_folder
+from lightning_amnesia.internals.trainers import set_root_folder, transfer_hooks
 from lightning_amnesia.samples.batches import Batch
 
 _QUIET = {
@@ -87,6 +87,6 @@ def fine_tuned_copy(
     place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
     if "accelerator" in trainer_kwargs:
         place = {}
-    with with_hooks_of(copy, setup.datamodule, setup.datamodule_hooks()):
+    with with_hooks_of(copy, setup.datamodule, transfer_hooks(setup.datamodule)):
         fit_quietly(copy, batches, {**place, "max_epochs": epochs, **trainer_kwargs})
     return copy.to(device)

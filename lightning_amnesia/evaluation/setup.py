@@ -7,16 +7,13 @@ from dataclasses import dataclass
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning_utilities import is_overridden
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of, quiet_lightning
+from lightning_amnesia.internals.frameworks import is_lightning_module, namespace_of, quiet_lightning
 from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch, copy_tensors, map_tensors
-
-_TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 
 
 @dataclass(frozen=True)
@@ -48,18 +45,12 @@ class Setup:
             trainer = _idle_trainer(models[0], precision, device)
         return cls(trainer, datamodule, batch_size, device)
 
-    def datamodule_hooks(self) -> list[str]:
-        """The transfer hooks that the DataModule has. Lightning prefers them to the module's."""
-        bases = [space.LightningDataModule for space in NAMESPACES]
-        owned = [base for base in bases if isinstance(self.datamodule, base)]
-        return [name for name in _TRANSFER_HOOKS if any(is_overridden(name, self.datamodule, base) for base in owned)]
-
     def transferred(self, model: nn.Module, batch: Batch) -> Batch:
         """Return a copy of a loader's batch as `training_step` would get it."""
         weight, batch = typical_weight(model), copy_tensors(batch)
-        hooks = {name: getattr(model, name) for name in _TRANSFER_HOOKS if is_lightning_module(model)}
-        hooks |= {name: getattr(self.datamodule, name) for name in self.datamodule_hooks()}
-        before, transfer, after = map(hooks.get, _TRANSFER_HOOKS)
+        hooks = {name: getattr(model, name) for name in trainers.TRANSFER_HOOKS if is_lightning_module(model)}
+        hooks |= {name: getattr(self.datamodule, name) for name in trainers.transfer_hooks(self.datamodule)}
+        before, transfer, after = map(hooks.get, trainers.TRANSFER_HOOKS)
         if weight.dtype != torch.float32:
             batch = map_tensors(batch, lambda each: each.to(weight.dtype) if each.is_floating_point() else each)
         batch = before(batch, 0) if before else batch

@@ -19,6 +19,7 @@ from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_modu
 from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
+TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
 _VALIDATION_ENDS = "on_validation_epoch_end", "on_validation_end"
 _LONGEST_STREAM = 1000  # validation batches of a loader without a length, which may be endless
 
@@ -162,12 +163,9 @@ def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
 
 
 def transfer_hooks(datamodule: object) -> list[str]:
-    """Those with which a DataModule changes each batch."""
+    """Return the hooks with which a DataModule changes each batch. Lightning prefers them to the module's."""
     bases = [space.LightningDataModule for space in NAMESPACES if isinstance(datamodule, space.LightningDataModule)]
-    hooks = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
-    return [
-        f"{type(datamodule).__name__}.{hook}" for hook in hooks if bases and is_overridden(hook, datamodule, bases[0])
-    ]
+    return [hook for hook in TRANSFER_HOOKS if bases and is_overridden(hook, datamodule, bases[0])]
 
 
 def prepare_batch(trainer: Trainer, batch: Any) -> Any:

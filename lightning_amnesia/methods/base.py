@@ -58,7 +58,7 @@ class Method(ABC, Generic[P]):
 
     @property
     def trains(self) -> bool:
-        """Whether it needs a Trainer and the data."""
+        """Whether it needs a Trainer and the data, to train or to read the model."""
         return True
 
     @property

@@ -46,7 +46,7 @@ def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
 def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
     """`run`, with all that is known when a fit starts."""
     boards = [logger for logger in trainer.loggers if type(logger).__name__ == "TensorBoardLogger"]
-    estimate = trainer.estimated_stepping_batches
+    estimate, datamodule = trainer.estimated_stepping_batches, trainers.datamodule_of(trainer)
     return replace(
         describe_setup(trainer, run),
         devices=list(trainer.device_ids),
@@ -58,7 +58,7 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
         loggers=[type(logger).__name__ for logger in trainer.loggers],
         validated=trainer.enable_validation,
-        data_hooks=trainers.transfer_hooks(trainers.datamodule_of(trainer)),
+        data_hooks=[f"{type(datamodule).__name__}.{hook}" for hook in trainers.transfer_hooks(datamodule)],
     )
 
 

@@ -30,7 +30,7 @@ _CAVEATS = {
     "low-coverage": "Some of the request's training steps could no longer be subtracted.",
     "partly-subtracted": "Only a small part of the samples' contribution could be subtracted.",
     "plain-diffs": "The recorded updates hold only a part of each sample's contribution.",
-    "estimated": "Training had not been recorded, so nothing could be subtracted, which leaves more traces.",
+    "estimated": "Training had not been recorded, so the data's effect was only estimated, which leaves more traces.",
     "whole-steps": "Whole training steps were subtracted, and the model was then trained on without the data.",
     "no-repair": "The model was not trained on afterwards, so its statistics still come from all the data.",
     "no-anchor": "The store was too old for a part of the method, so more of the samples may remain.",

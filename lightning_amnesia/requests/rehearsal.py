@@ -38,7 +38,7 @@ from lightning_amnesia.text import counted
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training.job import Data
 
-_MOST_REQUESTS = 10  # by default; about one retraining in all
+_MOST_REQUESTS = 10  # by default
 _HARM = {
     "retained": "A request made the model worse on retained samples",
     "validation": "A request made the model worse on unseen samples",
@@ -49,7 +49,7 @@ _OURS = {"samples", "groups", "commit", "confirm", "metrics", "note", "record_un
 
 @dataclass
 class Rehearsal:
-    """Each request starts from the given weights, so that none is helped by another's repair."""
+    """Each request starts from the given weights, so that none is helped by another."""
 
     path: Path
     unlearn: Callable[..., Receipt]
@@ -117,6 +117,7 @@ class Rehearsal:
     def _complete(self, report: AuditReport, receipts: list[Receipt]) -> AuditReport:
         before, after = report.controls["loss"], report.attacks["loss"].auc
         share = statistics.fmean(receipt.repair_steps / max(receipt.total_steps, 1) for receipt in receipts)
+        trained = f"for {share:.0%} as many steps as the store has recorded" if share else "nothing"
         summary = {
             "method": kind_of(self.method).name,
             "served_by": sorted({receipt.method for receipt in receipts}),
@@ -139,7 +140,7 @@ class Rehearsal:
             f"{counted(len(receipts), 'request')}, "
             f"each on a copy of the weights. Their membership AUC went from {before} to {after}, and the validation "
             f"loss from {summary['loss_before']:.4g} to {summary['loss_after']:.4g}.",
-            f"A request took {summary['seconds']:.1f} s, and {share:.0%} as many steps as the store has recorded.",
+            f"A request took {summary['seconds']:.1f} s, and trained {trained}.",
             "Random samples are typical ones. Outliers and mislabelled samples are harder to forget.",
         ]
         codes = Counter(code for receipt in receipts for code in set(receipt.warning_codes))

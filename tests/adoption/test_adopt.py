@@ -84,6 +84,22 @@ def test_a_person_is_forgotten_and_the_papers_say_that_it_was_estimated(old, pat
     DeltaStore(path).verify()
 
 
+def test_the_snapshots_of_a_later_fit_lose_what_was_learnt_before_the_adoption(old, path):
+    def losses():
+        content, found = DeltaStore(path).manifest, []
+        for snapshot in content.snapshots[1:]:
+            twin, saved = fresh(), snapshots.read(path, content, snapshot).weights
+            twin.load_state_dict({name: saved[name].view_as(value) for name, value in twin.state_dict().items()})
+            found.append(loss_on(twin, rows()))
+        return found
+
+    unlearner = Unlearner.adopt(path, model := reloaded(old[0]), data=batches(), groups=PEOPLE, steps=STEPS)
+    fit(model, batches(), AmnesiacCallback(path), max_epochs=6)
+    before = losses()
+    unlearner.unlearn(model, groups="p0", data=batches(), validation=unseen())
+    assert len(before) > 1 and min(losses()) > 2 * max(before)
+
+
 def early_weights(path):
     content = DeltaStore(path).manifest
     return snapshots.read(path, content, content.snapshots[0]).weights

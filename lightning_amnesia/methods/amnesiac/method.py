@@ -23,7 +23,7 @@ class Amnesiac(Method[SubtractionPlan]):
     description = "The data's recorded contribution was subtracted from the model"
     effect = Effect.SUBTRACTED
     repair: float | None = None  # a share of the training steps to train on for afterwards; 0 is the paper's formula
-    strength: float | None = None  # the share of the samples' summed update to subtract, with no correction
+    strength: float | None = None  # how many times the samples' spared update to subtract, with no correction
 
     def __post_init__(self) -> None:
         check_repair(self.repair, may_be_zero=True)

@@ -26,6 +26,7 @@ from lightning_amnesia.training.repair import Repair, reset_followers
 from lightning_amnesia.training.updates.own_rows import OwnRows, find_own_rows, not_reset, tables_of
 from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
 from lightning_amnesia.training.updates.scrubbing import (
+    ModelChange,
     Updates,
     kept_snapshots,
     recorded_visits,
@@ -47,8 +48,8 @@ _WHOLE_STEPS = Notice(
     "their batch-mates too, so the model was then trained on.",
 )
 _NOTHING_RECORDED = (
-    "The model was adopted, so no update of these samples was recorded, and there is nothing to subtract. Leave "
-    "`strength` out, and do not set `repair` to 0."
+    "The model was adopted, so the samples' updates from before that were not recorded, and there is nothing to "
+    "subtract for them. Leave `strength` out, and do not set `repair` to 0."
 )
 
 
@@ -111,7 +112,7 @@ def _subtract_recomputed(plan: SubtractionPlan, strength: float | None, passes: 
     job = passes.job
     coverage = job.changes.coverage = usable_coverage(passes)
     visits = recorded_visits(job, coverage.samples, coverage.serials)
-    if not len(visits[0]):
+    if job.samples.adopted or not len(visits[0]):
         raise RequestError(_NOTHING_RECORDED)
     updates = RecomputedUpdates(passes, visits, kept_snapshots(job), tick=lambda: None)
     return _subtract_whole(job, passes.module, plan, updates, strength, find_own_rows(passes))
@@ -143,7 +144,7 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
         passes.renew_batch_norm(job.seed)
         subtraction = Subtraction(passes, own_rows, tick)
         plan = plan if subtraction.coverage.recomputes else plan.fallback or plan
-        if strength and not subtraction.updates:
+        if strength and job.samples.adopted:
             raise RequestError(_NOTHING_RECORDED)
         baseline, reason = None, "as asked"
         if strength is None:
@@ -157,8 +158,9 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             reset_followers(passes.module, job.run)
             return _Outcome(plan, strength, reason, own_rows)
 
-        # Only the samples' own recorded gradients take them out of an old model well enough to measure with it.
-        subtraction.scrub(strength, baseline.note_hardness if plan.recomputes and not job.samples.adopted else None)
+        if not job.samples.adopted:
+            # Only the samples' own gradients take them out of an old model well enough to measure with it.
+            subtraction.scrub(strength, baseline.note_hardness if plan.recomputes else None)
         own_rows.reset(passes.trained)
         correction = Correction(subtraction, baseline, strength)
         correction.run(budget.corrections(len(baseline.own)))
@@ -168,6 +170,8 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             correction.run(Budget(1).corrections(len(baseline.own)))
             reset_followers(passes.module, job.run)
             job.changes.checks = {}
+        if job.samples.adopted:
+            scrub(job, ModelChange(passes), partial(_times, 1), own_rows)
     progress = job.changes.progress
     job.changes.progress = progress._replace(logger_step=progress.logger_step + correction.steps)
     return _Outcome(plan, strength, reason, own_rows, correction.steps)
@@ -204,7 +208,9 @@ def scrub_for_another_method(job: Job, passes: Passes | None) -> None:
 
 
 def _scrub_as_by_default(job: Job, passes: Passes | None) -> None:
-    if passes and not passes.failure:
+    if passes and job.samples.adopted:
+        scrub(job, ModelChange(passes), partial(_times, 1), OwnRows())
+    elif passes and not passes.failure:
         with passes.given_weights():
             subtraction = Subtraction(passes, OwnRows(), tick=lambda: None)
             subtraction.scrub(choose_strength(subtraction, Baseline(passes))[0])

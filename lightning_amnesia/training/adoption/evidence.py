@@ -26,7 +26,6 @@ class Checkpoint:
     path: str
     step: int
     groups: list[list[dict]]  # each optimiser's parameter groups
-    has_schedule: bool
     stops_early: bool
     is_final: bool  # it has the model's weights
 
@@ -56,9 +55,7 @@ def read_checkpoints(paths: Iterable[str | os.PathLike[str]], model: nn.Module, 
             raise RequestError(f"{path} has no global_step. Pass Lightning's own checkpoints, or give `steps`.")
         groups = [list(state["param_groups"]) for state in saved.get("optimizer_states", ())]
         stops = any(str(key).startswith("EarlyStopping") for key in saved.get("callbacks", ()))
-        found.append(
-            Checkpoint(path, step // max(len(groups), 1), groups, bool(saved.get("lr_schedulers")), stops, is_final)
-        )
+        found.append(Checkpoint(path, step // max(len(groups), 1), groups, stops, is_final))
     return sorted(found, key=lambda each: each.step)
 
 

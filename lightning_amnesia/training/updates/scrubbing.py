@@ -1,6 +1,6 @@
 """Choosing where the samples' updates come from, and taking them out of the store's old models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -14,10 +14,24 @@ from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.updates.own_rows import OwnRows
 from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
-from lightning_amnesia.training.updates.stored import StoredUpdates, Sums
+from lightning_amnesia.training.updates.stored import OldModel, StoredUpdates, Sums
 
 Updates = RecomputedUpdates | StoredUpdates
 _UNVISITED = 1e-8  # Adam's denominator for a row that never had a gradient
+
+
+class ModelChange:
+    """What a request took from an adopted model. It stands in for unrecorded updates in later fits' snapshots."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.job, self.trained = passes.job, passes.trained
+
+    def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
+        job = self.job
+        change = {name: job.original[name].float() - now.detach().cpu() for name, now in self.trained.items()}
+        for snapshot in kept:
+            state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
+            yield OldModel(snapshot, state, {} if snapshot == job.samples.early else change)
 
 
 def usable_coverage(passes: Passes) -> Coverage:
@@ -49,8 +63,11 @@ def _why_not_recomputable(passes: Passes) -> str | None:
 
 def kept_snapshots(job: Job) -> list[Snapshot]:
     """Return the snapshots that stay in the store. Those of abandoned branches go, and an older store's surplus."""
-    dropped = surplus(job.samples.snapshots, job.samples.lineage)
-    return [snapshot for snapshot in job.samples.snapshots if snapshot not in dropped]
+    found, adoption = job.samples.snapshots, job.samples.adoption
+    if adoption:  # an older store has estimates of the models on the way, from which nothing can be subtracted
+        found = found[:1] + [snapshot for snapshot in found[1:] if snapshot.serial >= adoption.serials]
+    dropped = surplus(found, job.samples.lineage)
+    return [snapshot for snapshot in found if snapshot not in dropped]
 
 
 def recorded_visits(job: Job, numbers: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +79,7 @@ def recorded_visits(job: Job, numbers: np.ndarray, serials: np.ndarray) -> tuple
 
 def scrub(
     job: Job,
-    updates: Updates | None,
+    updates: Updates | ModelChange | None,
     amount: Callable[[Sums], Sums],
     own_rows: OwnRows,
     inspect: Callable[[Snapshot, snapshots.State], None] | None = None,
