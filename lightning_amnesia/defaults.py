@@ -14,7 +14,7 @@ LOSS_COST = 0.12  # of the way to the early model's loss: what a request may cos
 CURVATURE_BATCHES = 24  # retained ones, whose gradients show the directions to spare
 STATISTICS_BATCHES = 16  # retained ones, for BatchNorm; its usual momentum averages about as many
 SNAPSHOTS = 10  # that a store keeps, and at each of which the samples' gradients are recomputed
-CORRECTIONS = 24  # steps, for up to one batch of samples
+CORRECTIONS = 28  # steps, for up to one batch of samples
 CORRECTIONS_PER_BATCH = 8  # and for each further batch
 CHECK_BATCHES = 20  # of retained samples, and as many of validation samples
 SHORT_RUN = 500  # steps; a shorter run's budget shrinks with it, so that a request costs about half a retraining
@@ -24,15 +24,14 @@ SMALLEST_BUDGET = 0.25  # of the full one
 RANK = 128  # directions to spare on each side of a weight matrix
 DAMPING = 0.3  # of the mean curvature; a direction with this much is halved
 FLOOR = 0.01  # of a recomputed gradient's square, added to Adam's second moment, which is stale where it is tiny
-BLIND_STRENGTH = 4.0  # to start from where no validation data can set it
-STORED_STRENGTH = 2.0  # and for whole stored steps
+BLIND_STRENGTH = 4.0  # to start from where no stand-ins can set it
 MOST_MOVED = 1.0  # standard deviations of unseen margins, by which the subtraction may move the retained ones
 
 # The correction.
 EARLY = 0.03  # of the training steps: by then a model can tell hard samples from easy ones, and has memorised little
 HARDNESS_FROM, HARDNESS_TO = 0.08, 0.33  # of the steps: snapshots that tell it better, once they have lost the samples
 WEIGHT = 1 / 200  # of each forgotten sample's error, where all retained samples together weigh 1
-HEALING = 0.6  # of the way up to the median: the goal of a retained margin below it
+HEALING = 0.8  # of the way up to the median: the goal of a retained margin below it
 MOMENTUM = 0.7
 CAUTION = 0.8  # of the step length that is best on the next batch
 

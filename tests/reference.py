@@ -20,6 +20,7 @@ INTERNAL = {  # members that only the package's other modules call
     "DeltaStore": {"steadily", "check_files", "lineage", "registry"},
     "Receipt": {"note_unfinished_erasure", "to_bytes"},
     "Check": {"unknown"},
+    "Session": {"close"},
     "ShadowModels": {"holds", "prepare", "lira_scores", "shadow_scores"},
 }
 HEAD = "## Classes and functions\n"

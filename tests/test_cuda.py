@@ -164,7 +164,7 @@ class Adapted(nn.Linear):
     def __init__(self, width):
         super().__init__(width, width, bias=False)
         self.weight.requires_grad_(False)
-        self.down, self.up = (nn.Parameter(0.01 * torch.randn(shape)) for shape in ((4, width), (width, 4)))
+        self.down, self.up = (nn.Parameter(0.01 * torch.randn(shape)) for shape in ((8, width), (width, 8)))
 
     def forward(self, inputs):
         return super().forward(inputs) + inputs @ self.down.T @ self.up.T

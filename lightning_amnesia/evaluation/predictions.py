@@ -15,6 +15,7 @@ from torch.nn import functional
 from lightning_amnesia.evaluation.terms import IGNORED, Kind, Term
 
 _MOST_TARGETS = 1 << 13  # of one term; of more, as of pixels, a fixed random choice is read
+_SMALL_LOSS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Predictions:
         swapped = _margins(term.kind, outputs, targets[_shuffle(len(targets))])
         none = torch.zeros_like(margin)
         if term.kind is Kind.LOSSES:
-            columns = -margin, margin, swapped, none + torch.nan, none, none
+            columns = outputs[:, 0], margin, swapped, none + torch.nan, none, none
         elif term.kind is Kind.VALUES:
             columns = margin.square(), margin, swapped, margin.square(), targets.mean(1), none
         else:
@@ -94,7 +95,8 @@ def _by_target(term: Term, most: int = _MOST_TARGETS) -> tuple[Tensor, Tensor]:
 
 def _margins(kind: Kind, outputs: Tensor, targets: Tensor) -> Tensor:
     if kind is Kind.LOSSES:
-        return -outputs[:, 0]
+        # Like a logit, it goes on growing as a loss nears zero, so that well-learnt samples still have a gradient.
+        return -outputs[:, 0] - (outputs[:, 0].relu() / _SMALL_LOSS).log1p()
     if kind is Kind.VALUES:
         return -torch.linalg.vector_norm(outputs - targets, dim=1) / math.sqrt(outputs.shape[1])
     others = outputs.scatter(1, targets[:, None], -torch.inf)

@@ -31,7 +31,7 @@ _CAVEATS = {
     "partly-subtracted": "Only a small part of the samples' contribution could be subtracted.",
     "plain-diffs": "The recorded updates hold only a part of each sample's contribution.",
     "estimated": "Training had not been recorded, so the data's effect was only estimated, which leaves more traces.",
-    "whole-steps": "Whole training steps were subtracted, and the model was then trained on without the data.",
+    "whole-steps": "Only whole training steps could be subtracted, which leaves more traces.",
     "no-repair": "The model was not trained on afterwards, so its statistics still come from all the data.",
     "no-anchor": "The store was too old for a part of the method, so more of the samples may remain.",
     "fitted-start": "The model shows training from before the recording. That training is not covered.",

@@ -106,17 +106,20 @@ class Passes(OpenData):
         self._targets_per_batch = self.group_size if by_batch else max(len(now or ()), 1)
 
     def _targets_move(self, batch: Batch, now: Predictions) -> bool:
-        """Return whether other weights give other targets, as a detector's proposals do. It tries negated ones."""
-        weights = [each.detach() for each in self.trained.values()]
+        """Return whether other weights give other targets, as a detector's proposals do."""
+
+        @torch.no_grad()
+        def reverse_rows() -> None:
+            for each in self.trained.values():
+                each.copy_(each.flip(0))
+
         try:
-            for each in weights:
-                each.neg_()
+            reverse_rows()
             other = self.scorer.measure(Held(batch)).predictions
         except Exception:  # not every module can run with such weights
             return False
         finally:
-            for each in weights:
-                each.neg_()
+            reverse_rows()
         return other is None or len(other) != len(now) or bool(now.classes.any() and (other.target != now.target).any())
 
     @property

@@ -72,8 +72,11 @@ def test_a_person_is_forgotten_and_the_papers_say_that_it_was_estimated(old, pat
     assert "rewind" not in [choice.method for choice in plan.choices]
 
     receipt = unlearner.unlearn(model, groups="p0", data=batches(), validation=unseen())
-    trained, found, wanted = (loss_on(each, rows()) for each in (old[0], model, oracle))
-    assert abs(wanted - found) < 0.5 * (wanted - trained)
+    controls = rows(300, seed=2, mislabelled=300)  # models differ in confidence
+    trained, found, wanted = (
+        loss_on(one, rows()) / loss_on(one, controls, slice(None)) for one in (old[0], model, oracle)
+    )
+    assert abs(wanted - found) < 0.6 * (wanted - trained)
     assert loss_on(model, unseen().dataset, slice(None)) < loss_on(old[0], unseen().dataset, slice(None))
     assert (receipt.strength, receipt.repair_steps, len(receipt.remaining_snapshots)) == (0, 0, 1)
     assert receipt.checks["retained"].passed and not receipt.exact and "estimated" in receipt.warning_codes

@@ -114,12 +114,12 @@ def test_adamws_updates_decay_with_the_weights(path):
 
 
 @pytest.mark.parametrize("name", ["RAdam", "NAdam"])
-def test_plain_diffs_get_the_papers_strength_and_the_plan_and_receipt_say_so(path, name):
+def test_plan_and_receipt_say_that_steps_are_plain_diffs(path, name):
     with pytest.warns(AmnesiaWarning, match=f"cannot read {name}"):
         recorded(path, model := Net(name))
     assert f"cannot read {name}" in str(Unlearner(path).plan(5))
     receipt = Unlearner(path).unlearn(model, 5)
-    assert (receipt.strength, receipt.warning_codes[0]) == (1, "plain-diffs")
+    assert receipt.warning_codes[:2] == ["plain-diffs", "whole-steps"]
 
 
 @pytest.mark.parametrize("name", ["adamw, changing beta", "momentum", "sometimes unused"])

@@ -32,7 +32,7 @@ def test_nobody_gets_an_approximation_to_save_seconds(path, model):
 def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model, slow_steps):
     early, late = Unlearner(path).plan(0), Unlearner(path).plan(22 * WEEK)
     found = [(choice.method, choice.exact, choice.steps) for choice in late.choices]
-    assert found == [("amnesiac", False, 0), ("rewind", True, 16), ("retrain", True, 192)]
+    assert found == [("amnesiac", False, 30), ("rewind", True, 16), ("retrain", True, 192)]
     each = DeltaStore(path).manifest.training.seconds_per_step
     assert late.choices[2].work == 192 + 20 + 16  # the checks and the control
     assert late.choices[2].seconds_range[0] < 228 * each < late.choices[2].seconds < late.choices[2].seconds_range[1]

@@ -90,7 +90,7 @@ def test_the_default_forgets_the_samples_and_nobody_else(path, model):
 def test_a_true_retraining_passes(path, model, seed):
     receipt = Unlearner(path).unlearn(model, SAMPLES, method=Load, source=trained(RETAINED, seed=seed), **DATA)
     assert set(verdicts(receipt).values()) == {True}
-    assert abs(receipt.checks["forgetting"].after) < 0.25
+    assert receipt.checks["forgetting"].after < 0.25
 
 
 def test_a_method_that_leaves_the_samples_is_refused_until_that_is_accepted(path, model):

@@ -51,7 +51,7 @@ def test_verdicts(run, options, verdict):
 def test_it_changes_nothing_and_certificates_cite_it(path, tmp_path):
     model, seen = Wide(), Seen()
     fit(model, noisy(200, 0), AmnesiacCallback(path, groups=[row // 10 for row in range(200)]))
-    receipt = Unlearner(path).unlearn(model, groups=0)
+    receipt = Unlearner(path).unlearn(model, groups=0, repair=1)
     before, files, state = weights(model), contents(path), torch.get_rng_state()
     with pytest.raises(RequestError, match="as `validation`"):
         Unlearner(path).rehearse(model, data=None)

@@ -75,7 +75,8 @@ def test_the_share_is_each_visits_own_gradient_times_its_reach(path, name):
     witness, states = record(path, model, **options)
     fit(plain, loader())
     assert_same(model, weights(plain))
-    expected, samples = weights(model), [5, 6, 40]
+    samples = [5] if beta else [5, 6, 40]  # samples that share a pass get their mean reach
+    expected = weights(model)
     for step, (held, _) in enumerate(witness.steps):
         reach = 0.02 * sum(beta**later for later in range(12 - step))
         for sample in set(held) & set(samples):

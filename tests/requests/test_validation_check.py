@@ -91,7 +91,7 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
     ("options", "message"),
     [
         ({"strength": 20, "repair": 0, "tolerance": 0.5}, "by a `tolerance` of 0.5"),
-        ({"strength": 20, "repair": 0.01, "tolerance": 0.5}, "by a `tolerance` of 0.5"),
+        ({"strength": 2000, "repair": 0.01, "tolerance": 0.5}, "by a `tolerance` of 0.5"),
         ({"confirm": lambda receipt: False}, "not confirmed"),
         ({"validation": UNSEEN}, "Pass a DataLoader"),
         ({"validation": iter([])}, "only once"),

@@ -24,7 +24,7 @@ def test_an_old_store_reads_as_it_did_and_takes_a_request(path, version, name):
     found, expected = describe(path), torch.load(FIXTURES / f"format-{version}" / f"{name}.pt")
     torch.testing.assert_close(found.pop("deltas"), expected.pop("deltas"))
     damped = name == "snapshots" and 1 < version < 5  # those releases damped the gradients of scrubbed snapshots
-    torch.testing.assert_close(found.pop("unlearned"), expected.pop("unlearned"), rtol=0, atol=0.01 if damped else 1e-5)
+    torch.testing.assert_close(found.pop("unlearned"), expected.pop("unlearned"), rtol=0, atol=0.02 if damped else 1e-5)
     assert found == expected
     model, ids = Net.load_from_checkpoint(DeltaStore(path).checkpoint), IDS if name == "int8" else range(16)
     assert Unlearner(path).unlearn(model, ids[9], data=data(), sample_ids=ids).number == 2

@@ -97,7 +97,7 @@ def test_requests_do_not_pile_up_files(path):
     fit(model, loader(), AmnesiacCallback(path, keep="snapshots"), max_epochs=1)
     counts = []
     for sample in range(16):
-        Unlearner(path).unlearn(model, sample)
+        Unlearner(path).unlearn(model, sample, accept="retained")  # its accuracy is that of chance
         counts.append([len(list(path.glob(f"{kind}-*"))) for kind in ("index", "snapshot")])
     assert counts[-1] == counts[-3]
     DeltaStore(path).verify()

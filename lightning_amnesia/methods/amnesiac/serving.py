@@ -45,7 +45,7 @@ _NO_REPAIR = Notice(
 _WHOLE_STEPS = Notice(
     "whole-steps",
     "The samples' own gradients could not be recomputed, so their whole stored steps were subtracted. That takes from "
-    "their batch-mates too, so the model was then trained on.",
+    "their batch-mates too, so the model was then trained on. Expect more of the samples to remain than otherwise.",
 )
 _NOTHING_RECORDED = (
     "The model was adopted, so the samples' updates from before that were not recorded, and there is nothing to "

@@ -22,12 +22,11 @@ def choose_strength(subtraction: Subtraction, baseline: Baseline) -> tuple[float
     """Return the strength and how it was chosen."""
     if not subtraction.update:
         return 0.0, "nothing was recorded of these samples"
-    if not subtraction.coverage.recomputes:
-        wanted, reason = defaults.STORED_STRENGTH, "the default for whole stored steps"
-    elif baseline.validates and (calibrated := _on_stand_ins(subtraction, baseline)):
+    has_gradients = subtraction.job.samples.coverage.recomputes and len(subtraction.passes.sources) == 1
+    if has_gradients and baseline.validates and (calibrated := _on_stand_ins(subtraction, baseline)):
         wanted, reason = calibrated, "set on retained stand-ins"
     else:
-        wanted, reason = defaults.BLIND_STRENGTH, "the default without validation data"
+        wanted, reason = defaults.BLIND_STRENGTH, "the default, as no stand-ins could set it"
     strength = _bearable(subtraction, baseline, wanted)
     return strength, reason if strength == wanted else f"{reason}, then lowered"
 
@@ -37,7 +36,7 @@ def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
     passes, job = subtraction.passes, subtraction.job
     batches = 2 if len(baseline.retained[0][1]) < _FEW_TARGETS and passes.budget.share == 1 else 1
     numbers = passes.retained_samples(batches * passes.group_size, job.seed + 3)
-    if (updates := subtraction.recomputed(numbers, job.samples.lineage)) is None:
+    if (updates := subtraction.recomputed(numbers, job.samples.lineage, passes.budget.snapshots)) is None:
         return None
     advantage = float(baseline.all_retained.margin.mean() - baseline.on_probes.margin.mean())
     stand_ins, update = list(chain(*passes.groups_of(numbers.tolist()))), subtraction.spare(updates.total())
@@ -51,11 +50,7 @@ def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
 
 def _bearable(subtraction: Subtraction, baseline: Baseline, wanted: float) -> float:
     """Lower the strength until the retained margins move little, and the samples' do not end clearly too low."""
-    passes, weights, watched = (
-        subtraction.passes,
-        Weights(subtraction.passes.trained),
-        baseline.retained[:WATCHED_GROUPS],
-    )
+    passes, watched = subtraction.passes, baseline.retained[:WATCHED_GROUPS]
     others = list(chain(*(group for group, _ in watched)))
     held = np.concatenate([found.margin for _, found in watched])
     most_moved = defaults.MOST_MOVED * max(float(baseline.on_probes.margin.std()), 1e-12)
@@ -66,7 +61,7 @@ def _bearable(subtraction: Subtraction, baseline: Baseline, wanted: float) -> fl
         most_fall = float((before - expected.mean[: len(before)]).mean()) + defaults.SURE * expected.error
     strength = wanted
     for _ in range(_LOWERINGS):
-        with weights.trying(subtraction.update, strength):
+        with Weights(passes.trained).trying(subtraction.update, strength):
             excess = float(np.sqrt(np.mean((passes.margins(others).numpy() - held) ** 2))) / most_moved
             if own:
                 fall = float((before - passes.margins(own).numpy()).mean())

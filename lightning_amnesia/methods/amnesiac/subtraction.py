@@ -33,16 +33,16 @@ class Subtraction:
         self._directions = SparedDirections(passes, passes.retained(passes.budget.curvature, self.job.seed + 1), tick)
         self.updates: Updates | None = StoredUpdates(self.job, self.coverage.serials)
         if self.coverage.recomputes:
-            self.updates = self.recomputed(self.coverage.samples, self.coverage.serials)
+            self.updates = self.recomputed(self.coverage.samples, self.coverage.serials, passes.budget.snapshots)
 
-    def recomputed(self, numbers: np.ndarray, serials: np.ndarray) -> RecomputedUpdates | None:
-        """Return these samples' updates in these steps, or None if all of those came before an adoption."""
+    def recomputed(self, numbers: np.ndarray, serials: np.ndarray, count: int) -> RecomputedUpdates | None:
+        """Return the samples' updates in these steps, from about `count` snapshots. None if none was recorded."""
         visits, kept = recorded_visits(self.job, numbers, serials), kept_snapshots(self.job)
         if adoption := self.job.samples.adoption:
             kept = [snapshot for snapshot in kept if snapshot.serial >= adoption.serials]
         if not len(visits[0]) or not kept:
             return None
-        stride = max(1, round(len(kept) / self.passes.budget.snapshots))
+        stride = max(1, round(len(kept) / count))
         return RecomputedUpdates(self.passes, visits, kept[(stride - 1) // 2 :: stride], self.tick)
 
     def spare(self, update: Sums) -> Sums:
@@ -62,7 +62,9 @@ class Subtraction:
 
         `measure` is called while the module has the weights of each of those that can then tell a sample's hardness.
         """
-        lineage = self.job.samples.lineage
+        lineage, updates = self.job.samples.lineage, self.updates
+        if self.coverage.recomputes and self.passes.budget.share < 1:  # its own updates skip some snapshots
+            updates = self.recomputed(self.coverage.samples, self.coverage.serials, defaults.SNAPSHOTS)
 
         def amount(sums: Sums) -> Sums:
             return {name: each.mul_(strength) for name, each in self.spare(sums).items()}
@@ -73,4 +75,4 @@ class Subtraction:
                 with borrowing(self.passes.module, state.weights | state.buffers):
                     measure()
 
-        scrub(self.job, self.updates, amount, self.own_rows, inspect if measure else None)
+        scrub(self.job, updates, amount, self.own_rows, inspect if measure else None)
