@@ -9,20 +9,20 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.rebatching import Held
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 
-_LATEST = 0.1  # of the training; a later checkpoint knows the samples too well
+_EARLIEST, _LATEST = 0.01, 0.1  # of the training; a later checkpoint knows the samples too well
 _KNOWS_THE_TASK = 1.0  # deviations of the margins, by which true targets must beat swapped ones
 _FEWEST_TARGETS = 20
 
 
 def early_checkpoint(checkpoints: list[Checkpoint], steps: int) -> Checkpoint | None:
-    """Return the checkpoint that is nearest to the share `defaults.EARLY` of the training, if one is near."""
-    near = [each for each in checkpoints if defaults.EARLY**2 / _LATEST <= each.step / steps <= _LATEST]
-    return min(near, key=lambda each: abs(math.log(each.step / steps / defaults.EARLY)), default=None)
+    """Return the checkpoint that is nearest to the share `defaults.ADOPTED_EARLY` of the training, if one is near."""
+    near = [each for each in checkpoints if _EARLIEST <= each.step / steps <= _LATEST]
+    return min(near, key=lambda each: abs(math.log(each.step / steps / defaults.ADOPTED_EARLY)), default=None)
 
 
 def early_steps(steps: int) -> int:
     """Return for how many steps an early model is trained, where there is none."""
-    return math.ceil(defaults.EARLY * steps)
+    return math.ceil(defaults.ADOPTED_EARLY * steps)
 
 
 def knows_the_task(scorer: Scorer, batches: list[Batch]) -> bool:
