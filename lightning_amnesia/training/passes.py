@@ -29,7 +29,7 @@ from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.weights import borrowing, parameters_of
 
 Group = list[Held]  # one batch's worth of samples; several small batches if a batch has only one margin
-_SMALL_GROUP = 8  # samples in such a group
+_SMALL_GROUP = 16  # samples in such a group
 _FEWEST_TARGETS = 400  # that a check reads, however small the budget
 _BATCH_EFFECT = 0.05  # of the margins' deviation; less is rounding
 

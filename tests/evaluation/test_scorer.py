@@ -158,11 +158,11 @@ def test_a_default_request_forgets_wrong_labels_under_any_loss(path, name):
         return float((copy.deepcopy(model).eval().layers(data[:][0]).argmax(1) == data[:][1]).float().mean())
 
     data, model = rows(128, 0), MODULES[name]()
-    data.tensors[1][:4] = data.tensors[0][:4, :3].argsort(1)[:, 1]
+    data.tensors[1][:2] = data.tensors[0][:2, :3].argsort(1)[:, 1]
     fit(model, loader(data, batch_size=16), AmnesiacCallback(path, keep="snapshots"), max_epochs=64)
-    own, others = Subset(data, range(4)), Subset(data, range(4, 128))
-    assert accuracy(model, own) >= 0.75
+    own, others = Subset(data, range(2)), Subset(data, range(2, 128))
+    assert accuracy(model, own) == 1
     before = accuracy(model, others)
-    receipt = Unlearner(path).unlearn(model, range(4), validation=loader(rows(256, 1)), accept="retained")
-    assert receipt.corrections and (receipt.checks["retained"].passed or name == "detector")  # by its loss alone
+    receipt = Unlearner(path).unlearn(model, range(2), validation=loader(rows(256, 1)))
+    assert receipt.corrections and receipt.checks["retained"].passed
     assert accuracy(model, own) <= 0.5 and accuracy(model, others) >= before - 0.03

@@ -9,6 +9,7 @@ from lightning_amnesia.evaluation.predictions import Predictions
 from lightning_amnesia.training.passes import Group, Passes
 
 WATCHED_GROUPS = 2  # of retained samples, where no correction follows
+_OUTLIERS = 0.1  # of the probes; a sample that is as hard as these may have a wrong label
 
 
 class Baseline:
@@ -48,6 +49,8 @@ class Baseline:
         mean = expected.mean
         if not self.validates:  # the probes were trained on, so aim no higher than the old models knew the samples
             mean = np.minimum(mean, hardness)
+        elif np.array_equal(own.swapped, own.margin):  # only a loss is known, so no probe stands for a wrong label
+            mean = np.where(hardness < np.quantile(probes, _OUTLIERS), np.minimum(mean, hardness), mean)
         if len(own) == samples:
             # A model knows a lost class's validation samples too, so that class gets the margin of a wrong label.
             lost = of_lost_classes(own, self.all_retained, len(self.all_retained) / job.seen.sum())
