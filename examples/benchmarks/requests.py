@@ -47,7 +47,7 @@ def in_a_row(runs: Runs, seed: int) -> dict:
 
 
 def main() -> None:
-    args = arguments(__doc__, ["mlp", "convnet", "facts", "cnn"]).parse_args()
+    args = arguments(__doc__, ["mlp", "convnet", "facts"]).parse_args()
     count, seed = PEOPLE * ROWS, args.seeds[0]
     for name in args.tasks:
         runs = Runs(name, args)
@@ -61,8 +61,12 @@ def main() -> None:
             print(f"  points lost on {label} since training: {lost[-1]:.1f} at the end, and {max(lost):.1f} at most")
         first, last = (runs.score({seed: history[at]}, count, slice(ROWS))["residual"] for at in (0, -1))
         print(f"  the first person's residual: {first:.2f} after their request, and {last:.2f} after all")
-        summary = "residual {residual:.2f}, distance {distance:.1f}; points lost {points:.1f} and {retained:.1f}"
-        print("  everybody at the end, against the oracles:", summary.format(**runs.score({seed: history[-1]}, count)))
+        # Only these are of the controls' kind. The other people's rows are ordinary, and hardly memorised.
+        at_end = runs.score({seed: history[-1]}, count, slice(runs.task.sizes["1%"]))
+        print(
+            "  the first 1% of the data at the end: residual {residual:.2f}, distance {distance:.1f}".format(**at_end)
+        )
+        print("  points lost against the oracles: {points:.1f} and {retained:.1f}".format(**at_end))
         for when in ("before", "after"):
             print(f"  membership AUC of the old models {when}: {min(found[when]):.2f} to {max(found[when]):.2f}")
 

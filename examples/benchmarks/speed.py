@@ -42,7 +42,7 @@ def measure(runs: Runs) -> list[str]:
 
 
 def main() -> None:
-    args = arguments(__doc__, ["mlp", "facts", "convnet", "cnn", "language", *LONG_RUNS]).parse_args()
+    args = arguments(__doc__, ["mlp", "convnet", "cnn", "language", *LONG_RUNS]).parse_args()
     import_module("lightning_amnesia.requests.serve")  # or the first request would pay for that
     for name in args.tasks:
         runs = Runs(name, args)

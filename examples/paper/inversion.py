@@ -49,7 +49,7 @@ def main() -> None:
         timeline = setup.timeline(method)
         if method == "paper":
             models[f"trained on {args.threes} threes"] = setup.model(timeline["0"])
-        epochs = [epoch for epoch in timeline if epoch not in ("0", "0'")]
+        epochs = [epoch for epoch in timeline if epoch not in ("0", "0'")] or ["0'"]
         for epoch in dict.fromkeys([epochs[0], epochs[-1]] if method == "naive" else epochs[-1:]):
             models[f"{title}, epoch {epoch}"] = setup.model(timeline[epoch])
 

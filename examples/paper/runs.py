@@ -140,7 +140,7 @@ class Setup:
                 Unlearner(folder / "snapshots").unlearn(model, members, repair=repair, copies=after, **options)
             else:
                 print(Unlearner(folder / "snapshots").unlearn(model, members, **options))
-                return {f"{keeper.done / len(data):.2g}": weights_of(model)}
+                return {f"{keeper.done / len(data):.2g}" if keeper.done else "0'": weights_of(model)}
             return states | {str(epoch): state for epoch, state in enumerate(keeper.states, 1)}
 
         return {"0": trained["weights"]} | cached(self.folder / f"{method}.pt", unlearn)
