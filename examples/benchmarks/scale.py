@@ -120,25 +120,32 @@ def request_seconds(store: Path, model, sample: int, loader, unseen) -> float:
 
 
 def requests(folder: Path):
-    """A small MLP, whose passes are so quick that any work on the history shows. Each figure is a median of five."""
+    """A small MLP, whose passes are so quick that any work on the history shows. The stores take seven turns."""
     warnings.simplefilter("ignore", AmnesiaWarning)
     unseen = batches(noise(1000, (64,), 10), 32)
 
-    def seconds(name: str, rows: int, epochs: int, count: int = 5, keep: str = "snapshots") -> list[float]:
-        loader = batches(noise(rows, (64,), 10), 32, True)
+    def record(name: str, rows: int, epochs: int, keep: str = "snapshots"):
+        """Returns a function that serves the next request, and gives its seconds."""
+        loader, samples = batches(noise(rows, (64,), 10), 32, True), iter(range(rows))
         model = Classifier(nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
         timed_fit(model, loader, [AmnesiacCallback(folder / name, keep=keep)], max_epochs=epochs)
-        return [request_seconds(folder / name, model, each, loader, unseen) for each in range(count)]
+        return lambda: request_seconds(folder / name, model, next(samples), loader, unseen)
 
-    in_a_row = seconds("base", 4000, 16, count=105)
-    base = statistics.median(in_a_row[8:13])
+    stores = {
+        "base": record("base", 4000, 16),
+        "after 100 requests": record("used", 4000, 16),
+        "on ten times the steps": record("steps", 4000, 160),
+        "on ten times the rows, in 2,500 steps": record("rows", 40_000, 2),
+        "with 2,000 stored steps, of which it erases 16": record("stored", 4000, 16, "steps"),
+        "with 20,000 stored steps, of which it erases 160": record("stored-long", 4000, 160, "steps"),
+    }
+    for _ in range(100):
+        stores["after 100 requests"]()
+    turns = [{name: request() for name, request in stores.items()} for _ in range(7)]
+    base = statistics.median(turn["base"] for turn in turns)
     yield f"A request on 2,000 steps of 4,000 rows takes {1000 * base:.0f} ms, and this many times that:"
-    yield f"  {statistics.median(in_a_row[100:]) / base:.2f} after 100 requests, where it was after 10"
-    yield f"  {statistics.median(seconds('steps', 4000, 160)) / base:.2f} on ten times the steps"
-    yield f"  {statistics.median(seconds('rows', 40_000, 2)) / base:.2f} on ten times the rows, in 2,500 steps"
-    for epochs in (16, 160):
-        stored = statistics.median(seconds(f"stored-{epochs}", 4000, epochs, keep="steps"))
-        yield f"  {stored / base:.2f} with {125 * epochs:,} stored steps, of which it erases {epochs}"
+    for name in list(stores)[1:]:
+        yield f"  {statistics.median(turn[name] / turn['base'] for turn in turns):.2f} {name}"
 
 
 def embedding_rows(folder: Path):

@@ -1,4 +1,4 @@
-"""The eight tasks on which the default request was developed."""
+"""The tasks on which the default request was developed."""
 
 import copy
 import random
@@ -222,4 +222,27 @@ def recommender(files):
     )
 
 
-TASKS = {task.__name__: task for task in (tuned, finetune, language, recommender, regression, convnet, mlp, cnn)}
+def churn(files):
+    """Made-up customers with noisy outcomes, BatchNorm and dropout, under Nesterov momentum and a stepped rate."""
+    x = torch.randn(14000, 32)
+    risk = 1.5 * x[:, 0] * x[:, 1] + 2 * x[:, 2:6].mean(1) + x[:, 6].abs() - x[:, 7].relu() - 0.8
+
+    def network():
+        hidden = [(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Dropout(0.1)) for width in (32, 256)]
+        return nn.Sequential(*hidden[0], *hidden[1], nn.Linear(256, 1), nn.Flatten(0))
+
+    *data, sizes = split(x, torch.bernoulli((2 * risk).sigmoid()), 6000)
+    return Task(
+        network,
+        *data,
+        sizes | {"person": PERSON},
+        partial(torch.optim.SGD, lr=0.05, momentum=0.9, nesterov=True, weight_decay=5e-4),
+        epochs=20,
+        schedule=lambda done: 0.2 ** ((done > 0.5) + (done > 0.8)),
+        loss=partial(binary_cross_entropy_with_logits, reduction="none"),
+        margin=lambda outputs, left: outputs * (2 * left - 1),
+        error=lambda outputs, left: 100 * ((outputs > 0) != left).float().mean(),
+    )
+
+
+TASKS = {task.__name__: task for task in (tuned, finetune, language, recommender, regression, convnet, mlp, cnn, churn)}
