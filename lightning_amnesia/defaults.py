@@ -31,6 +31,7 @@ MOST_MOVED = 1.0  # standard deviations of unseen margins, by which the subtract
 EARLY = 0.03  # of the training steps: by then a model can tell hard samples from easy ones, and has memorised little
 ADOPTED_EARLY = 0.06  # later for an adopted model, whose early model has to tell that alone
 HARDNESS_FROM, HARDNESS_TO = 0.08, 0.33  # of the steps: snapshots that tell it better, once they have lost the samples
+SHARED_TRAIT = 0.75  # standard deviations of the probes' hardness, by which cleaning must make the samples harder
 WEIGHT = 1 / 200  # of each forgotten sample's error, where all retained samples together weigh 1
 HEALING = 0.8  # of the way up to the median: the goal of a retained margin below it
 MOMENTUM = 0.7

@@ -42,7 +42,7 @@ class Budget:
     def method_work(self, own_batches: int) -> float:
         """Return about how many training steps' worth of passes the method makes."""
         recomputing = self.snapshots * (own_batches + 2)
-        return self.curvature + recomputing + 3.7 * self.corrections(own_batches) + 20 * self.share
+        return self.curvature + recomputing + 3.7 * self.corrections(own_batches) + 24 * self.share
 
     @property
     def check_work(self) -> float:

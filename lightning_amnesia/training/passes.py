@@ -84,10 +84,11 @@ class Passes(OpenData):
 
     def early_weights(self) -> AbstractContextManager[None]:
         """Give the module the early model's weights, for a while."""
-        return borrowing(self.module, self._early)
+        return borrowing(self.module, self.early)
 
     @cached_property
-    def _early(self) -> dict[str, Tensor]:
+    def early(self) -> dict[str, Tensor]:
+        """The early model's tensors."""
         job, snapshot = self.job, self.job.samples.early
         if snapshot is None:
             raise RequestError("the store has no early model, which says how hard a sample is")

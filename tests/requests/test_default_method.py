@@ -179,6 +179,23 @@ def test_a_whole_class_is_forgotten_on_unseen_samples_too(path):
     assert accuracy(model, of_it) < 0.05 and accuracy(model, others) > 0.9
 
 
+@pytest.mark.parametrize("adopted", [False, True])
+def test_a_backdoor_that_even_the_early_model_knows_is_removed(path, adopted):
+    def rows(size, seed, stamped):
+        inputs, labels, ids = learnable(size, seed).tensors
+        inputs[:, 4:] = 0
+        inputs[:stamped, 4:], labels[:stamped] = 4, 0
+        return TensorDataset(inputs, labels, ids)
+
+    data, stamped = rows(512, 0, 16), Subset(rows(512, 2, 512), learnable(512, 2)[:][1].nonzero()[:, 0])
+    model = trained(data, *[] if adopted else [AmnesiacCallback(path)], epochs=35)
+    if adopted:
+        Unlearner.adopt(path, model, data=loader(data, batch_size=BATCH))
+    assert accuracy(model, stamped) > 0.95
+    Unlearner(path).unlearn(model, range(16), validation=loader(rows(512, 1, 0), batch_size=BATCH))
+    assert accuracy(model, stamped) < 0.25
+
+
 def test_batch_norm_keeps_no_statistic_of_the_samples(path):
     inputs, labels, ids = (each.clone() for each in dataset().tensors)
     inputs[0] = 1000

@@ -3,10 +3,14 @@
 from itertools import chain
 
 import numpy as np
+from torch import Tensor
 
+from lightning_amnesia import defaults
 from lightning_amnesia.evaluation.expectation import Expectation, Matching, both_margins, of_lost_classes
 from lightning_amnesia.evaluation.predictions import Predictions
-from lightning_amnesia.training.passes import Group, Passes
+from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
+from lightning_amnesia.training.passes import Group
+from lightning_amnesia.weights import load_tensors
 
 WATCHED_GROUPS = 2  # of retained samples, where no correction follows
 _OUTLIERS = 0.1  # of the probes; a sample that is as hard as these may have a wrong label
@@ -15,8 +19,9 @@ _OUTLIERS = 0.1  # of the probes; a sample that is as hard as these may have a w
 class Baseline:
     """Measures retained samples, probes and the forgotten samples. Make it before the weights change."""
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes, job = passes, passes.job
+    def __init__(self, subtraction: Subtraction) -> None:
+        self.passes = passes = subtraction.passes
+        job = passes.job
         # A correction needs the samples themselves, and an early model that says how hard they are.
         self.can_correct = job.samples.early is not None and len(passes.sources) == 1 and not len(passes.missing)
         count = passes.budget.corrections(1) + 1 if self.can_correct else WATCHED_GROUPS
@@ -31,15 +36,35 @@ class Baseline:
 
         self.own: list[Group] = passes.groups_of(passes.forgotten()) if self.can_correct else []
         self._hardness: list[tuple[np.ndarray, np.ndarray]] = []
+        self._share_a_trait = False
         if self.own:
             self.on_own = [passes.predictions(group) for group in self.own]
             with passes.early_weights():
                 self.note_hardness()
+                self._look_for_shared_trait(subtraction.cleaned_early_model())
+
+    def _look_for_shared_trait(self, cleaned: dict[str, Tensor]) -> None:
+        """Go by the `cleaned` early model alone if it finds the samples far harder than the early model does.
+
+        Samples with a trait of their own, such as a backdoor's trigger, teach it to every old model within a few steps.
+        """
+        load_tensors(self.passes.module, cleaned)
+        (own, probes), (own_cleaned, probes_cleaned) = self._hardness[0], self._measure_hardness()
+        plain = slice(len(probes) // 2)  # without the swapped ones
+        probes_fall = (probes - probes_cleaned)[plain]
+        fall = (own - own_cleaned).mean() - probes_fall.mean()
+        if fall > max(defaults.SHARED_TRAIT * probes[plain].std(), defaults.SURE * probes_fall.std()):
+            self._hardness, self._share_a_trait = [(own_cleaned, probes_cleaned)], True
+            self.passes.early.update(cleaned)  # for the check `forgetting`
+
+    def _measure_hardness(self) -> tuple[np.ndarray, np.ndarray]:
+        own, probes = self.passes.predictions(chain(*self.own)), self.passes.predictions(self._probes)
+        return own.margin, both_margins(probes)
 
     def note_hardness(self) -> None:
         """Measure the samples and the probes under an old model's weights, which the module has for the moment."""
-        own, probes = self.passes.predictions(chain(*self.own)), self.passes.predictions(self._probes)
-        self._hardness.append((own.margin, both_margins(probes)))
+        if not self._share_a_trait:
+            self._hardness.append(self._measure_hardness())
 
     def expected(self) -> Expectation:
         """Return the samples' margins as they would be unseen, by their mean hardness under the old models so far."""

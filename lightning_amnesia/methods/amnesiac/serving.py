@@ -148,7 +148,7 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             raise RequestError(_NOTHING_RECORDED)
         baseline, reason = None, "as asked"
         if strength is None:
-            baseline = Baseline(passes)
+            baseline = Baseline(subtraction)
             strength, reason = choose_strength(subtraction, baseline)
 
         if baseline is None or not baseline.can_correct:
@@ -213,7 +213,7 @@ def _scrub_as_by_default(job: Job, passes: Passes | None) -> None:
     elif passes and not passes.failure:
         with passes.given_weights():
             subtraction = Subtraction(passes, OwnRows(), tick=lambda: None)
-            subtraction.scrub(choose_strength(subtraction, Baseline(passes))[0])
+            subtraction.scrub(choose_strength(subtraction, Baseline(subtraction))[0])
     elif job.samples.stored and not job.samples.stored.obstacle:  # nothing shows the directions to spare
         scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows())
     else:

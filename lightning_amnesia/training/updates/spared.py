@@ -83,6 +83,11 @@ class SparedDirections:
             spared[name] = matrix.view(update[name].shape)
         return spared
 
+    def on_unused_inputs(self, name: str, change: Tensor) -> Tensor:
+        """Return the part of a change to a weight matrix that acts only on inputs which retained samples lack."""
+        matrix, used = _as_matrix(change), self._bases[name][1]
+        return (matrix - matrix @ used @ used.T).view(change.shape)
+
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     """A bias or a norm's weight counts as a matrix of one row."""
