@@ -10,7 +10,6 @@ from lightning_amnesia import defaults
 from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.training.passes import Passes
-from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.training.updates.own_rows import OwnRows
 from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
 from lightning_amnesia.training.updates.scrubbing import (
@@ -55,14 +54,13 @@ class Subtraction:
         return spared
 
     def cleaned_early_model(self) -> dict[str, Tensor]:
-        """Return the early model's matrices without what they learnt about inputs that retained samples lack."""
-        point, early, cleaned = self.job.samples.first_point, self.passes.early, {}
-        start = tensors_at(self.job, point) if point else {}  # without it, all of a matrix counts as learnt
-        for name, parameter in self.passes.trained.items():
-            if parameter.ndim > 1 and name in early:
-                weights = early[name].view(parameter.shape).float()
-                cleaned[name] = weights - self._directions.on_unused_inputs(name, weights - start.get(name, 0))
-        return cleaned
+        """Return the early model's weight matrices, made blind to the inputs that retained samples lack."""
+        early = self.passes.early
+        return {
+            name: self._directions.on_used_inputs(name, early[name].view(parameter.shape).float())
+            for name, parameter in self.passes.trained.items()
+            if parameter.ndim > 1 and name in early
+        }
 
     @cached_property
     def update(self) -> Sums:

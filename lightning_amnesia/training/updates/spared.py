@@ -83,10 +83,10 @@ class SparedDirections:
             spared[name] = matrix.view(update[name].shape)
         return spared
 
-    def on_unused_inputs(self, name: str, change: Tensor) -> Tensor:
-        """Return the part of a change to a weight matrix that acts only on inputs which retained samples lack."""
-        matrix, used = _as_matrix(change), self._bases[name][1]
-        return (matrix - matrix @ used @ used.T).view(change.shape)
+    def on_used_inputs(self, name: str, weight: Tensor) -> Tensor:
+        """Return the part of a weight matrix that acts on inputs which retained samples have."""
+        used = self._bases[name][1]
+        return (_as_matrix(weight) @ used @ used.T).view(weight.shape)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
