@@ -216,8 +216,9 @@ def plot(cells: Cells, file: Path) -> None:
     first.set_xlabel("distance from retrained models\n(1: as near as a retraining)")
     axes["points"].set_xlabel("points lost on test data")
     axes["retained"].set_xlabel("points lost on the retained samples")
-    labels = [f"{task}{' (held out)' if task in HELD_OUT else ''}, {count} samples" for task, count in cells]
+    labels = [f"{task}{' (held out)' if task in HELD_OUT else ''}, {count}" for task, count in cells]
     first.set_yticks(range(len(cells)), labels)
+    first.set_ylabel("task, and samples in a request")
     first.set_ylim(len(cells) - 0.5, -0.5)
     figure.legend(*first.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(file, dpi=100)
