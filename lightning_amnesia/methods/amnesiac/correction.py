@@ -16,6 +16,7 @@ from lightning_amnesia.training.passes import Group
 from lightning_amnesia.weights import Weights
 
 _TRIAL = 2e-3  # of the weights' length: the step whose effect gives the slope
+_LONGEST = 0.05  # and the longest step for which that slope is trusted
 _TINY = 1e-30
 
 
@@ -84,7 +85,8 @@ class Correction:
         after = torch.cat([aim.errors(margins(aim.group)) for aim in (following, own)])
         slope = (after - before).double() / trial
         best = -float(before.double() @ slope) / (float(slope @ slope) + _TINY)
-        self.weights.subtract(self._direction, defaults.CAUTION * max(0, best) - trial)
+        longest = _LONGEST / _TRIAL * trial
+        self.weights.subtract(self._direction, defaults.CAUTION * min(max(0, best), longest) - trial)
 
     def _add_gradients(self, aim: Aim, gradients: Gradients) -> Tensor:
         """Add the gradient of the aim's squared errors, and return its margins."""
