@@ -3,12 +3,17 @@
 docs/method.md says how they work together, and docs/benchmarks.md what was measured.
 """
 
-# What the checks promise. These five are not tuned.
+# What the checks promise. These are not tuned.
 SURE = 2  # standard errors, beyond which a figure is not chance
-MOST_LEFT = 1 / 3  # of the model's lead on the samples
-MOST_POINTS = 3  # of accuracy or explained variance, that the retained or the validation samples may lose
+MOST_LEFT = 1 / 3  # of the samples' advantage over unseen ones
+FEWEST_TARGETS = 20  # in the validation data, for `forgetting`
+MOST_POINTS = 3  # of accuracy, AUC or explained variance, that the retained or the validation samples may lose
 LARGE_REQUEST = 0.05  # of the data; a larger one may take a whole part of the distribution with it
 LOSS_COST = 0.12  # of the way to the early model's loss: what a request may cost where only a loss can be checked
+
+# How far "comparable" unseen samples are off, however many there are: the spread of true retrainings' advantages in the
+# benchmark, in standard deviations. Every interval of the check `forgetting` includes it.
+MATCHING_ERROR = 0.35
 
 # The budget, in batches. It does not grow with the training.
 CURVATURE_BATCHES = 24  # retained ones, whose gradients show the directions to spare
@@ -33,6 +38,8 @@ ADOPTED_EARLY = 0.06  # later for an adopted model, whose early model has to tel
 HARDNESS_FROM, HARDNESS_TO = 0.08, 0.33  # of the steps: snapshots that tell it better, once they have lost the samples
 SHARED_TRAIT = 0.75  # standard deviations of the probes' hardness, by which cleaning must make the samples harder
 WEIGHT = 1 / 200  # of each forgotten sample's error, where all retained samples together weigh 1
+NEAR_ENOUGH = 0.2  # of the way to their goals, that the samples may have left
+URGENCY = 1.25  # by which their weight grows in each step that leaves more, as in a small network that has no room
 HEALING = 0.8  # of the way up to the median: the goal of a retained margin below it
 MOMENTUM = 0.7
 CAUTION = 0.8  # of the step length that is best on the next batch

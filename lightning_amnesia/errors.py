@@ -1,6 +1,7 @@
 """Everything that the package raises or warns, and the checks that a refusal carries."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 class AmnesiaError(Exception):
@@ -21,6 +22,10 @@ class CheckFailed(RequestError):
     def __init__(self, message: str, checks: "dict[str, Check] | None" = None) -> None:
         super().__init__(message)
         self.checks = checks or {}
+
+
+class CannotMeasure(RequestError):
+    """A check lacks something that it needs, such as validation data. It then reports that it can't tell."""
 
 
 class StoreError(AmnesiaError):
@@ -52,7 +57,8 @@ class Notice:
     loud: bool = field(default=False, compare=False)  # `unlearn()` also issues it as an AmnesiaWarning
 
 
-NO_LEAD = "before the request, the model did no better on these samples than on unseen ones"  # a Check's reason
+# What the check `forgetting` saw. Its `reason` says the same in words.
+Finding = Literal["gone", "too-little", "reduced", "left", "overshoot"]
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,10 @@ class Check:
     passed: bool | None  # None if it can't tell
     reason: str  # what was found, or why it can't tell
     points: float | None = None  # of accuracy or explained variance that were lost, if the loss tells that
+    auc_points: float | None = None  # likewise of the AUC, for binary targets
+    interval_before: float | None = None  # for `forgetting`: `before` is uncertain by this much either way
+    interval_after: float | None = None
+    finding: Finding | None = None  # for `forgetting`
 
     @classmethod
     def unknown(cls, reason: str) -> "Check":
@@ -72,6 +82,6 @@ class Check:
 
     def __str__(self) -> str:
         verdict = {True: "passed", False: "FAILED", None: "can't tell"}[self.passed]
-        if self.after is None:
+        if self.after is None or self.finding:
             return f"{verdict}: {self.reason}"
         return f"{verdict}: {self.before:.3g} -> {self.after:.3g} (limit {self.limit:.3g}); {self.reason}"

@@ -18,5 +18,9 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def with_interval(value: float, interval: float) -> str:
+    return f"{round(value, 1) + 0.0:.1f} ± {interval:.1f}"  # the sum turns -0.0 into 0.0
+
+
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -26,6 +26,7 @@ from lightning_amnesia.store.ids import Id, Ids, as_selection
 from lightning_amnesia.store.manifest import Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
+from lightning_amnesia.training import unmeasurable
 
 if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amnesia plan` starts without it
     from lightning.pytorch import LightningModule
@@ -98,6 +99,7 @@ class Unlearner:
         model: LightningModule | None = None,
         method: str | type[Method] = "amnesiac",
         data: Data | None = None,
+        validation: Data | None = None,
         sample_ids: Ids | None = None,
         ids_from_batch: IdsFromBatch | None = None,
         check_data: bool = True,
@@ -105,7 +107,8 @@ class Unlearner:
         """What a request would take, for the newest weights or for `model`'s, by each method. Changes nothing.
 
         If `method` cannot serve the samples this raises, as `unlearn` would, and names the methods that can. With
-        `data` and its ids, as for `unlearn`, the plan also has the samples' rows.
+        `data` and its ids, as for `unlearn`, the plan also has the samples' rows. It warns of any check that will not
+        be possible, so pass `validation` too if the request will get it.
         """
         chosen, store = make_method(method, {}), DeltaStore(self.path)
         named = as_selection(samples, "samples"), as_selection(groups, "groups")
@@ -123,10 +126,16 @@ class Unlearner:
             if others := [name for found in like_names(store, *named) for name in found]:
                 plan.warnings.append(like_names_text(others))
                 plan.warning_codes.append(LIKE_NAMES)
-            if data is not None:
-                from lightning_amnesia.requests.rows import find_rows
+            problem = None if store.manifest.training.validated else unmeasurable.NO_VALIDATION
+            if any(each is not None for each in (model, data, validation)):
+                from lightning_amnesia.requests.rows import look_at_data
+                from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
-                plan.rows = find_rows(store, footprint, named[0], model, data, sample_ids, ids_from_batch, check_data)
+                ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
+                plan.rows, problem = look_at_data(store, footprint, named[0], model, data, validation, ids)
+            for notice in unmeasurable.foreseen(footprint, problem, have_left=data is not None and not plan.rows):
+                plan.warnings.append(notice.text)
+                plan.warning_codes.append(notice.code)
             return plan
 
         return store.steadily(read)
@@ -202,17 +211,14 @@ class Unlearner:
             subject = entries.with_absent_apart(store := DeltaStore(self.path), subject)
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
                 subject = with_validation_named(store, model, subject, data, validation, ids)
-                return entries.record_absence(self.path, subject, chosen.name, commit, confirm)
+                return _warned(entries.record_absence(self.path, subject, chosen.name, commit, confirm), accepted)
         settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
         with _as_request_errors("The request"):
             receipt = serve(
                 self.path, Request(model, subject, settings, score, accepted, seed, source, confirm), chosen
             )
-        for notice in receipt.notices:
-            if notice.loud and not receipt.repeated and notice.code not in accepted:
-                warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=2)
-        return receipt
+        return _warned(receipt, accepted)
 
     def rehearse(
         self,
@@ -306,6 +312,14 @@ class Unlearner:
     def record_deletion(self, *, note: str | None = None, remove: bool = False) -> Entry:
         """Put on record that the checkpoints on all receipts are deleted. With `remove`, it deletes those left."""
         return entries.amend(self.path, partial(entries.record_deletion, note=note, remove=remove))
+
+
+def _warned(receipt: Receipt, accepted: list[str]) -> Receipt:
+    """Issue the receipt's loud notices as warnings to the caller of `unlearn`."""
+    for notice in receipt.notices:
+        if notice.loud and not receipt.repeated and notice.code not in accepted:
+            warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=3)
+    return receipt
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def plan(args: Namespace) -> Answer:
     if args.record_unknown:
         data |= {"absent_samples": subject.absent_samples, "absent_groups": subject.absent_groups}
     if absent := [*subject.absent_groups, *subject.absent_samples]:
-        lines.append(f"Not in the training data: {listed(absent)}")
+        lines.append(f"Not in the recorded data: {listed(absent)}")
     return Answer("\n".join(lines), data)
 
 
@@ -157,7 +157,7 @@ def forget(args: Namespace) -> Answer:
     subject, tickets = _subject(args, store)
     model, checkpoint, options = _training(args, store)
     if not args.yes and (subject.samples or subject.groups):
-        shown = {name: options[name] for name in ("data", "sample_ids", "ids_from_batch", "check_data")}
+        shown = {name: options[name] for name in ("data", "validation", "sample_ids", "ids_from_batch", "check_data")}
         shown["method"] = args.method if args.method == "amnesiac" else "auto"
         print(unlearner.plan(subject.samples, groups=subject.groups, model=model, **shown))
     options |= {"loaded_from": checkpoint, "note": args.note, "record_unknown": args.record_unknown}
@@ -217,7 +217,7 @@ def _confirm(result: Receipt) -> bool:
     for warning in result.warnings:
         print(f"Warning: {printable(warning)}")
     absent = [*result.absent_groups, *result.absent_samples]
-    for name, ids in (("Groups", result.groups), ("Samples", result.samples), ("Not in the training data", absent)):
+    for name, ids in (("Groups", result.groups), ("Samples", result.samples), ("Not in the recorded data", absent)):
         if ids:
             print(f"{name}: {listed(ids)}")
     question = f"Commit --method {result.method} for {counted(len(result.samples), 'sample')} and erase their updates?"

@@ -1,17 +1,16 @@
 """Which margins the forgotten samples would have if the model had never seen them, with no retrained model to ask.
 
 A model that has memorised little says how hard each sample is. Each is then compared with the unseen *probes* that it
-finds as hard. The default method aims at those probes' margins, and the check `forgetting` measures the lead over them.
+finds as hard. The default method aims at some probes' margins, and the check `forgetting` compares with others.
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from lightning_amnesia import defaults
-from lightning_amnesia.errors import NO_LEAD, Check
 from lightning_amnesia.evaluation.predictions import Predictions
 
 _WIDTH = 0.15  # of the probes' deviation in hardness: how near a probe must be to stand for a sample
@@ -26,7 +25,15 @@ class Expectation:
     """The margins that unseen samples like the forgotten ones have."""
 
     mean: np.ndarray  # for each of the samples' targets
+    deviation: float  # of one such target's margin
     error: float  # the standard error of the samples' mean margin
+
+
+class Hardness(NamedTuple):
+    """The margins that an old model gives."""
+
+    own: np.ndarray
+    probes: np.ndarray  # their `both_margins`
 
 
 def both_margins(probes: Predictions) -> np.ndarray:
@@ -62,28 +69,8 @@ class Matching:
         means = self._near @ rest
         variance = max(float(np.mean(self._near @ rest**2 - means**2)), _TINY)
         error = math.sqrt(variance * (1 / self._independent + float(np.square(self._near.mean(0)).sum())))
-        return Expectation(np.interp(self.hardness, self._places, means) + slope * self.hardness, error)
-
-
-def forgetting_check(
-    matching: Matching, before: tuple[Predictions, Predictions], after: tuple[Predictions, Predictions]
-) -> Check:
-    """Measure the share of the model's lead over the probes that is left. Each pair is (samples, probes)."""
-
-    def lead_of(own: Predictions, probes: Predictions) -> tuple[float, float]:
-        expected = matching.expected(probes)
-        return float((own.margin - expected.mean).mean()), defaults.SURE * expected.error
-
-    if matching.is_far:
-        return Check.unknown("no validation sample is as hard or as easy as these samples")
-    whole, by_chance = lead_of(*before)
-    if not whole > by_chance:
-        return Check.unknown(NO_LEAD)
-    left, doubt = (each / whole for each in lead_of(*after))
-    limit = defaults.MOST_LEFT
-    passed = True if left <= limit else None if left - doubt <= limit else False
-    reason = f"{max(left, 0):.0%} of the model's lead on these samples is left (± {doubt:.0%})"
-    return Check(1.0, left, limit, passed, reason)
+        mean = np.interp(self.hardness, self._places, means) + slope * self.hardness
+        return Expectation(mean, math.sqrt(variance), error)
 
 
 def _share_of_outliers(plain: np.ndarray, swapped: np.ndarray) -> float:
@@ -104,3 +91,9 @@ def of_lost_classes(own: Predictions, retained: Predictions, share_read: float) 
     classes, places, counts = np.unique(own.target, return_inverse=True, return_counts=True)
     is_lost = ~np.isin(classes, retained.target) & (counts * share_read >= 3)
     return is_lost[places] & (own.classes > 0)
+
+
+def with_wrong_labels(expected: np.ndarray, lost: np.ndarray, probes: Predictions) -> np.ndarray:
+    """Give the `lost` samples the margin of a wrong label, since a model knows their class's probes too."""
+    wrong = probes.swapped[probes.swapped != probes.margin]
+    return np.where(lost, wrong.mean(), expected) if len(wrong) else expected

@@ -63,6 +63,10 @@ class Measurement(NamedTuple):
     loss: float
     predictions: Predictions | None  # None if the step gave no loss
 
+    @property
+    def margin(self) -> np.ndarray:
+        return np.zeros(0) if self.predictions is None else self.predictions.margin
+
     @classmethod
     def joined(cls, parts: Iterable["Measurement"]) -> "Measurement":
         parts = list(parts)

@@ -28,11 +28,11 @@ from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.evaluation.steps import Loss
 from lightning_amnesia.evaluation.terms import Kind, LossReader, Term, parts_of_loss, weights_in
 from lightning_amnesia.internals.attributes import keeping_values
-from lightning_amnesia.internals.frameworks import is_lightning_module, isolate_rng
+from lightning_amnesia.internals.frameworks import is_lightning_module, isolate_rng, overrides
 from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch, copy_tensors, map_tensors
 from lightning_amnesia.samples.rebatching import Held, size_of
-from lightning_amnesia.weights import parameters_of
+from lightning_amnesia.weights import borrowing, parameters_of
 
 Gradients = dict[str, Tensor]  # by parameter name
 _SAME_LOSS = 0.25  # the share by which a loss from `forward` may differ from the step's
@@ -63,6 +63,7 @@ class Scorer:
         self._kind: Kind | None = None  # of the outputs of `forward`
         self._weights: dict[int, float] = {}  # of the reductions
         self._train_mode = False  # the module gives its loss in no other
+        self._starts_validation: bool | None = None  # whether `validation_step` needs the hooks before it
         scaler = getattr(setup.trainer.precision_plugin, "scaler", None) if setup.trainer else None
         self._loss_scale = float(scaler.get_scale()) if scaler else 1.0  # small float16 gradients vanish without it
 
@@ -114,10 +115,30 @@ class Scorer:
             with mode:
                 steps.training_losses(self.module, moved)
 
-    def validation_loss(self, batch: Batch) -> float:
-        """Return the loss of `validation_step`, or NaN if it gives none."""
-        with self._pass(), steps.step_modes(self.model, train_mode=False):
-            return steps.validation_loss(self.module, self.setup.transferred(self.model, batch))
+    def validation_loss(self, batch: Batch) -> float | None:
+        """Return the loss of `validation_step`: NaN if it gives none, and None if the module has no such step.
+
+        If its first call fails, it may need what the hooks before it set up. So from then on they run too.
+        """
+        if not overrides(self.model, "validation_step"):
+            return None
+        if self._starts_validation is None:
+            try:
+                self._starts_validation = False
+                return self._validation_step(batch)
+            except Exception:  # a fault of another kind happens again below
+                self._starts_validation = True
+        if not self._starts_validation:
+            return self._validation_step(batch)
+        with borrowing(self.model, parameters_of(self.model)):  # a hook may swap the weights for their average
+            return self._validation_step(batch)
+
+    def _validation_step(self, batch: Batch) -> float:
+        with torch.no_grad(), self._pass(train_mode=False):
+            moved = self.setup.transferred(self.model, batch)
+            if self._starts_validation:
+                steps.start_validation(self.module, moved)
+            return steps.validation_loss(self.module, moved)
 
     def renew_statistics(self, layers: list[nn.Module], batches: Iterable[Batch]) -> None:
         """Replace these BatchNorm layers' running statistics with their means over the batches."""
@@ -287,13 +308,14 @@ class Scorer:
             self.model.zero_grad()
 
     @contextmanager
-    def _pass(self, seed: int = 0) -> Iterator[None]:
+    def _pass(self, seed: int = 0, train_mode: bool | None = None) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(isolate_rng(seed))
-            stack.enter_context(steps.step_modes(self.model, self._train_mode))
+            stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))  # a hook may switch it
             if is_lightning_module(self.model):
                 stack.enter_context(steps.without_trace(self.module, self._self_updated))
             stack.enter_context(self.setup.running(self.model))
+            stack.enter_context(steps.step_modes(self.model, self._train_mode if train_mode is None else train_mode))
             yield
 
 

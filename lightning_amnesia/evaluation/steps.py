@@ -1,18 +1,22 @@
 """Calling a module's `training_step` and `validation_step` outside the training loop."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_amnesia.internals.attributes import keeping_attributes, keeping_buffers, keeping_values, muted
+from lightning_amnesia.internals.frameworks import overrides
 from lightning_amnesia.internals.request_fit import capturing_logs, without_steps
 from lightning_amnesia.internals.trainers import takes_batch_idx
 from lightning_amnesia.samples.batches import Batch
+
+_WHOLE_LOSS = {"loss", "total", "val", "valid", "validation", "eval", "dev", "step"}  # the words of its name
 
 
 class Loss(NamedTuple):
@@ -54,12 +58,22 @@ def total_of(losses: list[Loss]) -> float:
 def validation_loss(module: LightningModule, batch: Batch) -> float:
     """Run `validation_step` and return what it logs or returns as its loss, or NaN."""
     indices = [0] * min(2, len(signature(module.validation_step).parameters) - 1)  # the batch's and the loader's
-    with capturing_logs(module) as logged, torch.no_grad():
+    with capturing_logs(module) as logged:
         output = module.validation_step(batch, *indices)
     found = logged | (dict(output) if isinstance(output, Mapping) else {})
     losses = [name for name, value in found.items() if "loss" in str(name).lower() and _is_number(value)]
-    # "val_loss" is the whole, where "val_kl_loss" is a part.
-    return float(torch.as_tensor(found[min(losses, key=len)])) if losses else torch.nan
+    wholes = [name for name in losses if _WHOLE_LOSS.issuperset(re.findall("[a-z]+", name.lower()))]
+    if not wholes and len(losses) != 1:  # several parts, such as "kl_loss" and "reconstruction_loss"
+        return torch.nan
+    return float(torch.as_tensor(found[(wholes or losses)[0]]))
+
+
+def start_validation(module: LightningModule, batch: Batch) -> None:
+    """Run the module's hooks that come before `validation_step`."""
+    module.on_validation_start()
+    module.on_validation_epoch_start()
+    indices = [0] * min(2, len(signature(module.on_validation_batch_start).parameters) - 1)
+    module.on_validation_batch_start(batch, *indices)
 
 
 def _is_number(value: object) -> bool:
@@ -75,14 +89,19 @@ def without_trace(module: LightningModule, self_updated: list[Tensor]) -> Iterat
 
 @contextmanager
 def step_modes(module: nn.Module, train_mode: bool) -> Iterator[None]:
-    """Turn dropout and BatchNorm's batch statistics off. With `train_mode`, the user's own layers stay in train mode.
+    """Put the module in eval mode as a validation loop does, through its own hook if it has one.
 
-    Recurrent layers always stay in it, without their dropout: cuDNN has no backward pass for them in eval mode.
+    With `train_mode`, the user's own layers stay in train mode. Recurrent layers always stay in it, without their
+    dropout: cuDNN has no backward pass for them in eval mode.
     """
     modes = [(part, part.training) for part in module.modules()]
     dropouts = [(part, part.dropout) for part, _ in modes if isinstance(part, nn.RNNBase)]
     try:
-        module.eval()
+        if overrides(module, "on_validation_model_eval"):
+            module.train()  # as a fit hands it over
+            cast(LightningModule, module).on_validation_model_eval()
+        else:
+            module.eval()
         for part, _ in modes:
             if train_mode and not any(_is_torch_layer(kind) for kind in type(part).__mro__):
                 part.training = True
@@ -90,6 +109,8 @@ def step_modes(module: nn.Module, train_mode: bool) -> Iterator[None]:
             layer.training, layer.dropout = True, 0.0
         yield
     finally:
+        if overrides(module, "on_validation_model_train"):
+            cast(LightningModule, module).on_validation_model_train()
         for part, mode in modes:
             part.training = mode
         for layer, dropout in dropouts:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import lightning.pytorch
 import numpy as np
 import torch
+from lightning_utilities import is_overridden
 from lightning_utilities.core import rank_zero
 
 _log = rank_zero.log
@@ -44,6 +45,12 @@ def namespace_of(thing: object) -> ModuleType:
     """The namespace that a LightningModule or Trainer belongs to."""
     classic = isinstance(thing, (pytorch_lightning.LightningModule, pytorch_lightning.Trainer))
     return pytorch_lightning if classic else lightning.pytorch
+
+
+def overrides(owner: object, hook: str) -> bool:
+    """Return whether this is a LightningModule or a LightningDataModule with a `hook` of its own."""
+    bases = (base for space in NAMESPACES for base in (space.LightningModule, space.LightningDataModule))
+    return any(isinstance(owner, base) and is_overridden(hook, owner, base) for base in bases)
 
 
 def seed_generators(seed: int) -> None:

@@ -12,10 +12,9 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_utilities import is_overridden
 from torch import Tensor, nn
 
-from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
+from lightning_amnesia.internals.frameworks import is_lightning_module, namespace_of, overrides
 from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
@@ -164,8 +163,7 @@ def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
 
 def transfer_hooks(datamodule: object) -> list[str]:
     """Return the hooks with which a DataModule changes each batch. Lightning prefers them to the module's."""
-    bases = [space.LightningDataModule for space in NAMESPACES if isinstance(datamodule, space.LightningDataModule)]
-    return [hook for hook in TRANSFER_HOOKS if bases and is_overridden(hook, datamodule, bases[0])]
+    return [hook for hook in TRANSFER_HOOKS if overrides(datamodule, hook)]
 
 
 def prepare_batch(trainer: Trainer, batch: Any) -> Any:
@@ -196,6 +194,8 @@ def validating(trainer: Trainer, model: nn.Module, datamodule: LightningDataModu
         if is_lightning_module(model):
             stack.callback(setattr, model, "trainer", attached_trainer(model))
             model.trainer = trainer
+            stack.callback(setattr, trainer.strategy, "model", trainer.strategy._model)
+            trainer.strategy.model = model  # which the base class's hooks put into eval mode
         if datamodule is not None:
             stack.callback(setattr, datamodule, "trainer", datamodule.trainer)
             datamodule.trainer = trainer
@@ -207,10 +207,7 @@ def validating(trainer: Trainer, model: nn.Module, datamodule: LightningDataModu
 def reads_whole_validation(trainer: Trainer) -> bool:
     """Whether the module or a callback of the user's has a hook that could sum up a validation pass."""
     module = trainer.lightning_module
-    lightning = namespace_of(module)
-    if any(
-        is_overridden(hook, module, lightning.LightningModule) for hook in (*_VALIDATION_ENDS, "on_train_epoch_end")
-    ):
+    if any(overrides(module, hook) for hook in (*_VALIDATION_ENDS, "on_train_epoch_end")):
         return True
     hooks = (getattr(callback, hook) for callback in callbacks_of(trainer) for hook in _VALIDATION_ENDS)
     packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}

@@ -41,7 +41,7 @@ class Session:
         undo: list[Callable[[], None]],
     ) -> None:
         self.model, self._job, self._ranks, self._undo = model, job, ranks, undo
-        self._unused_trainer, self._needs_data = trainer, trainer is not None
+        self._unused_trainer = trainer
         self._passes: Passes | None = None
         self._open = ExitStack()
 
@@ -80,8 +80,11 @@ class Session:
             load_tensors(self.model, {name: values} if ranks.rank else {})
         return result
 
-    def with_passes(self, work: Callable[[Passes], T]) -> T:
-        """Do `work` as `on_first_rank` does, with the model and the data set up for passes that train nothing."""
+    def with_passes(self, work: Callable[[Passes], T], needs_data: bool = True) -> T:
+        """Do `work` as `on_first_rank` does, with the model and the data set up for passes that train nothing.
+
+        Unless it `needs_data`, data that cannot be opened or scored only becomes the passes' `failure`.
+        """
 
         def attach_and_work(job: Job) -> T:
             if self._passes is None:
@@ -89,7 +92,7 @@ class Session:
                 if trainer is None or not is_single_device(trainer):
                     options = one_process(job.settings.trainer_kwargs, job.run)
                     trainer = make_trainer(self.model, options, job.run, job.scratch)
-                self._passes = self._open.enter_context(attached(job, trainer, self.model, self._needs_data))
+                self._passes = self._open.enter_context(attached(job, trainer, self.model, needs_data))
             return work(self._passes)
 
         return self.on_first_rank(attach_and_work)

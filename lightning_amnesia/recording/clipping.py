@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from lightning.pytorch import Trainer
-from lightning_utilities import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_amnesia.internals.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import overrides
 from lightning_amnesia.internals.tensors import local_part
 from lightning_amnesia.internals.trainers import patch_clipping
 
@@ -17,7 +16,7 @@ class ClippingObserver:
 
     def __init__(self, trainer: Trainer) -> None:
         module, self._factors = trainer.lightning_module, dict[Optimizer, Tensor]()
-        own = is_overridden("configure_gradient_clipping", module, namespace_of(module).LightningModule)
+        own = overrides(module, "configure_gradient_clipping")
         clips = own or trainer.gradient_clip_val or not module.automatic_optimization
         self._patch = patch_clipping(trainer, self._clip) if clips else None
 

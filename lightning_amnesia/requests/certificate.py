@@ -6,12 +6,12 @@ import unicodedata
 from importlib.resources import files
 from itertools import chain, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from lightning_amnesia.errors import Check, RequestError
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.requests import checks
 from lightning_amnesia.requests.names import forms
 from lightning_amnesia.store import people, rehearsals
@@ -21,9 +21,11 @@ from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
-from lightning_amnesia.text import counted, now, printable
+from lightning_amnesia.text import counted, now
 from lightning_amnesia.training.doubts import start_notices
 from lightning_amnesia.version import __version__
+
+T = TypeVar("T")
 
 _CAVEATS = {
     "weak-method": "This method removes little of a sample.",
@@ -42,6 +44,8 @@ _CAVEATS = {
     "old-models-untouched": "The old models in the store were not changed.",
     "data-unchecked": "The rows of the data could not be compared with those that were trained on.",
     "older-weights": "The request began from older weights. The newer ones were not changed, and still hold the data.",
+    "broken-check": "One of the request's checks broke, and was not made.",
+    "validation-trained": "Some or all of the validation data had been trained on.",
     "files-kept": "Files that the model's own code saves were left as they were.",
     "erasure-unfinished": "The erasure in the store is unfinished.",
     "unspecified": "The receipt has further warnings.",
@@ -52,6 +56,9 @@ _QUESTIONS = {
     "validation": "Does the model work as well on new data?",
     "score": "Did the operator's own score hold?",
 }
+_FINDINGS = "overshoot", "unmeasured", "too-little", "reduced", "gone"  # the weakest evidence first
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b\.?"
+_DATE = re.compile(rf"\b\d\d?\.? {_MONTH}(?:,? \d{{4}})?|\b{_MONTH} \d\d?\b(?:, \d{{4}})?|\d+(?::\d\d)+", re.IGNORECASE)
 _FIGURES = {"retained": "Loss", "validation": "Loss", "score": "Score"}
 
 
@@ -69,7 +76,7 @@ def write_certificate(
     if target.suffix.lower() not in (".html", ".htm"):
         raise RequestError(f"Cannot save a certificate as {target.name!r}. End the name in .html.")
     source = files("lightning_amnesia.requests").joinpath("certificate.html.jinja").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_visible)
     environment.filters["first_sentence"] = lambda text: text.partition(". ")[0].rstrip(".") + "."  # the rest is advice
     facts = store.steadily(lambda: _Person(store, samples, groups).facts())
     run = store.manifest.training
@@ -114,18 +121,26 @@ class _Person:
         validated = self._in_validation([*(receipt.subject for _, _, receipt in served), *entries])
         deciding = [(content.requests[(each.number or 0) - 1].effect, each.exact) for each in latest.values()]
         last = served[-1][2] if served else None
-        failures = {(name, name in each.accepted) for each in latest.values() for name in checks.failed(each)}
-        status = _status(deciding, bool(unserved), any(name == "forgetting" for name, _ in failures))
+        newest = list({each.number: each for each in latest.values()}.values())  # the requests that count
+        failures = {(name, name in each.accepted) for each in newest for name in checks.failed(each)}
+        inexact = [each for each in newest if not each.exact]
+        status = _status(deciding, bool(unserved), {_finding(each) for each in inexact})
+        if status == "absent":
+            status = "unrecorded" if content.is_adopted(store.lineage) else "validated" if validated else status
         return {
-            "subject": ", ".join(map(printable, self.name)),
+            "subject": ", ".join(" ".join(str(name).split()) for name in self.name),
             "is_group": bool(self.groups),
-            "status": "validated" if status == "absent" and validated else status,
+            "status": status,
+            "overridden": any(each.accepted for each in newest),
+            "shared": any(not self._own_names().issuperset(each.samples) for each in inexact),
+            "aimed_at": any(each.corrections for each in inexact),
+            "adopted": content.adoption is not None,
             "validated": validated,
             "tickets": self._tickets(),
             "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],
             "unserved": len(unserved),
             "trained_start": bool(start_notices(content.training))
-            or any("fitted-start" in each.warning_codes for each in latest.values()),
+            or any("fitted-start" in each.warning_codes for each in newest),
             "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
             "entries": [
                 {"kind": e.kind, "time": e.time, "by_id": bool(e.samples), "note": self._note(e)} for e in entries
@@ -158,16 +173,21 @@ class _Person:
             "caveats": [_CAVEATS[code] for code in dict.fromkeys(receipt.warning_codes) if code in _CAVEATS],
             "accepted": [code for code in receipt.change.accepted if code not in checks.NAMES],
             "shared": len(receipt.subject.samples) > count,
-            "checks": [self._check(name, check, name in receipt.accepted) for name, check in receipt.checks.items()],
+            "checks": [self._check(name, receipt) for name in receipt.checks],
+            "evidence": receipt.evidence,
         }
 
-    def _check(self, name: str, check: Check, accepted: bool) -> dict[str, object]:
+    def _check(self, name: str, receipt: Receipt) -> dict[str, object]:
+        check, question = receipt.checks[name], _QUESTIONS[name]
         measured = check.after is not None
+        if "validation-trained" in receipt.warning_codes:
+            question = question.replace("new data", "the validation data")
         return {
             "name": name,
-            "question": _QUESTIONS[name],
+            "question": question,
             "passed": check.passed,
-            "accepted": accepted,
+            "finding": check.finding,
+            "accepted": name in receipt.accepted,
             "measured": measured,
             "reason": check.reason if measured else self._why_not(check.reason),
             "figures": f"{_FIGURES[name]} {check.before:.3g} before and {check.after:.3g} after."
@@ -194,7 +214,7 @@ class _Person:
         own = [t for t in self.store.manifest.tickets if t["name"] in (groups if t["is_group"] else samples)]
         texts = {(each["ticket"], each["received"]): each["time"] for each in reversed(own)}
         return [
-            {"ticket": self._shown(ticket), "received": self._shown(received), "time": time}
+            {"ticket": self._shown(ticket), "received": self._shown(received, is_date=True), "time": time}
             for (ticket, received), time in reversed(texts.items())
         ]
 
@@ -216,12 +236,15 @@ class _Person:
         alone = self._own_names().issuperset((*record.samples, *record.groups, *absent))
         return self._shown(record.note) if record.note and alone else None
 
-    def _shown(self, text: str) -> str:
-        withheld = "(withheld, since it names someone else)"
-        return withheld if self._names_another(text) else "\n".join(map(printable, text.splitlines()))
+    def _shown(self, text: str, is_date: bool = False) -> str:
+        return "(withheld, since it names someone else)" if self._names_another(text, is_date) else text
 
-    def _names_another(self, text: str) -> bool:
-        """A number is taken for a name only if a request had it, and it stands by itself."""
+    def _names_another(self, text: str, is_date: bool = False) -> bool:
+        """Return whether the text has another person's name, outside any date.
+
+        A number is taken for a name only if a request had it, and it stands by itself.
+        """
+        text = _DATE.sub(" ", re.sub(r"\s", " ", _visible(text)))
         store, own = self.store, self._own_names()
         records: list[Subject | Entry] = [*(receipt.subject for receipt in store.receipts()), *store.manifest.entries]
         named = [key for record in records for key in record.groups or record.samples]
@@ -230,7 +253,7 @@ class _Person:
             words = re.sub(_whole(name), "|", words)
         names = (_words(key) for key in everyone if isinstance(key, str) and not key.isdecimal() and key not in own)
         numbers = {str(key) for key in named if str(key).isdecimal() and key not in own}
-        if numbers.intersection(re.findall(r"(?<![\w./-])\d+(?![\w/-]|\.\d)", text)):
+        if not is_date and numbers.intersection(re.findall(r"(?<![\w./-])\d+(?![\w/-]|\.\d)", text)):
             return True
         return any(name and name in words and re.search(_whole(name), words) for name in names)
 
@@ -254,9 +277,18 @@ class _Person:
         return len(np.setdiff1d(stored, np.setdiff1d(content.erased, content.erasing or [])))
 
 
+def _visible(value: T) -> T:
+    """Return a text without control characters, such as those that reverse its direction. Line breaks stay."""
+    if not isinstance(value, str) or hasattr(value, "__html__"):  # the template's own markup
+        return value
+    lines = (line.replace("\t", " ") for line in value.splitlines())
+    kept = ("".join(each for each in line if unicodedata.category(each)[0] != "C") for line in lines)
+    return cast(T, "\n".join(kept))
+
+
 def _words(text: str) -> str:
     """Apart from case, Unicode form and what stands between them."""
-    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", _visible(text)).casefold()))
 
 
 def _whole(name: str) -> str:
@@ -264,16 +296,25 @@ def _whole(name: str) -> str:
     return rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])"
 
 
-def _status(deciding: list[tuple[Effect, bool]], unserved: bool, remembered: bool) -> str:
-    """`deciding` has the effect of the latest request for each of the person's samples, and whether it was exact."""
+def _finding(receipt: Receipt) -> str:
+    check = receipt.checks.get("forgetting")
+    return (check and check.finding) or "unmeasured"
+
+
+def _status(deciding: list[tuple[Effect, bool]], unserved: bool, findings: set[str]) -> str:
+    """Return the key of the headline, which says no more than the weakest evidence for any of the person's samples.
+
+    `deciding` has the effect of the latest request for each of them, and whether it was exact. `findings` has what the
+    check `forgetting` found in those that were not.
+    """
     if unserved:
         return "partial"
     if not deciding:
         return "absent"
     if any(effect == Effect.WEAK for effect, _ in deciding):
         return "weak"
-    if remembered:
+    if "left" in findings:
         return "remembered"
     if all(effect == Effect.EXACT for effect, _ in deciding):
         return "exact" if all(exact for _, exact in deciding) else "unverified"
-    return "approximate"
+    return min(findings, key=_FINDINGS.index)

@@ -4,11 +4,10 @@ from typing import Any
 
 import lightning
 from lightning.pytorch import LightningModule
-from lightning_utilities import is_overridden
 
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import namespace_of, overrides
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.training.job import Job
@@ -27,7 +26,7 @@ def checkpoint_of(job: Job, model: LightningModule, trainer: RequestTrainer | No
     if not isinstance(model, base):
         return checkpoint
     checkpoint |= trainers.hyperparameter_entries(model)
-    if not is_overridden("on_save_checkpoint", model, base):
+    if not overrides(model, "on_save_checkpoint"):
         return checkpoint
     if trainer is None:
         trainer = make_trainer(model, job.settings.trainer_kwargs, job.run, job.scratch)

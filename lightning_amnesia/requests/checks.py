@@ -10,6 +10,7 @@ from lightning_amnesia.requests import harms
 from lightning_amnesia.requests.names import LIKE_NAMES
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.training.unmeasurable import NEVER_TRAINED
 
 NAMES = "forgetting", "retained", "validation", "score"
 REFUSALS = (LIKE_NAMES, *harms.CODES)
@@ -53,9 +54,18 @@ def notices(receipt: Receipt, accept: Collection[str]) -> Iterator[Notice]:
     for name in failed(receipt):
         text = f"The check {name!r} {receipt.checks[name]}."
         yield Notice(_CODES[name], f"{text} It was accepted." if name in accept else text, loud=name not in accept)
-    if not receipt.validation and not receipt.exact:
-        text = "There was no validation loss, so only the retained samples could be checked. Pass `validation`."
-        yield Notice("not-validated", text)
+    forgetting = receipt.checks["forgetting"]
+    if receipt.exact:
+        return
+    if not receipt.validation:
+        text = (
+            "Nothing measured whether the samples are forgotten, or how the model does on unseen data: "
+            f"{receipt.checks['validation'].reason}. Pass a loader of unseen samples as `validation`."
+        )
+        yield Notice("not-validated", text, loud=True)
+    elif forgetting.after is None and forgetting.reason != NEVER_TRAINED:
+        text = f"Nothing measured whether the samples are forgotten: {forgetting.reason}."
+        yield Notice("not-measured", text, loud=True)
 
 
 def refusal(receipt: Receipt, names: list[str], exact_way: str | None) -> CheckFailed:

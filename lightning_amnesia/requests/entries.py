@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -50,7 +50,7 @@ def record_absence(
 ) -> Receipt:
     """For a request that names nobody who was trained on. Its receipt has no number, as no weights change."""
     absent = subject.absent_samples, subject.absent_groups
-    receipt = Receipt(now(), method, "", __version__, subject, notices=unlabelled_notices(DeltaStore(path), subject))
+    receipt = Receipt(now(), method, "", __version__, subject, notices=list(naming_notices(DeltaStore(path), subject)))
     if confirm and not confirm(receipt):
         raise RequestError("The request was not confirmed, so nothing changed.")
 
@@ -85,10 +85,17 @@ def _plain(key: Id) -> str:
     return "".join(kept).removesuffix(".0").lstrip("0")
 
 
-def unlabelled_notices(store: DeltaStore, subject: Subject) -> list[Notice]:
-    count = people.unlabelled(store.index, store.registry) if subject.groups or subject.absent_groups else 0
-    text = f"{count:,} samples were trained on without a group label. If any are these people's, name them by id."
-    return [Notice("unlabelled", text)] if count else []
+def naming_notices(store: DeltaStore, subject: Subject) -> Iterator[Notice]:
+    """Yield the reasons why the model may hold data of these people that the store cannot name."""
+    if (subject.groups or subject.absent_groups) and (count := people.unlabelled(store.index, store.registry)):
+        text = f"{count:,} samples were trained on without a group label. If any are these people's, name them by id."
+        yield Notice("unlabelled", text)
+    if (absent := [*subject.absent_groups, *subject.absent_samples]) and store.manifest.is_adopted(store.lineage):
+        text = (
+            f"The data that was given at the adoption lacks {listed(absent)}. But the training before that was not "
+            "recorded, so the model may still have seen them. If so, only the method 'retrain' removes them."
+        )
+        yield Notice("not-recorded", text, loud=True)
 
 
 def _refuse_near_misses(unknown: list[Id], known: Iterable[Id], noun: str) -> None:
@@ -190,7 +197,7 @@ def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
 
 def describe(entry: Entry) -> str:
     what = {
-        "absent": f"Not in the training data: {listed([*entry.groups, *entry.samples])}",
+        "absent": f"Not in the recorded data: {listed([*entry.groups, *entry.samples])}",
         "barred": f"Already forgotten, and kept out from now on: {listed([*entry.groups, *entry.samples])}",
         "readmitted": f"Readmitted: {listed([*entry.groups, *entry.samples])}",
         "distinct": f"Somebody else, with a name like a forgotten one: {listed([*entry.groups, *entry.samples])}",

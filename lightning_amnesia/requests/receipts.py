@@ -12,7 +12,7 @@ from torch import nn
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.base import Method, Result
 from lightning_amnesia.requests import ledger
-from lightning_amnesia.requests.entries import unlabelled_notices
+from lightning_amnesia.requests.entries import naming_notices
 from lightning_amnesia.requests.plan import self_update_notices
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.ids import listed
@@ -50,7 +50,7 @@ def make_receipt(
     notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
         notices += self_update_notices(_self_updated(request.model, job))
-    notices += [*unlabelled_notices(store, named), *_moved_files(store, discarded, erasure)]
+    notices += [*naming_notices(store, named), *_moved_files(store, discarded, erasure)]
     return Receipt(
         time=now(),
         method=method.name,

@@ -1,49 +1,112 @@
-"""The rows that a request would forget, for a person to look at first."""
+"""What a plan sees in the user's data: the rows that a request would forget, and whether it could be checked."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import cast
 
 import numpy as np
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor
 
+from lightning_amnesia import defaults
+from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.frameworks import isolate_rng
-from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, ids_or_column
+from lightning_amnesia.samples.batches import Batch, leaves
+from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources, rows_of
+from lightning_amnesia.samples.rebatching import size_of
 from lightning_amnesia.samples.source import Selection
 from lightning_amnesia.store.footprint import Footprint
-from lightning_amnesia.store.ids import Id, Ids
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.training import data as finding
+from lightning_amnesia.training import unmeasurable
+from lightning_amnesia.training.held_out import HeldOut
 from lightning_amnesia.training.job import Data
+from lightning_amnesia.training.validation import check_validation, first_loader, validation_data
 
 _MOST = 1000
 
 
-def find_rows(
+class PlannedData:
+    """The training data, opened for the samples of a plan."""
+
+    def __init__(
+        self,
+        store: DeltaStore,
+        samples: Footprint,
+        named: list[Id],
+        model: LightningModule | None,
+        data: Data,
+        ids: SampleIds,
+    ) -> None:
+        self.store, self.samples, self.numbers = store, samples, samples.numbers[:_MOST]
+        ids = finding.sample_ids(model, data, ids, store)
+        transaction = Transaction(store.path, DeltaStore(store.path).manifest)
+        self.selection = Selection(ids, transaction, set(), np.arange(0), None, False, self.numbers, named)
+        given = finding.prepared(data).train_dataloader() if finding.is_datamodule(data) else data
+        is_combined = hasattr(given, "flattened")
+        self.loaders = cast(CombinedLoader, given) if is_combined else CombinedLoader(given, "max_size_cycle")
+
+    def rows(self) -> dict[Id, object]:
+        """Return the rows as the base dataset gives them, or as batches of one if the ids are in the batches.
+
+        Absent ones are left out.
+        """
+        numbers = self.numbers
+        if self.selection.ids.ids_from_batch is None:
+            found = rows_of(self.loaders.flattened, self.selection, numbers)
+        else:
+            source = open_sources(self.loaders, self.selection)[0]
+            present = np.setdiff1d(numbers, source.gather(numbers)).tolist()
+            found = {number: batch for number, (_, batch) in zip(present, source.batches_of(present), strict=True)}
+        pairs = zip(self.samples.ids, numbers.tolist(), strict=False)
+        return {key: found[number] for key, number in pairs if number in found}
+
+    def was_trained_on(self, validation: Iterable[Batch]) -> bool:
+        store, source = self.store, open_sources(self.loaders, self.selection)[0]
+        held_out = HeldOut(validation, source, self.selection.transaction)
+        held_out.without(set(), ([], []), store.index.seen(self.samples.lineage, store.registry.size), [])
+        return held_out.was_trained
+
+
+def look_at_data(
     store: DeltaStore,
     samples: Footprint,
     named: list[Id],
     model: LightningModule | None,
-    data: Data,
-    sample_ids: Ids | None,
-    ids_from_batch: IdsFromBatch | None,
-    check_data: bool,
-) -> dict[Id, object]:
-    """As the base dataset gives them, or as batches of one if the ids are in the batches. Absent ones are left out."""
-    ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
-    ids, numbers = finding.sample_ids(model, data, ids, store), samples.numbers[:_MOST]
-    transaction = Transaction(store.path, DeltaStore(store.path).manifest)
-    selection = Selection(ids, transaction, set(), np.arange(0), None, False, numbers, named)
+    data: Data | None,
+    validation: Data | None,
+    ids: SampleIds,
+) -> tuple[dict[Id, object], str | None]:
+    """Return the samples' rows, and what is wrong with the validation data that a request would find."""
+    check_validation(validation)
     with isolate_rng():
-        given = finding.prepared(data).train_dataloader() if finding.is_datamodule(data) else data
-        combined = (
-            cast(CombinedLoader, given) if hasattr(given, "flattened") else CombinedLoader(given, "max_size_cycle")
-        )
-        if ids.ids_from_batch is None:
-            found = rows_of(combined.flattened, selection, numbers)
-        else:
-            source = open_sources(combined, selection)[0]
-            present = np.setdiff1d(numbers, source.gather(numbers)).tolist()
-            found = {number: batch for number, (_, batch) in zip(present, source.batches_of(present), strict=True)}
-    return {key: found[number] for key, number in zip(samples.ids, numbers.tolist(), strict=False) if number in found}
+        opened = None if data is None else PlannedData(store, samples, named, model, data, ids)
+        rows = opened.rows() if opened else {}
+        last = trainers.attached_trainer(model) if model else None
+        owners = data, last and trainers.datamodule_of(last)
+        last_loaders = finding.validation_loaders(model) if model else None
+        loader = first_loader(validation_data(validation, owners, last_loaders, model))
+        if loader is None:
+            may_have_its_own = model is None and store.manifest.training.validated
+            return rows, None if may_have_its_own else unmeasurable.NO_VALIDATION
+        if opened and opened.was_trained_on(loader):
+            return rows, unmeasurable.VALIDATION_WAS_TRAINED
+        return rows, None if _has_enough_targets(loader) else unmeasurable.TOO_LITTLE_VALIDATION
+
+
+def _has_enough_targets(loader: Iterable[Batch]) -> bool:
+    """Count a batch's samples, or the entries of its largest integer tensor, which may be tokens or pixels' labels."""
+    count = 0
+    with isolate_rng(0, loader):
+        for batch in islice(loader, defaults.FEWEST_TARGETS):
+            labels = (
+                each.numel() for each in leaves(batch) if isinstance(each, Tensor) and not each.is_floating_point()
+            )
+            count += max(size_of(batch) or 1, max(labels, default=0))
+            if count >= defaults.FEWEST_TARGETS:
+                return True
+    return False

@@ -58,6 +58,7 @@ from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.start import check_start
 from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
+from lightning_amnesia.training.unmeasurable import NO_DATA
 from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
 
 _READ_FIRST = ("index-", "roster-")  # the files that a plan is made from
@@ -295,7 +296,7 @@ class _Attempt:
                 raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
             _round_as_trained(model, job)
             if self.trainer or data.is_at_hand(model, job.settings):
-                session.with_passes(self._scrub_and_check)
+                session.with_passes(self._scrub_and_check, needs_data=False)
             else:
                 session.on_first_rank(_end_without_data)
         if score is not None:
@@ -310,12 +311,14 @@ class _Attempt:
     def _scrub_and_check(self, passes: Passes) -> None:
         """Do what the method has not done itself."""
         job, exact = passes.job, self.method.effect == Effect.EXACT
-        if job.changes.scrubbed is None and job.settings.commit and not exact:
-            scrub_for_another_method(job, passes)
         if not passes.failure:
             check_start(passes)
-        if not job.changes.checks:
-            Checker(passes).check(retrained=exact and job.changes.steps > 0)
+        if job.changes.checks.keys() >= {"forgetting", "retained"}:
+            return
+        checker = Checker(passes, exact)
+        if job.changes.scrubbed is None and not exact:
+            scrub_for_another_method(job, checker)
+        checker.check()
 
     def _setup(self, job: Job) -> Setup:
         """The recorded run's, which a model from a checkpoint does not know."""
@@ -348,7 +351,7 @@ class _Attempt:
 def _end_without_data(job: Job) -> None:
     if job.changes.scrubbed is None and job.settings.commit:
         scrub_for_another_method(job, None)
-    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown("no data was given"))
+    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown(NO_DATA))
 
 
 def _is_finite(model: nn.Module) -> bool:

@@ -64,6 +64,11 @@ def leaves(
         yield from leaves(part, open_level, depth - 1)
 
 
+def form_of(batch: Batch) -> list[object]:
+    """Return what batches of one kind have in common: their fields' types, and each tensor's number of dimensions."""
+    return [(each.dtype, each.ndim) if isinstance(each, Tensor) else type(each) for each in leaves(batch, depth=1)]
+
+
 def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     """The batch in new containers, with `change` applied to each tensor."""
     if isinstance(batch, Tensor):

@@ -31,6 +31,7 @@ class Footprint:
     stored: Coverage | None  # by its stored updates, for samples that cannot be recomputed; None if it keeps none
     adoption: Adoption | None  # if the weights descend from it
     snapshots: list[Snapshot]  # those on `lineage`, oldest first
+    combines: bool  # a batch has come from several loaders, so that no sample has a gradient of its own
     scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
 
     @cached_property
@@ -82,7 +83,8 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
     scrubbed = {number for request in manifest.requests if request.scrubbed for number in manifest.still_out(request)}
     where = store, numbers, groups, lineage, bool(start and start.altered)
     stored = find_coverage(*where, recomputes=False) if manifest.keep == "steps" else None
-    recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not _combines(store)
+    combines = any(chunk.batches["loader"].any() for chunk in store.index)
+    recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not combines
     return Footprint(
         numbers=numbers,
         known=store.registry.size,
@@ -95,12 +97,8 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         points=points,
         coverage=stored if stored and not recomputes else find_coverage(*where, recomputes=True),
         stored=stored,
+        combines=combines,
         adoption=manifest.adoption if manifest.is_adopted(lineage) else None,
         snapshots=on_lineage(manifest.snapshots, lineage),
         scrubbed=scrubbed.issuperset(numbers.tolist()),
     )
-
-
-def _combines(store: DeltaStore) -> bool:
-    """Whether a batch has come from several loaders, so that no sample has a gradient of its own."""
-    return any(chunk.batches["loader"].any() for chunk in store.index)

@@ -147,6 +147,8 @@ def _ledger_entry(path: Path, request: Json) -> Json:
 def receipt(stored: Json) -> Json:
     """Receipts are hashed into a chain, so their files stay as they are."""
     if "details" in stored:
+        if (check := stored["checks"].get("forgetting")) and "finding" not in check:
+            _add_finding(check)
         return stored
     later: Json = {"validation": None, "note": None, "version": None}
     later |= {"absent_samples": [], "absent_groups": [], "missing_checkpoints": [], "unfinished": False}
@@ -160,6 +162,13 @@ def receipt(stored: Json) -> Json:
         "warning_codes": stored.get("warning_codes") or ["unspecified"] * len(stored["warnings"]),
     }
     return later | stored | added
+
+
+def _add_finding(check: Json) -> None:
+    """Format 4 passed a request that left up to a third of the samples' advantage, and gave a false reason for few."""
+    check["finding"] = {True: "reduced", False: "left", None: None}[check["passed"]]
+    if "did no better on these samples" in check["reason"]:
+        check["reason"] = "the samples were too few, or too little memorised, for the check of that release"
 
 
 def index(tables: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

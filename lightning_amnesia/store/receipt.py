@@ -11,7 +11,7 @@ from lightning_amnesia.errors import Check, Notice
 from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest, Ticket
-from lightning_amnesia.text import counted, table
+from lightning_amnesia.text import counted, table, with_interval
 
 
 @dataclass
@@ -82,6 +82,7 @@ COMMON_DETAILS: dict[str, object] = {
     "strength_reason": "",
     "corrections": 0,
     "reset_rows": 0,
+    "stand_ins": None,
     "advice": "",
     "rewound_to": None,
     "skipped_samples": 0,
@@ -134,6 +135,20 @@ class Receipt:
         """The code of each notice."""
         return [notice.code for notice in self.notices]
 
+    @property
+    def evidence(self) -> str:
+        """What the check `forgetting` is worth where the method aimed at it, and what was measured besides."""
+        if not self.corrections or self.checks["forgetting"].after is None:
+            return ""
+        text = "The method aims at the very margins that the check reads, so that is no independent evidence."
+        if not (tried := self.stand_ins):
+            return f"{text} There is no other."
+        before, after = (with_interval(tried[when], tried["interval"]) for when in ("before", "after"))
+        return (
+            f"{text} The subtraction alone was also tried on {counted(tried['count'], 'other training sample')}, which "
+            f"did not set its strength. It took their advantage from {before} to {after}."
+        )
+
     def note_unfinished_erasure(self, cause: str = "") -> None:
         text = (
             f"Request {self.number} is applied, but its erasure is unfinished, so the store may still hold the "
@@ -161,7 +176,10 @@ class Receipt:
     def __str__(self) -> str:
         subject = self.subject
         absent = [
-            ("not trained on", listed([*subject.absent_groups, *subject.absent_samples])),
+            (
+                "not in the data" if "not-recorded" in self.warning_codes else "not trained on",
+                listed([*subject.absent_groups, *subject.absent_samples]),
+            ),
             ("in validation", listed(subject.in_validation or ())),
             ("note", subject.note),
         ]
@@ -209,6 +227,7 @@ class Receipt:
         yield "time", f"{change.seconds:.1f} s"
         yield "weights", f"{change.weights_before[:12]} -> {change.weights_after[:12]}"
         yield from ((name, str(check)) for name, check in change.checks.items())
+        yield "evidence", self.evidence
         if change.validation and not change.checks:
             yield "validation loss", "{before:.4g} -> {after:.4g}".format(**change.validation)
         yield "accepted", listed(change.accepted)

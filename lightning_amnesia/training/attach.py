@@ -1,19 +1,19 @@
 """Setting a module and its data up as a fit would, for passes that take no optimiser step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning_utilities import is_overridden
 
-from lightning_amnesia.errors import AmnesiaError, RequestError
+from lightning_amnesia.errors import AmnesiaError, CannotMeasure, RequestError, StoreError
 from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.attributes import keeping_attributes, muted
 from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of, quiet_lightning
+from lightning_amnesia.internals.frameworks import isolate_rng, overrides, quiet_lightning
 from lightning_amnesia.internals.request_trainer import RequestTrainer, Timeline
 from lightning_amnesia.internals.tensors import SampleGradients, keeping_layers
 from lightning_amnesia.samples.batches import Batch
@@ -21,6 +21,7 @@ from lightning_amnesia.samples.loaders import WrongRows
 from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training import optimizers
+from lightning_amnesia.training.checker import checking
 from lightning_amnesia.training.held_out import HeldOut
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.launch import as_found
@@ -60,9 +61,9 @@ def _open(passes: Passes, model: LightningModule, needs_data: bool) -> None:
         try:
             yield
         except tolerated as error:
-            if needs_data or isinstance(error, WrongRows):
+            if needs_data or isinstance(error, (WrongRows, StoreError)):
                 raise
-            passes.failure = passes.failure or error
+            passes.failure = passes.failure or (CannotMeasure(str(error)) if isinstance(error, AmnesiaError) else error)
 
     with as_far_as_needed(AmnesiaError):
         finding.check_hooks(model, job.settings.data, job.settings.ids, job.run)
@@ -76,14 +77,15 @@ def _open(passes: Passes, model: LightningModule, needs_data: bool) -> None:
         with as_far_as_needed(AmnesiaError):
             passes.open_data(trainers.training_source(trainer).dataloader())
             trainers.show_loaders(trainer, passes.combined)
-    _open_validation(passes)
+    with checking(job, "validation"):
+        _open_validation(passes)
     passes.scorer = passes.new_scorer()
     if not passes.failure:
         with as_far_as_needed(Exception):
             _choose_source(passes, list(passes.draw(1, job.seed)))
     if passes.failure and passes.validation is not None:
         with as_far_as_needed(Exception):
-            _choose_source(passes, [next(iter(passes.validation))])
+            _choose_source(passes, list(islice(passes.validation, 1)))
 
 
 def _set_up(passes: Passes) -> None:
@@ -99,9 +101,8 @@ def _set_up(passes: Passes) -> None:
         datamodule.prepare_data()
         datamodule.setup("fit")
         passes.patches.callback(datamodule.teardown, "fit")
-        job.data_is_set_up = finding.stays_set_up(module, datamodule)
-    base = namespace_of(module).LightningModule
-    if any(is_overridden(hook, module, base) for hook in ("prepare_data", "setup", "configure_model")):
+        job.data_is_set_up = finding.stays_set_up(datamodule)
+    if any(overrides(module, hook) for hook in ("prepare_data", "setup", "configure_model")):
         with _keeping_weights(passes), unsharded(module):
             module.prepare_data()
             module.setup("fit")
@@ -143,7 +144,7 @@ def _choose_source(passes: Passes, batches: list[Batch]) -> None:
 
 def _start_training(passes: Passes) -> None:
     trainer, module, run = passes.trainer, passes.module, passes.run
-    if not is_overridden("configure_optimizers", module, namespace_of(module).LightningModule):
+    if not overrides(module, "configure_optimizers"):
         make = partial(optimizers.from_the_record, module, run)
         passes.patches.enter_context(request_fit.making_optimizers(module, make))
     trainer.strategy.setup_optimizers(trainer)
@@ -164,14 +165,10 @@ def _open_validation(passes: Passes) -> None:
     """Find the request's validation data, or else the DataModule's, the last Trainer's or the module's."""
     job, settings = passes.job, passes.job.settings
     owners = trainers.datamodule_of(passes.trainer), settings.data
-    loader: Iterable[Batch] | None = None
-    try:
-        loader = first_loader(validation_data(settings.validation, owners, job.last_validation, passes.module))
-    except Exception:  # a DataModule may have no validation data today, and the receipt then says that there was none
-        if settings.validation is not None:
-            raise
+    loader = first_loader(validation_data(settings.validation, owners, job.last_validation, passes.module))
     if loader is not None and passes.sources:
         held_out = HeldOut(loader, passes.sources[0], job.transaction)
         job.changes.in_validation = held_out.among(job.subject)
         loader = held_out.without(job.excluded, job.barred_names, job.seen, job.changes.notices)
+        passes.validation_was_trained = held_out.was_trained
     passes.validation = loader

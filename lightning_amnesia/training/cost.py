@@ -46,7 +46,7 @@ class Budget:
 
     @property
     def check_work(self) -> float:
-        return 2.5 * self.checks
+        return 3 * self.checks
 
 
 def repair_steps(training_steps: float, fraction: float | None) -> int:

@@ -6,13 +6,12 @@ from functools import partial
 from typing import TypeGuard
 
 from lightning.pytorch import LightningDataModule, LightningModule
-from lightning_utilities import is_overridden
 from torch import nn
 from torch.utils.data import Dataset
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of
+from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of, overrides
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.ids import listed
@@ -52,8 +51,7 @@ def is_at_hand(model: nn.Module, settings: Settings) -> bool:
     if not is_lightning_module(model):
         return False
     given = settings.data, settings.validation, settings.tolerance, trainers.attached_trainer(model)
-    base = namespace_of(model).LightningModule
-    has_own = any(is_overridden(hook, model, base) for hook in ("train_dataloader", "val_dataloader"))
+    has_own = any(overrides(model, hook) for hook in ("train_dataloader", "val_dataloader"))
     return has_own or any(each is not None for each in given)
 
 
@@ -68,7 +66,7 @@ def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> 
             f"cannot mix them. Derive the DataModule from {lightning.__name__}.LightningDataModule."
         )
     data = _last_data(model) if data is None else data
-    if data is None and not is_overridden("train_dataloader", model, lightning.LightningModule):
+    if data is None and not overrides(model, "train_dataloader"):
         raise RequestError(
             "This request needs the training data, and the model has none. Pass the training DataLoader or "
             "LightningDataModule as `data`, or set `repair` to 0 to subtract recorded steps without a repair."
@@ -127,9 +125,9 @@ def is_set_up(model: LightningModule, data: Data | None) -> bool:
     """Whether the training data is the DataModule of the model's last Trainer, and has no `teardown`."""
     trainer = trainers.attached_trainer(model)
     data = _with_hooks(model, data) or (_last_data(model) if data is None else data)
-    return bool(trainer and trainers.datamodule_of(trainer) is data and stays_set_up(model, data))
+    return bool(trainer and trainers.datamodule_of(trainer) is data and stays_set_up(data))
 
 
-def stays_set_up(model: LightningModule, data: Data | None) -> bool:
+def stays_set_up(data: Data | None) -> bool:
     """Return whether `data` is a DataModule without a `teardown`."""
-    return is_datamodule(data) and not is_overridden("teardown", data, namespace_of(model).LightningDataModule)
+    return is_datamodule(data) and not overrides(data, "teardown")

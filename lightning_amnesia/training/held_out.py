@@ -1,4 +1,4 @@
-"""Validation data without the forgotten samples, and without trained ones that a new split has put there."""
+"""Validation data without the forgotten samples, and without any that were trained on."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -41,6 +41,7 @@ class HeldOut:
     def __init__(self, loader: Iterable[Batch], source: Source, transaction: Transaction) -> None:
         self.loader, self.source, self.registry = loader, source, transaction.registry
         self.indices, self.numbers = samples_in(loader, source)
+        self.was_trained = False  # all that `without` has left of it
         self.ids = self.labels = np.full(len(self.indices), "", object)
         if len(self.indices):
             assert isinstance(loader, DataLoader)
@@ -80,12 +81,13 @@ class HeldOut:
             return _WithoutIds(loader, source) if source.excluded else loader
         gone = np.isin(numbers, list(excluded)) | named(self.ids, barred[0]) | named(self.labels, barred[1])
         trained = was_seen[numbers.clip(max=len(seen))] & ~gone
+        self.was_trained = bool(trained.any() and (trained | gone).all())
         if trained.any():
-            is_new_split = not was_seen[source.present().clip(max=len(seen))].all() and not (trained | gone).all()
-            outcome = "They were left out." if is_new_split else "So its loss says little of unseen data."
+            outcome = "So nothing was measured on unseen data." if self.was_trained else "They were left out."
             text = f"{trained.sum():,} of the {len(numbers):,} validation samples have been trained on. {outcome}"
             notices.append(Notice("validation-trained", text))
-            gone |= trained & is_new_split
+        if not self.was_trained:
+            gone |= trained
         if not gone.any() or gone.all():
             return None if gone.any() else loader
         assert isinstance(loader, DataLoader)

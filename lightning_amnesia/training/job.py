@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 
 from lightning_amnesia.errors import Check, Notice
+from lightning_amnesia.evaluation.expectation import Hardness
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals.trainers import Data as Data
 from lightning_amnesia.samples.ids import SampleIds
@@ -57,6 +58,7 @@ class Changes:
     verification: Verification | None = None  # as far as an exact method's controls go, without those doubts
     validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
     checks: dict[str, Check] = field(default_factory=dict)  # of the weights as they were when the checks last ran
+    hardness: list[Hardness] = field(default_factory=list)  # for the check `forgetting`, which may follow a repair
     coverage: Coverage | None = None  # of the updates that were summed
     in_validation: list[Id] | None = None  # as for Subject
     scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried

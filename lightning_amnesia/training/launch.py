@@ -11,14 +11,13 @@ from pathlib import Path
 from uuid import uuid4
 
 from lightning.pytorch import Callback, LightningModule
-from lightning_utilities import is_overridden
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import request_fit, trainers
 from lightning_amnesia.internals.frameworks import (
     callback_types,
-    namespace_of,
+    overrides,
     quiet_lightning,
 )
 from lightning_amnesia.internals.request_trainer import RequestTrainer
@@ -37,7 +36,7 @@ def run_fit(
     job: Job, trainer: RequestTrainer, model: LightningModule, data: Data | None, hooks: Hooks[Report]
 ) -> Report:
     """Train `model` on the retained part of `data`, and add what that does to `job.changes`."""
-    fit, run, lightning = Fit(trainer, job), job.run, namespace_of(model)
+    fit, run = Fit(trainer, job), job.run
     validation = job.settings.validation if isinstance(job.settings.validation, DataLoader) else job.last_validation
     handover = Path(job.scratch, f"outcome-{uuid4().hex}") if request_fit.spawns(trainer) else None
     loop = RequestLoop(fit, hooks, model, handover)
@@ -60,7 +59,7 @@ def run_fit(
         stack.enter_context(as_found(model))
         own_callbacks = partial(_own_callbacks, hooks.kind == TRAINING, loop.closing)
         stack.enter_context(request_fit.changing_own_callbacks(model, own_callbacks))
-        if not is_overridden("configure_optimizers", model, lightning.LightningModule):
+        if not overrides(model, "configure_optimizers"):
             stack.enter_context(request_fit.making_optimizers(model, partial(optimizers.from_the_record, model, run)))
         if hooks.kind != TRAINING:
             optimizers.set_modes(model, run)
@@ -76,7 +75,7 @@ def run_fit(
         raise RequestError("The request's Trainer ended without training. Check `data` and `trainer_kwargs`.")
     job.changes, report = outcome
     if hooks.kind != TRAINING and not handover:
-        job.data_is_set_up |= finding.stays_set_up(model, data)
+        job.data_is_set_up |= finding.stays_set_up(data)
     return report
 
 

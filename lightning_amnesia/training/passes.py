@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import AmnesiaError, RequestError
+from lightning_amnesia.errors import CannotMeasure
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.evaluation.scorer import Scorer, Source
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
-from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.batches import Batch, form_of
 from lightning_amnesia.samples.rebatching import Held, concatenated, pool_of, size_of
 from lightning_amnesia.store import snapshots
+from lightning_amnesia.training import unmeasurable
 from lightning_amnesia.training.cost import Budget
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.open_data import OpenData
@@ -58,8 +59,10 @@ class Passes(OpenData):
         super().__init__(trainer, job)
         self.budget = Budget.for_run(job.samples.training_steps)
         self.validation: Iterable[Batch] | None = None  # without the samples that must not judge a request
+        self.validation_was_trained = False  # all of it, so it shows nothing of unseen samples
         self.failure: Exception | None = None  # why the training data cannot be scored, in a request that needs none
         self._targets_per_batch = job.batch_size
+        self._form: object = None  # of the batches that `training_step` is known to take
 
     @property
     def trained(self) -> dict[str, Tensor]:
@@ -75,7 +78,7 @@ class Passes(OpenData):
 
     def predictions(self, group: Iterable[Held]) -> Predictions:
         if (found := self.measure(group).predictions) is None:
-            raise RequestError("training_step gave no loss for some of the samples")
+            raise CannotMeasure("`training_step` gave no loss for some of the samples")
         return found
 
     def given_weights(self) -> AbstractContextManager[None]:
@@ -91,7 +94,7 @@ class Passes(OpenData):
         """The early model's tensors."""
         job, snapshot = self.job, self.job.samples.early
         if snapshot is None:
-            raise RequestError("the store has no early model, which says how hard a sample is")
+            raise CannotMeasure(unmeasurable.NO_EARLY_MODEL)
         state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
         began_later = self.trained.keys() - state.weights.keys()
         first = tensors_at(job, job.samples.points[0]) if began_later and job.samples.points else {}
@@ -100,6 +103,7 @@ class Passes(OpenData):
     def choose_source(self, batch: Batch) -> None:
         """Find out how the module gives margins. If its targets change with its weights, it has only a loss."""
         self.scorer.choose_source(batch)
+        self._form = form_of(batch)
         now = self.scorer.measure(Held(batch)).predictions
         if now is not None and self.scorer.source is Source.LOSS_FUNCTIONS and self._targets_move(batch, now):
             self.scorer.source = Source.BATCH
@@ -145,12 +149,12 @@ class Passes(OpenData):
                 return iter(self.groups_of(np.resize(numbers, count * self.group_size).tolist()))
         return ([Held(batch)] for batch in self.draw(count, seed))
 
-    def retained_samples(self, count: int, seed: int) -> np.ndarray:
+    def retained_samples(self, count: int, seed: int, but: Iterable[int] = ()) -> np.ndarray:
         """Choose at most `count` retained samples that were trained on, and get them ready for `parts_of`."""
         source = self.sources[0]
         usable = np.zeros(self.job.transaction.registry.size + 1, bool)
         usable[source.present()] = True
-        usable[list(self.job.excluded)] = False
+        usable[[*self.job.excluded, *but]] = False
         pool = np.flatnonzero(usable[: len(self.job.seen)] & self.job.seen)
         chosen = np.random.default_rng(seed).choice(pool, min(count, len(pool)), replace=False)
         with isolate_rng(None, source.original):
@@ -173,12 +177,12 @@ class Passes(OpenData):
         if self.failure:
             raise self.failure
         if len(self.sources) > 1:
-            raise RequestError("a batch combines several loaders")
+            raise CannotMeasure(unmeasurable.SEVERAL_LOADERS)
         if not len(self.trained_samples):
-            raise RequestError("they were never trained on")
+            raise CannotMeasure(unmeasurable.NEVER_TRAINED)
         present = np.setdiff1d(self.trained_samples, self.missing)
         if not len(present):
-            raise RequestError("the samples have left the data")
+            raise CannotMeasure(unmeasurable.SAMPLES_GONE)
         return np.random.default_rng(0).permutation(present).tolist()
 
     def groups_of(self, numbers: Sequence[int]) -> list[Group]:
@@ -239,16 +243,16 @@ class Passes(OpenData):
     def probes(self) -> list[Group]:
         """Groups of validation samples. The method reads the even ones, and the check `forgetting` the odd ones."""
         if self.validation is None:
-            raise RequestError("there is no validation data to compare the samples with")
+            raise CannotMeasure(unmeasurable.NO_VALIDATION)
         with isolate_rng(0, self.validation):
-            with suppress(RuntimeError, ValueError, TypeError):  # its samples may be of sizes that no batch can join
-                if groups := self._rebatched(self.validation):
-                    return groups
             batches = (batch for batch in self.validation if batch is not None)
-            return [[Held(batch)] for batch in islice(batches, self.check_batches)]
+            groups = self._rebatched(self.validation) or [[Held(each)] for each in islice(batches, self.check_batches)]
+        if not groups:
+            raise CannotMeasure(unmeasurable.NO_VALIDATION)
+        return groups
 
     def _rebatched(self, loader: Iterable[Batch]) -> list[Group]:
-        """Return a random choice of the loader's samples, in batches like those of the forgotten ones."""
+        """Return a random choice of the loader's samples in groups like the forgotten ones', if they can be joined."""
         if (pool := pool_of(loader, self.check_batches * self.group_size)) is None:
             return []
         if self._filling is not Filling.NOTHING:
@@ -256,10 +260,13 @@ class Passes(OpenData):
             if self._filling is Filling.REPEATS:
                 batches = [Held(held.batch) for held in batches]
             return [[held] for held in batches]
-        chunks = np.array_split(np.arange(pool.count), min(pool.count, max(2, math.ceil(pool.count / self.group_size))))
-        if self.scorer.source is Source.BATCH:
-            return [[Held(pool.batch_of([place])) for place in chunk.tolist()] for chunk in chunks]
-        return [[Held(pool.batch_of(chunk.tolist()))] for chunk in chunks]
+        # No batch is larger than the loader's own: its samples may be too large for that, or differ in shape.
+        size = 1 if self.scorer.source is Source.BATCH else getattr(loader, "batch_size", None) or self.group_size
+        count = min(pool.count, max(2, math.ceil(pool.count / self.group_size)))
+        return [
+            [Held(pool.batch_of(part.tolist())) for part in np.array_split(chunk, math.ceil(len(chunk) / size))]
+            for chunk in np.array_split(np.arange(pool.count), count)
+        ]
 
     def renew_batch_norm(self, seed: int) -> None:
         """Replace the statistics of the BatchNorm layers that training updated with those of retained samples."""
@@ -268,11 +275,18 @@ class Passes(OpenData):
         if layers := [part for name, part in named if is_batch_norm(part) and name not in frozen]:
             self.scorer.renew_statistics(layers, self.draw(self.budget.statistics, seed))
 
-    def can_score_validation(self) -> bool:
-        """Return whether there is validation data that `training_step` takes."""
+    @cached_property
+    def scores_validation(self) -> bool:
+        """Whether there is validation data that `training_step` takes. It must take batches like its own."""
         try:
-            return self.measure(self.probes[0]).predictions is not None
-        except (AmnesiaError, RuntimeError, ValueError, TypeError, LookupError, AttributeError):
+            group = self.probes[0]
+        except CannotMeasure:
+            return False
+        try:
+            return self.measure(group).predictions is not None
+        except Exception as error:
+            if form_of(group[0].batch) == self._form or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+                raise
             return False
 
 

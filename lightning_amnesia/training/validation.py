@@ -4,12 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning_utilities import is_overridden
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.internals.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import overrides
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.training.data import is_datamodule, prepared
 from lightning_amnesia.training.job import Data
@@ -27,18 +26,17 @@ def check_validation(validation: object) -> None:
 
 
 def validation_data(
-    given: Data | None, owners: Iterable[object], last: Data | None, module: LightningModule
+    given: Data | None, owners: Iterable[object], last: Data | None, module: LightningModule | None
 ) -> Data | None:
     """`given`, or else that of a DataModule among `owners`, the `last` Trainer's, or the module's own."""
     if given is not None and not is_datamodule(given):
         return given
-    lightning = namespace_of(module)
     for owner in (given, *owners):
-        if is_datamodule(owner) and is_overridden("val_dataloader", owner, lightning.LightningDataModule):
+        if is_datamodule(owner) and overrides(owner, "val_dataloader"):
             return prepared(owner).val_dataloader()
     if last is not None:
         return last
-    return module.val_dataloader() if is_overridden("val_dataloader", module, lightning.LightningModule) else None
+    return module.val_dataloader() if module and overrides(module, "val_dataloader") else None
 
 
 def first_loader(found: Any) -> Iterable[Batch] | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -44,6 +44,10 @@ class Correction:
         self.steps = 0  # taken so far
         self._direction: Gradients = {}
         self._own, self._retained = self._own_aims(baseline), _retained_aims(baseline)
+        self._first_gaps = [
+            found.margin.mean() - float(aim.margins.mean()) for found, aim in zip(baseline.on_own, self._own, strict=True)
+        ]
+        self._urgency = 1.0  # times the weight of the samples' errors
 
     def _own_aims(self, baseline: Baseline) -> list[Aim]:
         goals = torch.from_numpy(baseline.expected().mean).float().split([len(each) for each in baseline.on_own])
@@ -64,11 +68,16 @@ class Correction:
                 self.weights.subtract(self.subtraction.update, self.strength / turns)
             self.passes.job.log_curves(self.passes.module, step, steps)
             retained, following = (self._retained[place % len(self._retained)] for place in (step, step + 1))
-            self._step(self._own[step % len(self._own)], retained, following)
+            own = self._own[step % len(self._own)]
+            margins = self._step(replace(own, weight=own.weight * self._urgency), retained, following)
+            gap = float((margins - own.margins).mean())
+            if step >= turns and gap > defaults.NEAR_ENOUGH * self._first_gaps[step % len(self._own)]:
+                self._urgency *= defaults.URGENCY
             self.subtraction.tick()
         self.steps = steps
 
-    def _step(self, own: Aim, retained: Aim, following: Aim) -> None:
+    def _step(self, own: Aim, retained: Aim, following: Aim) -> Tensor:
+        """Take one step, and return the margins that the forgotten group had before it."""
         gradients: Gradients = {}
         self._add_gradients(retained, gradients)
         own_margins = self._add_gradients(own, gradients)
@@ -77,7 +86,7 @@ class Correction:
                 gradient.add_(self._direction[name], alpha=defaults.MOMENTUM)
             self._direction[name] = gradient
         if not (length := _length(self._direction)):
-            return
+            return own_margins
         margins = self.passes.margins
         before = torch.cat([following.errors(margins(following.group)), own.errors(own_margins)])
         trial = _TRIAL * _length(self.weights.parameters) / length
@@ -87,6 +96,7 @@ class Correction:
         best = -float(before.double() @ slope) / (float(slope @ slope) + _TINY)
         longest = _LONGEST / _TRIAL * trial
         self.weights.subtract(self._direction, defaults.CAUTION * min(max(0, best), longest) - trial)
+        return own_margins
 
     def _add_gradients(self, aim: Aim, gradients: Gradients) -> Tensor:
         """Add the gradient of the aim's squared errors, and return its margins."""

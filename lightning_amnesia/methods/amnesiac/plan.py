@@ -38,6 +38,16 @@ class SubtractionPlan(MethodPlan):
 
 
 @dataclass(frozen=True)
+class StandIns:
+    """Some retained samples' advantage over unseen ones, before and after the subtraction of their own updates."""
+
+    count: int
+    before: float  # in standard deviations of the unseen samples' margins
+    after: float
+    interval: float  # either way, for each of them
+
+
+@dataclass(frozen=True)
 class SubtractionDetails:
     steps: list[int]
     batch_mates: int
@@ -45,6 +55,7 @@ class SubtractionDetails:
     strength_reason: str
     corrections: int  # steps
     reset_rows: int
+    stand_ins: StandIns | None
 
 
 def plan_subtraction(

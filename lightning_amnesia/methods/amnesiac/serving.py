@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.amnesiac.baseline import Baseline
 from lightning_amnesia.methods.amnesiac.correction import Correction
-from lightning_amnesia.methods.amnesiac.plan import SubtractionDetails, SubtractionPlan
+from lightning_amnesia.methods.amnesiac.evidence import try_on_stand_ins
+from lightning_amnesia.methods.amnesiac.plan import StandIns, SubtractionDetails, SubtractionPlan
 from lightning_amnesia.methods.amnesiac.strength import choose_strength
 from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.methods.base import Result
@@ -62,6 +63,7 @@ class _Outcome:
     reason: str
     own_rows: OwnRows
     corrections: int = 0
+    stand_ins: StandIns | None = None
 
 
 class _RepairAfterReset(Repair):
@@ -94,7 +96,13 @@ def serve(plan: SubtractionPlan, session: Session, repair: float | None, strengt
         if not plan.recomputes and not plan.papers_formula:
             notices.append(_WHOLE_STEPS)
     details = SubtractionDetails(
-        plan.subtracted, plan.batch_mates, done.strength, done.reason, done.corrections, len(done.own_rows)
+        plan.subtracted,
+        plan.batch_mates,
+        done.strength,
+        done.reason,
+        done.corrections,
+        len(done.own_rows),
+        done.stand_ins,
     )
     return Result(details, notices, plan.failures)
 
@@ -148,7 +156,7 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             raise RequestError(_NOTHING_RECORDED)
         baseline, reason = None, "as asked"
         if strength is None:
-            baseline = Baseline(subtraction)
+            baseline = Baseline(subtraction, checker)
             strength, reason = choose_strength(subtraction, baseline)
 
         if baseline is None or not baseline.can_correct:
@@ -158,9 +166,10 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             reset_followers(passes.module, job.run)
             return _Outcome(plan, strength, reason, own_rows)
 
+        stand_ins = None
         if not job.samples.adopted:
-            # Only the samples' own gradients take them out of an old model well enough to measure with it.
-            subtraction.scrub(strength, baseline.note_hardness if plan.recomputes else None)
+            stand_ins = try_on_stand_ins(subtraction, checker, strength)
+            subtraction.scrub(strength, baseline.note_hardness)
         own_rows.reset(passes.trained)
         correction = Correction(subtraction, baseline, strength)
         correction.run(budget.corrections(len(baseline.own)))
@@ -174,7 +183,7 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             scrub(job, ModelChange(passes), partial(_times, 1), own_rows)
     progress = job.changes.progress
     job.changes.progress = progress._replace(logger_step=progress.logger_step + correction.steps)
-    return _Outcome(plan, strength, reason, own_rows, correction.steps)
+    return _Outcome(plan, strength, reason, own_rows, correction.steps, stand_ins)
 
 
 @contextmanager
@@ -182,7 +191,7 @@ def _progress_bar(passes: Passes) -> Iterator[Callable[[], None]]:
     """Yield a function that counts one round of passes. The total begins as that of a usual request."""
     budget, hidden = passes.budget, not passes.job.settings.progress
     own_batches = math.ceil(len(passes.trained_samples) / passes.group_size)
-    total = budget.curvature + 2 * budget.snapshots + budget.corrections(own_batches)
+    total = budget.curvature + 3 * budget.snapshots + budget.corrections(own_batches)
     with tqdm(total=total, desc="Forgetting", unit="round", leave=False, disable=hidden) as bar:
 
         def tick() -> None:
@@ -192,13 +201,13 @@ def _progress_bar(passes: Passes) -> Iterator[Callable[[], None]]:
         yield tick
 
 
-def scrub_for_another_method(job: Job, passes: Passes | None) -> None:
+def scrub_for_another_method(job: Job, checker: Checker | None) -> None:
     """Take the samples out of the store's old models as a default request would. The receipt says if that fails."""
     cause = job.samples.coverage.obstacle
     job.changes.scrubbed = True
     if job.samples.snapshots and not cause:
         try:
-            _scrub_as_by_default(job, passes)
+            _scrub_as_by_default(job, checker)
         except RequestError as error:
             cause = str(error)
     if cause and any(snapshot.serial >= job.samples.coverage.first_serial for snapshot in job.samples.snapshots):
@@ -207,13 +216,14 @@ def scrub_for_another_method(job: Job, passes: Passes | None) -> None:
         job.changes.scrubbed = False
 
 
-def _scrub_as_by_default(job: Job, passes: Passes | None) -> None:
-    if passes and job.samples.adopted:
-        scrub(job, ModelChange(passes), partial(_times, 1), OwnRows())
-    elif passes and not passes.failure:
-        with passes.given_weights():
-            subtraction = Subtraction(passes, OwnRows(), tick=lambda: None)
-            subtraction.scrub(choose_strength(subtraction, Baseline(subtraction))[0])
+def _scrub_as_by_default(job: Job, checker: Checker | None) -> None:
+    if checker and job.samples.adopted:
+        scrub(job, ModelChange(checker.passes), partial(_times, 1), OwnRows())
+    elif checker and not checker.passes.failure:
+        with checker.passes.given_weights():
+            subtraction = Subtraction(checker.passes, OwnRows(), tick=lambda: None)
+            baseline = Baseline(subtraction, checker)
+            subtraction.scrub(choose_strength(subtraction, baseline)[0], baseline.note_hardness)
     elif job.samples.stored and not job.samples.stored.obstacle:  # nothing shows the directions to spare
         scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows())
     else:

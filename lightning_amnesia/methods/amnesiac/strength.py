@@ -35,7 +35,7 @@ def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
     """Return the strength that takes from some retained samples the advantage that they have over unseen ones."""
     passes, job = subtraction.passes, subtraction.job
     batches = 2 if len(baseline.retained[0][1]) < _FEW_TARGETS and passes.budget.share == 1 else 1
-    numbers = passes.retained_samples(batches * passes.group_size, job.seed + 3)
+    numbers = subtraction.new_stand_ins(batches * passes.group_size)
     if (updates := subtraction.recomputed(numbers, job.samples.lineage, passes.budget.snapshots)) is None:
         return None
     advantage = float(baseline.all_retained.margin.mean() - baseline.on_probes.margin.mean())

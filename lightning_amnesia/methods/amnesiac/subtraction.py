@@ -31,6 +31,7 @@ class Subtraction:
         """`tick` is called after each of its rounds of passes, for a progress bar."""
         self.passes, self.job, self.own_rows, self.tick = passes, passes.job, own_rows, tick
         self.coverage = self.job.changes.coverage = usable_coverage(passes)
+        self._stand_ins: list[int] = []
         self._directions = SparedDirections(passes, passes.retained(passes.budget.curvature, self.job.seed + 1), tick)
         self.updates: Updates | None = StoredUpdates(self.job, self.coverage.serials)
         if self.coverage.recomputes:
@@ -45,6 +46,12 @@ class Subtraction:
             return None
         stride = max(1, round(len(kept) / count))
         return RecomputedUpdates(self.passes, visits, kept[(stride - 1) // 2 :: stride], self.tick)
+
+    def new_stand_ins(self, count: int) -> np.ndarray:
+        """Choose at most `count` retained samples to try the subtraction on, of which none has been used for that."""
+        numbers = self.passes.retained_samples(count, self.job.seed + 3, but=self._stand_ins)
+        self._stand_ins += numbers.tolist()
+        return numbers
 
     def spare(self, update: Sums) -> Sums:
         """Return the update without what would move the retained samples, or the rows that are reset."""
@@ -75,6 +82,9 @@ class Subtraction:
         lineage, updates = self.job.samples.lineage, self.updates
         if self.coverage.recomputes and self.passes.budget.share < 1:  # its own updates skip some snapshots
             updates = self.recomputed(self.coverage.samples, self.coverage.serials, defaults.SNAPSHOTS)
+
+        if not self.coverage.recomputes:  # whole steps do not take the samples out well enough to measure with
+            measure = None
 
         def amount(sums: Sums) -> Sums:
             return {name: each.mul_(strength) for name, each in self.spare(sums).items()}

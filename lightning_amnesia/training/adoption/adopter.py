@@ -11,7 +11,6 @@ from uuid import uuid4
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
-from lightning_utilities import is_overridden
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError, StoreError
@@ -20,7 +19,7 @@ from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.frameworks import Callback, isolate_rng, namespace_of, quiet_lightning
+from lightning_amnesia.internals.frameworks import Callback, isolate_rng, overrides, quiet_lightning
 from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.recording import description
@@ -74,7 +73,7 @@ class Adopter(Callback):
         if (self.path / manifest.NAME).exists():
             raise StoreError(f"{self.path} is a store already. Adopt the model into a new folder.")
         data, validation = finding.training_data(self.model, data, self.ids), finding.validation_loaders(self.model)
-        lightning, last = namespace_of(self.model), trainers.attached_trainer(self.model)
+        last = trainers.attached_trainer(self.model)
         run = description.describe_setup(last, TrainingRun()) if last else TrainingRun(device=self.model.device.type)
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
@@ -96,7 +95,7 @@ class Adopter(Callback):
                 validation = None
                 if finding.is_set_up(self.model, data):
                     stack.enter_context(request_fit.skipping_setup(data))
-            if not is_overridden("configure_optimizers", module, lightning.LightningModule):
+            if not overrides(module, "configure_optimizers"):
                 if self._last is None:
                     raise RequestError("The module has no configure_optimizers. Pass a checkpoint with its optimiser.")
                 made = [evidence.optimizer_like(self._last.groups[0], module)]

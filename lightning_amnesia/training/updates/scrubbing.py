@@ -98,9 +98,9 @@ def scrub(
         amounts = {name: each for name, each in amount(sums).items() if name in state.weights}
         for name, each in amounts.items():
             state.weights[name].sub_(each.reshape(-1).cpu())
+        own_rows.reset(state.weights)
         if inspect:
             inspect(snapshot, state)
-        own_rows.reset(state.weights)
         for slot, denominator in state.denominators.items():
             own_rows.reset({manifest.slots[slot][1]: denominator}, to=_UNVISITED)
         if job.settings.commit and (amounts or own_rows):
