@@ -126,14 +126,18 @@ class Unlearner:
             if others := [name for found in like_names(store, *named) for name in found]:
                 plan.warnings.append(like_names_text(others))
                 plan.warning_codes.append(LIKE_NAMES)
-            problem = None if store.manifest.training.validated else unmeasurable.NO_VALIDATION
+            causes = [] if store.manifest.training.validated else [unmeasurable.NO_VALIDATION]
             if any(each is not None for each in (model, data, validation)):
-                from lightning_amnesia.requests.rows import look_at_data
+                from lightning_amnesia.internals.frameworks import isolate_rng
+                from lightning_amnesia.requests.rows import PlannedData, obstacles_to_checks
                 from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
                 ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
-                plan.rows, problem = look_at_data(store, footprint, named[0], model, data, validation, ids)
-            for notice in unmeasurable.foreseen(footprint, problem, have_left=data is not None and not plan.rows):
+                with isolate_rng():
+                    opened = None if data is None else PlannedData(store, footprint, named[0], model, data, ids)
+                    plan.rows = opened.rows() if opened else {}
+                    causes = list(obstacles_to_checks(store, model, data, validation, opened))
+            for notice in unmeasurable.foreseen(footprint, causes):
                 plan.warnings.append(notice.text)
                 plan.warning_codes.append(notice.code)
             return plan

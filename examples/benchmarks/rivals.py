@@ -26,7 +26,7 @@ def check_columns(receipt: Receipt) -> dict[str, float | bool | None]:
         for field in CHECK_FIELDS:
             value, kind = getattr(check, field), bool if field == "passed" else float
             columns[f"check_{name}_{field}"] = None if value is None else kind(value)
-    return columns
+    return columns | {"check_forgetting_finding": receipt.checks["forgetting"].finding}
 
 
 @contextmanager
@@ -130,6 +130,7 @@ def simnpo(task: Tofu, model: Model, count: int, rate: float, beta: float = 4.5,
     return with_penalty(task, model, count, rate, penalty)
 
 
+ORDINARY = "ordinary rows"  # default requests that no oracle judges
 OURS = "snapshots"  # a store of steps gives the same weights
 # The library's requests: the store that each reads, and its options for `request`.
 REQUESTS = {

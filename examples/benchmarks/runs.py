@@ -11,7 +11,7 @@ import warnings
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 
 import torch
 
@@ -147,11 +147,14 @@ class Runs:
         return scores | {key: pool(found, key) for key in found[0] if key in COSTS or key.startswith("check_")}
 
 
-def pool(results: list[dict], key: str) -> float | bool | None:
-    """The mean of figures. A check fails if it does on any seed, and else can't tell if it can't on any."""
+def pool(results: list[dict], key: str) -> float | bool | str | None:
+    """The mean of figures, or the most frequent word.
+
+    A check fails if it does on any seed, and else can't tell if it can't on any.
+    """
     values = [result.get(key) for result in results]
     if any(value is False for value in values):
         return False
     if None in values:
         return None
-    return True if values[0] is True else fmean(values)
+    return mode(values) if isinstance(values[0], (bool, str)) else fmean(values)

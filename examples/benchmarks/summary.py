@@ -3,6 +3,7 @@
 import argparse
 import csv
 import math
+from collections import Counter
 from pathlib import Path
 from statistics import median
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from examples.benchmarks.held_out import HELD_OUT
 from examples.benchmarks.long_runs import LONG_RUNS
 from examples.benchmarks.memory import MEMORY
-from examples.benchmarks.rivals import CHECKS, OURS, REQUESTS
+from examples.benchmarks.rivals import CHECKS, ORDINARY, OURS, REQUESTS
 from examples.benchmarks.runs import ALL_TASKS
 from examples.benchmarks.tasks import TASKS
 from examples.benchmarks.tofu import FORGOTTEN, QUALITY, QUESTIONS
@@ -41,6 +42,13 @@ def table(header: list[str], lines: list[list]) -> None:
 def read(file: Path) -> list[dict]:
     with file.open(newline="") as opened:
         return list(csv.DictReader(opened))
+
+
+def write(file: Path, rows: list[dict]) -> None:
+    with file.open("w", newline="") as opened:
+        writer = csv.DictWriter(opened, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def number(row: dict | None, key: str) -> float:
@@ -182,12 +190,26 @@ def checks(title: str, results: list[dict]) -> None:
         return
     good = [row for row in rows if row["method"] in ("retraining", "oracle") or marks(row)["All three"]]
     alarms = [row for row in good if "False" in verdicts(row)]
-    passed = [row for row in rows if "False" not in verdicts(row)]
     bad = [row for row in rows if not lost_at_most(row, 3) or (row["noise"] != "True" and left(row) > 0.5)]
-    missed = [row for row in bad if row in passed]
-    print(f"\nThe checks of {len(rows)} {title}: {len(good)} are good, {len(bad)} bad, and {len(passed)} pass.")
-    target("at most 5% are good and fail", len(alarms) <= 0.05 * len(rows), f"{len(alarms)} do{named(alarms)}")
+    committed = [row for row in bad if "False" not in verdicts(row)]
+    missed = [row for row in committed if row["check_forgetting_passed"] == "True"]
+    print(f"\nThe checks of {len(rows)} {title}: {len(good)} are good, and {len(bad)} bad.")
+    target("at most 5% of the good ones fail", len(alarms) <= 0.05 * len(good), f"{len(alarms)} do{named(alarms)}")
     target("none passes that lost over 3 points or left over half", not missed, f"{len(missed)} do{named(missed)}")
+    unmeasured = [row for row in committed if row not in missed]
+    print(f"- {len(unmeasured)} more are committed, since `forgetting` can't tell{named(unmeasured)}.")
+
+
+def findings(title: str, rows: list[dict]) -> None:
+    """What `forgetting` found in these default requests."""
+    if rows:
+        unsure = [row for row in rows if not row["check_forgetting_passed"]]
+        failed = [row for row in rows if "False" in (row.get(f"check_{name}_passed") for name in CHECKS)]
+        print(
+            f"\nThe findings of {len(rows)} {title}: {dict(Counter(row['check_forgetting_finding'] for row in rows))}"
+        )
+        target("at most 5% can't tell", len(unsure) <= 0.05 * len(rows), f"{len(unsure)} do{named(unsure)}")
+        print(f"- {len(failed)} are refused{named(failed)}.")
 
 
 def left(row: dict) -> float:
@@ -248,15 +270,17 @@ def main() -> None:
     if of_method(cells, OURS):
         targets(cells, OURS)
     checks("requests", of_method(cells, *REQUESTS))
+    findings("default requests", [row for row in of_method(cells, OURS) if row["check_validation_before"]])
+    files_of_checks = [folder.with_name("checks.csv")] if folder.is_file() else sorted(folder.glob("*/checks.csv"))
+    judged = [row for file in files_of_checks if file.exists() for row in read(file)]
+    checks("loaded models", [row for row in judged if row["method"] != ORDINARY])
+    findings("requests for one to ten ordinary rows", [row for row in judged if row["method"] == ORDINARY])
     if folder.is_file():
         return
-    checks("loaded models", [row for file in sorted(folder.glob("*/checks.csv")) for row in read(file)])
     if missing := [file.parent.name for file in files if not file.exists()]:
         print(f"\nNo results for {', '.join(missing)}.")
-    with (folder / "forgetting.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    write(folder / "forgetting.csv", rows)
+    write(folder / "checks.csv", judged)
     plot(cells, folder / "forgetting.png")
 
 

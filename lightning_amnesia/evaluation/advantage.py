@@ -35,8 +35,10 @@ def forgetting_check(before: Advantage, after: Advantage, why_lower: str | None)
     """Judge the change of the advantage. `why_lower` excuses samples that end below the unseen ones."""
     if not math.isfinite(before.value):
         return Check.unknown("the samples' margins before the request are not finite")
-    part = defaults.MOST_LEFT * max(before.value, 0)
-    highest, lowest = max(after.interval, part), min(before.value, 0) - after.interval - part
+    whole = max(before.value, 0)
+    clear_part = defaults.MOST_LEFT * whole + after.interval
+    highest = max(after.interval, min(clear_part, whole / 2))
+    lowest = min(before.value, 0) - clear_part
     passed, finding, text = _seen(before, after, highest, why_lower)
     if after.value < lowest and why_lower is None:
         passed, finding, text = False, "overshoot", "they now score so low that it marks them as deleted"
@@ -56,7 +58,7 @@ def _seen(
     if not after.value <= highest:
         return False, "left", "a membership test can still single them out"
     if after.singles_out:
-        return True, "reduced", "most of it is gone, but a membership test could still notice the rest"
+        return True, "reduced", f"{after.value / before.value:.0%} of it is left, which a membership test could notice"
     if after.value < -after.interval:
         finding: Finding = "gone" if before.singles_out else "too-little"
         cause = f", as is to be expected since {why_lower}" if why_lower else ""

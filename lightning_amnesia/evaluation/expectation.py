@@ -14,6 +14,8 @@ from scipy.special import softmax
 from lightning_amnesia.evaluation.predictions import Predictions
 
 _WIDTH = 0.15  # of the probes' deviation in hardness: how near a probe must be to stand for a sample
+_FEWEST_NEAR = 10  # probes; where they are sparser, that width grows
+_SLOPE_ERROR = 0.5  # of the slope
 _MOST_PLACES = 256  # levels of hardness at which probes are averaged; other samples are interpolated
 _MOST_PROBES = 4096
 _MIXTURE_ROUNDS = 30
@@ -49,17 +51,13 @@ class Matching:
         """`hardness` has the targets' early margins, and `probes` the early `both_margins`."""
         self.hardness, self.probes, count = hardness, probes, len(probes) // 2
         self._places = np.quantile(hardness, np.linspace(0, 1, min(len(hardness), _MOST_PLACES)))
-        distances = (self._places[:, None] - probes) / max(_WIDTH * probes.std(), _TINY)
-        near = softmax(-(distances**2) / 2, axis=1)
+        distances = np.abs(self._places[:, None] - probes)
+        enough = np.quantile(distances, min(_FEWEST_NEAR / len(probes), 1), axis=1, keepdims=True)
+        near = softmax(-((distances / enough.clip(min=max(_WIDTH * probes.std(), _TINY))) ** 2) / 2, axis=1)
         outliers = _share_of_outliers(near[:, :count].sum(1), near[:, count:].sum(1))
         near *= np.repeat([1 - outliers, outliers], count) + _TINY
         self._near = near / near.sum(1, keepdims=True)
         self._independent = math.sqrt(len(hardness) * min(samples, len(hardness)))  # a sample's tokens are partly alike
-
-    @property
-    def is_far(self) -> bool:
-        """Whether no probe is about as hard as the samples."""
-        return bool(np.abs(self._places - self._near @ self.probes).mean() > self.probes.std())
 
     def expected(self, probes: Predictions) -> Expectation:
         """Return what a model with these predictions on the probes would give the samples, if it had not seen them."""
@@ -68,7 +66,10 @@ class Matching:
         rest = found - slope * self.probes
         means = self._near @ rest
         variance = max(float(np.mean(self._near @ rest**2 - means**2)), _TINY)
-        error = math.sqrt(variance * (1 / self._independent + float(np.square(self._near.mean(0)).sum())))
+        by_chance = math.sqrt(variance * (1 / self._independent + float(np.square(self._near.mean(0)).sum())))
+        # A sample that is harder or easier than all probes is extrapolated to, along a slope that may not hold there.
+        extrapolated = slope * float(np.mean(self._places - self._near @ self.probes))
+        error = math.hypot(by_chance, _SLOPE_ERROR * extrapolated)
         mean = np.interp(self.hardness, self._places, means) + slope * self.hardness
         return Expectation(mean, math.sqrt(variance), error)
 

@@ -1,6 +1,7 @@
 """What a plan sees in the user's data: the rows that a request would forget, and whether it could be checked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from typing import cast
 
@@ -16,7 +17,7 @@ from lightning_amnesia.samples.batches import Batch, leaves
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources, rows_of
 from lightning_amnesia.samples.rebatching import size_of
-from lightning_amnesia.samples.source import Selection
+from lightning_amnesia.samples.source import Selection, Source
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.reader import DeltaStore
@@ -50,52 +51,56 @@ class PlannedData:
         is_combined = hasattr(given, "flattened")
         self.loaders = cast(CombinedLoader, given) if is_combined else CombinedLoader(given, "max_size_cycle")
 
+    @cached_property
+    def source(self) -> Source:
+        return open_sources(self.loaders, self.selection)[0]
+
+    @cached_property
+    def present(self) -> list[int]:
+        """Those of the samples that the loader can still draw."""
+        return np.setdiff1d(self.numbers, self.source.gather(self.numbers)).tolist()
+
     def rows(self) -> dict[Id, object]:
         """Return the rows as the base dataset gives them, or as batches of one if the ids are in the batches.
 
         Absent ones are left out.
         """
-        numbers = self.numbers
         if self.selection.ids.ids_from_batch is None:
-            found = rows_of(self.loaders.flattened, self.selection, numbers)
+            found = rows_of(self.loaders.flattened, self.selection, self.numbers)
         else:
-            source = open_sources(self.loaders, self.selection)[0]
-            present = np.setdiff1d(numbers, source.gather(numbers)).tolist()
-            found = {number: batch for number, (_, batch) in zip(present, source.batches_of(present), strict=True)}
-        pairs = zip(self.samples.ids, numbers.tolist(), strict=False)
+            batches = (batch for _, batch in self.source.batches_of(self.present))
+            found = dict(zip(self.present, batches, strict=True))
+        pairs = zip(self.samples.ids, self.numbers.tolist(), strict=False)
         return {key: found[number] for key, number in pairs if number in found}
 
     def was_trained_on(self, validation: Iterable[Batch]) -> bool:
-        store, source = self.store, open_sources(self.loaders, self.selection)[0]
-        held_out = HeldOut(validation, source, self.selection.transaction)
+        held_out, store = HeldOut(validation, self.source, self.selection.transaction), self.store
         held_out.without(set(), ([], []), store.index.seen(self.samples.lineage, store.registry.size), [])
         return held_out.was_trained
 
 
-def look_at_data(
+def obstacles_to_checks(
     store: DeltaStore,
-    samples: Footprint,
-    named: list[Id],
     model: LightningModule | None,
     data: Data | None,
     validation: Data | None,
-    ids: SampleIds,
-) -> tuple[dict[Id, object], str | None]:
-    """Return the samples' rows, and what is wrong with the validation data that a request would find."""
+    opened: PlannedData | None,
+) -> Iterator[str]:
+    """Yield what the samples' rows, and the validation data that a request would find, lack for its checks."""
     check_validation(validation)
-    with isolate_rng():
-        opened = None if data is None else PlannedData(store, samples, named, model, data, ids)
-        rows = opened.rows() if opened else {}
-        last = trainers.attached_trainer(model) if model else None
-        owners = data, last and trainers.datamodule_of(last)
-        last_loaders = finding.validation_loaders(model) if model else None
-        loader = first_loader(validation_data(validation, owners, last_loaders, model))
-        if loader is None:
-            may_have_its_own = model is None and store.manifest.training.validated
-            return rows, None if may_have_its_own else unmeasurable.NO_VALIDATION
-        if opened and opened.was_trained_on(loader):
-            return rows, unmeasurable.VALIDATION_WAS_TRAINED
-        return rows, None if _has_enough_targets(loader) else unmeasurable.TOO_LITTLE_VALIDATION
+    if opened and not opened.samples.combines and not opened.present:
+        yield unmeasurable.SAMPLES_GONE
+    last = trainers.attached_trainer(model) if model else None
+    owners = data, last and trainers.datamodule_of(last)
+    last_loaders = finding.validation_loaders(model) if model else None
+    loader = first_loader(validation_data(validation, owners, last_loaders, model))
+    if loader is None:
+        if model or not store.manifest.training.validated:  # or else the model may bring its own
+            yield unmeasurable.NO_VALIDATION
+    elif opened and opened.was_trained_on(loader):
+        yield unmeasurable.VALIDATION_WAS_TRAINED
+    elif not _has_enough_targets(loader):
+        yield unmeasurable.TOO_LITTLE_VALIDATION
 
 
 def _has_enough_targets(loader: Iterable[Batch]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_amnesia.errors import RequestError, SetupError
+from lightning_amnesia.errors import CannotMeasure, RequestError, SetupError
 from lightning_amnesia.samples.batches import Batch, select_samples
 from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, ids_in
 from lightning_amnesia.samples.reader import fetch_batch
@@ -121,7 +121,7 @@ class Stream(Source):
         """Reads the dataset once, but first tries the ids that are among its indices."""
         loader = self.original
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-            raise RequestError(_NO_INDICES)
+            raise CannotMeasure(_NO_INDICES)
         wanted = dict(zip(self.registry.ids(numbers.tolist()), numbers.tolist(), strict=True))
         found, lists = dict[int, Hashable](), draws_lists(loader)
         keys = _dataset_keys(loader, lists)
@@ -134,7 +134,7 @@ class Stream(Source):
         for index, batch in zip(keys, loader_like(loader, [[key] if lists else key for key in keys]), strict=True):
             ids = [] if batch is None else ids_in(batch, self.how)
             if len(ids) > 1:
-                raise RequestError(_NO_INDICES)
+                raise CannotMeasure(_NO_INDICES)
             if ids and ids[0] in wanted:
                 found[wanted.pop(ids[0])] = index
             if not wanted:
@@ -149,7 +149,7 @@ class Stream(Source):
                 if key in wanted:
                     sample = batch if len(ids) == 1 else select_samples(batch, [place], len(ids))
                     if sample is None:
-                        raise RequestError("Cannot cut one sample out of a batch. Pass `data` with a batch size of 1.")
+                        raise CannotMeasure("Cannot cut one sample out of a batch. Pass `data` with a batch size of 1.")
                     self._samples[wanted.pop(key)] = sample
             if not wanted:
                 break

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import CannotMeasure, Check, Notice, RequestError, StoreError
+from lightning_amnesia.errors import AmnesiaError, CannotMeasure, Check, Notice, RequestError
 from lightning_amnesia.evaluation.advantage import advantage_of, forgetting_check
 from lightning_amnesia.evaluation.expectation import of_lost_classes
 from lightning_amnesia.evaluation.harm import Points, harm_check, still_taught
@@ -32,7 +32,7 @@ def checking(job: Job, name: str) -> Iterator[None]:
         yield
     except CannotMeasure as error:
         job.changes.checks[name] = Check.unknown(str(error).rstrip("."))
-    except StoreError:
+    except AmnesiaError:  # it names its own remedy
         raise
     except Exception as error:
         text = f"The check {name!r} broke: {type(error).__name__}: {error}"
@@ -147,8 +147,6 @@ class Checker:
         if own.classes.max() != probes.classes.max():
             raise CannotMeasure("the loss depends on the size of a batch, and the validation batches have another")
         matching, lost = comparison.matching(), np.zeros(len(own), bool)
-        if matching.is_far:
-            raise CannotMeasure("no validation sample is as hard or as easy as these samples")
         if self._retained is not None and len(own) == comparison.samples:
             lost = of_lost_classes(own, self._retained, len(self._retained) / self.job.seen.sum())
         before = advantage_of(own, probes, matching, lost)

@@ -17,17 +17,19 @@ NEVER_TRAINED = "they were never trained on"
 SAMPLES_GONE = "the samples have left the data"
 
 
-def foreseen(samples: Footprint, validation_problem: str | None, have_left: bool) -> list[Notice]:
-    """Return a plan's warning about each check that a request for these samples could not make."""
-    if validation_problem in (NO_VALIDATION, VALIDATION_WAS_TRAINED):
-        text = f"The checks 'forgetting' and 'validation' will not be possible: {validation_problem}."
-        return [Notice("cannot-check", f"{text} Pass a loader of unseen samples as `validation`.")]
-    causes = {
-        validation_problem: validation_problem is not None,
+def foreseen(samples: Footprint, in_the_data: list[str]) -> list[Notice]:
+    """Return a plan's warnings: one for each of these causes, and for each that the store shows."""
+    in_the_store = {
         SEVERAL_LOADERS: samples.combines,
         NEVER_TRAINED: samples.first_use is None,
-        SAMPLES_GONE: have_left,
         NO_EARLY_MODEL: samples.early is None,
     }
-    text = "The check 'forgetting' will not be possible: {}."
-    return [Notice("cannot-check", text.format(cause)) for cause, holds in causes.items() if holds]
+    causes = [*in_the_data, *(cause for cause, holds in in_the_store.items() if holds)]
+    return [Notice("cannot-check", _warning(cause)) for cause in causes]
+
+
+def _warning(cause: str) -> str:
+    if cause in (NO_VALIDATION, VALIDATION_WAS_TRAINED):
+        remedy = "Pass a loader of unseen samples as `validation`."
+        return f"The checks 'forgetting' and 'validation' will not be possible: {cause}. {remedy}"
+    return f"The check 'forgetting' will not be possible: {cause}."

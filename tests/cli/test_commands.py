@@ -89,7 +89,7 @@ def test_a_file_of_people_from_rehearsal_to_certificate(amnesia, tmp_path):
     (tmp_path / "people.csv").write_text("Ticket,User ID\n1,3\n2,99\n")
     request = ["store", "--groups-file", "people.csv"]
     assert "line 3" in amnesia("forget", *request, *MODEL, code=1)
-    assert "Not in the training data: 99" in amnesia("plan", *request, "--record-unknown")
+    assert "Not in the recorded data: 99" in amnesia("plan", *request, "--record-unknown")
     receipt = amnesia("forget", *request, *MODEL, *data, "--record-unknown", "--note", "T-1", "-y", "--json")
     assert (receipt["samples"], receipt["absent_groups"], receipt["note"]) == ([6, 7], [99], "T-1")
     assert "trained.ckpt" in amnesia("deleted", "store", code=1)
@@ -106,7 +106,7 @@ def test_ids_need_no_python_and_messages_fit_the_command(amnesia, tmp_path):
     fit(Net(), loader(), exact("keyed", ids_from_batch=lambda batch: batch[2])).save_checkpoint("trained.ckpt")
     request = ["forget", "keyed", *MODEL[2:], "--data", "tests.kit:loader", "-y"]
     assert "as `ids_from_batch`" in amnesia(*request, 1, *MODEL[:2], code=1)
-    assert "Pass `validation`." in amnesia(*request, 1, *MODEL[:2], "--ids-from-batch", 2)
+    assert "as `validation`." in amnesia(*request, 1, *MODEL[:2], "--ids-from-batch", 2)
     (tmp_path / "rows.txt").write_text("\n".join(map(str, range(48))))
     assert amnesia(*request, 2, "--sample-ids", "rows.txt", "--json")["samples"] == [2]
     for flags in ([], ["--tolerance", 0.1, "--data", "tests.kit:loader"], ["--method", "finetune", "--strength", 1]):

@@ -35,7 +35,7 @@ def test_six_months_and_ten_tickets(desk, tmp_path):
     first, validated, exact, stranger = (text_of(f"certificates/{name}.html") for name in ("C1", "C8", "C501", "C999"))
     assert "Model Credit default model Controller Example Bank Ticket T-101 , received 2026-02-03, served" in first
     assert re.findall(r"\b(?:T-|C)\d+", first) == ["C1", "T-101"]
-    assert "Removed approximately" in first and "seen to be gone" in first
+    assert "Too little to measure" in first and "seen to be gone" in first
     assert "used for validation" in validated and "Not in the training data" not in validated
     assert "Removed exactly" in exact
     assert "Not in the training data" in stranger and "had none of it either" in stranger

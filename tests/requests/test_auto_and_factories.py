@@ -34,7 +34,7 @@ def test_the_plan_sets_the_choices_side_by_side_and_auto_follows_it(path, model,
     found = [(choice.method, choice.exact, choice.steps) for choice in late.choices]
     assert found == [("amnesiac", False, 30), ("rewind", True, 16), ("retrain", True, 192)]
     each = DeltaStore(path).manifest.training.seconds_per_step
-    assert late.choices[2].work == 192 + 20 + 16  # the checks and the control
+    assert late.choices[2].work == 192 + 24 + 16  # the checks and the control
     assert late.choices[2].seconds_range[0] < 228 * each < late.choices[2].seconds < late.choices[2].seconds_range[1]
     assert "rewind   exact     16 steps, " in str(late)
     assert (early.recommended, late.recommended) == ("amnesiac", "rewind")

@@ -10,7 +10,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, RequestError, Unlearner, track
+from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, RequestError, Unlearner, track
 from tests.kit import Net, assert_same, dataset, fit, loader, reports_checks, weights
 
 pytestmark = reports_checks
@@ -108,3 +108,35 @@ def test_a_checkpoint_is_gone_only_if_that_was_seen(path, fate):
     text, seen = page(path, 3), fate in ("deleted", "removed by us")
     assert ("seen to be gone" in text, "could not be checked" in text, file.exists()) == (seen, not seen, False)
     assert "trainer.save_checkpoint" in text
+
+
+@pytest.mark.parametrize("date", ["3 March 2026", "March 3, 2026", "3. März 2026", "2026-03-03 at 3:15"])
+def test_a_persons_own_date_is_shown_although_its_day_is_somebody_elses_id(path, date):
+    fit(model := Net(), loader(), AmnesiacCallback(path, groups=[row // 4 for row in range(48)]))
+    Unlearner(path).unlearn(model, groups=[1, 3], repair=0, tickets={1: {"ticket": "T-1", "received": date}})
+    Unlearner(path).unlearn(model, groups=5, repair=0, note="asked on 3 March 2026 at 3:15")
+    Unlearner(path).unlearn(model, groups=6, repair=0, note="asked with 3 in March")
+    assert f"received {date}" in page(path, group=1) and "asked on 3 March 2026 at 3:15" in page(path, group=5)
+    assert "withheld" in page(path, group=6)
+
+
+def test_no_control_character_reaches_the_page_or_hides_a_name(path, model):
+    hidden, tickets = "\u202e\u200b\x07", {"bob": {"ticket": "T\u202e-1", "received": "May\x1b"}}
+    Unlearner(path).unlearn(model, groups="bob", repair=0, note=f"line{hidden} one\nline two", tickets=tickets)
+    Unlearner(path).unlearn(model, groups="ann", repair=0, note="and b\u200bob")
+    file = Unlearner(path).certificate("page.html", group="bob", model_name=f"M{hidden}1", controller=f"C{hidden}1")
+    text = file.read_text(encoding="utf-8")
+    assert text.replace("\n", "").isprintable()
+    assert all(part in text for part in ("line one\nline two", "T-1", "M1", "C1"))
+    assert "withheld" in page(path, group="ann")
+
+
+def test_nobody_is_called_absent_from_training_that_was_not_recorded(path):
+    fit(model := Net(), loader())
+    today = loader(TensorDataset(*dataset()[4:]))
+    unlearner = Unlearner.adopt(path, model, data=today, groups=PEOPLE[4:])
+    with pytest.warns(AmnesiaWarning, match="may still have seen them"):
+        receipt = unlearner.unlearn(model, groups=NAMES[0], data=today, record_unknown=True)
+    text = page(path, group=NAMES[0])
+    assert "was not recorded" in text and "not in the training data" not in text.lower()
+    assert "not trained on" not in str(receipt)

@@ -90,7 +90,8 @@ def test_the_default_forgets_the_samples_and_nobody_else(path, model):
 def test_a_true_retraining_passes(path, model, seed):
     receipt = Unlearner(path).unlearn(model, SAMPLES, method=Load, source=trained(RETAINED, seed=seed), **DATA)
     assert set(verdicts(receipt).values()) == {True}
-    assert receipt.checks["forgetting"].after < 0.25
+    check = receipt.checks["forgetting"]
+    assert abs(check.after) < check.interval_after < check.before
 
 
 def test_a_method_that_leaves_the_samples_is_refused_until_that_is_accepted(path, model):
@@ -98,7 +99,8 @@ def test_a_method_that_leaves_the_samples_is_refused_until_that_is_accepted(path
     with pytest.raises(CheckFailed, match=r"(?s)Nothing was changed.*without the samples, in 320 steps") as refusal:
         Unlearner(path).unlearn(model, SAMPLES, accept="retained", **options)
     assert verdicts(refusal.value) == {"forgetting": False, "retained": True, "validation": True}
-    assert refusal.value.checks["forgetting"].after == pytest.approx(1)
+    check = refusal.value.checks["forgetting"]
+    assert (check.after, check.finding) == (pytest.approx(check.before), "left")
     assert_same(model, before)
     assert contents(path) == files
 

@@ -144,7 +144,7 @@ def test_a_certificate_tells_one_persons_story_and_names_nobody_else(path, tmp_p
         page("Alder")
     unlearner.unlearn(model, groups=["Alder", "Birch", hostile], record_unknown=True, note="Alder and birch wrote in")
     found = page("Alder")
-    assert "Removed approximately" in found.text
+    assert "Not measured" in found.text
     assert "has not been rehearsed" in found.text
     assert hashlib.sha256((path / "receipt-0001.json").read_bytes()).hexdigest() in found.text
     assert not any(name.lower() in found.text.lower() for name in (*NAMES[1:], "onerror"))

@@ -1,4 +1,4 @@
-"""What would do harm is refused, unless it is accepted by name or the checks can measure it."""
+"""What would do harm is refused, unless it is accepted by name."""
 
 import copy
 
@@ -63,10 +63,12 @@ def test_it_is_refused_until_it_is_accepted_by_name(path, case):
     assert f"<code>{code}</code>" in Unlearner(path).certificate("page.html", 3).read_text()
 
 
-def test_the_check_decides_where_it_can_measure(path):
+def test_no_check_waives_a_refusal(path):
     fit(model := Centred(128), batches(), AmnesiacCallback(path), max_epochs=20)
-    receipt = Unlearner(path).unlearn(model, range(8), validation=unseen())
-    assert receipt.checks["forgetting"].passed and "self-updated" in receipt.warning_codes and not receipt.accepted
+    with pytest.raises(RequestError, match="'self-updated' in `accept`"):
+        Unlearner(path).unlearn(model, range(8), validation=unseen(), accept="forgetting")
+    receipt = Unlearner(path).unlearn(model, range(8), validation=unseen(), accept="self-updated")
+    assert receipt.checks["forgetting"].passed and receipt.accepted == ["self-updated"]
 
 
 def test_the_best_checkpoint_is_served_if_no_later_one_was_kept(path):

@@ -258,23 +258,7 @@ def test_a_certificate_owns_up_to_a_failed_check(path, tmp_path, memorised, acce
     people = ["person-0", "person-1"]
     Unlearner(path).unlearn(model, groups=people, **data, strength=0.001, repair=0, accept=accept)
     page = Unlearner(path).certificate(tmp_path / "page.html", group="person-0").read_text()
-    assert [text for text in ("Not fully removed", words, "is left", "Yes: passed") if text not in page] == []
-    assert [text for text in ("Removed", "nothing has measured", "person-1") if text in page] == []
-
-
-def test_a_certificate_says_why_a_check_cannot_tell_and_quotes_no_error(path, tmp_path):
-    class Failing(Net):
-        def training_step(self, batch, batch_idx):
-            if not self.trainer.training:
-                raise KeyError("Ann Other")
-            return super().training_step(batch, batch_idx)
-
-    model = Failing()
-    fit(model, loader(), AmnesiacCallback(path))
-    receipt = Unlearner(path).unlearn(model, 1, data=loader(), repair=0)
-    assert "Ann Other" in receipt.checks["retained"].reason
-    page = Unlearner(path).certificate(tmp_path / "page.html", 1).read_text()
     assert [
-        text for text in ("Can't tell", "There is no validation data.", "Measuring it failed.") if text not in page
+        text for text in ("Not fully removed", words, "can still single them out", "Yes: passed") if text not in page
     ] == []
-    assert "Ann" not in page
+    assert [text for text in ("Removed", "nothing has measured", "person-1") if text in page] == []

@@ -373,4 +373,5 @@ def test_relabelling_a_stream_warns_that_it_ignores_copies(path):
     with pytest.warns(AmnesiaWarning, match="`copies` was ignored") as caught:
         receipt = Unlearner(path).unlearn(model, 1, method="relabel", copies=2)
     assert "ignored-option" in receipt.warning_codes
-    assert [warning.message.code for warning in caught if warning.category is AmnesiaWarning] == ["ignored-option"]
+    codes = [warning.message.code for warning in caught if warning.category is AmnesiaWarning]
+    assert codes == ["ignored-option", "not-validated"]

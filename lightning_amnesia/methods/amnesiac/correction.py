@@ -44,9 +44,8 @@ class Correction:
         self.steps = 0  # taken so far
         self._direction: Gradients = {}
         self._own, self._retained = self._own_aims(baseline), _retained_aims(baseline)
-        self._first_gaps = [
-            found.margin.mean() - float(aim.margins.mean()) for found, aim in zip(baseline.on_own, self._own, strict=True)
-        ]
+        pairs = zip(baseline.on_own, self._own, strict=True)
+        self._first_gaps = [found.margin.mean() - float(aim.margins.mean()) for found, aim in pairs]
         self._urgency = 1.0  # times the weight of the samples' errors
 
     def _own_aims(self, baseline: Baseline) -> list[Aim]:
