@@ -30,7 +30,7 @@ from lightning_amnesia.internals.request_fit import spawns, start_ranks
 from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import is_quantised
 from lightning_amnesia.internals.trainers import attached_trainer
-from lightning_amnesia.methods.amnesiac.serving import scrub_for_another_method
+from lightning_amnesia.methods.amnesiac.serving import scrub_for_another_method, show_old_models
 from lightning_amnesia.methods.auto import Auto
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
 from lightning_amnesia.methods.session import Session
@@ -52,7 +52,7 @@ from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now
 from lightning_amnesia.training import data
-from lightning_amnesia.training.checker import Checker
+from lightning_amnesia.training.checker import Checker, checking
 from lightning_amnesia.training.job import Changes, Job
 from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.scratch import scratch_folder
@@ -318,6 +318,9 @@ class _Attempt:
         checker = Checker(passes, exact)
         if job.changes.scrubbed is None and not exact:
             scrub_for_another_method(job, checker)
+        elif not job.changes.hardness and not exact:
+            with checking(job, "forgetting"):
+                show_old_models(checker)
         checker.check()
 
     def _setup(self, job: Job) -> Setup:

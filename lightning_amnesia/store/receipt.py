@@ -140,7 +140,7 @@ class Receipt:
         """What the check `forgetting` is worth where the method aimed at it, and what was measured besides."""
         if not self.corrections or self.checks["forgetting"].after is None:
             return ""
-        text = "The method aims at the very margins that the check reads, so that is no independent evidence."
+        text = "The method aims at the very scores that the check reads, so that is no independent evidence."
         if not (tried := self.stand_ins):
             return f"{text} There is no other."
         before, after = (with_interval(tried[when], tried["interval"]) for when in ("before", "after"))

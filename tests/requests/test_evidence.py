@@ -56,6 +56,14 @@ def test_ordinary_rows_get_a_bound_that_a_retrained_model_keeps(path, model):
     assert headline(path, row) == "Too little to measure"
 
 
+@reports_checks
+@pytest.mark.parametrize("options", [{"strength": 0.01}, {"repair": 0}, {"repair": 0.01}, {"method": "finetune"}])
+def test_the_advantage_before_does_not_depend_on_the_method(path, model, options):
+    default = Unlearner(path).unlearn(reloaded(model), SAMPLES[4:], commit=False, **DATA).checks["forgetting"]
+    check = Unlearner(path).unlearn(model, SAMPLES[4:], commit=False, **DATA, **options).checks["forgetting"]
+    assert check.before == pytest.approx(default.before, rel=0.05) and check.before > check.interval_before
+
+
 def ascended(model):
     """Gradient ascent on the samples, with the others held."""
     twin = reloaded(model)

@@ -220,11 +220,28 @@ def _scrub_as_by_default(job: Job, checker: Checker | None) -> None:
     if checker and job.samples.adopted:
         scrub(job, ModelChange(checker.passes), partial(_times, 1), OwnRows())
     elif checker and not checker.passes.failure:
-        with checker.passes.given_weights():
-            subtraction = Subtraction(checker.passes, OwnRows(), tick=lambda: None)
-            baseline = Baseline(subtraction, checker)
-            subtraction.scrub(choose_strength(subtraction, baseline)[0], baseline.note_hardness)
+        _subtract_from_old_models(checker, write=True)
     elif job.samples.stored and not job.samples.stored.obstacle:  # nothing shows the directions to spare
         scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows())
     else:
         raise RequestError("Snapshots need `data`.")
+
+
+def show_old_models(checker: Checker) -> None:
+    """Show the check `forgetting` the old models as a default request would leave them, and write nothing.
+
+    They tell the samples' hardness far better than the early model does.
+    """
+    passes, job = checker.passes, checker.job
+    has_gradients = job.samples.coverage.recomputes and not job.samples.coverage.obstacle and not job.samples.adopted
+    if has_gradients and checker.comparison_if_any() and not len(passes.missing):
+        coverage = job.changes.coverage
+        _subtract_from_old_models(checker, write=False)
+        job.changes.coverage = coverage
+
+
+def _subtract_from_old_models(checker: Checker, write: bool) -> None:
+    with checker.passes.given_weights():
+        subtraction = Subtraction(checker.passes, OwnRows(), tick=lambda: None)
+        baseline = Baseline(subtraction, checker)
+        subtraction.scrub(choose_strength(subtraction, baseline)[0], baseline.note_hardness, write)

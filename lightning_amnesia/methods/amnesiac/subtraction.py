@@ -74,7 +74,7 @@ class Subtraction:
         """What a strength of 1 subtracts."""
         return self.spare(self.updates.total()) if self.updates else {}
 
-    def scrub(self, strength: float, measure: Callable[[], None] | None = None) -> None:
+    def scrub(self, strength: float, measure: Callable[[], None] | None = None, write: bool = True) -> None:
         """Take the spared update out of the store's old models.
 
         `measure` is called while the module has the weights of each of those that can then tell a sample's hardness.
@@ -95,4 +95,4 @@ class Subtraction:
                 with borrowing(self.passes.module, state.weights | state.buffers):
                     measure()
 
-        scrub(self.job, updates, amount, self.own_rows, inspect if measure else None)
+        scrub(self.job, updates, amount, self.own_rows, inspect if measure else None, write)

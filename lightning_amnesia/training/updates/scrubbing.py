@@ -83,14 +83,16 @@ def scrub(
     amount: Callable[[Sums], Sums],
     own_rows: OwnRows,
     inspect: Callable[[Snapshot, snapshots.State], None] | None = None,
+    write: bool = True,
 ) -> None:
     """Subtract `amount` of the samples' updates from each old model, and reset their own embedding rows in it.
 
-    `inspect` gets each result. A trial writes none.
+    `inspect` gets each result. Without `write`, or in a trial, none is written.
     """
     manifest, kept, rewritten = job.manifest, kept_snapshots(job), {}
     job.changes.scrubbed = True
-    if not job.settings.commit and not inspect:
+    write = write and job.settings.commit
+    if not write and not inspect:
         return
     if updates is None or job.samples.scrubbed:
         updates = StoredUpdates(job, np.arange(0))
@@ -103,8 +105,10 @@ def scrub(
             inspect(snapshot, state)
         for slot, denominator in state.denominators.items():
             own_rows.reset({manifest.slots[slot][1]: denominator}, to=_UNVISITED)
-        if job.settings.commit and (amounts or own_rows):
+        if write and (amounts or own_rows):
             rewritten[snapshot.name] = job.transaction.write_snapshot(snapshot.serial, state)
+    if not write:
+        return
     of_repairs = [snapshot for snapshot in manifest.snapshots if snapshot.serial >= job.first_new_serial]
     manifest.snapshots = [rewritten.get(snapshot.name, snapshot) for snapshot in kept] + of_repairs
     manifest.blanking = {name: rows.tolist() for name, rows in own_rows.rows.items()}
