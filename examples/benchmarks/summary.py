@@ -205,9 +205,8 @@ def findings(title: str, rows: list[dict]) -> None:
     if rows:
         unsure = [row for row in rows if not row["check_forgetting_passed"]]
         failed = [row for row in rows if "False" in (row.get(f"check_{name}_passed") for name in CHECKS)]
-        print(
-            f"\nThe findings of {len(rows)} {title}: {dict(Counter(row.get('check_forgetting_finding') for row in rows))}"
-        )
+        findings = Counter(row.get("check_forgetting_finding") for row in rows)
+        print(f"\nThe findings of {len(rows)} {title}: {dict(findings)}")
         target("at most 5% can't tell", len(unsure) <= 0.05 * len(rows), f"{len(unsure)} do{named(unsure)}")
         print(f"- {len(failed)} are refused{named(failed)}.")
 
