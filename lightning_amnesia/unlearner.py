@@ -156,6 +156,8 @@ class Unlearner:
         tolerance: float | None = None,
         score: Callable[[LightningModule], float] | None = None,
         accept: str | Collection[str] = (),
+        finish: Callable[[LightningModule], object] | None = None,
+        unrelated: str | Collection[str] = (),
         sample_ids: Ids | None = None,
         ids_from_batch: IdsFromBatch | None = None,
         check_data: bool = True,
@@ -183,6 +185,9 @@ class Unlearner:
             tolerance: the fraction by which the validation loss may rise, in place of our own limit.
             score: your own measure of the model, such as recall@k. Higher is better, and it becomes a check.
             accept: the names of checks that may fail, or the codes of refusals. Receipt and certificate say so.
+            finish: gets the model before the checks, and recomputes state that no optimiser wrote, such as a memory
+                bank, from the retained data. It runs in eval mode and without gradients.
+            unrelated: names or patterns of such tensors that do not come from the data. The certificate says so.
             sample_ids: the ids of `data`'s rows as they are today, or their column, unless `data` is tracked.
             ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
             check_data: False skips comparing rows of `data` with those that were trained on.
@@ -199,6 +204,7 @@ class Unlearner:
             options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
         from lightning_amnesia.requests.audit_sets import with_validation_named
+        from lightning_amnesia.requests.other_state import find_finish
         from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.job import Settings
@@ -216,11 +222,13 @@ class Unlearner:
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
                 subject = with_validation_named(store, model, subject, data, validation, ids)
                 return _warned(entries.record_absence(self.path, subject, chosen.name, commit, confirm), accepted)
-        settings = Settings(data, ids, validation, tolerance, metrics, dict(trainer_kwargs or {}), commit, progress)
+        patterns, given = [unrelated] if isinstance(unrelated, str) else list(unrelated), dict(trainer_kwargs or {})
+        settings = Settings(data, ids, validation, tolerance, metrics, given, commit, progress, patterns)
+        finish = find_finish(finish, model)
         source = None if loaded_from is None else os.path.abspath(loaded_from)
         with _as_request_errors("The request"):
             receipt = serve(
-                self.path, Request(model, subject, settings, score, accepted, seed, source, confirm), chosen
+                self.path, Request(model, subject, settings, score, accepted, seed, source, confirm, finish), chosen
             )
         return _warned(receipt, accepted)
 

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from xxhash import xxh3_128_digest
 
-from lightning_amnesia.internals.tensors import local_part, plain_name, plain_values
+from lightning_amnesia.internals.tensors import (
+    is_plain,
+    keeps_statistics,
+    local_part,
+    plain_name,
+    plain_values,
+    unsaved_buffers,
+)
 from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.store.manifest import KnownWeights, Manifest
 
@@ -20,6 +27,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _BY_PARTS = "parts:"
+_MOST_DIGESTED = 1 << 16  # values of a parameter
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
@@ -99,6 +107,21 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
 
 
+def other_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that could hold anything: all but a normalisation's statistics and integer counters."""
+    statistics = {id(each) for part in model.modules() if keeps_statistics(part) for each in part.buffers(False)}
+    return {
+        name: buffer
+        for name, buffer in buffers_of(model).items()
+        if id(buffer) not in statistics and (buffer.is_floating_point() or buffer.numel() > 1)
+    }
+
+
+def saved_names(model: nn.Module) -> set[str]:
+    """Return the plain names of the parameters, and of the buffers that a checkpoint holds."""
+    return tensors_of(model).keys() - set(unsaved_buffers(model))
+
+
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return parameters_of(model) | buffers_of(model)
 
@@ -151,3 +174,17 @@ def checksums(parameters: Iterable[Tensor]) -> list[int]:
     return [
         checksum(plain_values(local_part(p)).to("cpu", torch.float32).contiguous().view(-1).numpy()) for p in parameters
     ]
+
+
+def tensor_digest(tensor: Tensor, cast: torch.dtype | None = None) -> int:
+    """Return a checksum of its values, as they would be after a `cast`. Of a large parameter it reads only some."""
+    if not is_plain(tensor):
+        return 0
+    values = tensor.detach().reshape(-1)
+    values = torch.view_as_real(values) if values.is_complex() else values
+    if isinstance(tensor, nn.Parameter):
+        values = values[:: len(values) // _MOST_DIGESTED | 1]
+    if cast and values.is_floating_point():
+        values = values.to(cast)
+    kind = torch.float32 if values.is_floating_point() else torch.int64
+    return checksum(values.to("cpu", kind).contiguous().view(-1).numpy())

@@ -19,6 +19,8 @@ from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from lightning_amnesia.internals.tensors import PLAIN_TYPES
+
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
 WAITING = {aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default, aten.masked_select.default}
@@ -196,6 +198,16 @@ def apply_in_place(module, convert, recurse=True):
 
 
 @contextmanager
+def _counted_as_plain():
+    """A real CUDA tensor is of the plain type, so the package must not pass ours over."""
+    PLAIN_TYPES.append(Gpu)
+    try:
+        yield
+    finally:
+        PLAIN_TYPES.remove(Gpu)
+
+
+@contextmanager
 def pretend_gpu(float64=True):
     device = Device.current = Device(float64)
     generator, make = device.generator, torch.tensor
@@ -228,6 +240,7 @@ def pretend_gpu(float64=True):
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch.accelerator, current_device_index=lambda: 0, set_device_index=nothing, **accelerator),
         mock.patch.object(torch, "tensor", tensor),
+        _counted_as_plain(),
         mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", nothing, create=True),
         mock.patch.object(torch.nn.Module, "_apply", apply_in_place),
         mock.patch.object(torch.Tensor, "pin_memory", lambda self, *_, **__: self.clone()),

@@ -66,6 +66,10 @@ def _add_training(parser: ArgumentParser) -> None:
         "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
     )
     parser.add_argument("--score", metavar=_IMPORT, help="score(model), your own measure to check; higher is better")
+    parser.add_argument("--finish", metavar=_IMPORT, help="finish(model) recomputes state that no optimiser wrote")
+    parser.add_argument(
+        "--unrelated", action="append", default=[], metavar="NAME", help="such a tensor that is not from the data"
+    )
     parser.add_argument("--accelerator", help="for the request; default: that of the training run")
 
 

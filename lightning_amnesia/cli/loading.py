@@ -21,6 +21,7 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.frameworks import NAMESPACES
 from lightning_amnesia.internals.tensors import plain_name
+from lightning_amnesia.recording.callbacks import shapes_training
 from lightning_amnesia.store.checkpoints import read_users
 
 if TYPE_CHECKING:
@@ -127,6 +128,31 @@ class Project:
             key: value for key, value in self._section("trainer").items() if key in _OF_A_STEP and value is not None
         }
 
+    def finish(self) -> Any:
+        """Return the function that the config's AmnesiacCallback has as `finish`, if any."""
+        ours = (each for each in self._callback_sections() if _is_ours(each))
+        path = next((each.get("init_args", {}).get("finish") for each in ours), None)
+        return imported(path) if path else None
+
+    def callbacks(self, kind: type) -> list[object]:
+        """Return new ones of the config's callbacks that shape training. `kind` is the model's class."""
+        sections = [each for each in self._callback_sections() if not _is_ours(each)]
+        if not sections:
+            return []
+        cli = _cli_module(kind)
+        parser = cli.LightningArgumentParser(exit_on_error=False)
+        parser.add_argument("--callbacks", type=list[cli.Callback])  # type: ignore[name-defined]
+        try:
+            made = parser.instantiate_classes(parser.parse_object({"callbacks": sections})).callbacks
+        except (Exception, SystemExit) as error:  # a wrong value can fail anywhere in the user's constructor
+            raise RequestError(f"Could not build the callbacks of {self.config}: {error}") from error
+        return list(filter(shapes_training, made))
+
+    def _callback_sections(self) -> list[Section]:
+        found = self._section("trainer").get("callbacks") or []
+        sections = found if isinstance(found, list) else [found]
+        return [each if isinstance(each, dict) else {"class_path": each} for each in sections]
+
     def _section(self, key: str) -> Section:
         section = self.sections.get(key, {})
         if not isinstance(section, dict):
@@ -157,8 +183,7 @@ class Project:
             section = section | {"init_args": saved | given}
         return self._run_cli(kind, {key: section}).config_init[key]
 
-    def _configure_optimizers(self, model: LightningModule, **_: object) -> OptimizerLRScheduler:
-        """A replay passes the recorded keywords of the partial that LightningCLI had in this place."""
+    def _configure_optimizers(self, model: LightningModule) -> OptimizerLRScheduler:
         sections = {key: self._section(key) for key in OPTIMIZATION if key in self.sections}
         for key, section in sections.items():
             if "class_path" not in section:
@@ -204,6 +229,10 @@ class Project:
             )
         except (Exception, SystemExit) as error:  # a wrong value can fail anywhere in the user's constructor
             raise RequestError(f"Could not build the {' and '.join(sections)} of {self.config}: {error}") from error
+
+
+def _is_ours(callback: Section) -> bool:
+    return str(callback.get("class_path")).rpartition(".")[2] in ("AmnesiacCallback", "ForgettingMetrics")
 
 
 def _cli_module(kind: type) -> ModuleType:

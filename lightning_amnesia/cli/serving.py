@@ -147,8 +147,12 @@ def _training(args: Namespace, store: DeltaStore) -> tuple["LightningModule", Pa
         "ids_from_batch": how,
         "predict": args.predict and imported(args.predict),
         "model_factory": partial(project.untrained, checkpoint) if "model_factory" in options_of(args.method) else None,
-        "trainer_kwargs": {"accelerator": args.accelerator} if args.accelerator else None,
+        "finish": imported(args.finish) if args.finish else project.finish(),
+        "unrelated": args.unrelated,
+        "trainer_kwargs": {"accelerator": args.accelerator} if args.accelerator else {},
     }
+    if options["model_factory"]:  # an exact method may run, and needs training's callbacks
+        options["trainer_kwargs"]["callbacks"] = project.callbacks(type(model))
     return model, checkpoint, options
 
 

@@ -1,6 +1,6 @@
 """Running a module without side effects on its logs, callbacks or attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_amnesia.internals.patch import MethodPatch, do_nothing
-from lightning_amnesia.internals.tensors import buffer_slots, own_attributes
+from lightning_amnesia.internals.tensors import PLAIN_TYPES, buffer_slots, is_plain, own_attributes
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def replace_inference_tensors(module: nn.Module) -> None:
 
 def _ordinary(value: object, depth: int = 2) -> object:
     """The value without inference tensors. A list or a dict is changed in place."""
-    if type(value) is Tensor and value.is_inference():
+    if is_plain(value) and not isinstance(value, nn.Parameter) and value.is_inference():
         with torch.inference_mode(False):
             return value.clone()
     if depth and isinstance(value, dict):
@@ -62,16 +62,26 @@ def keeping_values(tensors: Iterable[Tensor]) -> Iterator[None]:
                 tensor.data.copy_(values)
 
 
+def keep_buffer_slots(module: nn.Module) -> Callable[[], None]:
+    """Return a function that puts back any buffer that has been replaced by then."""
+    slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in module.modules()]
+
+    def put_back() -> None:
+        for buffers, before in slots:
+            buffers.update(before)
+
+    return put_back
+
+
 @contextmanager
 def keeping_buffers(module: nn.Module) -> Iterator[None]:
     """Put them back, whether a step changes or replaces them."""
-    slots = [(buffer_slots(part), dict(buffer_slots(part))) for part in module.modules()]
+    put_back = keep_buffer_slots(module)
     try:
         with keeping_values(module.buffers()):
             yield
     finally:
-        for buffers, before in slots:
-            buffers.update(before)
+        put_back()
 
 
 @contextmanager
@@ -92,7 +102,7 @@ def keeping_attributes(module: LightningModule) -> Iterator[None]:
         if isinstance(part, Metric):
             replace_inference_tensors(part)
         attributes = own_attributes(part)
-        kinds = (list, dict, set, Tensor) if isinstance(part, Metric) else (list, dict, set)
+        kinds = (list, dict, set, *PLAIN_TYPES) if isinstance(part, Metric) else (list, dict, set)
         mutable = [value for value in attributes.values() if type(value) in kinds]
         saved.append((part, attributes, [(v, v.clone() if isinstance(v, Tensor) else v.copy()) for v in mutable]))
     try:

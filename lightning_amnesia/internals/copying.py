@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Iterable
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.tensors import own_attributes
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ def hooks_of(module: nn.Module) -> list[object]:
 
 
 def copy_of(thing: T, memo: Memo | None = None) -> T:
-    """A deep copy whose compiled steps, closures and bound functions use the copy too."""
+    """Return a deep copy whose compiled steps run the copy. Raises if a closure would still run the original."""
     memo = {} if memo is None else memo
     parts = list(thing.modules()) if isinstance(thing, nn.Module) else []
     compiled = [vars(thing)[name] for name in (*COMPILED, "_compiler_ctx")] if parts and is_compiled(parts[0]) else []
@@ -46,20 +47,19 @@ def copy_of(thing: T, memo: Memo | None = None) -> T:
     values = [value for part in parts for value in (*own_attributes(part).values(), *hooks_of(part))]
     values = [value for value in _opened(values if parts else vars(thing).values()) if id(value) not in memo]
     memo |= {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf}
-    closures = [value for value in values if isinstance(value, FunctionType) and any(map(_is_state, _contents(value)))]
-    memo |= {id(function): _with_new_cells(function) for function in closures}
+    own = {id(each) for part in parts for each in (part, *part.parameters(recurse=False))}
+    for function in (value for value in values if isinstance(value, FunctionType)):
+        if own & set(map(id, _contents(function))) and not function.__code__.co_filename.startswith(torch.__path__[0]):
+            raise RequestError(
+                f"The model cannot be copied, since its {function.__qualname__} is a closure over the model itself. "
+                "Make that a method, or for an exact method pass `model_factory`."
+            )
     made = copy.deepcopy(thing, memo)
     for parameter in parts[0].parameters() if parts else ():  # torch copies a parameter without its attributes
         plain = {
             name: value for name, value in vars(parameter).items() if type(value) in (bool, int, float, str, type(None))
         }
         vars(memo.get(id(parameter), parameter)).update(plain)
-    for function in closures:
-        new = memo[id(function)]
-        assert isinstance(new, FunctionType)
-        for cell, old in zip(new.__closure__ or (), function.__closure__ or (), strict=True):
-            held = old.cell_contents
-            cell.cell_contents = copy.deepcopy(held, memo) if _is_state(held) else memo.get(id(held), held)
     for name, value in vars(made).items():  # LightningCLI binds a partial that holds its optimiser
         if isinstance(value, MethodType) and isinstance(value.__func__, partial):
             vars(made)[name] = MethodType(copy.deepcopy(value.__func__, memo), value.__self__)
@@ -91,14 +91,3 @@ def _contents(function: FunctionType) -> list[object]:
         return [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # an empty cell
         return []
-
-
-def _is_state(value: object) -> bool:
-    return any(isinstance(part, (nn.Module, Tensor, Optimizer)) for part in _opened([value]))
-
-
-def _with_new_cells(function: FunctionType) -> FunctionType:
-    cells = tuple(map(CellType, _contents(function)))
-    new = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-    new.__kwdefaults__ = function.__kwdefaults__
-    return new

@@ -1,7 +1,7 @@
 """Watching Lightning's fit loop, and moving it to a recorded place."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from lightning.pytorch import Trainer
 
@@ -36,22 +36,6 @@ def after_training(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
 def around_steps(trainer: Trainer, replacement: Callable[..., object]) -> MethodPatch:
     """`replacement(training_step, batch, ...)`, for the loop's own calls alone."""
     return MethodPatch(trainer.strategy, "training_step", replacement)
-
-
-def around_hooks(
-    trainer: Trainer, actions: Collection[str], context: Callable[[str], AbstractContextManager[None]]
-) -> MethodPatch:
-    """Runs these hooks inside `context(action)`. They go by the names under which Lightning profiles them."""
-
-    @contextmanager
-    def both(profiled: AbstractContextManager[object], action: str) -> Iterator[None]:
-        with profiled, context(action):
-            yield
-
-    def profile(original: Callable[[str], AbstractContextManager[object]], action: str) -> object:
-        return both(original(action), action) if action in actions else original(action)
-
-    return MethodPatch(private(trainer, "profiler"), "profile", profile)
 
 
 def without_early_stop(callback: object) -> MethodPatch:

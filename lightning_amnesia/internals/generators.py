@@ -10,6 +10,8 @@ import torch
 
 from lightning_amnesia.store.restore_points import Generators
 
+_MOST_SEEDS = 16  # that an epoch's training and validation loaders draw
+
 
 def capture(device: torch.device) -> Generators:
     _, words, python_gauss = random.getstate()
@@ -40,6 +42,17 @@ def restore(states: Generators, device: torch.device) -> None:
         torch.cuda.set_rng_state(states["cuda"], device)
     elif device.type == "mps" and "mps" in states:
         torch.mps.set_rng_state(states["mps"])
+
+
+def only_seeds_were_drawn(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Return whether torch's generator went from one state to the other by the few seeds that loaders take."""
+    generator = torch.Generator()
+    generator.set_state(before)
+    for _ in range(_MOST_SEEDS):
+        if torch.equal(generator.get_state(), after):
+            return True
+        torch.empty((), dtype=torch.int64).random_(generator=generator)
+    return False
 
 
 def are_same(one: Generators, other: Generators) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 Read = Callable[[object], object]
 Listener = Callable[[Read, object, bool], object]  # gets the real read, its key, and whether that is `__getitems__`
-Holder = tuple[dict | list, str | int]  # a place that refers to a dataset
+# A place that refers to a dataset: an object and its attribute, or a list and an index. It names the object and not
+# its `__dict__`, which a pickle would copy apart from it on the way to a spawned worker.
+Holder = tuple[object, str | int]
 _LISTENERS: dict[int, Listener] = {}  # by the id of the dataset
 
 
@@ -64,7 +66,7 @@ class Listening:
                     _LISTENERS[id(dataset)] = listener
                     continue
             for holder, key in holders:
-                holder[key] = _StandIn(dataset, listener)  # type: ignore[index]
+                _put(holder, key, _StandIn(dataset, listener))
 
     def __exit__(self, *_: object) -> None:
         for dataset, kind, holders, _listener in self.datasets:
@@ -72,4 +74,11 @@ class Listening:
                 object.__setattr__(dataset, "__class__", kind)
             else:
                 for holder, key in holders:
-                    holder[key] = dataset  # type: ignore[index]
+                    _put(holder, key, dataset)
+
+
+def _put(holder: object, key: str | int, dataset: object) -> None:
+    if isinstance(holder, list):
+        holder[int(key)] = dataset
+    else:
+        vars(holder)[str(key)] = dataset

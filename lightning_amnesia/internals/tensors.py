@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import lightning.pytorch
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -15,6 +14,15 @@ from lightning_amnesia.internals.patch import private
 
 _Module = TypeVar("_Module", bound=nn.Module)
 Version = tuple[int, int, torch.dtype]
+PLAIN_TYPES: list[type] = [Tensor, nn.Parameter]  # the tests add their imitation of a CUDA tensor
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    """Return whether this is an ordinary dense tensor with values: not sharded, lazy, sparse, nested or quantised."""
+    if type(value) not in PLAIN_TYPES:
+        return False
+    assert isinstance(value, Tensor)
+    return value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
 
 
 def uncompiled(model: _Module) -> _Module:
@@ -59,6 +67,11 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def keeps_statistics(module: nn.Module) -> bool:
+    """Return whether this is a BatchNorm or InstanceNorm layer."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
 def plain_name(name: str) -> str:
     """A parameter's name without the prefixes that torch.compile and activation checkpointing add."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
@@ -100,9 +113,22 @@ def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def unsaved_buffers(model: nn.Module) -> Iterator[str]:
+    """Yield the plain names of those that are not persistent."""
+    for prefix, part in model.named_modules():
+        yield from (plain_name(f"{prefix}.{name}").lstrip(".") for name in part._non_persistent_buffers_set)
+
+
 def tensor_slots(module: nn.Module) -> list[dict]:
     """Those of its own parameters and of its own buffers."""
     return [module._parameters, module._buffers]
+
+
+def tensor_places(model: nn.Module) -> Iterator[tuple[str, dict, str]]:
+    """Yield each parameter's and buffer's plain name, with the dict and the key under which its layer holds it."""
+    for prefix, part in model.named_modules():
+        for slots in tensor_slots(part):
+            yield from ((plain_name(f"{prefix}.{key}").lstrip("."), slots, key) for key in slots)
 
 
 @contextmanager
@@ -116,14 +142,6 @@ def keeping_layers(model: nn.Module, keep_added: bool = False) -> Iterator[None]
             if not keep_added:
                 slots.clear()
             slots.update({name: each for name, each in old.items() if each is not None or name not in slots})
-
-
-def storage_of(tensor: Tensor) -> int:
-    """The same for all views of one tensor."""
-    if is_lazy(tensor):
-        return 0
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse else 0
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:

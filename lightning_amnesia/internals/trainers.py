@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
@@ -27,6 +28,11 @@ Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what
 
 def attached_trainer(model: nn.Module) -> Trainer | None:
     return getattr(model, "_trainer", None)
+
+
+def is_interactive() -> bool:
+    """Return whether Lightning takes this process for a notebook."""
+    return bool(private(accelerator_connector, "_IS_INTERACTIVE"))
 
 
 def is_fast_dev_run(trainer: Trainer) -> bool:

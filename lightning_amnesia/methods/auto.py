@@ -27,11 +27,12 @@ def is_cheap(store: DeltaStore, exact: MethodPlan, approximate: MethodPlan) -> b
 
 def exact_methods(store: DeltaStore, samples: Footprint, retrain: Retrain) -> list[tuple[Method, MethodPlan]]:
     """Those that the record does not rule out. The cheaper one comes first, unless only the other can be verified."""
-    rewind, again = Rewind().plan(store, samples), retrain.plan(store, samples)
+    method = Rewind(retrain.model_factory)
+    rewind, again = method.plan(store, samples), retrain.plan(store, samples)
     if rewind.obstacle or rewind.needs:
         return [(retrain, again)]
     escapes_the_start = retrain.model_factory and start_notices(store.manifest.training)
-    found: list[tuple[Method, MethodPlan]] = [(Rewind(), rewind), (retrain, again)]
+    found: list[tuple[Method, MethodPlan]] = [(method, rewind), (retrain, again)]
     return found[::-1] if again.start and (escapes_the_start or (rewind.doubts and not again.doubts)) else found
 
 

@@ -24,3 +24,8 @@ def check_repair(repair: float | None, may_be_zero: bool = False) -> None:
             f"`repair` is {repair}, but it is a share of the training steps, not a count; 0.1 is a tenth. "
             f"The limit is {_LONGEST_REPAIR}."
         )
+
+
+def check_factory(model_factory: object) -> None:
+    if model_factory is not None and not callable(model_factory):
+        raise RequestError("`model_factory` must be a function that makes the untrained model.")

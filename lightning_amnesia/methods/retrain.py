@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
+from lightning_amnesia.methods.options import check_factory
+from lightning_amnesia.store.fits import Order
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.manifest import Effect, RestorePoint, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.training.cost import control_steps
-from lightning_amnesia.training.doubts import History
+from lightning_amnesia.training.doubts import NOTHING_COMPARED, History, doubt
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -39,8 +41,7 @@ class Retrain(Method[RetrainPlan]):
     model_factory: "Callable[[], LightningModule] | None" = None  # makes the untrained model; by default we restore it
 
     def __post_init__(self) -> None:
-        if self.model_factory is not None and not callable(self.model_factory):
-            raise RequestError("`model_factory` must be a function that makes the untrained model.")
+        check_factory(self.model_factory)
 
     @property
     def needs_weights(self) -> bool:
@@ -56,10 +57,13 @@ class Retrain(Method[RetrainPlan]):
             None if self.model_factory else samples.first_point,
         )
         point = point if point and not history.missing_parameters(point) else None
+        doubts = history.doubts(point, redraws=True)
+        if point and (not history.has_witnesses(point) or Order.STREAM in history.orders(history.fits[0][0])):
+            doubts = doubts or [doubt(NOTHING_COMPARED)]
         return RetrainPlan(
             steps=samples.training_steps,
             overhead=control_steps(int(samples.training_steps)) if point else 0,
-            doubts=history.doubts(point, redraws=True),
+            doubts=doubts,
             start=self.model_factory or point,
         )
 

@@ -1,5 +1,6 @@
 """Going back to weights that never saw the samples, and replaying the recorded steps without them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -7,15 +8,18 @@ import numpy as np
 
 from lightning_amnesia.errors import Notice
 from lightning_amnesia.methods.base import Method, MethodPlan, Result
+from lightning_amnesia.methods.options import check_factory
 from lightning_amnesia.store.fits import Order
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect, RestorePoint
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.training.cost import control_steps
-from lightning_amnesia.training.doubts import History
+from lightning_amnesia.training.doubts import NOTHING_COMPARED, History, doubt
 
 if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+
     from lightning_amnesia.methods.session import Session
 
 _NOTHING_TO_REPLAY = Notice(
@@ -50,6 +54,10 @@ class Rewind(Method[RewindPlan]):
     name = "rewind"
     description = "The model was put back to before the data was first used, and trained again without it"
     effect = Effect.EXACT
+    model_factory: "Callable[[], LightningModule] | None" = None  # makes a new module, if its class alone cannot
+
+    def __post_init__(self) -> None:
+        check_factory(self.model_factory)
 
     def plan(self, store: DeltaStore, samples: Footprint) -> RewindPlan:
         history, point, cause = History(store.manifest, store.index, samples), None, None
@@ -67,11 +75,14 @@ class Rewind(Method[RewindPlan]):
         if len({len(store.manifest.stages[stage].loaders) for fit in fits if fit.complete for stage in fit.stages}) > 1:
             cause = "The fits to replay drew from different numbers of loaders, and `data` can have only one form."
         replayed = samples.training[samples.training > point.serial] if point else samples.lineage[:0]
+        doubts = history.doubts(point) if point else history.unreplayed_doubts()
+        if point and not doubts and not self.model_factory and not history.has_witnesses(point):
+            doubts.append(doubt(NOTHING_COMPARED))
         return RewindPlan(
             steps=len(replayed) / samples.optimizers,
             overhead=control_steps(len(replayed) // samples.optimizers),
             obstacle=cause and f"{cause} Use the method 'retrain' with `model_factory` (--model), or 'amnesiac'.",
-            doubts=history.doubts(point) if point else history.unreplayed_doubts(),
+            doubts=doubts,
             point=point,
             lineage=samples.lineage,
             replayed=replayed,
@@ -79,6 +90,6 @@ class Rewind(Method[RewindPlan]):
         )
 
     def run(self, plan: RewindPlan, session: "Session") -> Result:
-        point, skipped = session.replay(plan.point)
+        point, skipped = session.replay(plan.point, self.model_factory)
         kept = int((plan.lineage <= point.serial).sum()) if point else len(plan.lineage)
         return Result(RewindDetails(kept, skipped), [] if point else [_NOTHING_TO_REPLAY])

@@ -102,7 +102,9 @@ class Session:
         self._passes = None
         self._open.close()
 
-    def replay(self, point: RestorePoint | None) -> tuple[RestorePoint | None, int]:
+    def replay(
+        self, point: RestorePoint | None, model_factory: Callable[[], LightningModule] | None = None
+    ) -> tuple[RestorePoint | None, int]:
         """Go back to `point`, or with None stay, and repeat the later steps with fresh objects.
 
         Returns the point that it could start from, and how many samples the data lacked.
@@ -112,7 +114,7 @@ class Session:
         if point is None:
             run.stay()
             return None, 0
-        return run.rewind(point)
+        return run.rewind(point, model_factory)
 
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
         """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""

@@ -9,10 +9,9 @@ from inspect import unwrap
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Parameter
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
-from lightning_amnesia.internals.tensors import local_part
+from lightning_amnesia.internals.tensors import is_plain, local_part
 
 Group = dict[str, Any]  # one of an optimiser's `param_groups`, whose options can be anything
 
@@ -41,7 +40,7 @@ class Level(NamedTuple):
 
 
 def _local(tensor: Tensor) -> Tensor:
-    if type(tensor) in (Tensor, Parameter) and not tensor.is_sparse:
+    if is_plain(tensor):
         return tensor
     return local_part(tensor.to_dense() if tensor.is_sparse else tensor)
 

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -33,7 +33,6 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column, labels_or_column
 from lightning_amnesia.samples.reader import Reader
 from lightning_amnesia.samples.sample_map import has_ids
-from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store import manifest, people
 from lightning_amnesia.store.deletions import Deletions, Standing, publish
 from lightning_amnesia.store.disk import local_path
@@ -65,6 +64,8 @@ class AmnesiacCallback(Callback):
         check_data: False takes no fingerprints of the rows, and compares none.
         restore_points: the most copies of earlier weights that are kept for method="rewind"; 0 or False is none.
         start: "unrelated" declares that the first weights never met this data, as with a public base model.
+        unrelated: as for `unlearn`, for every request.
+        finish: as for `unlearn`, for requests that have this callback: through the model's Trainer, or the config.
         deletions: a folder that several stores share, so that nobody who is forgotten in one is trained on in another.
         skip_forgotten: True leaves forgotten people out of the training and validation loaders.
         model_name: for certificates; by default the module's class.
@@ -86,6 +87,8 @@ class AmnesiacCallback(Callback):
         check_data: bool = True,
         restore_points: int = _RESTORE_POINTS,
         start: str | None = None,
+        unrelated: str | Sequence[str] = (),
+        finish: Callable[[LightningModule], object] | None = None,
         deletions: str | os.PathLike | None = None,
         skip_forgotten: bool = False,
         model_name: str | None = None,
@@ -114,6 +117,7 @@ class AmnesiacCallback(Callback):
         self.check_disk, self.skip_forgotten = check_disk, skip_forgotten
         self.model_name, self.controller = model_name, controller
         self.start = start and check_start(start, SetupError)
+        self.unrelated, self.finish = [unrelated] if isinstance(unrelated, str) else list(unrelated), finish
         self.deletions = None if deletions is None else local_path(deletions, SetupError)
         if self.deletions and not self._has_a_list():  # now, since a DataModule's `setup` may read it before any hook
             Deletions.start(self.deletions)
@@ -125,16 +129,12 @@ class AmnesiacCallback(Callback):
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
         self._tracker: SampleTracker | None = None
-        self._data: list[DataState] = []  # as the fit found it
         self._next_commit = 0.0
         self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
     def __getstate__(self) -> dict[str, object]:
-        return (
-            vars(self)
-            | dict.fromkeys(("_loader_hook", "_writer", "_recorder", "_fit_log", "_patches", "_tracker"))
-            | {"_data": []}
-        )
+        running = "_loader_hook", "_writer", "_recorder", "_fit_log", "_patches", "_tracker"
+        return vars(self) | dict.fromkeys((*running, "finish"))  # a spawned process needs no `finish`
 
     @property
     def state_key(self) -> str:
@@ -153,7 +153,6 @@ class AmnesiacCallback(Callback):
 
     def _reader(self, loader: DataLoader) -> Reader:
         """Workers start before the store is opened, so they learn here which rows an item must not mix in."""
-        self._data += [DataState([loader.dataset])] * (self._recorder is None)
         reader = Reader(loader, takes_prints=self.ids.check_data)
         if reader.pipeline.wrapped:
             with suppress(AmnesiaError):  # the start of training will say why
@@ -172,6 +171,10 @@ class AmnesiacCallback(Callback):
             self._patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
             if self.skip_forgotten:
                 self._patches.enter_context(skipping.skip_forgotten(trainer, self.ids, self.path, self.deletions))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit_log:
+            self._fit_log.watch.after_setup()
 
     def _before_fetch(self) -> None:
         if self._recorder:
@@ -211,6 +214,7 @@ class AmnesiacCallback(Callback):
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
         run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
         run.start, run.project = self.start or run.start, describe_project(trainer)
+        run.unrelated = self.unrelated or run.unrelated
         run.model_name = self.model_name or run.model_name or type(pl_module).__name__
         run.controller, transaction.manifest.dataset.unchecked = (
             self.controller or run.controller,
@@ -303,16 +307,17 @@ class AmnesiacCallback(Callback):
                 self._tracker.finish()
             if self._fit_log:
                 self._fit_log.note_stop()
+                self._fit_log.end_training()
             self._note_weights(final=True)
             self._commit()
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        recorder = self._recorder
-        if recorder and not recorder.sharded:  # later callbacks may have changed the weights once more
-            known = len(recorder.transaction.manifest.known_weights)
+    def _after_last_hooks(self) -> None:
+        recorder, log = self._recorder, self._fit_log
+        if recorder and log and not recorder.sharded:  # they may have changed the model once more
+            before = len(recorder.transaction.manifest.known_weights), repr(log.watch.found)
+            log.watch.look_at_end()
             self._note_weights()
-            last_hooks = self._fit_log and any(hook.endswith("on_train_end") for hook in self._fit_log.watch.written)
-            if last_hooks or len(recorder.transaction.manifest.known_weights) != known:
+            if (len(recorder.transaction.manifest.known_weights), repr(log.watch.found)) != before:
                 self._commit()
         if recorder and recorder.steps:
             keep_current(recorder, self._writer)
@@ -335,6 +340,7 @@ class AmnesiacCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._after_last_hooks()
             self._close()
 
     def _note_weights(self, with_average: bool = True, final: bool = False) -> None:
@@ -364,10 +370,7 @@ class AmnesiacCallback(Callback):
 
     def _close(self) -> None:
         recorder, writer, loader_hook = self._recorder, self._writer, self._loader_hook
-        for state in self._data if recorder and self._fit_log else ():
-            state.remember((recorder.transaction.manifest.run, self._fit_log.record.first))  # type: ignore[union-attr]
         self._recorder = self._writer = self._loader_hook = self._tracker = None
-        self._data = []
         if recorder:
             recorder.close()
         if writer:

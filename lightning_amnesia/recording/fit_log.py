@@ -1,11 +1,11 @@
 """Noting what a replay must know of a fit: how it began, each epoch's loaders and random state, and what steered it."""
 
 import os
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
@@ -13,14 +13,16 @@ from lightning_amnesia.internals import copying, fit_loop, generators, trainers
 from lightning_amnesia.internals.frameworks import callback_types
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.tensors import plain_name
-from lightning_amnesia.recording import values
-from lightning_amnesia.recording.attributes import CARRIED, Attributes, by_key, objects_of
-from lightning_amnesia.recording.hook_watch import HookWatch
+from lightning_amnesia.recording.attributes import digests_of, objects_of
+from lightning_amnesia.recording.callbacks import arguments_of, by_key
+from lightning_amnesia.recording.changes import ChangeWatch
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.samples.order import describe_loader
-from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage, Value
+from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage, When
+from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.restore_points import Generators
 from lightning_amnesia.store.transaction import Transaction
+from lightning_amnesia.weights import other_buffers, parameters_of, saved_names
 
 T = TypeVar("T")
 _OPTIONS = (
@@ -29,13 +31,15 @@ _OPTIONS = (
     *("reload_dataloaders_every_n_epochs", "log_every_n_steps"),
 )
 _TUNER = "a learning rate finder"
+_OWN_RATES = "a hook that sets the rate"
 
 
 def platform_of(trainer: Trainer) -> dict[str, bool | int | str | None]:
-    parts = list(trainer.lightning_module.modules())
+    parts, device = list(trainer.lightning_module.modules()), trainer.strategy.root_device
     return {
         "torch": str(torch.__version__),
-        "device": trainer.strategy.root_device.type,
+        "device": device.type,
+        "gpu": str(torch.cuda.get_device_capability(device)) if device.type == "cuda" else None,
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "processes": trainer.world_size,
@@ -60,8 +64,8 @@ def has_tuner(trainer: Trainer) -> bool:
 class FitLog:
     """Made in a callback's `setup`, before the module's own hooks run. It enters nothing until `begin`."""
 
-    def __init__(self, trainer: Trainer, *, tuned: bool = False, traces: bool = False) -> None:
-        self.trainer, view = trainer, Attributes(objects_of(trainer))
+    def __init__(self, trainer: Trainer, *, tuned: bool = False, replays: bool = False) -> None:
+        self.trainer, self._replays = trainer, replays
         options = {name: getattr(trainer, name) for name in _OPTIONS}
         options = {name: value for name, value in options.items() if isinstance(value, (int, float, type(None)))}
         algorithm = trainer.gradient_clip_algorithm
@@ -71,12 +75,10 @@ class FitLog:
         }
         if not trainers.training_source(trainer).is_module():
             options["reload_dataloaders_every_n_epochs"] = 0  # it would get the same loader each time
-        classes = [values.name_of(type(each)) for each in by_key(trainers.callbacks_of(trainer)).values()]
-        self._setup = FitSetup(
-            options, classes, view.settings(), *modes_of(trainer.lightning_module), platform_of(trainer)
-        )
-        self._at_setup = self._at_first_batch = view.digests()
-        self.watch = HookWatch(trainer, traces)
+        callbacks = {key: arguments_of(each) for key, each in by_key(trainers.callbacks_of(trainer)).items()}
+        modes, digests = modes_of(trainer.lightning_module), digests_of(objects_of(trainer))
+        self._setup = FitSetup(options, callbacks, digests, *modes, platform_of(trainer))
+        self.watch = ChangeWatch(trainer)
         self.record = RecordedFit(0, -1, 0, rates_from=_TUNER if tuned else None)
         self.stage = 0
         self.expected_batches: int | None = None  # that the schedules count on, if a replay has shortened the epoch
@@ -84,6 +86,8 @@ class FitLog:
         self._epoch: int | None = None
         self._start: Generators | None = None  # of an epoch whose first batch is being loaded
         self._last: Generators = {}
+        self._shuffled_from: Tensor | None = None  # the state of torch's generator as the epoch began
+        self._rates: list[float] = []  # at that time
 
     def close(self) -> None:
         self.watch.patch.undo()
@@ -91,19 +95,15 @@ class FitLog:
     def begin(self, transaction: Transaction, resumes: bool, continues: bool) -> None:
         """Before the first batch is loaded. If it `continues`, it is the rest of the manifest's last fit."""
         trainer, manifest, self._transaction = self.trainer, transaction.manifest, transaction
-        self._at_first_batch = Attributes(objects_of(trainer)).digests()
+        self._note_edits_between_fits(manifest)
         own = self.record
         if continues:
             self.record = manifest.fits[-1]
             self.record.rates_from = self.record.rates_from or own.rates_from
             self.record.doubts = list(dict.fromkeys([*self.record.doubts, *own.doubts]))
             return
-        setup = replace(self._setup, attributes=self._without_carried())
-        own.first, own.last, own.setup = (
-            transaction.next_serial,
-            transaction.next_serial - 1,
-            _place(manifest.setups, setup),
-        )
+        own.first, own.last = transaction.next_serial, transaction.next_serial - 1
+        own.setup = _place(manifest.setups, self._setup)
         own.resumes, own.first_batch, own.validated = resumes, fit_loop.next_batch(trainer), trainer.enable_validation
         if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
             own.steering.append("ReduceLROnPlateau")
@@ -113,27 +113,15 @@ class FitLog:
         manifest.fits.append(own)
         self.update()
 
-    def _without_carried(self) -> dict[str, Value]:
-        """What an earlier fit has changed may hold its samples, unless it is back where some fit began."""
-        assert self._transaction
-        manifest = self._transaction.manifest
-        earlier = [manifest.setups[number].attributes for number in {fit.setup for fit in manifest.fits}]
-        changing = set(manifest.training.changing)
-
-        def is_new(path: str, value: Value) -> bool:
-            copies_weights = any("same_as" in node for node in values.nodes(value))
-            return (
-                path not in changing
-                or not earlier
-                or copies_weights
-                or any(value == each.get(path, CARRIED) for each in earlier)
-            )
-
-        return {path: value if is_new(path, value) else CARRIED for path, value in self._setup.attributes.items()}
+    def _note_edits_between_fits(self, manifest: Manifest) -> None:
+        """The user's code may have filled a buffer since the last fit."""
+        if manifest.head >= 0 and not self._replays:
+            self.watch.note(manifest.edited_buffers(manifest.head, self.watch.given), When.START)
 
     def before_fetch(self) -> None:
         trainer = self.trainer
         if trainer.current_epoch != self._epoch and self._transaction:
+            self._note_epoch()
             self._epoch, self._start = trainer.current_epoch, generators.capture(trainer.strategy.root_device)
             batches, loaders = (
                 self.expected_batches or trainer.num_training_batches,
@@ -142,6 +130,16 @@ class FitLog:
             stage = Stage(trainer.accumulate_grad_batches, batches if isinstance(batches, int) else None, loaders)
             self.stage = _place(self._transaction.manifest.stages, stage)
             _place(self.record.stages, self.stage)
+
+    def _note_epoch(self) -> None:
+        """Note whether the last epoch's steps or hooks moved the generator that shuffles, or set the rate by hand."""
+        trainer, record, state = self.trainer, self.record, torch.get_rng_state()
+        rates = [float(group.get("lr") or 0) for each in trainer.optimizers for group in each.param_groups]
+        if self._shuffled_from is not None:
+            record.draws = record.draws or not generators.only_seeds_were_drawn(self._shuffled_from, state)
+            if rates != self._rates and not trainer.lr_scheduler_configs and _OWN_RATES not in record.steering:
+                record.steering.append(_OWN_RATES)
+        self._shuffled_from, self._rates = state, rates
 
     def note_seeding(self) -> None:
         """The generators have been seeded between two batches."""
@@ -157,6 +155,7 @@ class FitLog:
         hook.passes.clear()
         if start is None and not passes:
             return
+        self.record.last_shuffle = self._transaction.next_serial
         own = {"start": self._news(start) if start else {}}
         own |= {str(number): state if "workers" in state else self._news(state) for number, state in passes.items()}
         everyone = ranks.gather(own)
@@ -173,15 +172,25 @@ class FitLog:
         """Bring the record up to date with what has changed so far."""
         if self._transaction is None:
             return
-        run, now = self._transaction.manifest.training, Attributes(objects_of(self.trainer)).digests()
-        for name, earlier in (("changing", self._at_setup), ("learnt", self._at_first_batch)):
-            changed = (path for path in now.keys() | earlier.keys() if now.get(path) != earlier.get(path))
-            setattr(run, name, sorted({*getattr(run, name), *changed}))
-        run.changing = sorted({*run.changing, *run.learnt})
+        manifest, watch, module = self._transaction.manifest, self.watch, self.trainer.lightning_module
+        run, before, now = manifest.training, self._setup.digests, digests_of(objects_of(self.trainer))
+        run.changing = sorted({*run.changing, *(path for path in now | before if now.get(path) != before.get(path))})
         self.record.last = self._transaction.next_serial - 1
-        self.record.occasional = self.watch.occasional()
-        for own, found in ((self.record.edits, self.watch.edits), (self.record.made, self.watch.made)):
-            own |= {hook: list(dict.fromkeys([*own.get(hook, ()), *paths])) for hook, paths in found.items()}
+        for name, times in watch.found.items():
+            earlier = set(self.record.changed.get(name, ())) - {When.AFTER}  # the watch knows whether a step followed
+            self.record.changed[name] = sorted(times | earlier)
+        for name in watch.found.keys() & parameters_of(module).keys():
+            if watch.found[name] != {When.START} and (name not in run.trained() or When.STEP in watch.found[name]):
+                run.self_updated.setdefault(name, None)
+        run.self_updated |= watch.averages.leaders
+        if watch.is_current:
+            saved = saved_names(module) & other_buffers(module).keys() & watch.digests.keys()
+            run.buffers, run.buffers_at = {name: watch.digests[name] for name in sorted(saved)}, manifest.head
+
+    def end_training(self) -> None:
+        """Call this in `on_train_end`."""
+        self._note_epoch()
+        self.watch.end_training()
 
     def note_stop(self) -> None:
         """At the end of the user's own fit."""

@@ -1,10 +1,11 @@
 """A running fit's state between two batches: taking it, and giving it to another fit.
 
-It is what Lightning puts in a checkpoint, without calling the user's `on_save_checkpoint`, which may write files or
-leave weights out. What that hook would add is among the attributes.
+It is what Lightning puts in a checkpoint, without hyperparameters or frozen tensors. The user's `on_save_checkpoint`
+is not called, since it may write files or leave weights out.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -13,41 +14,51 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from lightning_amnesia.internals import fit_loop, trainers
-from lightning_amnesia.internals.tensors import buffer_slots, is_quantised, plain_name
-from lightning_amnesia.recording import values
-from lightning_amnesia.recording.attributes import Attributes, objects_of
+from lightning_amnesia.internals.averaging import average_of, averaging_callbacks
+from lightning_amnesia.internals.tensors import is_plain, is_quantised, plain_name, tensor_places
+from lightning_amnesia.recording.callbacks import by_key
 from lightning_amnesia.recording.fit_log import modes_of
-from lightning_amnesia.store.fits import Value
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.weights import for_writing, is_sharded, load_tensors, parameters_of, tensors_of
 
 _DROPPED = object()
 
 
-def capture(trainer: Trainer, tensors: Collection[str], attributes: Collection[str], rows: int | None = None) -> State:
-    """With these of the module's tensors, which are not copied. With sharded ones, every rank must call this."""
+def capture(trainer: Trainer, tensors: Collection[str]) -> State:
+    """Return the state with these of the module's tensors, which are not copied. If sharded, every rank must call."""
     module = trainer.lightning_module
     sharded = any(map(is_sharded, module.parameters()))
     optimizers = [
         each.state_dict() if sharded else trainer.strategy.optimizer_state(each) for each in trainer.optimizers
     ]
-    eval_mode, frozen = modes_of(module)
+    (eval_mode, frozen), callbacks = modes_of(module), by_key(trainers.callbacks_of(trainer))
     return State(
         state_dict={name: _own(for_writing(tensor)) for name, tensor in tensors_of(module).items() if name in tensors},
-        extra_state=extra_state_of(module),
+        extra_state=_plain_dicts([extra_state_of(module)])[0],
         optimizer_states=_plain_dicts(optimizers),
         lr_schedulers=_plain_dicts([config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]),
         callback_metrics=_plain_dicts([trainers.finished_metrics(trainer)])[0],
         total_batches=fit_loop.total_batches(trainer),
-        attributes=Attributes(objects_of(trainer)).state(attributes, rows),
+        callbacks=_plain_dicts([{key: state for key, each in callbacks.items() if (state := each.state_dict())}])[0],
+        average=_average(trainer, tensors),
+        precision=_plain_dicts([trainer.precision_plugin.state_dict()])[0],
         eval_mode=eval_mode,
         frozen=frozen,
     )
 
 
+def _average(trainer: Trainer, tensors: Collection[str]) -> dict[str, Tensor]:
+    """Return WeightAveraging's values of these tensors, once it has averaged anything."""
+    for average in map(average_of, averaging_callbacks(trainer)):
+        if average.n_averaged:
+            wanted = {"n_averaged", *(f"module.{name}" for name in tensors)}
+            return {name: tensor.detach() for name, tensor in tensors_of(average).items() if name in wanted}
+    return {}
+
+
 def _own(tensor: Tensor) -> Tensor:
     """`torch.save` writes all of a view's storage, which may be a batch or the whole data."""
-    if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes:
+    if is_plain(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes:
         return tensor.clone()
     return tensor
 
@@ -59,9 +70,8 @@ def _with_extra_state(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def extra_state_of(module: nn.Module) -> dict[str, Value]:
-    encode = values.Encoder(lambda tensor: {"tensor": tensor.detach().to("cpu", copy=True), "on": str(tensor.device)})
-    return {name: encode(part.get_extra_state()) for name, part in _with_extra_state(module).items()}
+def extra_state_of(module: nn.Module) -> dict[str, object]:
+    return {name: copy.deepcopy(part.get_extra_state()) for name, part in _with_extra_state(module).items()}
 
 
 def _plain_dicts(states: list[dict]) -> list[dict]:
@@ -92,25 +102,31 @@ def set_modes(module: nn.Module, eval_mode: Collection[str], frozen: Collection[
         parameter.requires_grad_(name not in still and parameter.is_floating_point())
 
 
-def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], extra_state: Mapping[str, Value]) -> None:
-    """Buffers take the size of their values, and one that is None is made."""
-    for prefix, part in module.named_modules():
-        slots = buffer_slots(part)
-        for name, now in slots.items():
-            new = tensors.get(plain_name(f"{prefix}.{name}".lstrip(".")))
-            if new is not None and (now is None or (type(now) is Tensor and now.shape != new.shape)):
-                slots[name] = new.clone() if now is None else new.to(now.device, copy=True)
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], extra_state: Mapping[str, object]) -> None:
+    """Load tensors and extra states. Buffers take the size of their values, and one that is None is made."""
+    for name, slots, key in tensor_places(module):
+        new, now = tensors.get(name), slots[key]
+        is_resized = is_plain(now) and not isinstance(now, nn.Parameter) and new is not None and now.shape != new.shape
+        if new is not None and (now is None or is_resized):
+            slots[key] = new.to(new.device if now is None else now.device, copy=True)
     load_tensors(module, tensors)
     for name, part in _with_extra_state(module).items():
-        if name in extra_state and values.is_known(extra_state[name]):
-            part.set_extra_state(values.decode(extra_state[name], {}))
+        if name in extra_state:
+            part.set_extra_state(copy.deepcopy(extra_state[name]))
 
 
 def load(trainer: Trainer, state: State, with_optimizers: bool) -> None:
-    """`state` stays as it is, for a later fit."""
+    """Give a fit this state, which stays as it is for a later one."""
     module = trainer.lightning_module
-    Attributes(objects_of(trainer)).restore(state.get("attributes", {}))
     load_weights(module, state["state_dict"], state.get("extra_state", {}))
+    for average in map(average_of, averaging_callbacks(trainer)):
+        load_tensors(average.module, state["state_dict"])
+        load_tensors(average, state.get("average", {}))
+    for key, callback in by_key(trainers.callbacks_of(trainer)).items():
+        if key in state.get("callbacks", {}):
+            callback.load_state_dict(copy.deepcopy(state["callbacks"][key]))
+    if state.get("precision"):
+        trainer.precision_plugin.load_state_dict(state["precision"])
     if not with_optimizers:
         return
     if "frozen" in state:
@@ -128,8 +144,17 @@ def load(trainer: Trainer, state: State, with_optimizers: bool) -> None:
         }:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": found})
     for config, saved in zip(trainer.lr_scheduler_configs, state.get("lr_schedulers", ()), strict=False):
-        config.scheduler.load_state_dict(copy.deepcopy(saved))
+        config.scheduler.load_state_dict(_with_counters(copy.deepcopy(saved)))
     trainers.finished_metrics(trainer).update(state.get("callback_metrics", {}))
+
+
+def _with_counters(state: dict) -> dict:
+    """MultiStepLR keeps its milestones in a Counter, which was saved as a dict. Schedulers may hold others."""
+    if isinstance(state.get("milestones"), dict):
+        state["milestones"] = Counter(state["milestones"])
+    for inner in state.get("_schedulers", ()):
+        _with_counters(inner)
+    return state
 
 
 def _like(parameter: Tensor, moments: dict) -> dict:

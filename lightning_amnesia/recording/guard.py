@@ -1,38 +1,26 @@
-"""Noticing when something other than an optimiser changes a parameter."""
+"""Noticing when something other than an optimiser changes a tensor."""
 
 from collections.abc import Iterable, Mapping
-from difflib import SequenceMatcher
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_amnesia.internals.tensors import stored_part
+from lightning_amnesia.internals.tensors import PLAIN_TYPES, is_plain, stored_part
 from lightning_amnesia.weights import checksums
 
 _PROBES = 64  # values per tensor that are compared around every step
-_PARALLEL = 0.99  # the cosine above which a change points at another parameter, allowing for rounding
 
 
 class Change(NamedTuple):
-    """Some parameters differ between two checks. `before` and `after` hold every parameter's probed values."""
+    """Some tensors differ between two checks."""
 
     names: list[str]
     inside_step: bool
-    before: dict[str, Tensor]
-    after: dict[str, Tensor]
 
-    def averaged_from(self, name: str, candidates: list[str]) -> str | None:
-        """The parameter that `name` has moved straight towards, as a teacher moves towards its student."""
-        move = self.after[name] - self.before[name]
-        gaps = {other: self.after[other] - self.before[name] for other in candidates}
-        found = [
-            other
-            for other, gap in gaps.items()
-            if move @ gap > _PARALLEL * move.norm() * gap.norm() > 0 and move.norm() <= gap.norm() / _PARALLEL
-        ]
-        # Tensors of one value are all parallel, so the name decides: "teacher.0.bias" follows "student.0.bias".
-        return max(found, key=lambda other: SequenceMatcher(None, other, name).ratio(), default=None)
+
+def can_probe(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return is_plain(tensor) and not tensor.is_complex() and tensor.is_contiguous()
 
 
 class Probe:
@@ -45,8 +33,7 @@ class Probe:
 
     def __call__(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
         tensors = [
-            p if type(p) in (nn.Parameter, Tensor) and p.element_size() > 1 else stored_part(p)
-            for p in parameters.values()
+            p if type(p) in PLAIN_TYPES and p.element_size() > 1 else stored_part(p) for p in parameters.values()
         ]
         key = [tensor.data_ptr() for tensor in tensors]
         if key != self._key:
@@ -106,7 +93,7 @@ class Guard:
             earlier = self._checksums
             self.compare_fully(parameters, earlier)
             if names := [name for name, value in self._checksums.items() if value != earlier[name]]:
-                found.append(self._describe(before.cpu(), now.cpu(), inside_step)._replace(names=names))
+                found.append(Change(names, inside_step))
         return found
 
     def _describe(self, first: Tensor, second: Tensor, inside_step: bool) -> Change:
@@ -115,7 +102,7 @@ class Guard:
         names = [
             name for name in before if not torch.equal(before[name].view(torch.int32), after[name].view(torch.int32))
         ]
-        return Change(names, inside_step, before, after)
+        return Change(names, inside_step)
 
 
 def _spread(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -117,7 +118,7 @@ class Recorder:
         self._sparse: set[int] = set()  # the ids of tables with sparse gradients
         self._layout: list[int] = []  # what `parameters` was made from
         self.shield = SignalShield(trainer)
-        self.edits = EditTracker(transaction)
+        self.edits = EditTracker(transaction, fit_log.watch if fit_log else None)
         self._updating = False
         self._deferred: _OptimizerState | None = None
         self._clipping = ClippingObserver(trainer) if transaction.manifest.keeps_snapshots else None
@@ -293,7 +294,8 @@ class Recorder:
     def _overwrite(self, action: Callable[[], None]) -> None:
         with self.shield:
             self._check_for_edits(wait=True)
-            action()
+            with self.fit_log.watch.ignoring() if self.fit_log else nullcontext():
+                action()
             self.edits.guard.remember(self.parameters)
 
     def _runs(self, recorder: OptimizerRecorder, terms: list[Terms | None]) -> list[Term]:

@@ -150,13 +150,12 @@ class RestorePoints:
         if not first and sum(p.numel() for p in parameters.values()) <= 2 * trained:
             names |= {name for name, p in parameters.items() if not is_quantised(p)}  # a teacher's may be frozen
         names |= self._covered | manifest.training.self_updated.keys()
-        rows = min((each.rows for each in manifest.stages[self.log.stage].loaders if each.rows), default=None)
-        state = fit_state.capture(self.trainer, names, manifest.training.learnt, rows)
+        state = fit_state.capture(self.trainer, names)
         state["generators"] = self.ranks.gather(generators.capture(self.trainer.strategy.root_device))
         point = self._write(state, manifest.head)
         kept = (
             leaf
-            for leaf in leaves([state["optimizer_states"], state["attributes"]], parts_of)
+            for leaf in leaves([state["optimizer_states"], state["average"], state["callbacks"]], parts_of)
             if isinstance(leaf, Tensor)
         )
         copies = self.ranks.gather(1 + round(sum(leaf.numel() for leaf in kept) / max(trained, 1)))[0]

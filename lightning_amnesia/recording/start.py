@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from lightning_amnesia.internals.tensors import plain_values
+from lightning_amnesia.internals.tensors import is_plain, plain_values
 from lightning_amnesia.weights import whole
 
 _COPIES = 20
@@ -52,7 +52,7 @@ def trained_matrix(parameters: Mapping[str, Tensor]) -> str | None:
 
     for name in names[:: math.ceil(len(names) / _MOST_MATRICES) or 1]:
         matrix = plain_values(whole(parameters[name])).flatten(1)
-        if type(matrix) is not Tensor or not matrix.is_floating_point():
+        if not is_plain(matrix) or not matrix.is_floating_point():
             continue
         block = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: _BLOCK[0], : _BLOCK[1]]
         block = block.to("cpu", torch.float32).contiguous()

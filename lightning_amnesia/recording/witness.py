@@ -1,7 +1,7 @@
 """A witness for each step: digests of what it saw and of the weights that it left. A replay must give the same."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_amnesia.internals import fit_loop
-from lightning_amnesia.internals.tensors import buffer_slots, parameter_layout, plain_name
-from lightning_amnesia.recording.guard import Probe
+from lightning_amnesia.internals.tensors import buffer_slots, is_plain, parameter_layout, plain_name
+from lightning_amnesia.recording.guard import Probe, can_probe
 from lightning_amnesia.samples.batches import Batch, leaves
 from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.store.format import SKETCH
@@ -36,10 +36,11 @@ class Witnesses:
         self._losses: list[Tensor] = []
         self._waiting: list[tuple[Tensor, list[Tensor], list[Tensor]]] = []
         self._ready: list[Witness] = []
+        self.first_loss: Tensor | None = None
 
     def _step(self, original: Callable[..., object], batch: Batch, *args: object) -> object:
         for leaf in leaves(batch):
-            if type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested and not leaf.is_complex():
+            if is_plain(leaf) and not leaf.is_complex():
                 self._batches.append(
                     leaf.detach().reshape(-1)[:: leaf.numel() // _OF_A_BATCH | 1].to(torch.float32, copy=True)
                 )
@@ -47,6 +48,7 @@ class Witnesses:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor) and self.module.automatic_optimization:  # otherwise its steps are over
             self._losses.append(loss.detach().reshape(-1)[:1].to(torch.float32, copy=True))
+            self.first_loss = self._losses[0] if self.first_loss is None else self.first_loss
         return output
 
     def weights(self) -> Tensor:
@@ -59,7 +61,7 @@ class Witnesses:
 
     def take(self) -> None:
         weights = self.weights()
-        buffers = {owner + name: b for owner, slots in self._buffers for name, b in slots.items() if _can_probe(b)}
+        buffers = {owner + name: b for owner, slots in self._buffers for name, b in slots.items() if can_probe(b)}
         others = [found] if (found := self._probes[1](buffers)) is not None else []
         self._waiting.append((weights, others + self._losses, self._batches))
         self._batches, self._losses = [], []
@@ -77,12 +79,6 @@ class Witnesses:
             values = weights.cpu().numpy()
             self._ready.append(Witness(checksum(values) ^ _digest(others), _digest(batches), sketch_of(values)))
         self._waiting = []
-
-
-def _can_probe(buffer: Tensor | None) -> TypeGuard[Tensor]:
-    return (
-        type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_complex() and buffer.is_contiguous()
-    )
 
 
 def _digest(parts: list[Tensor]) -> int:

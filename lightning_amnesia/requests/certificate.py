@@ -38,7 +38,7 @@ _CAVEATS = {
     "no-anchor": "The store was too old for a part of the method, so more of the samples may remain.",
     "fitted-start": "The model shows training from before the recording. That training is not covered.",
     "not-exact": "It could not be verified that nothing in the new training depends on the data.",
-    "self-updated": "Some of the model's parameters are beyond this method, and may still hold the samples.",
+    "other-state": "Some of the model's values are beyond this method, and may still hold the samples.",
     "rows-not-reset": "Parameters that belong to these samples alone may not have been reset.",
     "rows-tied": "An embedding table that all data trains was treated as any other layer, and not reset.",
     "old-models-untouched": "The old models in the store were not changed.",
@@ -175,6 +175,7 @@ class _Person:
             "shared": len(receipt.subject.samples) > count,
             "checks": [self._check(name, receipt) for name in receipt.checks],
             "evidence": receipt.evidence,
+            "other_state": receipt.change.other_state,
         }
 
     def _check(self, name: str, receipt: Receipt) -> dict[str, object]:

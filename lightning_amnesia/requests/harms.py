@@ -15,7 +15,7 @@ CODES = (
     "old-models-untouched",
     "low-coverage",
     "rows-not-reset",
-    "self-updated",
+    "other-state",
     "broken-check",
 )
 

@@ -17,9 +17,10 @@ from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import describe_coverage, describe_record
+from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.text import counted, table
 from lightning_amnesia.training.cost import Budget, requests_before
-from lightning_amnesia.training.doubts import start_notices
+from lightning_amnesia.training.doubts import History, is_named, start_notices
 
 _MOST_ROWS = 20
 _START = 0.5  # seconds to make Trainers and commit
@@ -115,21 +116,18 @@ class Plan:
         return table(f"Plan for {counted(len(self.samples), 'sample')}: {listed(self.samples)}", lines)
 
 
-def self_update_notices(leaders: dict[str, str | None]) -> list[Notice]:
-    """For parameters that the module changes by itself, each with the parameter that it is a moving average of."""
-    notices = []
-    if followers := [name for name, leader in leaders.items() if leader]:
-        text = (
-            f"{listed(followers)} are moving averages that the module keeps. A request sets them to what they follow."
-        )
-        notices.append(Notice("averages-reset", text))
-    if others := [name for name, leader in leaders.items() if not leader]:
-        text = (
-            f"The module changes {listed(others)} outside the optimiser. That part is not subtracted, so they may "
-            "still hold the samples. The method 'retrain' with `model_factory` (--model) renews them."
-        )
-        notices.append(Notice("self-updated", text))
-    return notices
+def average_notices(run: TrainingRun) -> list[Notice]:
+    """For the tensors that the module keeps as moving averages of its parameters."""
+    followers = [name for name, leader in run.self_updated.items() if leader]
+    text = f"{listed(followers)} are moving averages that the module keeps. A request sets them to what they follow."
+    return [Notice("averages-reset", text)] if followers else []
+
+
+def _other_state_notices(store: DeltaStore, samples: Footprint) -> list[Notice]:
+    found, unrelated = History(store.manifest, store.index, samples).other_state(), store.manifest.training.unrelated
+    names = sorted(name for name in found if not is_named(name, unrelated))
+    text = f"No optimiser wrote {listed(names)}. A request may need `finish` or `unrelated` for them."
+    return [Notice("other-state", text)] if names else []
 
 
 def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None) -> Plan:
@@ -166,7 +164,7 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     else:
         recommended = Amnesiac.name
         advice = f"Subtraction and the checks take {work(amnesiac) / work(exact):.0%} of the exact way's work."
-    notices = [*amnesiac.notices, *amnesiac.failures, *self_update_notices(run.self_updated)]
+    notices = [*amnesiac.notices, *amnesiac.failures, *average_notices(run), *_other_state_notices(store, samples)]
     notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
     if rewind.obstacle and (run.restore_points or samples.adopted):
         notices.append(Notice("no-rewind", rewind.obstacle))

@@ -7,13 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.methods.base import Method, Result
 from lightning_amnesia.requests import ledger
 from lightning_amnesia.requests.entries import naming_notices
-from lightning_amnesia.requests.plan import self_update_notices
+from lightning_amnesia.requests.plan import average_notices
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect
@@ -23,7 +22,7 @@ from lightning_amnesia.text import now
 from lightning_amnesia.training.doubts import doubt, start_notices
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.version import __version__
-from lightning_amnesia.weights import checksums, parameters_of, weights_hash
+from lightning_amnesia.weights import parameters_of, weights_hash
 
 _ADOPTED = "The model was changed so that it scores the data as it is estimated to score unseen data"
 
@@ -42,6 +41,7 @@ def make_receipt(
         repair_steps=changes.steps,
         validation=changes.validation or None,
         checks=changes.checks,
+        other_state=changes.other_state,
     )
     erasure = _erasure(store, request, method.effect, job)
     doubts = list(dict.fromkeys([*start_notices(job.run), *changes.doubts]))
@@ -49,7 +49,7 @@ def make_receipt(
         doubts.append(doubt("The method trained by its own means, which nothing has verified."))
     notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
-        notices += self_update_notices(_self_updated(request.model, job))
+        notices += average_notices(job.run)
     notices += [*naming_notices(store, named), *_moved_files(store, discarded, erasure)]
     return Receipt(
         time=now(),
@@ -96,15 +96,3 @@ def _moved_files(store: DeltaStore, discarded: set[str], erasure: Erasure) -> It
             f"{listed(map(os.path.basename, gone), longest=None)} held the samples, and are no longer where they were "
             "written. If they were moved and not deleted, delete them where they are now.",
         )
-
-
-def _self_updated(model: nn.Module, job: Job) -> dict[str, str | None]:
-    """Those that recording noticed, and any that only this request shows to move without an optimiser."""
-    trained = {name for _, name in job.manifest.slots}
-    moved = [
-        name
-        for name, parameter in parameters_of(model).items()
-        if name not in trained and name in job.original
-        if checksums([parameter]) != checksums([job.original[name]])
-    ]
-    return dict.fromkeys(moved) | job.run.self_updated

@@ -28,3 +28,5 @@ class Request:
 
     def __post_init__(self) -> None:
         check_share("tolerance", self.settings.tolerance)
+
+    finish: "Callable[[LightningModule], object] | None"

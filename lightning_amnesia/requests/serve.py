@@ -21,7 +21,7 @@ from lightning_amnesia.errors import (
     StoreError,
 )
 from lightning_amnesia.evaluation.setup import Setup
-from lightning_amnesia.internals.attributes import replace_inference_tensors
+from lightning_amnesia.internals.attributes import keep_buffer_slots, replace_inference_tensors
 from lightning_amnesia.internals.averaging import restart_averages
 from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
@@ -38,6 +38,7 @@ from lightning_amnesia.recording.ranks import Ranks, in_process_group
 from lightning_amnesia.requests import checks, harms, ledger, repeats
 from lightning_amnesia.requests.checkpoint import checkpoint_of
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
+from lightning_amnesia.requests.other_state import OtherState
 from lightning_amnesia.requests.plan import cheaper_exact_way, exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
@@ -158,10 +159,15 @@ class _Attempt:
         discarded = ledger.discarded_files(store, samples, method)
         store.check_files(but=discarded)
         job, receipt = self._job(samples, start), None
+        other_state = OtherState(job, model, method.effect == Effect.EXACT)
+        can_mend = request.finish or "other-state" in request.accept
+        if job.settings.commit and not can_mend and (refusals := other_state.refusals()):
+            raise harms.refusal(refusals)
+        self._undo.append(keep_buffer_slots(model))
         if any(others):
             job.manifest.entries.append(Entry("distinct", now(), len(job.manifest.requests) + 1, *others))
         try:
-            result, metrics = self._run(job, plan)
+            result, metrics = self._run(job, plan, other_state)
             receipt = make_receipt(store, request, method, job, result, discarded)
             receipt.notices += notices
             if method.effect == Effect.SUBTRACTED and method.trains:
@@ -240,6 +246,7 @@ class _Attempt:
     def _job(self, samples: Footprint, start: KnownWeights) -> Job:
         store, registry, exact = self.store, self.store.registry, self.method.effect == Effect.EXACT
         model, subject, settings = self.request.model, self.request.subject, self.request.settings
+        settings = replace(settings, unrelated=[*settings.unrelated, *store.manifest.training.unrelated])
         with suppress(*() if self.trainer else [RequestError]):  # without a Trainer, only the checks would read data
             settings = replace(settings, ids=data.sample_ids(model, settings.data, settings.ids, store))
         if self.trainer:
@@ -268,7 +275,7 @@ class _Attempt:
                 labels + subject.groups + subject.absent_groups,
             ),
             start=start,
-            original=_backup(model, store.manifest, everything=self.method.from_scratch),
+            original=_backup(model, store.manifest, everything=self.method.from_scratch or bool(self.request.finish)),
             excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),
             untrained=np.arange(0) if exact else unvisited,
             known_safe=known_safe,
@@ -282,7 +289,7 @@ class _Attempt:
             changes=Changes(transaction, Progress(start.logger_step, start.global_step, start.epoch)),
         )
 
-    def _run(self, job: Job, plan: MethodPlan) -> tuple[Result, dict[str, dict[str, float]]]:
+    def _run(self, job: Job, plan: MethodPlan, other_state: OtherState) -> tuple[Result, dict[str, dict[str, float]]]:
         """The method, and all that any method needs after it. Also returns the user's metrics before and after."""
         model, metrics, first = self.request.model, job.settings.metrics, job.start.logger_step
         replace_inference_tensors(model)
@@ -294,6 +301,10 @@ class _Attempt:
             result = self.method.run(plan, session)
             if not _is_finite(model):
                 raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
+            if self.request.finish:
+                session.close()
+                job.changes.checks = {}
+            session.on_first_rank(partial(other_state.finish, self.request.finish))
             _round_as_trained(model, job)
             if self.trainer or data.is_at_hand(model, job.settings):
                 session.with_passes(self._scrub_and_check, needs_data=False)

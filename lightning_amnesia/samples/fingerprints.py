@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import PurePath
 
 import numpy as np
-import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from lightning_amnesia.internals.reads import Indexable
+from lightning_amnesia.internals.tensors import PLAIN_TYPES, is_plain
 from lightning_amnesia.samples.batches import leaves, sorted_parts_of
 from lightning_amnesia.samples.tracked import is_hugging_face
 
@@ -48,7 +48,9 @@ def _digest(parts: Iterable[bytes]) -> int:
 
 def _split(item: object) -> tuple[list[bytes], list[object]]:
     arrays, scalars = [], []
-    flat = type(item) is tuple and all(type(part) in (Tensor, int) for part in item)  # the usual item, quickly
+    flat = type(item) is tuple and all(
+        type(part) is int or type(part) in PLAIN_TYPES for part in item
+    )  # the usual item, quickly
     for leaf in item if flat else leaves(item, _opened, _DEPTH):  # type: ignore[attr-defined]
         if isinstance(leaf, Tensor) or (hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.generic)):
             values = _values(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf)
@@ -103,7 +105,7 @@ class Storage:
     def of_rows(self, rows: list[int]) -> list[int]:
         if not self:
             return [0] * len(rows)
-        if self.columns and all(type(each) is Tensor and each.layout == torch.strided for each in self.columns):
+        if self.columns and all(map(is_plain, self.columns)):
             tables = [_values(each[rows]).reshape(len(rows), -1) for each in self.columns]
             return [_digest([table[at].tobytes() for table in tables]) for at in range(len(rows))]
         parts = map(_split, map(self._entries, rows))

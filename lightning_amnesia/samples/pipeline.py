@@ -90,7 +90,7 @@ class Pipeline:
         if _reads_as(dataset, Subset):
             assert isinstance(dataset, Subset)
             self.tangled |= in_concat
-            return self._resolve(dataset.dataset, (vars(dataset), "dataset"), in_concat)[_indices_of(dataset)]  # type: ignore[arg-type]
+            return self._resolve(dataset.dataset, (dataset, "dataset"), in_concat)[_indices_of(dataset)]  # type: ignore[arg-type]
         if _reads_as(dataset, ConcatDataset):
             parts = vars(dataset)["datasets"]
             return np.concatenate([self._resolve(part, (parts, at), True) for at, part in enumerate(parts)])
@@ -113,7 +113,7 @@ class Pipeline:
         base = next((base for base in self.bases if base.dataset is _beneath(dataset)), None)
         if base is None:
             self.bases.append(base := Base(_beneath(dataset), tracked, self.size, len(dataset)))
-        if holder := (vars(tracked), "tracked_dataset") if tracked is not None else holder:
+        if holder := (tracked, "tracked_dataset") if tracked is not None else holder:
             base.holders.append(holder)
         return base
 
@@ -240,7 +240,7 @@ def _is_dataset(thing: object) -> bool:
 def _held_by(dataset: object) -> Iterator[tuple[Indexable, Holder | None]]:
     """The datasets in its attributes, or that its `__getitem__` names."""
     if isinstance(dataset, Subset):
-        yield dataset.dataset, (vars(dataset), "dataset")  # type: ignore[misc]
+        yield dataset.dataset, (dataset, "dataset")  # type: ignore[misc]
     elif isinstance(dataset, ConcatDataset):
         yield from ((part, (dataset.datasets, at)) for at, part in enumerate(dataset.datasets))  # type: ignore[misc]
     elif not is_hugging_face(dataset) and not isinstance(dataset, (Tracked, Tensor)):

@@ -2,9 +2,8 @@
 
 import pickle
 import random
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia.internals import generators
 from lightning_amnesia.internals.frameworks import NAMESPACES, isolate_rng
-from lightning_amnesia.internals.tensors import version_of
 
 _DEPTH = 12
 _WIDEST = 256  # entries of a container that is opened; a longer one holds rows
@@ -26,8 +24,6 @@ _FOREIGN += tuple(kind for space in NAMESPACES for kind in (space.LightningModul
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 _MISSING = object()
 Changes = dict[str, object]  # of one object: by attribute, the value that it had
-# By the id of a living object, and by recorded fit. A new process has none, and its objects are as new too.
-_BEFORE_FITS: dict[int, dict[Hashable, Changes]] = {}
 
 
 def objects_in(
@@ -92,7 +88,7 @@ def _is_mutable(value: object) -> bool:
 
 
 class DataState:
-    """Some datasets as they stand now. Their rows are not copied, unless a recorded fit has changed them in place."""
+    """Some datasets' attributes as they stand now. Their rows are not copied."""
 
     def __init__(self, datasets: Iterable[object]) -> None:
         self._owners = [each for each in objects_in(list(datasets)) if not isinstance(each, _GENERATORS)]
@@ -100,10 +96,6 @@ class DataState:
             {name: _Kept(value) if _is_mutable(value) else value for name, value in vars(owner).items()}
             for owner in self._owners
         ]
-        tensors = [tensor for values in self._values for value in values.values() for tensor in _tensors(value)]
-        self._versions = {id(tensor): version_of(tensor) for tensor in tensors}
-        self._copies = [(tensor, tensor.clone()) for tensor in tensors if id(tensor) in _BEFORE_FITS]
-        self._tensors = tensors
 
     def changes(self) -> Iterator[tuple[object, Changes]]:
         for owner, values in zip(self._owners, self._values, strict=True):
@@ -120,34 +112,9 @@ class DataState:
         kept = (old for _, found in self.changes() for old in found.values())
         return any(isinstance(old, _Kept) and isinstance(old.thing, _GENERATORS) for old in kept)
 
-    def restore(self, only_trained: bool = False) -> None:
-        """With `only_trained`, just the objects that a recorded fit has changed in this process."""
+    def restore(self) -> None:
         for owner, found in list(self.changes()):
-            if not only_trained or id(owner) in _BEFORE_FITS:
-                _put_back(owner, found)
-        for tensor, values in self._copies:
-            if version_of(tensor) != self._versions[id(tensor)]:
-                tensor.copy_(values)
-
-    def remember(self, fit: Hashable) -> None:
-        """What has changed since, as the work of this fit."""
-        written = [(tensor, Changes()) for tensor in self._tensors if version_of(tensor) != self._versions[id(tensor)]]
-        for owner, found in (*self.changes(), *written):
-            with suppress(TypeError):  # it takes no weak reference
-                if id(owner) not in _BEFORE_FITS:
-                    weakref.finalize(owner, _BEFORE_FITS.pop, id(owner), None)
-                _BEFORE_FITS.setdefault(id(owner), {})[fit] = found
-
-    def go_back(self, fits: Iterable[Hashable]) -> None:
-        """Undo what these fits did, the last one first."""
-        for fit in reversed(list(fits)):
-            for owner in self._owners:
-                _put_back(owner, _BEFORE_FITS.get(id(owner), {}).get(fit, {}))
-
-
-def _tensors(value: object) -> list[Tensor]:
-    parts = value if type(value) is tuple and len(value) <= _WIDEST else (value,)
-    return [part for part in parts if type(part) is Tensor and not part.is_inference()]
+            _put_back(owner, found)
 
 
 def _differs(old: object, now: object) -> bool:

@@ -6,10 +6,8 @@ from typing import TypeAlias
 
 from lightning_amnesia.errors import AmnesiaError
 
-# An attribute's value as plain data. recording/values.py makes and reads these.
-Value: TypeAlias = bool | int | float | str | dict[str, object] | None
 Options: TypeAlias = dict[str, bool | int | float | str | None]
-START_HOOKS = "setup", "configure_model", "configure_optimizers", "on_fit_start", "on_train_start"
+Arguments: TypeAlias = dict[str, object]  # of a callback, as plain data
 
 
 def check_start(start: object, error: type[AmnesiaError]) -> str:
@@ -28,6 +26,15 @@ class Order(str, Enum):
     WEIGHTED = "weighted"
     CUSTOM = "custom"  # by a rule that we do not know
     STREAM = "stream"  # by itself; we cannot ask it for a given sample
+
+
+class When(str, Enum):
+    """When a tensor changed, other than by an optimiser."""
+
+    START = "start"  # before the fit's first step
+    STEP = "step"  # inside `training_step`
+    BETWEEN = "between"  # in a hook or in validation, between two of its steps
+    AFTER = "after"  # after the fit's last step
 
 
 @dataclass
@@ -61,8 +68,8 @@ class FitSetup:
     """The objects as a fit was given them. Fits that began alike share one."""
 
     trainer: Options  # its arguments
-    callbacks: list[str] = field(default_factory=list)  # "module:Class"
-    attributes: dict[str, Value] = field(default_factory=dict)  # by path; not those carried over from earlier fits
+    callbacks: dict[str, Arguments | None] = field(default_factory=dict)  # by key; only Lightning's own have arguments
+    digests: dict[str, int] = field(default_factory=dict)  # of the plain attributes, by path
     eval_mode: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
     platform: dict[str, bool | int | str | None] = field(default_factory=dict)  # what decides how numbers are rounded
@@ -81,8 +88,11 @@ class RecordedFit:
     picks_best: bool = False  # it saved checkpoints by a score
     stopped_by_hook: bool = False
     rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
-    edits: dict[str, list[str]] = field(default_factory=dict)  # by hook outside the steps: the paths that it changed
-    made: dict[str, list[str]] = field(default_factory=dict)  # and those that it added
-    occasional: dict[str, list[str]] = field(default_factory=dict)  # by epoch hook: those it changed in some epochs
+    changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor
+    last_shuffle: int = -1  # the serial of the step with which its loaders last began a pass
+    draws: bool = False  # more than its loaders drew from the generator that seeds their shuffles
     doubts: list[str] = field(default_factory=list)  # why it may depend on samples that its steps never held
     complete: bool = True  # False if its callbacks and attributes were not recorded
+
+    def __post_init__(self) -> None:
+        self.changed = {name: list(map(When, times)) for name, times in self.changed.items()}

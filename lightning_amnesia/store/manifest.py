@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 
 from lightning_amnesia.errors import DamagedStoreError, StoreError
 from lightning_amnesia.store import disk, migrate
-from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
+from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage, When
 from lightning_amnesia.store.format import BLOCK_BYTES, ROW_NUMBER, SPARSE, VERSION, update_bytes
 from lightning_amnesia.store.hdf5 import MAX_HEADER_BYTES
 from lightning_amnesia.store.run import TrainingRun
@@ -247,6 +248,14 @@ class Manifest:
     def fit_of(self, serial: int) -> RecordedFit:
         """The one that took a training step."""
         return next(fit for fit in reversed(self.fits) if fit.first <= serial)
+
+    def edited_buffers(self, serial: int, digests: Mapping[str, int]) -> set[str]:
+        """Return the buffers whose `digests` are not as the step `serial` left them, as far as the record tells."""
+        run = self.training
+        known = set(run.buffers)
+        if serial != run.buffers_at:  # at any other step we know only those that no fit changed before its end
+            known -= {name for fit in self.fits for name, times in fit.changed.items() if times != [When.AFTER]}
+        return {name for name in known & digests.keys() if digests[name] != run.buffers[name]}
 
     def find_weights(self, weights_hash: str) -> KnownWeights | None:
         return next((known for known in reversed(self.known_weights) if known.weights_hash == weights_hash), None)

@@ -6,6 +6,7 @@ A format 3 store may have begun as format 1 or 2, so gaps are found by their val
 import hashlib
 import json
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,8 @@ _METHODS = {  # each one's effect and description
 }
 _DETAILS = "steps batch_mates strength strength_reason fade reset_rows rewound_to skipped_samples"
 _LATER_TABLES = "scalings averaging rates batches batch_samples variants settings witnesses generators"
+_START_HOOKS = "setup", "configure_model", "configure_optimizers", "on_fit_start", "on_train_start"
+_STOPPING = "monitor min_delta patience mode strict stopping_threshold divergence_threshold check_on_train_epoch_end"
 _TRAINER = "precision accumulate_grad_batches gradient_clip_val gradient_clip_algorithm max_epochs max_steps"
 
 
@@ -42,7 +45,58 @@ def manifest(folder: Path, stored: Json, version: int) -> Json:
             snapshot.pop("gradient", None)
         if stored.get("adoption"):
             del stored["adoption"]["checkpoints"]
+        stored["training"].pop("learnt", None)
+        for fit in stored["fits"]:
+            _fit_to_format_5(fit, stored["setups"][fit["setup"]])
+        for setup in stored["setups"]:
+            _drop_attribute_values(setup)
     return stored
+
+
+def _fit_to_format_5(fit: Json, setup: Json) -> None:
+    """Format 4 listed what each hook had changed, and did not note what drew from the generator that shuffles."""
+    fit.pop("occasional", None)
+    changed: dict[str, set[str]] = {}
+    for hook, paths in fit.pop("edits", {}).items():
+        for name in (path.removeprefix("weights.") for path in paths if path.startswith("weights.")):
+            at_start = hook.endswith(_START_HOOKS)
+            when = "after" if hook.endswith("on_train_end") else "start" if at_start else "between"
+            changed.setdefault(name, set()).add(when)
+    fit.pop("made", None)
+    last_shuffle = fit["first"] if setup["trainer"].get("max_epochs") == 1 else fit["last"]
+    fit |= {"changed": {name: sorted(times) for name, times in changed.items()}, "last_shuffle": last_shuffle}
+    fit["draws"] = True
+
+
+def _drop_attribute_values(setup: Json) -> None:
+    """Format 4 held them in clear. Only the arguments of Lightning's EarlyStopping stay."""
+    values, callbacks = setup.pop("attributes", {}), dict[str, Json | None]()
+    for path in setup.get("callbacks", ()):
+        name = re.split(r"[:.]", path)[-1]
+        key = f"{name}#{sum(other.startswith(f'{name}#') for other in callbacks)}"
+        callbacks[key] = None
+        if path.endswith("lightning.pytorch.callbacks.early_stopping:EarlyStopping"):
+            found = {each: values.get(f"{key}.{each}", values.get(f"{key}._{each}")) for each in _STOPPING.split()}
+            if not any(isinstance(value, dict) for value in found.values()):
+                callbacks[key] = found | {"min_delta": abs(found["min_delta"])}
+    setup["callbacks"] = callbacks
+
+
+def without_attributes(state: Json) -> Json:
+    """Return a restore point's contents as format 5 has them. Format 4 encoded attributes and extra states."""
+    if state.pop("attributes", None) is not None:
+        state["extra_state"] = {name: _decoded(value) for name, value in state["extra_state"].items()}
+    return state
+
+
+def _decoded(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    if "items" in value:
+        return {_decoded(key): _decoded(item) for key, item in value["items"]}
+    if "parts" in value:
+        return (tuple if value["kind"] == "tuple" else list)(map(_decoded, value["parts"]))
+    return value.get("tensor")
 
 
 def _to_format_4(folder: Path, stored: Json, version: int) -> Json:
@@ -146,6 +200,10 @@ def _ledger_entry(path: Path, request: Json) -> Json:
 
 def receipt(stored: Json) -> Json:
     """Receipts are hashed into a chain, so their files stay as they are."""
+    for name in ("warning_codes", "accepted"):
+        if name in stored:
+            stored[name] = ["other-state" if code == "self-updated" else code for code in stored[name]]
+    stored.setdefault("other_state", {})
     if "details" in stored:
         if (check := stored["checks"].get("forgetting")) and "finding" not in check:
             _add_finding(check)

@@ -41,6 +41,7 @@ class Change:
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     checks: dict[str, Check] = field(default_factory=dict)
     accepted: list[str] = field(default_factory=list)  # the failed checks and the refusals that the user accepted
+    other_state: dict[str, str] = field(default_factory=dict)  # by tensor: "left", "unrelated" or "finished"
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Erasure:
 class Verification:
     """What an exact method checked, and so whether its result is exact."""
 
-    level: str  # "bitwise", "close" or "unverified"
+    level: str  # "bitwise" or "close" by a control, "fresh" where none is needed, or "unverified"
     steps: int  # recorded ones that a replay repeated, and that matched their witnesses
     reasons: list[str]  # why it is unverified
     assumptions: list[str]  # what no check can show
@@ -67,9 +68,9 @@ class Verification:
     def __str__(self) -> str:
         if self.level == "unverified":
             return "no: trained again without the samples, but unverified"
-        how = "bit for bit" if self.level == "bitwise" else "within rounding"
         if not self.steps:
-            return "yes: trained with fresh objects from weights that never saw the samples"
+            return "yes: the weights never saw the samples, and any training was of a new model from `model_factory`"
+        how = "bit for bit" if self.level == "bitwise" else "within rounding"
         return f"yes: a replay repeated {counted(self.steps, 'recorded step')} {how}"
 
 
@@ -231,6 +232,8 @@ class Receipt:
         if change.validation and not change.checks:
             yield "validation loss", "{before:.4g} -> {after:.4g}".format(**change.validation)
         yield "accepted", listed(change.accepted)
+        for outcome in sorted(set(change.other_state.values())):
+            yield f"{outcome} state", listed(name for name, each in change.other_state.items() if each == outcome)
         for name, after in change.metrics.get("after", {}).items():
             yield name.replace("_", " "), f"{change.metrics['before'][name]:.3f} -> {after:.3f}"
         yield "checkpoint", str(self.checkpoint or "")

@@ -6,7 +6,6 @@ from typing import TypedDict, cast
 from torch import Tensor
 
 from lightning_amnesia.store import checkpoints, migrate
-from lightning_amnesia.store.fits import Value
 from lightning_amnesia.store.manifest import File
 
 Generators = dict[str, Tensor]  # the global generators' states, by library or device
@@ -14,13 +13,15 @@ Generators = dict[str, Tensor]  # the global generators' states, by library or d
 
 class State(TypedDict, total=False):
     state_dict: dict[str, Tensor]  # parameters that may change, and all buffers
-    extra_state: dict[str, Value]  # by submodule
+    extra_state: dict[str, object]  # by submodule
     optimizer_states: list[dict]
     moments: list[dict[str, dict]]  # in place of those: each optimiser's state by parameter name
     lr_schedulers: list[dict]
     callback_metrics: dict[str, Tensor]
     total_batches: int
-    attributes: dict[str, Value]  # those that training has changed, by path
+    callbacks: dict[str, dict]  # each one's `state_dict`, by key
+    average: dict[str, Tensor]  # WeightAveraging's
+    precision: dict  # the gradient scaler's
     eval_mode: list[str]
     frozen: list[str]
     generators: list[Generators]  # by rank
@@ -29,4 +30,4 @@ class State(TypedDict, total=False):
 def read(folder: Path, file: File) -> State:
     if migrate.is_old_restore_point(file.name):
         return cast(State, migrate.restore_point(folder / file.name, file.read(folder), file.datasets))
-    return cast(State, checkpoints.read(folder, file))
+    return cast(State, migrate.without_attributes(checkpoints.read(folder, file)))

@@ -57,7 +57,9 @@ class TrainingRun:
     validated: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     changing: list[str] = field(default_factory=list)
-    learnt: list[str] = field(default_factory=list)
+    buffers: dict[str, int] = field(default_factory=dict)
+    buffers_at: int = -1
+    unrelated: list[str] = field(default_factory=list)
     loss_scale: dict[str, float] = field(default_factory=dict)
     restore_points: int = 0
     trained_start: str | None = None

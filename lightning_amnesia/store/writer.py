@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from uuid import uuid4
@@ -9,9 +10,10 @@ from uuid import uuid4
 import numpy as np
 from filelock import Timeout
 
-from lightning_amnesia.errors import StoreBusyError, StoreError
+from lightning_amnesia.errors import DamagedStoreError, StoreBusyError, StoreError
 from lightning_amnesia.store import disk, lock, manifest, migrate
 from lightning_amnesia.store.blanking import Blanker
+from lightning_amnesia.store.format import VERSION
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import CURRENT, LOCK, NAME, OWN_FILE, Manifest
 from lightning_amnesia.store.reader import DeltaStore, is_current
@@ -67,6 +69,7 @@ class StoreWriter:
 
     def commit(self, new: Manifest) -> None:
         """Make `new` the store, in one rename."""
+        replaced = self._rewrite_restore_points(new) if new.format == 4 else []
         counters = self._counters = self._counters or manifest.counters(self.folder)
         new.commits = max([new.commits, *counters]) + 1
         staged = self._stage(new.to_bytes(self._encoded))
@@ -79,6 +82,21 @@ class StoreWriter:
             name, self._counters = f"commits-{new.commits:08d}", {}
             disk.replace(counter, self.folder / name)
         self._counters = {new.commits: name}
+        self.delete(replaced)
+
+    def _rewrite_restore_points(self, content: Manifest) -> list[str]:
+        """Write those of format 4 again without their attributes' values, and return the files that they replace."""
+        from lightning_amnesia.store import checkpoints, restore_points
+
+        replaced, content.format = [], VERSION
+        for point in content.restore_points:
+            with suppress(DamagedStoreError):  # a request that needs the file says so
+                if not migrate.is_old_restore_point(point.name):
+                    name = f"{point.name.rpartition('-')[0]}-{uuid4().hex[:8]}.ckpt"
+                    file = checkpoints.write(self.folder / name, restore_points.read(self.folder, point))
+                    replaced.append(point.name)
+                    point.name, point.size, point.checksum = file.name, file.size, file.checksum
+        return replaced
 
     def show_current(self, content: Manifest) -> None:
         """Make current.ckpt a second name of the committed checkpoint, in one rename."""

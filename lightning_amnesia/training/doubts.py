@@ -3,14 +3,15 @@
 It imports no torch: `amnesia plan` needs it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 import numpy as np
 
 from lightning_amnesia.errors import Notice
-from lightning_amnesia.store.fits import START_HOOKS, LoaderSettings, Order, RecordedFit
+from lightning_amnesia.store.fits import LoaderSettings, Order, RecordedFit, When
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.ids import listed
@@ -21,6 +22,10 @@ NEW_MODEL = "the method 'retrain' with `model_factory` (--model)"
 _OLD_POINT = f"The restore point is from an earlier release, which kept nothing to verify a replay by. Use {NEW_MODEL}."
 _OWN_LENGTH = "To be exact, use the method 'retrain' with max_epochs in `trainer_kwargs`."
 _CUT_BY_SCORE = f"A checkpoint that was chosen by its score, which knew the samples, set the length. {_OWN_LENGTH}"
+NOTHING_COMPARED = (
+    "No recorded step could be repeated and compared: the data is a stream, it lacks the first step's rows, or an "
+    "earlier request erased their witnesses. Pass `model_factory` (--model), whose new model needs no such control."
+)
 STOPPED_EARLY = f"A callback or a hook could end the run early, and may have gone by the samples. {_OWN_LENGTH}"
 
 
@@ -41,15 +46,32 @@ def start_notices(run: TrainingRun) -> list[Notice]:
     return [Notice("fitted-start", text, loud=True)]
 
 
-def edit_doubts(edits: dict[str, list[str]]) -> Iterator[str]:
-    """A hook that sets the module's tensors as a fit starts may have gone by all of its data."""
-    for hook, paths in edits.items():
-        names = [path.removeprefix("weights.") for path in paths if path.startswith("weights.")]
-        if names and hook.partition(".")[2] in START_HOOKS:
-            yield (
-                f"The hook {hook} sets {listed(names)} before the first step. If it goes by the data, they hold the "
-                "samples. Set them before the fit, from data without the samples."
-            )
+def is_named(name: str, patterns: Iterable[str]) -> bool:
+    """Return whether a pattern matches the tensor's name, or that of a layer which holds it."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+
+def change_doubts(
+    manifest: Manifest, changed: Mapping[str, Collection[When]], unrelated: Collection[str], is_last: bool
+) -> Iterator[str]:
+    """Yield doubts of the tensors that changed outside a fit's steps, where any code may have read all of the data.
+
+    A change after the last step of the last fit shaped no step. requests/other_state.py sees to that.
+    """
+    run, outside = manifest.training, {When.START, When.BETWEEN} | (set() if is_last else {When.AFTER})
+    times = {name: outside.intersection(found) for name, found in changed.items() if not is_named(name, unrelated)}
+    suspects = [name for name in times if times[name] and not run.self_updated.get(name)]  # an average is none
+    of_the_start = [name for name in suspects if times[name] == {When.START} and name in manifest.parameters]
+    if of_the_start and not run.start:
+        yield (
+            f"A hook sets {listed(of_the_start)} before the first step, so they are part of the start. If that never "
+            "met this data, pass start='unrelated' to AmnesiacCallback, or call Unlearner.declare_start('unrelated')."
+        )
+    if others := [name for name in suspects if name not in of_the_start]:
+        yield (
+            f"Code outside the training steps, such as a hook, changed {listed(others)}. If it went by the data, the "
+            "samples shaped the training. If not, name them in `unrelated`."
+        )
 
 
 @dataclass
@@ -59,6 +81,7 @@ class History:
     manifest: Manifest
     index: Index
     samples: Footprint
+    unrelated: Collection[str] = ()  # patterns of tensors that do not come from the data, besides the run's own
 
     @cached_property
     def fits(self) -> list[tuple[RecordedFit, np.ndarray]]:
@@ -92,15 +115,24 @@ class History:
         following = next((other for other, _ in self.fits if other.first > fit.first), None)
         return fit.picks_best and serials[-1] < fit.last and not (following and following.resumes)
 
+    def shuffles_by_the_samples(self, fit: RecordedFit) -> bool:
+        """Whether it shuffled after steps with the samples had drawn from the same generator.
+
+        How many numbers a step draws can go by what its batch holds, as dropout's does by a text's length.
+        """
+        first_use = self.samples.first_use
+        if first_use is None or fit.last_shuffle <= first_use or Order.RANDOM not in self.orders(fit):
+            return False
+        return any(other.draws for other, serials in self.fits if serials[-1] >= first_use and other.first <= fit.first)
+
     def decides_again(self, fit: RecordedFit, serials: np.ndarray) -> bool:
         """Whether the samples shaped its order or its length, in a way that a new run can decide without them."""
         if not fit.complete or Order.CUSTOM in self.orders(fit) or self.is_cut_by_score(fit, serials):
             return False
-        if (
-            "EarlyStopping" in fit.steering
-            and self.samples.first_use is not None
-            and serials[-1] >= self.samples.first_use
-        ):
+        first_use = self.samples.first_use
+        if "EarlyStopping" in fit.steering and first_use is not None and serials[-1] >= first_use:
+            return True
+        if self.shuffles_by_the_samples(fit):
             return True
         return Order.WEIGHTED in self.orders(fit) and self.had_the_samples(fit, serials)
 
@@ -142,7 +174,7 @@ class History:
         for fit, serials in self.fits:
             own = list(fit.doubts) * (not own_length)
             if point:
-                own += edit_doubts(fit.edits)
+                own += self._change_doubts(fit)
             if point and fit.rates_from and fit.complete:
                 own.append(rates_doubt(fit.rates_from))
             if fit.first in replayed and not own_length:
@@ -157,15 +189,40 @@ class History:
         found = [
             text
             for fit, _ in shaped
-            for text in (*fit.doubts, *edit_doubts(fit.edits), *self._order_doubts(fit, False))
+            for text in (*fit.doubts, *self._change_doubts(fit), *self._order_doubts(fit, False))
         ]
         return list(map(doubt, dict.fromkeys([*found, *self._validation_doubts()])))
+
+    def other_state(self) -> set[str]:
+        """Return the tensors that something other than an optimiser changed, where the samples may have shaped that.
+
+        Averages of trained parameters are not among them, nor are parameters that only changed as part of the start.
+        """
+        run, found = self.manifest.training, set[str]()
+        trained = run.trained()
+        for fit in (fit for fit, serials in self.fits if self.had_the_samples(fit, serials)):
+            for name, times in fit.changed.items():
+                is_the_start = times == [When.START] and name in self.manifest.parameters
+                if When.STEP in times or not (is_the_start or name in trained):
+                    found.add(name)
+        dated = {name for fit in self.manifest.fits for name in fit.changed}
+        return {name for name in found | (run.self_updated.keys() - dated) if not run.self_updated.get(name)}
+
+    def _change_doubts(self, fit: RecordedFit) -> Iterator[str]:
+        unrelated = [*self.manifest.training.unrelated, *self.unrelated]
+        return change_doubts(self.manifest, fit.changed, unrelated, is_last=fit is self.fits[-1][0])
+
+    def has_witnesses(self, point: RestorePoint) -> bool:
+        """Whether a control has a step to compare. A request erases the witnesses from its samples' first step on."""
+        following = self.samples.lineage[self.samples.lineage > point.serial][:1]
+        return bool(len(self.index.events("witnesses", following)))
 
     def _point_doubts(self, point: RestorePoint) -> Iterator[str]:
         if not all(fit.complete for fit, _ in self.after(point)):
             yield _OLD_POINT
         run, held = self.manifest.training, self._held_by(point)
-        if names := [name for name, leader in run.self_updated.items() if not leader and name not in held]:
+        lacking = (name for name, leader in run.self_updated.items() if not leader and name not in held)
+        if names := [name for name in lacking if not is_named(name, [*run.unrelated, *self.unrelated])]:
             yield (
                 f"The module changes {listed(names)} outside the optimiser, and the restore point lacks them, so they "
                 f"may still hold the samples. Use {NEW_MODEL}, which renews them."
@@ -179,13 +236,7 @@ class History:
 
     def steering(self) -> list[str]:
         """What went by the validation data's scores, or may have."""
-        found = set()
-        for fit in (fit for fit, _ in self.fits if fit.validated):
-            found |= {
-                *fit.steering,
-                *(hook for hook, paths in fit.edits.items() if "rates" in paths and "_end" in hook),
-            }
-        return sorted(found)
+        return sorted({each for fit, _ in self.fits if fit.validated for each in fit.steering})
 
     def _validation_doubts(self) -> Iterator[str]:
         """A sample that was never trained on may have been validated on all along."""

@@ -24,7 +24,6 @@ class Hooks(ABC, Generic[Report]):
     trains_on_samples = False  # on those of the request; their steps then keep no update
     keeps_weights = True  # whether it is an error if starting the fit changes them
     resumes = continues = False  # as for Recorder
-    repeats: tuple[int, ...] = ()  # the first serials of the recorded fits, from the one that it runs again
     gives_result = True  # whether its weights become the request's
 
     @abstractmethod
@@ -71,9 +70,6 @@ class Hooks(ABC, Generic[Report]):
 
     def after_batch(self, fit: Fit) -> None:
         """Before any other callback's `on_train_batch_end`."""
-
-    def before_last_hooks(self, fit: Fit) -> None:
-        """Before any other callback's `on_train_end`."""
 
     @abstractmethod
     def on_end(self, fit: Fit) -> Report:

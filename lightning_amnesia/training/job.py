@@ -23,7 +23,6 @@ from lightning_amnesia.store.receipt import Receipt, Subject, Verification
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.training.cost import requests_before
-from lightning_amnesia.weights import checksums, parameters_of
 
 _MEASUREMENTS = 4  # of the user's ForgettingMetrics while a method works, besides those before and after it
 
@@ -40,6 +39,7 @@ class Settings:
     trainer_kwargs: dict[str, Any]
     commit: bool
     progress: bool
+    unrelated: list[str]  # the callback's patterns too
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned process gets its data and its Trainer from Lightning, and these may not pickle."""
@@ -59,6 +59,8 @@ class Changes:
     validation: dict[str, float] = field(default_factory=dict)  # the loss "before" and "after"
     checks: dict[str, Check] = field(default_factory=dict)  # of the weights as they were when the checks last ran
     hardness: list[Hardness] = field(default_factory=list)  # for the check `forgetting`, which may follow a repair
+    replayed: set[str] = field(default_factory=set)  # the tensors of other state that an exact method made anew
+    other_state: dict[str, str] = field(default_factory=dict)  # as for the receipt
     coverage: Coverage | None = None  # of the updates that were summed
     in_validation: list[Id] | None = None  # as for Subject
     scrubbed: bool | None = None  # whether the samples are out of the old models; None until that has been tried
@@ -86,6 +88,7 @@ class Job:
     data_is_set_up: bool  # it is that Trainer's DataModule, and a second `setup` might split it anew
     first_new_serial: int  # of any steps that the request records
     changes: Changes
+    late: set[str] = field(default_factory=set)  # the given model's tensors that were set after the last step
 
     @property
     def transaction(self) -> Transaction:
@@ -154,7 +157,3 @@ class Job:
             every = metrics.every_n_steps or max(1, round(min(steps, 10**4) / _MEASUREMENTS))
             if step % every == 0:
                 metrics.log_to(self.loggers, model, self.changes.progress.logger_step + step)
-
-    def checksums(self, model: nn.Module) -> list[int]:
-        """Of the model's parameters that the request may change."""
-        return checksums(parameter for name, parameter in parameters_of(model).items() if name in self.original)

@@ -11,6 +11,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from lightning.pytorch import Callback, LightningModule
+from torch import multiprocessing
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError
@@ -51,6 +52,9 @@ def run_fit(
     trainers.continue_curves_from(trainer, job.changes.progress.logger_step)
     with ExitStack() as stack:
         stack.enter_context(quiet_lightning())
+        if handover:  # by default, each tensor that goes to another process keeps a file handle open
+            stack.callback(multiprocessing.set_sharing_strategy, multiprocessing.get_sharing_strategy())
+            multiprocessing.set_sharing_strategy("file_system")
         if finding.is_datamodule(data):
             validation = None
             stack.callback(setattr, data, "trainer", data.trainer)

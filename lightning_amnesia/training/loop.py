@@ -2,8 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Generic
@@ -17,11 +17,12 @@ from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError, Notice, RequestError
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
+from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
-from lightning_amnesia.internals.tensors import SampleGradients
-from lightning_amnesia.recording import checks
+from lightning_amnesia.internals.tensors import SampleGradients, keeping_layers
+from lightning_amnesia.recording import checks, fit_state
 from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
@@ -33,12 +34,11 @@ from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Progress
-from lightning_amnesia.training.epoch_hooks import undoing_repeats
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Changes, Data
 from lightning_amnesia.training.stand_ins import save_best_stand_in
-from lightning_amnesia.weights import checksums, load_tensors, parameters_of, tensors_of
+from lightning_amnesia.weights import borrowing, checksums, parameters_of, tensors_of
 
 
 class RequestLoop(Callback, Generic[Report]):
@@ -50,11 +50,11 @@ class RequestLoop(Callback, Generic[Report]):
         self.outcome: tuple[Changes, Report] | None = None
         self.exception: BaseException | None = None
         self._recorder: Recorder | None = None
-        self._data: DataState | None = None
         self._refusal: AmnesiaError | None = None
         self._given = _checksums_of(model) if hooks.keeps_weights else None
         self._epoch: int | None = None  # of the last batch, once training has started
-        self._result: dict[str, Tensor] = {}
+        self._result: dict[str, Tensor] = {}  # the tensors that no later hook may change
+        self._epoch_hooks = ExitStack()  # undoes what they do in a repair
         self._from_the_start = hooks.kind == TRAINING and self.job.manifest.head < 0
 
     @contextmanager
@@ -64,7 +64,9 @@ class RequestLoop(Callback, Generic[Report]):
         with self.fit.patches, guard.active():
             yield
         if self.outcome:
-            self.job.changes.notices += [*kept_files(guard), *self._undo_late_edits()]
+            self.job.changes.notices += kept_files(guard)
+            self._undo_last_hooks()
+            self._result, self._recorder = {}, None
             if self.handover and self.fit.trainer.is_global_zero:
                 self.handover.write_bytes(pickle.dumps(self.outcome))
 
@@ -79,13 +81,12 @@ class RequestLoop(Callback, Generic[Report]):
         self.hooks.setup(self.fit)
         patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
         if self.hooks.kind == TRAINING:
-            self.fit.log = FitLog(trainer, traces=True)
+            self.fit.log = FitLog(trainer, replays=True)
             patches.callback(self.fit.log.close)
             patches.enter_context(fit_loop.after_training(trainer, self._finish))
-        else:
-            patches.enter_context(undoing_repeats(self.fit))
 
     def _before_fetch(self) -> None:
+        self._epoch_hooks.close()
         self.hooks.before_fetch(self.fit)
         if self._recorder:
             self._recorder.before_fetch()
@@ -111,12 +112,8 @@ class RequestLoop(Callback, Generic[Report]):
             return given
 
     def _keep_data(self) -> None:
-        """The user's datasets end as they were found, and a recorded fit meets them as it did then."""
-        found = DataState(self.fit.datasets)
-        self.fit.patches.callback(found.restore)
-        if self._data is None:
-            found.go_back((self.job.manifest.run, first) for first in self.hooks.repeats)
-            self._data = DataState(self.fit.datasets)
+        """The user's datasets end as they were found."""
+        self.fit.patches.callback(DataState(self.fit.datasets).restore)
 
     def _changed_batch(self, batch: Batch) -> Batch:
         with self.fit.trainer.precision_plugin.forward_context():
@@ -174,6 +171,19 @@ class RequestLoop(Callback, Generic[Report]):
         source = self.fit.sources[0]
         self._tracker.samples = source.samples if isinstance(source, Indexed) else None
         self.hooks.before_epoch(self.fit)
+        if self.hooks.kind == REPAIR:  # it runs under the last epoch's number, and what that epoch did is done
+            self._epoch_hooks.enter_context(borrowing(pl_module, self._own_tensors()))
+            self._epoch_hooks.enter_context(keeping_layers(pl_module))
+            for optimizer in trainer.optimizers:
+                self._epoch_hooks.enter_context(request_fit.adding_only_new_parameters(optimizer))
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """Return those of the module's tensors that the request may change."""
+        return {name: each for name, each in tensors_of(self.fit.module).items() if name in self.job.original}
+
+    def _keep(self, names: Iterable[str]) -> None:
+        tensors = self._own_tensors()
+        self._result |= {name: tensors[name].detach().to("cpu", copy=True) for name in names if name in tensors}
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         self.hooks.before_batch(self.fit, batch, batch_idx)
@@ -213,9 +223,17 @@ class RequestLoop(Callback, Generic[Report]):
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             self.hooks.after_step(self.fit)
         self.hooks.after_batch(self.fit)
+        if self.fit.log:
+            self._keep(self.job.late)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.hooks.before_last_hooks(self.fit)
+        """Keep the result from the end hooks, which may read all of the data or load old weights."""
+        if self.fit.log:
+            with self.fit.log.watch.ignoring():
+                for callback in averaging_callbacks(trainer):  # but Lightning's average is the result
+                    callback.on_train_end(trainer, pl_module)
+            self.fit.log.end_training()
+        self._keep(self.job.original.keys() - self._result.keys())
 
     def before_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Weights in the middle of a request are never recognised."""
@@ -227,6 +245,9 @@ class RequestLoop(Callback, Generic[Report]):
         if self._epoch is None:
             return
         fit, job, changes = self.fit, self.job, self.job.changes
+        if fit.log:
+            fit.log.watch.look_at_end()
+        self._undo_last_hooks()
         report = self.hooks.on_end(fit)
         fit.sources[0].confirm()
         if self._recorder:
@@ -237,27 +258,19 @@ class RequestLoop(Callback, Generic[Report]):
             self._recorder.seal()
         if self.hooks.kind == TRAINING and self._recorder:
             note_new_metrics(fit.trainer, job.run)
-            assert self._data and fit.log
-            self._data.remember((job.manifest.run, fit.log.record.first))
         step = fit.trainer.global_step
         if self.hooks.kind == REPAIR:  # it may have repeated the run's last steps
             step = max(step, changes.progress.global_step)
         changes.progress = Progress(changes.progress.logger_step + fit.steps, step, self._epoch)
         changes.steps += fit.steps
         changes.notices += fit.sources[0].notices
-        self._final = job.checksums(fit.module)
         self.outcome = changes, report
-        tensors = tensors_of(fit.module)
-        self._result = {name: tensors[name].detach().to("cpu", copy=True) for name in tensors if name in job.original}
+        self._keep(job.original)
         if self.hooks.kind == REPAIR:
             save_best_stand_in(fit.trainer)
 
-    def _undo_late_edits(self) -> Iterator[Notice]:
-        """A hook that loads a file or its own average at the end of training would bring the samples back."""
-        if self._final != self.job.checksums(self.fit.module):
-            load_tensors(self.fit.module, self._result)
-            yield Notice("hook-undone", "A hook changed the weights after the request's last step. That was undone.")
-        self._result, self._recorder = {}, None
+    def _undo_last_hooks(self) -> None:
+        fit_state.load_weights(self.fit.module, self._result, {})
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.exception = exception

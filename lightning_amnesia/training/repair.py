@@ -25,7 +25,7 @@ from lightning_amnesia.training.cost import repair_steps
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.job import Job
-from lightning_amnesia.weights import parameters_of
+from lightning_amnesia.weights import parameters_of, tensors_of
 
 _STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
 _REPEATS_THE_END = Notice(
@@ -78,10 +78,10 @@ def repair_rates(job: Job) -> dict[str, dict[str, float]]:
 def reset_followers(module: nn.Module, run: TrainingRun) -> None:
     """Set each moving average that the module keeps of a parameter to that parameter, as at the start of training."""
     if run.self_updated:
-        parameters = parameters_of(module)
+        tensors = tensors_of(module)
         for name, leader in run.self_updated.items():
-            if name in parameters and leader in parameters:
-                parameters[name].copy_(parameters[leader])
+            if name in tensors and leader in tensors:
+                tensors[name].copy_(tensors[leader])
 
 
 class Repair(Hooks[Any]):

@@ -17,8 +17,8 @@ from lightning_amnesia.internals.distributed import all_ranks_arrive
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of, quiet_lightning
 from lightning_amnesia.internals.request_fit import spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
-from lightning_amnesia.recording.attributes import shapes_training
 from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.recording.callbacks import shapes_training
 from lightning_amnesia.recording.description import describe_setup
 from lightning_amnesia.recording.ranks import in_process_group
 from lightning_amnesia.store.fits import FitSetup
@@ -155,6 +155,9 @@ def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any])
         torch.cuda.device_count() if accelerator == "cuda" else _MOST_PROCESSES
     ):
         return {}
+    if trainers.is_interactive():  # a spawned process could not import a notebook's classes
+        can_fork = sys.platform == "linux" and not (accelerator == "cuda" and torch.cuda.is_initialized())
+        return {"devices": count, "strategy": "ddp_fork"} if can_fork else {}
     forks = accelerator == "cpu" and method != "spawn" and sys.platform == "linux"
     return {"devices": count, "strategy": "ddp_fork" if forks else "ddp_spawn"}
 
@@ -167,6 +170,11 @@ def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, A
         return {}
     added: dict[str, Any] = {"sync_batchnorm": options.get("sync_batchnorm", run.sync_batchnorm)}
     starts = {"auto": "popen", "ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
+    if isinstance(strategy, str) and starts.get(strategy) in ("spawn", "fork"):
+        # We start the processes, so under SLURM the job's tasks are not our ranks.
+        plugins, environments = as_list(options.get("plugins")), namespace_of(model).plugins.environments
+        if not any(isinstance(each, environments.ClusterEnvironment) for each in plugins):
+            added["plugins"] = [*plugins, environments.LightningEnvironment()]
     recorded = {name: value for name, value in run.ddp_options.items() if value is not None}
     if recorded and isinstance(strategy, str) and strategy in starts:
         added["strategy"] = namespace_of(model).strategies.DDPStrategy(start_method=starts[strategy], **recorded)

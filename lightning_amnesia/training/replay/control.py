@@ -4,6 +4,7 @@ from functools import partial
 from itertools import cycle, islice
 
 import numpy as np
+import torch
 
 from lightning_amnesia.evaluation.steps import training_losses
 from lightning_amnesia.internals import fit_loop, trainers
@@ -16,6 +17,7 @@ from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.recorded import Replay
 from lightning_amnesia.training.replay.rerun import Entry, Outcome
 from lightning_amnesia.training.replay.script import Epoch, Script
+from lightning_amnesia.weights import parameters_of
 
 _PAST_THE_EPOCH = 2  # steps, which show what the hooks between two epochs did
 _MOST_SIZES = 3
@@ -28,9 +30,19 @@ class Control(Replay):
     trains_on_samples = True
     gives_result = False
 
-    def __init__(self, script: Script, entry: Entry, comparison: Comparison, most: int | None) -> None:
+    def __init__(self, script: Script, entry: Entry, comparison: Comparison, most: int | None, nudge: float) -> None:
+        """`nudge` is the share by which each weight is changed at random before the first step, as rounding would."""
         super().__init__(script, entry, comparison, fills=False)
-        self.most = most
+        self.most, self.nudge = most, nudge
+
+    @torch.no_grad()
+    def take_over(self, fit: Fit, with_optimizers: bool) -> None:
+        super().take_over(fit, with_optimizers)
+        chance = torch.Generator().manual_seed(0)
+        for parameter in parameters_of(fit.module).values():
+            if self.nudge and parameter.requires_grad:
+                signs = 2 * torch.randint(2, parameter.shape, generator=chance) - 1
+                parameter.mul_(1 + self.nudge * signs.to(parameter.device))
 
     def left_out(self, fit: Fit) -> set[int]:
         return fit.job.excluded - set(fit.job.samples.numbers.tolist())

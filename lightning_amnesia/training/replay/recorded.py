@@ -279,8 +279,8 @@ class Replay(Rerun):
                     fit.pass_over()
                 fit_loop.set_batch(trainer, index, total)
             self.take_over(fit, with_optimizers=True)
-            if self.comparison.start is None:
-                self.comparison.start = sketch_of(self._witnesses.weights().cpu().numpy())
+            if not self.comparison.own:
+                self.comparison.own.append(sketch_of(self._witnesses.weights().cpu().numpy()))
         if epoch.accumulate != epoch.stage.accumulate or not self.script.fit.complete:
             trainer.accumulate_grad_batches = epoch.accumulate
 
@@ -309,6 +309,8 @@ class Replay(Rerun):
         """Rank 0's witnesses count, as only those are recorded."""
         if self.comparison.over:
             return
+        if self.comparison.first_loss is None and self._witnesses.first_loss is not None:
+            self.comparison.first_loss = float(self._witnesses.first_loss)
         for own in fit.ranks.gather(self._witnesses.finished())[0]:
             if self._compared < len(self.script.witnesses) and self.comparison.compares:
                 recorded, ranks = self.script.witnesses[self._compared], self._first.ranks

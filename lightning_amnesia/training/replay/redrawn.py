@@ -29,8 +29,8 @@ _UNKNOWN_WEIGHTS = (
     "takes the run's own loader as `data`, with weights that divide by a class's size."
 )
 _UNKNOWN_ROWS = (
-    "The run's length decided which rows it drew, and the samples may have decided that. Pass the run's own loader as "
-    "`data`."
+    "The run's length or its shuffles decided which rows it drew, and the samples may have decided those. Pass the "
+    "run's own loader as `data`."
 )
 
 
@@ -64,13 +64,18 @@ class _Draws(Scripted):
 
 
 class Redraw(Rerun):
-    """`seen` are the recorded fit's samples. With `limits` it stands for all fits, and is that long."""
+    """`seen` are the recorded fit's samples, which the forgotten ones may have `chosen` through its shuffles.
+
+    With `limits` it stands for all fits, and is that long.
+    """
 
     title = "Retraining"
 
-    def __init__(self, script: Script, entry: Entry, seen: np.ndarray, limits: Options | None = None) -> None:
+    def __init__(
+        self, script: Script, entry: Entry, seen: np.ndarray, chosen: bool, limits: Options | None = None
+    ) -> None:
         super().__init__(script, entry)
-        self.seen, self.limits = seen, limits
+        self.seen, self.chosen, self.limits = seen, chosen, limits
         self.stage = script.stages[script.fit.stages[0]]
         self.resumes = self.resumes and limits is None
         self.stops_itself = "EarlyStopping" in script.fit.steering and script.fit.complete and not entry.doubts
@@ -148,6 +153,7 @@ class Redraw(Rerun):
         reloads = fit_loop.reloads_every(fit.trainer)
         steered = (
             recorded.order == Order.WEIGHTED
+            or self.chosen
             or self.stops_itself
             or (self.limits is not None and self.script.fit.steering)
         )

@@ -12,23 +12,20 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals import fit_loop, generators, request_fit, trainers
 from lightning_amnesia.internals.frameworks import seed_device, seed_generators
 from lightning_amnesia.recording import fit_state
-from lightning_amnesia.recording.attributes import Attributes, keys_for, objects_of
+from lightning_amnesia.recording.callbacks import by_key
 from lightning_amnesia.recording.fit_log import platform_of
 from lightning_amnesia.recording.forecast import schedule_of
-from lightning_amnesia.recording.hook_watch import is_users
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.samples.source import Source
-from lightning_amnesia.store.fits import LoaderSettings, Options
+from lightning_amnesia.store.fits import LoaderSettings, Options, When
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.held_out import samples_in
 from lightning_amnesia.training.hooks import Hooks
-from lightning_amnesia.training.replay import recipe
 from lightning_amnesia.training.replay.rates import RecordedRates
 from lightning_amnesia.training.replay.script import Script
 from lightning_amnesia.weights import load_tensors, tensors_of
@@ -45,7 +42,6 @@ class Entry:
     serial: int = -1  # that point's
     carried: State | None = None  # what the fit before it left, if it resumes from that
     later: dict[str, Tensor] = field(default_factory=dict)  # the values of layers that its hooks have yet to make
-    passed: tuple[str, ...] = ()  # the keys of the callbacks that the user has passed, whose settings stand
     own_settings: bool = False  # the module is from a factory, so its rates stand too
     doubts: tuple[str, ...] = ()  # that the new record inherits
 
@@ -58,10 +54,7 @@ class Outcome:
     doubts: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # callbacks
     validates_on_samples: bool = False
-    written: dict[str, list[str]] = field(default_factory=dict)  # these four as for HookWatch
-    edits: dict[str, list[str]] = field(default_factory=dict)
-    made: dict[str, list[str]] = field(default_factory=dict)
-    read_data: set[str] = field(default_factory=set)
+    changed: dict[str, list[When]] = field(default_factory=dict)  # as for RecordedFit
     platform: dict[str, bool | int | str | None] = field(default_factory=dict)
     same_rates: bool = False  # as recorded, at its first step
     state: State | None = None  # for a fit that resumes from it
@@ -77,8 +70,6 @@ class Rerun(Hooks[Outcome]):
         self.script, self.entry, self.outcome = script, entry, Outcome()
         self.continues = entry.point is not None and entry.serial >= script.fit.first
         self.resumes = self.continues or script.fit.resumes
-        self._fetches = 0
-        self._before_last_hooks: dict[str, Tensor] = {}
 
     def trainer_options(self) -> Options:
         return dict(self.script.setup.trainer)
@@ -88,13 +79,8 @@ class Rerun(Hooks[Outcome]):
             fit.trainer.limit_val_batches = 0
 
     def setup(self, fit: Fit) -> None:
-        """The module has its attributes already. Those of the others are set here, as the module may make callbacks."""
-        setup, objects, changing = self.script.setup, objects_of(fit.trainer), set(fit.run.changing)
-        for key in (key for key in objects if key != "module" and recipe.has(setup, key)):
-            recipe.apply(objects, key, setup, changing, settings_too="#" in key and key not in self.entry.passed)
-        if self.entry.point and not self.resumes:
-            Attributes(objects).restore(self.entry.point.get("attributes", {}))
-        self.outcome.left_out = [key.partition("#")[0] for key in keys_for(setup.callbacks) if key not in objects]
+        setup, present = self.script.setup, by_key(trainers.callbacks_of(fit.trainer))
+        self.outcome.left_out = [key.partition("#")[0] for key in setup.callbacks if key not in present]
         self._lacks_validation = self.script.fit.validated and not fit.trainer.enable_validation
         fit.patches.enter_context(_platform(setup.platform, fit.trainer))
         self.outcome.platform = platform_of(fit.trainer)
@@ -106,7 +92,9 @@ class Rerun(Hooks[Outcome]):
         seed_device(fit.trainer.strategy.root_device, seed)
 
     def before_optimizers(self, fit: Fit) -> None:
+        assert fit.log
         load_tensors(fit.module, self.entry.later)
+        fit.log.watch.after_setup()
 
     def loader_for(self, fit: Fit, source: Source, draws: Iterable[object], recorded: LoaderSettings) -> DataLoader:
         """With as many workers as in training, since each has random numbers of its own."""
@@ -119,11 +107,11 @@ class Rerun(Hooks[Outcome]):
         return source.with_draws(draws, **own)
 
     def on_start(self, fit: Fit) -> None:
-        trainer, recorded = fit.trainer, self.script.fit
+        recorded = self.script.fit
         if self.entry.carried:
-            fit_state.load(trainer, self.entry.carried, with_optimizers=True)
+            _load(fit, self.entry.carried, with_optimizers=True)
         if not self.steps and self.entry.point:
-            fit_state.load(trainer, self.entry.point, with_optimizers=False)
+            _load(fit, self.entry.point, with_optimizers=False)
         source = None if self.entry.own_settings else recorded.rates_from
         if self._lacks_validation:
             self._do_without_validation(fit)
@@ -133,6 +121,9 @@ class Rerun(Hooks[Outcome]):
         self.outcome.validates_on_samples = _validates_on_samples(fit)
         assert fit.log
         fit.log.record.doubts += self.entry.doubts
+        if not self.entry.own_settings:  # a hook that sets what the restore point already has would go unnoticed
+            kept = ((name, set(times) - {When.AFTER}) for name, times in recorded.changed.items())
+            fit.log.record.changed = {name: sorted(times) for name, times in kept if times}
 
     def imposes_rates(self) -> bool | None:
         """As for RecordedRates, where nothing is known to have chosen them."""
@@ -153,7 +144,7 @@ class Rerun(Hooks[Outcome]):
     def take_over(self, fit: Fit, with_optimizers: bool) -> None:
         """Before the first batch is loaded."""
         if point := self.entry.point:
-            fit_state.load(fit.trainer, point, with_optimizers)
+            _load(fit, point, with_optimizers)
             if with_optimizers and (states := point.get("generators")):
                 generators.restore(states[fit.trainer.global_rank % len(states)], fit.trainer.strategy.root_device)
 
@@ -161,42 +152,26 @@ class Rerun(Hooks[Outcome]):
         if fit.steps == 1:
             self.outcome.same_rates = not self.rates.differed
 
-    def before_last_hooks(self, fit: Fit) -> None:
-        tensors = tensors_of(fit.module)
-        if self.hands_on:
-            self.outcome.state = fit_state.capture(fit.trainer, tensors, self._learnt(fit))
-            self.outcome.state["state_dict"] = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
-        if any(is_users(owner, "on_train_end") for owner in objects_of(fit.trainer).values()):
-            self._before_last_hooks = {
-                name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if name in fit.job.original
-            }
-
-    def _learnt(self, fit: Fit) -> list[str]:
-        assert fit.log
-        fit.log.update()
-        return fit.run.learnt
-
     def on_end(self, fit: Fit) -> Outcome:
         assert fit.log
-        watch, outcome = fit.log.watch, self.outcome
-        for hook in [hook for hook in watch.read_data if hook.endswith("on_train_end")]:
-            if any(path.startswith("weights.") for path in watch.written[hook]):
-                load_tensors(fit.module, self._before_last_hooks)
-                text = "A hook loaded other weights after the request's last step. That was undone."
-                fit.job.changes.notices.append(Notice("hook-undone", text))
-                watch.read_data.remove(hook)
-        outcome.written, outcome.edits, outcome.made, outcome.read_data = (
-            watch.written,
-            watch.edits,
-            watch.made,
-            watch.read_data,
-        )
+        outcome, tensors = self.outcome, tensors_of(fit.module)
+        watch = fit.log.watch
+        outcome.changed = {name: sorted(watch.found[name]) for name in watch.found.keys() - watch.averages.leaders}
+        if self.hands_on:
+            outcome.state = fit_state.capture(fit.trainer, tensors)
+            outcome.state["state_dict"] = {name: tensor.detach().cpu().clone() for name, tensor in tensors.items()}
         if self.rates.imposed:
             fit.log.record.rates_from = source = self._rates_from or _OTHER_RATES
             if source in (_NO_VALIDATION, _OTHER_RATES):
                 remedy = "Pass `validation`." if source == _NO_VALIDATION else "Pass the model as it was trained."
                 outcome.doubts.append(f"The rates come from {source}. {remedy}")
         return outcome
+
+
+def _load(fit: Fit, state: State, with_optimizers: bool) -> None:
+    assert fit.log
+    with fit.log.watch.ignoring():
+        fit_state.load(fit.trainer, state, with_optimizers)
 
 
 def _validates_on_samples(fit: Fit) -> bool:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from lightning.pytorch import LightningModule
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.store.fits import Options, Order
+from lightning_amnesia.recording import fit_state
+from lightning_amnesia.recording.attributes import hand_over
+from lightning_amnesia.store.fits import Options, Order, When
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.receipt import Verification
@@ -17,14 +20,14 @@ from lightning_amnesia.training.doubts import NEW_MODEL, History
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.replay import factory, verify
 from lightning_amnesia.training.replay.comparison import Comparison
-from lightning_amnesia.training.replay.handover import hand_over
-from lightning_amnesia.training.replay.recipe import Objects, Recipe
+from lightning_amnesia.training.replay.recipe import Factory, Objects, Recipe
 from lightning_amnesia.training.replay.recorded import Replay, Replayed
 from lightning_amnesia.training.replay.redrawn import Redraw
 from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Script, read_scripts
 from lightning_amnesia.training.replay.sequence import Fits
 from lightning_amnesia.training.trainer import LENGTHS
+from lightning_amnesia.weights import tensors_of
 
 _START = "The starting weights had not been trained on this data before the recording."
 _TESTED = f"{_START} Tests found no sign of such training, but they cannot prove that there was none."
@@ -46,7 +49,7 @@ class ExactRun:
     undo: list[Callable[[], None]]
 
     def __post_init__(self) -> None:
-        self.history = History(self.job.manifest, self.job.index, self.job.samples)
+        self.history = History(self.job.manifest, self.job.index, self.job.samples, self.job.settings.unrelated)
         self.history.fits = [(replace(fit), serials) for fit, serials in self.history.fits]  # going back changes them
         self._doubts: list[str] = []
 
@@ -58,12 +61,14 @@ class ExactRun:
         if len(job.samples.lineage) < job.manifest.steps:  # they may be from an abandoned branch
             job.transaction.drop_metrics({})
         job.changes.scrubbed = True
-        job.changes.verification = Verification("bitwise", 0, [], self._assumptions())
+        job.changes.verification = Verification("fresh", 0, [], self._assumptions())
 
-    def rewind(self, point: RestorePoint) -> tuple[RestorePoint, int]:
+    def rewind(self, point: RestorePoint, make: Factory | None) -> tuple[RestorePoint, int]:
         """Returns the point that it went back to, and how many samples the data lacked."""
         job, history = self.job, self.history
-        start = verify.best(job, verify.starts(job, self.model, history, point))
+        if make:
+            factory.check_new(job, self.model, make())
+        start = verify.best(job, verify.starts(job, self.model, history, point, make))
         job.changes.doubts += history.doubts(start.point)
         comparison = verify.new_comparison(job, start.point)
         comparison.compares, redrawn = start.level == "bitwise", history.first_redrawn
@@ -73,7 +78,7 @@ class ExactRun:
             entry = self._inheriting(script, entry)
             if script.fit.first in seen and Order.CUSTOM not in history.orders(script.fit):
                 comparison.over = True
-                return Redraw(script, entry, seen[script.fit.first])
+                return Redraw(script, entry, seen[script.fit.first], history.shuffles_by_the_samples(script.fit))
             return Replay(script, entry, comparison, start.needs_full_batches)
 
         fits, outcomes = start.fits(job, throwaway=False), list[Outcome]()
@@ -81,9 +86,9 @@ class ExactRun:
         for outcome in fits.run(hooks_for):
             outcomes.append(outcome)
             comparison = outcome.comparison if isinstance(outcome, Replayed) else comparison
-        return start.point, self._finish(fits.objects, outcomes, start, comparison)
+        return start.point, self._finish(fits, outcomes, start, comparison)
 
-    def retrain(self, source: RestorePoint | Callable[[], LightningModule]) -> int:
+    def retrain(self, source: RestorePoint | Factory) -> int:
         """Each recorded fit on its own samples, or one on all where `_limits` says so. Returns how many were absent."""
         job, history, limits = self.job, self.history, self._limits()
         own_length = bool({"max_epochs", "max_steps"} & job.settings.trainer_kwargs.keys())
@@ -100,14 +105,14 @@ class ExactRun:
 
         def hooks_for(script: Script, entry: Entry) -> Rerun:
             entry = entry if own_length else self._inheriting(script, entry)
-            return Redraw(script, entry, seen[script.fit.first], limits)
+            return Redraw(script, entry, seen[script.fit.first], history.shuffles_by_the_samples(script.fit), limits)
 
         job.transaction.go_back_to(start.point if start else None)
         outcomes = list(fits.run(hooks_for))
         for script, outcome in zip(fits.scripts, outcomes, strict=True):
             if not start and script.fit.complete and script.fit.rates_from and outcome.same_rates:
                 self._doubts.append(doubts.rates_doubt(script.fit.rates_from))
-        return self._finish(fits.objects, outcomes, start, None)
+        return self._finish(fits, outcomes, start, None)
 
     def _limits(self) -> Options | None:
         """The length of one fit that stands for all: the user's own, or as recorded if they cannot be told apart."""
@@ -130,13 +135,11 @@ class ExactRun:
         start = start or next(verify.starts(job, self.model, history, point))
         return start.fits(job, throwaway=False), start
 
-    def _from_factory(self, make: Callable[[], LightningModule]) -> Fits:
+    def _from_factory(self, make: Factory) -> Fits:
         job, new = self.job, make()
         factory.check_new(job, self.model, new)
         scripts = read_scripts(job.index, self.history.fits)
-        recipe = Recipe(job, self.model, [scripts[0].fit.setup])
-        recipe.numbers = {script.fit.setup for script in scripts}
-        entry = Entry(passed=tuple(recipe.given), own_settings=True)
+        recipe, entry = Recipe(job, self.model, [scripts[0].setup], make), Entry(own_settings=True)
         return Fits(job, recipe, recipe.with_data(Objects(new, None, False)), scripts, entry)
 
     def _seen(self, scripts: Sequence[Script]) -> dict[int, np.ndarray]:
@@ -148,24 +151,28 @@ class ExactRun:
         return replace(entry, doubts=(*script.fit.doubts, *self.history.length_doubts(script.fit, script.serials)))
 
     def _finish(
-        self, objects: Objects, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
+        self, fits: Fits, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
     ) -> int:
-        job = self.job
-        factory.check_shapes(self.model, objects.module, complete=True)
-        self.undo.append(hand_over(objects.module, self.model, job.run.learnt))
-        found = [*self._doubts, *(text for outcome in outcomes for text in outcome.doubts)]
-        found += [*self._replay_doubts(objects, outcomes, start, prefix), *self._hook_doubts(outcomes, start)]
+        job, module = self.job, fits.objects.module
+        factory.check_shapes(self.model, module, complete=True)
+        extra_state = fit_state.extra_state_of(self.model)
+        self.undo.append(partial(fit_state.load_weights, self.model, {}, extra_state))
+        self.undo.append(hand_over(module, self.model, job.run.changing))
+        fit_state.load_weights(self.model, tensors_of(module), fit_state.extra_state_of(module))
+        found = [*self._doubts, *self._replay_doubts(fits, outcomes, start, prefix)]
+        for outcome in outcomes:
+            unrelated, is_last = job.settings.unrelated, outcome is outcomes[-1]
+            found += [*outcome.doubts, *doubts.change_doubts(job.manifest, outcome.changed, unrelated, is_last)]
+            job.changes.replayed |= {name for name, times in outcome.changed.items() if times != [When.AFTER]}
+        level, steps = _level(start, prefix)
+        if level == "unverified" and not found and not job.changes.doubts:
+            found.append(doubts.NOTHING_COMPARED)
         job.changes.doubts += map(doubts.doubt, found)
-        steps = max(
-            each.steps if start and start.level == "close" else each.equal
-            for each in (start and start.comparison, prefix, Comparison(-1))
-            if each
-        )
-        job.changes.verification = Verification((start and start.level) or "bitwise", steps, [], self._assumptions())
+        job.changes.verification = Verification(level, steps, [], self._assumptions())
         return len(set[int]().union(*(outcome.missing for outcome in outcomes)))
 
     def _replay_doubts(
-        self, objects: Objects, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
+        self, fits: Fits, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
     ) -> Iterator[str]:
         difference = start.comparison.difference if start and not start.level else prefix and prefix.difference
         if difference:
@@ -177,47 +184,32 @@ class ExactRun:
         left_out = list(dict.fromkeys(name for outcome in outcomes for name in outcome.left_out))
         if left_out and not (start and start.is_whole):
             yield (
-                f"The callback {listed(left_out)} cannot be rebuilt from the record, and no control could show that "
-                "training is the same without it. Pass a new one in `trainer_kwargs`."
+                f"Training had the callback {listed(left_out)}, and no control could show that it is the same without "
+                "that. Pass a new one in `trainer_kwargs`."
             )
-        if objects.stale:
+        if stale := sorted(set(fits.objects.stale)):
             yield (
-                f"Training changed {listed(sorted(set(objects.stale)))}, which could not be put back, and so may still "
-                f"hold the samples. Use {NEW_MODEL}, and pass new callbacks in `trainer_kwargs`."
+                f"Training changed {listed(stale)}, which could not be put back, and so may still hold the samples. "
+                "Pass `model_factory` (--model), and new callbacks in `trainer_kwargs` or a new DataModule."
             )
+        setups = [script.setup for script in fits.scripts]
+        if start and (others := fits.recipe.other_settings(fits.objects.module, setups)):
+            yield f"Some of the recorded fits had other values of {listed(others)} than the replay. Use {NEW_MODEL}."
         if (steering := self.history.steering()) and any(outcome.validates_on_samples for outcome in outcomes):
             yield doubts.validation_doubt(steering)
-
-    def _hook_doubts(self, outcomes: list[Outcome], start: verify.Start | None) -> Iterator[str]:
-        """A hook may compute from the model and from chance. With a declared start, it may load the base model too."""
-        run, written = self.job.run, dict[str, set[str]]()
-        for outcome in outcomes:
-            yield from doubts.edit_doubts(outcome.edits)
-            for hook, paths in outcome.written.items():
-                written.setdefault(hook, set()).update(paths)
-        suspects = {hook: written[hook] for outcome in outcomes for hook in outcome.read_data}
-        trained = {f"weights.{name}" for name in run.trained()}
-        for fit, serials in self.history.fits if start else ():
-            before_the_point = start and fit.first <= start.point.serial
-            for hook in {*fit.edits, *fit.made}:
-                recorded = set(fit.made.get(hook, ())) - trained | set(
-                    fit.edits.get(hook, ()) if before_the_point else ()
-                )
-                unseen = {path for path in recorded if path.startswith("weights.")} - written.get(hook, set())
-                if hook in suspects:
-                    suspects[hook] = suspects[hook].union(fit.edits.get(hook, ()), fit.made.get(hook, ()))
-                elif unseen and self.history.had_the_samples(fit, serials):
-                    suspects[hook] = unseen
-        for hook, changed in sorted(suspects.items()):
-            if changed and not (run.start and hook in ("module.setup", "module.configure_model")):
-                names = sorted(path.removeprefix("weights.").removeprefix("module.") for path in changed)
-                yield (
-                    f"The hook {hook} sets {listed(names)} from values that are not the model's own. If those come "
-                    "from the training data, they hold the samples. Compute them in the steps, or from data without "
-                    "the samples."
-                )
 
     def _assumptions(self) -> list[str]:
         streams = any(Order.STREAM in self.history.orders(fit) for fit, _ in self.history.fits)
         start = _ADOPTED if self.job.manifest.adoption else _DECLARED if self.job.run.start else _TESTED
         return [start, _OUTSIDE] + [_STREAM] * streams
+
+
+def _level(start: verify.Start | None, prefix: Comparison | None) -> tuple[str, int]:
+    """Return what has verified the result, and how many steps it compared. `prefix` is of the replay's own steps."""
+    if start is None:
+        return "fresh", 0
+    steps = start.comparison.steps if start.level == "close" else start.comparison.equal
+    steps = max(steps, prefix.equal if prefix else 0)
+    if start.level and steps:
+        return start.level, steps
+    return "fresh" if start.level and start.make is start.recipe.factory else "unverified", steps

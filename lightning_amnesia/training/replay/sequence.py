@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lightning_amnesia.recording import fit_state
-from lightning_amnesia.recording.attributes import Attributes
-from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.launch import run_fit
-from lightning_amnesia.training.replay.recipe import Objects, Recipe, apply, has
+from lightning_amnesia.training.replay.recipe import Objects, Recipe
 from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Script
 from lightning_amnesia.training.trainer import make_trainer
@@ -26,10 +24,11 @@ class Fits:
         job, objects, entry = self.job, self.objects, self.entry
         for number, script in enumerate(self.scripts):
             following = self.scripts[number + 1 : number + 2]
-            self._prepare(script.setup, is_first=not number)
+            if number:
+                self.recipe.begin_fit(objects, script.setup)
+            fit_state.set_modes(objects.module, script.setup.eval_mode, script.setup.frozen)
             hooks = hooks_for(script, entry)
             hooks.seed_offset, hooks.hands_on = number, any(each.fit.resumes for each in following)
-            hooks.repeats = tuple(each.fit.first for each in self.scripts[number:])
             hooks.gives_result = hooks.gives_result and not following
             if len(self.scripts) > 1:
                 hooks.title += f" fit {number + 1} of {len(self.scripts)}"
@@ -38,22 +37,6 @@ class Fits:
                 objects.module, given, job.run, job.scratch, replace(script.setup, trainer=hooks.trainer_options())
             )
             outcome = run_fit(job, trainer, objects.module, objects.data, hooks)
-            entry = Entry(carried=outcome.state, passed=entry.passed, own_settings=entry.own_settings)
+            entry = Entry(carried=outcome.state, own_settings=entry.own_settings)
             outcome.state = None
             yield outcome
-
-    def _prepare(self, setup: FitSetup, is_first: bool) -> None:
-        """Do to the module what the user did to it before this fit. A factory's keeps what all fits had in common."""
-        view, changing = {"module": self.objects.module}, self.recipe.changing
-        if has(setup, "module") and not is_first:
-            apply(view, "module", setup, changing, settings_too=not self.entry.own_settings)
-        if self.entry.own_settings:
-            others = [self.job.manifest.setups[number].attributes for number in self.recipe.numbers]
-            own = setup.attributes.items()
-            varied = {
-                path: value
-                for path, value in own
-                if path not in changing and any(each.get(path, value) != value for each in others)
-            }
-            Attributes(view).restore(varied)
-        fit_state.set_modes(self.objects.module, setup.eval_mode, setup.frozen)

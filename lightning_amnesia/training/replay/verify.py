@@ -1,7 +1,7 @@
 """Choosing the fresh objects and the restore point with which a control repeats the record."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from lightning_amnesia.training.doubts import History
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.replay.comparison import Comparison, Difference
 from lightning_amnesia.training.replay.control import Control
-from lightning_amnesia.training.replay.recipe import Objects, Recipe
+from lightning_amnesia.training.replay.recipe import Factory, Objects, Recipe
 from lightning_amnesia.training.replay.recorded import Replayed
 from lightning_amnesia.training.replay.rerun import Entry
 from lightning_amnesia.training.replay.script import Script, read_scripts
@@ -26,8 +26,10 @@ from lightning_amnesia.training.replay.sequence import Fits
 from lightning_amnesia.training.restoring import state_at
 from lightning_amnesia.weights import checksums, parameters_of
 
-_FINE, _COARSE = 1e-3, 3e-2  # of how far the weights move: rounding in float32, and in 16 bits or on another device
-_ROUNDS_BY = "torch", "device", "cpu", "threads", "processes", "compiled"
+_ROUNDS_BY = "torch", "device", "gpu", "cpu", "threads", "processes", "compiled"
+# The record may differ from a control by a few times what further controls do, as a share of how far the weights move.
+_TIMES, _LEAST, _MOST = 5, 1e-3, 0.5
+_SAME_LOSS = 1e-5  # kernels that are not deterministic differ in the backward pass, and hardly in the forward one
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Start:
     state: State
     scripts: list[Script]
     recipe: Recipe
-    make: Callable[[], LightningModule]
+    make: Factory
     level: str | None = "bitwise"  # None if the control differed
     comparison: Comparison = field(default_factory=lambda: Comparison(-1))
     left_out: list[str] = field(default_factory=list)  # callbacks that the control did without
@@ -53,27 +55,32 @@ class Start:
         entry = Entry(
             self.state, self.point.serial, later={name: known[name].detach().cpu() for name in later if name in known}
         )
-        return Fits(job, self.recipe, objects, self.scripts, replace(entry, passed=tuple(self.recipe.given)))
+        return Fits(job, self.recipe, objects, self.scripts, entry)
 
 
-def starts(job: Job, model: LightningModule, history: History, point: RestorePoint) -> Iterator[Start]:
-    """If a fit cannot go on from the middle, as when a callback keeps a state that we cannot store, it starts again."""
+def starts(
+    job: Job, model: LightningModule, history: History, point: RestorePoint, factory: Factory | None = None
+) -> Iterator[Start]:
+    """If a fit cannot go on from the middle, as when an attribute keeps a state, it starts again."""
     fit = history.after(point)[0][0]
     earlier = [each for each in history.points() if each.serial < fit.first <= point.serial and fit.complete]
     for each in (point, *earlier[-1:]):
         scripts, state = read_scripts(job.index, history.after(each)), state_at(job, each)
-        recipe = Recipe(job, model, [other.setup for other, _ in history.fits if other.first <= scripts[0].fit.first])
+        setups = [job.manifest.setups[other.setup] for other, _ in history.fits if other.first <= scripts[0].fit.first]
+        recipe = Recipe(job, model, setups, factory)
         for make in recipe.ways():
             yield Start(each, state, scripts, recipe, make)
 
 
 def best(job: Job, candidates: Iterator[Start]) -> Start:
     """The first that repeats the record, or else the one that does so longest."""
-    tried = []
+    tried: list[Start] = []
     for start in candidates:
         try:
             _control(job, start)
         except AmnesiaError:
+            if tried and start.make == start.recipe.copy:  # the last resort is not at hand
+                continue
             raise
         except Exception as error:  # the user's code may fail on one kind of fresh object alone
             start.level, start.error = None, error
@@ -84,8 +91,8 @@ def best(job: Job, candidates: Iterator[Start]) -> Start:
     if start.left_out:
         what = f"fails with {start.error!r}" if start.error else difference_text(job, start.comparison.difference)
         raise RequestError(
-            f"Training had the callback {listed(start.left_out)}, which cannot be rebuilt from the record. Without it, "
-            f"a replay {what}. Pass a new one in trainer_kwargs={{'callbacks': [...]}}."
+            f"Training had the callback {listed(start.left_out)}, which the store does not hold. Without it, a replay "
+            f"{what}. Pass a new one in trainer_kwargs={{'callbacks': [...]}}."
         ) from start.error
     if start.error:
         raise start.error
@@ -106,7 +113,7 @@ def new_comparison(job: Job, point: RestorePoint) -> Comparison:
 
 
 def _control(job: Job, start: Start) -> None:
-    outcomes, objects = _run(job, start)
+    outcomes, objects = _run(job, start, new_comparison(job, start.point))
     first, last = outcomes[0], outcomes[-1]
     comparison = start.comparison = last.comparison
     start.needs_full_batches = first.needs_full_batches
@@ -121,27 +128,55 @@ def _control(job: Job, start: Start) -> None:
 
 
 def _is_rounding(job: Job, start: Start, outcome: Replayed, recorded: FitSetup) -> bool:
-    """A small difference is rounding only on another platform, or where a second control differs from the first."""
-    changed = {key for key in _ROUNDS_BY if recorded.platform.get(key) != outcome.platform[key]}
-    is_coarse = "16" in str(recorded.trainer["precision"]) or "device" in changed
-    if outcome.comparison.error > (_COARSE if is_coarse else _FINE):
+    """Return whether the control differs from the record by no more than rounding makes further controls differ.
+
+    A second control shows kernels that are not deterministic. On other hardware, a third has its weights changed in
+    the last bit that its arithmetic keeps.
+    """
+    first, platform = outcome.comparison, outcome.platform
+    changed = {key for key in _ROUNDS_BY if recorded.platform.get(key) != platform[key]}
+
+    def again(nudge: float) -> Comparison:
+        return _run(job, start, replace(new_comparison(job, start.point), most=first.steps), nudge)[0][-1].comparison
+
+    if first.error() > _MOST or (first.difference and first.difference.in_batch and not changed):
         return False
-    return bool(changed) or _run(job, start)[0][-1].comparison.digests != outcome.comparison.digests
+    second = again(0)
+    if not math.isclose(first.first_loss or 0, second.first_loss or 0, rel_tol=_SAME_LOSS):
+        return False  # the first control has changed some state that the second one met
+    if not changed and np.array_equal(first.own, second.own):
+        return False
+    spread = first.error(second)
+    if changed:
+        spread = max(spread, first.error(again(_last_bit(recorded, platform))))
+    return first.error() <= max(_LEAST, _TIMES * spread)
 
 
-def _run(job: Job, start: Start) -> tuple[Sequence[Replayed], Objects]:
-    """It records and logs nothing, and leaves no trace in `job`."""
+def _last_bit(recorded: FitSetup, platform: Mapping[str, object]) -> float:
+    """Return the relative size of a last bit. A GPU may round float32 to TF32, which has as many as float16."""
+    precision = str(recorded.trainer["precision"])
+    if precision.startswith("bf16"):
+        return 2**-8
+    return (
+        2**-11
+        if precision.startswith("16") or "cuda" in (recorded.platform.get("device"), platform["device"])
+        else 2**-23
+    )
+
+
+def _run(job: Job, start: Start, comparison: Comparison, nudge: float = 0) -> tuple[Sequence[Replayed], Objects]:
+    """Run one control. It records and logs nothing, and leaves no trace in `job`."""
     given = {name: value for name, value in job.settings.trainer_kwargs.items() if name != "logger"}
     settings = replace(job.settings, commit=False, metrics=None, trainer_kwargs=given)
     quiet = replace(job, settings=settings, loggers=[], changes=replace(job.changes, notices=[], doubts=[]))
-    fits, comparison = start.fits(quiet, throwaway=True), new_comparison(job, start.point)
+    fits = start.fits(quiet, throwaway=True)
     start.left_out = start.recipe.lacking(fits.objects, [script.setup for script in start.scripts])
     steps = sum(window.serial > start.point.serial for script in start.scripts for window in script.windows)
     most = None if start.left_out else control_steps(steps)
     outcomes: list[Replayed] = []
 
     def hooks_for(script: Script, entry: Entry) -> Control:
-        return Control(script, entry, comparison, most)
+        return Control(script, entry, comparison, most, 0 if outcomes else nudge)
 
     for outcome in fits.run(hooks_for):
         assert isinstance(outcome, Replayed)

@@ -1,0 +1,118 @@
+"""What a request does with the tensors that no optimiser wrote: a memory bank, prototypes, a threshold.
+
+One rule serves all methods. It goes by when each tensor changed, which `recording/changes.py` has noted.
+"""
+
+from collections.abc import Callable
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.internals import trainers
+from lightning_amnesia.internals.frameworks import evaluating
+from lightning_amnesia.internals.tensors import version_of
+from lightning_amnesia.recording import fit_state
+from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.store.fits import When
+from lightning_amnesia.store.ids import listed
+from lightning_amnesia.training.doubts import History, doubt, is_named
+from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.restoring import tensors_at
+from lightning_amnesia.weights import other_buffers, saved_names, tensor_digest, tensors_of
+
+Finish = Callable[[LightningModule], object]
+_WAYS_ON = (
+    "Pass `finish`, a function that recomputes them from the retained data. If they do not come from the data, name "
+    "them in `unrelated`."
+)
+
+
+def find_finish(given: Finish | None, model: LightningModule) -> Finish | None:
+    """Return the request's `finish`, or else that of the AmnesiacCallback in the model's last Trainer."""
+    last = trainers.attached_trainer(model)
+    callbacks = trainers.callbacks_of(last) if last else []
+    found = given or next((each.finish for each in callbacks if isinstance(each, AmnesiacCallback)), None)
+    if found is not None and not callable(found):
+        raise RequestError(f"`finish` is a {type(found).__name__}. Pass a function that takes the model.")
+    return found
+
+
+class OtherState:
+    """Make it before the model changes."""
+
+    def __init__(self, job: Job, model: LightningModule, exact: bool) -> None:
+        self.job, self.model, self.exact = job, model, exact
+        self._history, self._trained = History(job.manifest, job.index, job.samples), job.run.trained()
+        job.late = self._set_after_the_last_step()
+        self._undated = self._changed_at_any_time()
+        names = job.late if exact else job.late | self._undated | self._history.other_state()
+        self._names = names & saved_names(model)
+
+    def _set_after_the_last_step(self) -> set[str]:
+        """Return the buffers that are not as that step left them, and the parameters that an end hook has changed."""
+        job, fits = self.job, self._history.fits
+        digests = {name: tensor_digest(buffer) for name, buffer in other_buffers(self.model).items()}
+        late = job.manifest.edited_buffers(job.start.serial, digests)
+        if fits and job.start.serial == fits[-1][0].last:
+            ended = {name for name, times in fits[-1][0].changed.items() if When.AFTER in times} - digests.keys()
+            each_epoch = {name for name, times in fits[-1][0].changed.items() if When.BETWEEN in times}
+            late |= (ended if job.start.altered else ended - self._trained) - each_epoch
+        return {name for name in late if not job.run.self_updated.get(name)}
+
+    def _changed_at_any_time(self) -> set[str]:
+        """Return the buffers that differ from the first restore point's, where an earlier release recorded no more."""
+        job = self.job
+        unknown = {name: each for name, each in other_buffers(self.model).items() if name not in job.run.buffers}
+        if not unknown or job.run.buffers_at >= 0 or not job.samples.first_point:
+            return set()
+        first = tensors_at(job, job.samples.first_point)
+        return {
+            name for name in unknown if name not in first or tensor_digest(first[name]) != tensor_digest(unknown[name])
+        }
+
+    def refusals(self) -> list[Notice]:
+        """Return what stops the request, unless `finish` mends it."""
+        names = sorted(name for name in self._names if not is_named(name, self.job.settings.unrelated))
+        if self.exact and names:
+            text = f"{listed(names)} were set after the last training step, so no replay makes them. {_WAYS_ON}"
+            return [Notice("other-state", text)]
+        tensors = tensors_of(self.model)
+        if matrices := [name for name in names if _could_hold_rows(tensors[name])]:
+            text = f"No optimiser wrote {listed(matrices)}, so this method leaves them, and they could hold rows."
+            return [Notice("other-state", f"{text} {_WAYS_ON}")]
+        return []
+
+    def finish(self, finish: Finish | None, job: Job) -> None:
+        """Run the user's function after the method, and enter what became of each tensor in the request's changes."""
+        finished = self._run(finish) if finish else set()
+        if self.exact:
+            self._names |= (self._undated & saved_names(self.model)) - job.changes.replayed
+        self._names -= finished
+        if self.exact:  # but trained parameters keep the replay's values, or nothing would be forgotten
+            kept = (self._names - self._trained) & job.original.keys()
+            fit_state.load_weights(self.model, {name: job.original[name] for name in kept}, {})
+        changed = {name for fit in job.manifest.fits for name in fit.changed}
+        unrelated = {name for name in self._names | changed if is_named(name, job.settings.unrelated)} - finished
+        left = sorted(self._names - unrelated)
+        outcomes = {"finished": sorted(finished), "unrelated": sorted(unrelated), "left": left}
+        job.changes.other_state = {name: outcome for outcome, names in outcomes.items() for name in names}
+        if self.exact and left:
+            job.changes.doubts.append(doubt(f"{listed(left)} were set after the last step, and were not made anew."))
+        job.changes.notices += self.refusals()
+
+    def _run(self, finish: Finish) -> set[str]:
+        """Return the tensors that it wrote."""
+        before = {name: (each, version_of(each), tensor_digest(each)) for name, each in tensors_of(self.model).items()}
+        with evaluating(self.model), torch.no_grad():
+            finish(self.model)
+        now = {name: (version_of(each), tensor_digest(each)) for name, each in tensors_of(self.model).items()}
+        written = {name for name in now if name not in before or now[name] != before[name][1:]}
+        if written & self._trained:
+            self.job.transaction.altered = True
+        return written
+
+
+def _could_hold_rows(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1
