@@ -60,7 +60,7 @@ def change_doubts(
     """
     run, outside = manifest.training, {When.START, When.BETWEEN} | (set() if is_last else {When.AFTER})
     times = {name: outside.intersection(found) for name, found in changed.items() if not is_named(name, unrelated)}
-    suspects = [name for name in times if times[name] and not run.self_updated.get(name)]  # an average is none
+    suspects = [name for name in sorted(times) if times[name] and not run.self_updated.get(name)]  # an average is none
     of_the_start = [name for name in suspects if times[name] == {When.START} and name in manifest.parameters]
     if of_the_start and not run.start:
         yield (

@@ -1,5 +1,6 @@
 """Making a request's Trainer: the recorded run's options and the user's, and none of their side effects."""
 
+import importlib
 import copy
 import os
 import sys
@@ -172,7 +173,8 @@ def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, A
     starts = {"auto": "popen", "ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
     if isinstance(strategy, str) and starts.get(strategy) in ("spawn", "fork"):
         # We start the processes, so under SLURM the job's tasks are not our ranks.
-        plugins, environments = as_list(options.get("plugins")), namespace_of(model).plugins.environments
+        plugins = as_list(options.get("plugins"))
+        environments = importlib.import_module(f"{namespace_of(model).__name__}.plugins.environments")
         if not any(isinstance(each, environments.ClusterEnvironment) for each in plugins):
             added["plugins"] = [*plugins, environments.LightningEnvironment()]
     recorded = {name: value for name, value in run.ddp_options.items() if value is not None}

@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.optim.swa_utils import get_ema_avg_fn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
@@ -42,8 +43,8 @@ class Setup:
     methods: tuple = ("rewind",)
     passes_callbacks: bool = False  # the used ones, in `trainer_kwargs`
     doubt: str | None = None  # words of the reason why it is not exact
-    portable: bool = True  # a new process, with the checkpoint alone, gets the same result
-    redraws: bool = False  # it compares no step with the record
+    portable: bool = True  # a new process, with the checkpoint and new callbacks of the user's, gets the same result
+    refusal: str | None = None  # words of the reason why the default method does not serve it
 
 
 class Run:
@@ -211,7 +212,6 @@ ORDINARY = {
     "LoRA": Setup(lambda _: parts.with_adapters(parts.pretrained()), recording={"start": "unrelated"}, methods=BOTH),
     "week by week": Setup(train=weekly, samples=(20,), methods=BOTH),
     "a whole week": Setup(train=weekly, samples=tuple(range(16, 32))),
-    "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH),
     "the head first": Setup(train=head_first, methods=BOTH),
     "one Trainer, twice": Setup(train=with_one_trainer, samples=(3,), methods=BOTH),
     "resumed": Setup(train=resumed),
@@ -223,17 +223,10 @@ ORDINARY = {
     "snapshots": Setup(recording={"keep": "snapshots"}),
     "ids from batches": Setup(recording={"ids_from_batch": 2}),
     "nothing watched": Setup(recording={"watch": [0]}),
-    "a stream": Setup(
-        data=lambda data: DataLoader(Stream(data), 8),
-        recording={"ids_from_batch": 2},
-        methods=("retrain",),
-        redraws=True,
-    ),
     "two optimisers": Setup(of(parts.TwoOptimizers), methods=BOTH),
     "lazy layers": Setup(of(parts.Lazy), methods=BOTH),
     "layers that setup makes": Setup(of(parts.MadeInSetup), methods=BOTH, portable=False),
     "unfreezing": Setup(callbacks=each(parts.Unfreeze), methods=BOTH),
-    "a transfer hook": Setup(of(parts.Centring), **IN_ORDER),
     "combined loaders": Setup(of(Combining), combined("max_size_cycle"), methods=BOTH),
     "loaders of two lengths": Setup(of(Combining), combined("max_size")),
     "a split by the sampler": Setup(
@@ -245,27 +238,25 @@ ORDINARY = {
     "a carried state": Setup(of(parts.Carries), lambda data: DataLoader(data, 8)),
     "a growing dataset": Setup(data=parts.Growing, trainer=RELOADS, samples=(35,), methods=BOTH),
     "preprocessing by epoch": Setup(data=parts.Rescaling, trainer=RELOADS),
-    "a DataModule with a state": Setup(data=parts.RunningMean, methods=BOTH),
+    "weight norm": Setup(of(Given, lambda: network(nn.utils.weight_norm(nn.Linear(16, 16)))), methods=BOTH),
+    "parametrised weight norm": Setup(of(Given, lambda: network(weight_norm(nn.Linear(16, 16))))),
+    "spectral norm": Setup(of(Given, lambda: network(spectral_norm(nn.Linear(16, 16))))),
+    "a warm-up, then steps": Setup(of(parts.Sequential), methods=BOTH),
+    "a memory bank": Setup(of(parts.Bank), methods=BOTH, refusal="'bank'.*could hold rows"),
+    "padded text": Setup(
+        of(parts.Reader), lambda data: shuffled(parts.Texts(data), collate_fn=parts.pad), methods=BOTH
+    ),
     "extra state": Setup(of(parts.ExtraState)),
-    "plain attributes": Setup(
-        of(parts.KeepsAttributes, network), train=weekly, samples=(20,), methods=BOTH, portable=False
-    ),
     "an optimiser from __init__": Setup(of(parts.KeepsItsOptimizer), methods=BOTH),
-    "an optimiser from __init__, week by week": Setup(
-        of(parts.KeepsItsOptimizer, lambda: network(nn.Tanh())), train=weekly, samples=(20,), portable=False
-    ),
-    "an average in a callback": Setup(callbacks=each(parts.Ema), methods=BOTH),
-    "a used callback": Setup(callbacks=each(parts.Ema), passes_callbacks=True, methods=BOTH),
-    "a callback in several fits": Setup(callbacks=each(parts.Ema), train=weekly, samples=(20,)),
-    "a callback with a copy": Setup(callbacks=lambda module: [parts.CopyEma(module.net)], methods=BOTH, portable=False),
+    "a used callback": Setup(callbacks=each(parts.Warmup), passes_callbacks=True, methods=BOTH),
     "a callback that sets the rate": Setup(callbacks=each(parts.Warmup)),
-    "a callback with a lambda": Setup(callbacks=lambda _: [parts.Warmup(lambda step: 0.9**step)], portable=False),
+    "a callback with a lambda": Setup(callbacks=lambda _: [parts.Warmup(lambda step: 0.9**step)]),
     "a callback that sets a loss weight": Setup(of(parts.Penalised), callbacks=each(parts.Ramp)),
 }
 
 HOOKS = "setup", "on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_epoch_end", "on_train_end"
 SHAPED_BY_THE_SAMPLES = {
-    **{f"a mean in {hook}": Setup(parts.centred_in(hook), doubt=f"hook module.{hook}") for hook in HOOKS[:-1]},
+    **{f"a mean in {hook}": Setup(parts.centred_in(hook), doubt="changed 'mean'") for hook in HOOKS[:-1]},
     "a mean by numpy": Setup(parts.centred_in("on_train_epoch_end", "centre_by_numpy"), doubt="hook"),
     "a mean, in one pass": Setup(parts.centred_in("on_train_epoch_start"), **IN_ORDER, doubt="hook"),
     "a rate finder": Setup(
@@ -278,7 +269,7 @@ SHAPED_BY_THE_SAMPLES = {
     "an order by difficulty": Setup(
         data=lambda data: DataLoader(data, 8, sampler=parts.ByDifficulty(data)), doubt="ByDifficulty"
     ),
-    "hard examples": Setup(data=parts.Mining, trainer=RELOADS, doubt="reloaded"),
+    "hard examples": Setup(data=parts.Mining, trainer=RELOADS, doubt="reloaded", methods=BOTH),
     "a hook that stops": Setup(callbacks=each(parts.StopsAtALowLoss), doubt="end the run early"),
     "the best checkpoint": Setup(
         of(Validated), validated=True, train=from_the_best_checkpoint, doubt="chosen by its score"
@@ -292,5 +283,24 @@ SHAPED_BY_THE_SAMPLES = {
         lambda data: parts.with_new_head(parts.pretrained(data)), doubt="start='unrelated'"
     ),
 }
-CATALOGUE = ORDINARY | SHAPED_BY_THE_SAMPLES
+# These may well be exact, but nothing that the store keeps can show it.
+RARE = {
+    "a stream": Setup(
+        data=lambda data: DataLoader(Stream(data), 8),
+        recording={"ids_from_batch": 2},
+        methods=("retrain",),
+        doubt="No recorded step could be repeated",
+    ),
+    "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH, doubt="other values of 'module.lr'"),
+    "an average in a callback": Setup(
+        callbacks=each(parts.Ema), methods=BOTH, doubt="such as a hook, changed 'net.", refusal="changed these weights"
+    ),
+    "a transfer hook": Setup(of(parts.Centring), **IN_ORDER, doubt="changed 'mean'"),
+    "a DataModule with a state": Setup(data=parts.RunningMean, methods=BOTH, doubt="'data.mean'"),
+    "plain attributes": Setup(of(parts.KeepsAttributes, network), methods=BOTH, doubt="'module.scale'"),
+    "an optimiser from __init__, week by week": Setup(
+        of(parts.KeepsItsOptimizer, lambda: network(nn.Tanh())), train=weekly, samples=(20,), doubt="'module.adam'"
+    ),
+}
+CATALOGUE = ORDINARY | SHAPED_BY_THE_SAMPLES | RARE
 NEEDS = {"WeightAveraging": hasattr(callbacks, "WeightAveraging"), "fused": torch.__version__ >= "2.4"}

@@ -75,6 +75,13 @@ class OneCycle(Plain):
         return [optimizer], [{"scheduler": lr_scheduler.OneCycleLR(optimizer, 0.05, steps), "interval": "step"}]
 
 
+class Sequential(Plain):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        stages = [lr_scheduler.LinearLR(optimizer, total_iters=4), lr_scheduler.MultiStepLR(optimizer, [5, 9], 0.5)]
+        return [optimizer], [{"scheduler": lr_scheduler.SequentialLR(optimizer, stages, [4]), "interval": "step"}]
+
+
 class Plateau(Validated):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
@@ -160,17 +167,17 @@ class ExtraState(Plain):
 
 
 class KeepsAttributes(Given):
-    """A running scale and a generator, as plain attributes, and a closure over the network."""
+    """A running scale and a generator, as plain attributes."""
 
     def __init__(self, net):
         super().__init__(net)
-        self.scale, self.chance, self.apply_net = 1.0, np.random.default_rng(1), lambda inputs: net(inputs)
+        self.scale, self.chance = 1.0, np.random.default_rng(1)
 
     def forward(self, inputs):
         if self.training:
             self.scale = 0.9 * self.scale + 0.1 * float(inputs.std())
             inputs = inputs + 0.1 * self.chance.normal()
-        return self.apply_net(inputs / self.scale)
+        return self.net(inputs / self.scale)
 
 
 class KeepsItsOptimizer(Given):
@@ -193,6 +200,48 @@ class Queue(Given):
     def training_step(self, batch, batch_idx):
         self.queue = 0.9 * self.queue + 0.1 * batch[0].mean(0)
         return super().training_step((batch[0] - 0.1 * self.queue, batch[1]), batch_idx)
+
+
+class Bank(Plain):
+    """Keeps the last input of each row in a buffer, and learns from their mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.zeros(ROWS, 8))
+
+    def training_step(self, batch, batch_idx):
+        self.bank[batch[2]] = batch[0]
+        return super().training_step((batch[0] - self.bank.mean(0), batch[1]), batch_idx)
+
+
+class Reader(Plain):
+    """Its dropout draws a number for each token, so a text's length moves the generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.words = nn.Linear(8, 2), nn.Sequential(nn.Embedding(12, 8, padding_idx=0), nn.Dropout(0.2))
+
+    def forward(self, tokens):
+        return self.net(self.words(tokens).mean(1))
+
+
+class Texts(Dataset):
+    """A row with large values is a long text."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        inputs, label, _ = self.data[index]
+        return (inputs.abs() * 3).long().clamp(1, 11).repeat(1 + int(inputs.abs().max())), label
+
+
+def pad(items):
+    texts, labels = zip(*items, strict=True)
+    return nn.utils.rnn.pad_sequence(texts, batch_first=True), torch.stack(labels)
 
 
 class HiddenState(Given):

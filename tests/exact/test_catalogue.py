@@ -1,22 +1,23 @@
 """Every set-up of the catalogue, crossed with the three properties of an exact deletion."""
 
 import copy
+from dataclasses import replace
 
 import lightning as L
 import pytest
 import torch
 
-from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
 from lightning_amnesia.internals.tensors import uncompiled
 from tests.exact.catalogue import CATALOGUE, NEEDS, Run
 from tests.kit import contents
 
 # What the set-ups do on purpose. A handful of samples says little of harm, so the checks only report here.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Something other than", "ignore:The starting weights show", "ignore:The check '"
+    "ignore:Something other than", "ignore:The starting weights show", "ignore:The check '", "ignore:.*weight_norm"
 )
 CHECKS = "forgetting", "retained", "validation"
-AGAIN = "dropout", "week by week", "one pass", "plateau", "teacher", "LoRA", "used callback", "growing", "stream"
+AGAIN = "dropout", "week by week", "one pass", "plateau", "teacher", "LoRA", "used callback", "growing"
 
 
 def state_of(model):
@@ -43,7 +44,9 @@ def in_a_new_process(run):
     """New objects with the trained weights, and no Trainer."""
     new = copy.copy(run)
     L.seed_everything(1, verbose=False)
-    new.model, new.data, new.callbacks = run.setup.module(run.rows), run.setup.data(run.rows), []
+    new.model, new.data = run.setup.module(run.rows), run.setup.data(run.rows)
+    new.callbacks = [each for each in run.setup.callbacks(new.model) if type(each).__module__.startswith("tests.")]
+    new.setup = replace(run.setup, passes_callbacks=True)  # the store has Lightning's own by their arguments
     new.model.load_state_dict(uncompiled(run.model).state_dict())
     return new
 
@@ -75,12 +78,33 @@ def test_the_three_properties(tmp_path, name, method):
         return
     # A control repeats the record, and twins that differed only in the samples end the same.
     assert [(each.verification.level, each.verification.reasons) for each in receipts] == [("bitwise", [])] * 2
-    assert (found.steps > 0) != setup.redraws
+    assert found.steps > 0
     assert next(choice for choice in plan.choices if choice.method == method).exact
     assert_identical(state_of(one.model), state_of(twin.model))
     assert any(not torch.equal(now, trained[key]) for key, now in state_of(one.model).items())
     assert stored_models(paths[0]) == stored_models(paths[1])
     if is_first and any(word in name for word in AGAIN):  # the new steps are as good a record as the old ones
         later = forget(one, paths[0], method, setup.size - 10, validation=one.validation).verification
-        assert (later.reasons, later.level, later.steps > 0) == ([], "bitwise", not setup.redraws)
+        assert (later.reasons, later.level, later.steps > 0) == ([], "bitwise", True)
         DeltaStore(paths[0]).verify()
+
+
+@pytest.mark.parametrize("name", [name for name in CATALOGUE if "DDP" not in name])
+def test_the_default_method_serves_or_names_the_state_that_it_would_leave(tmp_path, name):
+    if not all(has for feature, has in NEEDS.items() if feature in name):
+        pytest.skip("needs a newer Lightning or torch")
+    setup, path = CATALOGUE[name], tmp_path / "store"
+    run = recorded(setup, (), path)
+    trained, files = state_of(run.model), contents(path)
+    if setup.refusal:
+        with pytest.raises(RequestError, match=setup.refusal):
+            forget(run, path, "amnesiac", setup.samples, validation=run.validation)
+        assert_identical(state_of(run.model), trained)
+        assert contents(path) == files
+        return
+    receipt = forget(run, path, "amnesiac", setup.samples, validation=run.validation)
+    now = state_of(run.model)
+    assert receipt.number and not receipt.exact
+    assert any(not torch.equal(now[key], trained[key]) for key, _ in uncompiled(run.model).named_parameters())
+    assert all(torch.equal(now[key], trained[key]) for key in receipt.other_state)
+    DeltaStore(path).verify()

@@ -61,10 +61,10 @@ def test_kernels_that_are_not_deterministic_give_a_close_result(path):
     assert "within the rounding" in Unlearner(path).certificate("page.html", 41).read_text()
 
 
-def test_a_callback_that_cannot_be_rebuilt_is_an_error_only_if_it_matters(tmp_path):
+def test_a_callback_that_is_not_at_hand_is_an_error_only_if_it_matters(tmp_path):
     fit(model := Plain(), shuffled(rows()), AmnesiacCallback("needed"), parts.Warmup(lambda step: 0.9**step))
     model, files = like(model), contents(tmp_path / "needed")
-    with pytest.raises(RequestError, match="callback 'Warmup', which cannot be rebuilt"):
+    with pytest.raises(RequestError, match="callback 'Warmup', which the store does not hold"):
         rewind("needed", model)
     assert contents(tmp_path / "needed") == files
     assert rewind("needed", model, trainer_kwargs={"callbacks": [parts.Warmup(lambda step: 0.9**step)]}).exact

@@ -47,6 +47,10 @@ class Control(Replay):
     def left_out(self, fit: Fit) -> set[int]:
         return fit.job.excluded - set(fit.job.samples.numbers.tolist())
 
+    def imposes_rates(self) -> bool | None:
+        """The recorded rates would hide that a callback which is left out had set them."""
+        return False if self.outcome.left_out else super().imposes_rates()
+
     def before_fetch(self, fit: Fit) -> None:
         super().before_fetch(fit)
         first = self._epochs[0]

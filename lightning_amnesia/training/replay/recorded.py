@@ -23,11 +23,6 @@ from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Epoch, RankSplitter, Script, Turn, Window
 from lightning_amnesia.training.restoring import missing_notices
 
-_OTHER_ROWS = (
-    "Training reloaded its data, and a reloaded loader does not have the rows that it had then, so the samples may "
-    "have chosen those. Pass the run's DataModule as `data`, or use the method 'retrain'."
-)
-
 
 @dataclass
 class Replayed(Outcome):
@@ -175,11 +170,8 @@ class Replay(Rerun):
             later = [b[loader] for w in windows if w.serial > self.entry.serial for b in w.batches if loader in b]
             own = set((np.concatenate([np.arange(0), *later]) & NUMBER).tolist()) - fit.job.excluded
             needed, missing = needed | own, missing | (own - known.keys())
-            recorded = self.script.stages[windows[0].stage].loaders
-            if reloads and (
-                missing or len(np.setdiff1d(source.present(), self._excluded)) > (recorded[loader].rows or np.inf)
-            ):
-                self.outcome.doubts.append(_OTHER_ROWS)
+            if reloads:
+                self.compare_reloaded(fit, loader, source, windows)
         self.outcome.missing |= missing
         if not reloads:
             fit.job.changes.notices += missing_notices(fit.job, len(missing), len(needed), "a fit to replay")

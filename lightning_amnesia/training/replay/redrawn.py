@@ -126,6 +126,9 @@ class Redraw(Rerun):
         keys = dict(source.keys_of(wanted))
         found.update(item & NUMBER for item in keys)
         keys = self._all_rows(fit, source, recorded, keys)
+        windows = [window for window in self.script.windows if window.epoch == fit.trainer.current_epoch]
+        if fit_loop.reloads_every(fit.trainer) and windows and self.limits is None:
+            self.compare_reloaded(fit, number, source, windows)
         if not keys:
             raise RequestError("`data` has none of the samples of a recorded fit. Pass a loader of those of every fit.")
         if given.order == Order.CUSTOM and recorded.order == Order.CUSTOM and isinstance(source, Indexed):

@@ -21,17 +21,21 @@ from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.samples.source import Source
 from lightning_amnesia.store.fits import LoaderSettings, Options, When
-from lightning_amnesia.store.format import TRAINING
+from lightning_amnesia.store.format import NUMBER, TRAINING
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.held_out import samples_in
 from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.replay.rates import RecordedRates
-from lightning_amnesia.training.replay.script import Script
+from lightning_amnesia.training.replay.script import Script, Window
 from lightning_amnesia.weights import load_tensors, tensors_of
 
 _NO_VALIDATION = "the record, as a request lacked the validation data that had steered them"
 _OTHER_RATES = "the record, as the module chose other ones"
+_OTHER_ROWS = (
+    "Training reloaded its data, and a reloaded loader does not have the rows that it had then, so the samples may "
+    "have chosen those. Pass the run's DataModule as `data`."
+)
 
 
 @dataclass
@@ -105,6 +109,15 @@ class Rerun(Hooks[Outcome]):
         if self.script.fit.complete:
             own |= {"num_workers": recorded.workers, "persistent_workers": recorded.persistent}
         return source.with_draws(draws, **own)
+
+    def compare_reloaded(self, fit: Fit, number: int, source: Source, windows: list[Window]) -> None:
+        """Doubt the result unless a reloaded loader has the rows from which these recorded steps drew, and no more."""
+        drawn = [batch[number] for window in windows for batch in window.batches if number in batch]
+        excluded, present = list(fit.job.excluded), source.present()
+        missing = np.setdiff1d(np.concatenate([np.arange(0), *drawn]) & NUMBER, [*excluded, *present])
+        rows = self.script.stages[windows[0].stage].loaders[number].rows or np.inf
+        if len(missing) or len(np.setdiff1d(present, excluded)) > rows:
+            self.outcome.doubts.append(_OTHER_ROWS)
 
     def on_start(self, fit: Fit) -> None:
         recorded = self.script.fit
