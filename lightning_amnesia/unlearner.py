@@ -256,11 +256,11 @@ class Unlearner:
             predict: as for `audit`.
             options: for `unlearn`, such as `strength`, `sample_ids` or `trainer_kwargs`.
         """
+        from lightning_amnesia.requests.other_state import find_finish
         from lightning_amnesia.requests.rehearsal import Rehearsal
 
-        rehearsal = Rehearsal(
-            self.path, self.unlearn, _checked(model), data, validation, predict, method, progress, options
-        )
+        options.setdefault("finish", find_finish(None, _checked(model)))  # the copies have no Trainer
+        rehearsal = Rehearsal(self.path, self.unlearn, model, data, validation, predict, method, progress, options)
         return rehearsal.run(count, size, seed)
 
     def audit(

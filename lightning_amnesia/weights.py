@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _BY_PARTS = "parts:"
-_MOST_DIGESTED = 1 << 16  # values of a parameter
+_READ_VALUES, _SUMMED_AT_ONCE = 256, 1 << 20  # for a tensor's digest
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
@@ -177,14 +177,17 @@ def checksums(parameters: Iterable[Tensor]) -> list[int]:
 
 
 def tensor_digest(tensor: Tensor, cast: torch.dtype | None = None) -> int:
-    """Return a checksum of its values, as they would be after a `cast`. Of a large parameter it reads only some."""
+    """Return a checksum of its values, as they would be after a `cast`. It is the same on every device.
+
+    A large tensor stays on its device: only some of its values are read, with the sum of all their bit patterns.
+    """
     if not is_plain(tensor):
         return 0
-    values = tensor.detach().reshape(-1)
-    values = torch.view_as_real(values) if values.is_complex() else values
-    if isinstance(tensor, nn.Parameter):
-        values = values[:: len(values) // _MOST_DIGESTED | 1]
-    if cast and values.is_floating_point():
-        values = values.to(cast)
-    kind = torch.float32 if values.is_floating_point() else torch.int64
-    return checksum(values.to("cpu", kind).contiguous().view(-1).numpy())
+    values = tensor.detach()
+    values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+
+    def bits(part: Tensor) -> Tensor:
+        return part.to(cast or part.dtype).float().view(torch.int32) if part.is_floating_point() else part.int()
+
+    sums = [bits(part).sum(0, keepdim=True, dtype=torch.int32) for part in values.split(_SUMMED_AT_ONCE)]
+    return checksum(torch.cat([bits(values[:: len(values) // _READ_VALUES | 1].contiguous()), *sums]).cpu().numpy())

@@ -13,6 +13,8 @@ from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, ForgettingMetrics, Unlearner, audit, invert
 from lightning_amnesia.requests.checks import NAMES
+from lightning_amnesia.store.fits import FitSetup
+from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.training import trainer as making
 from tests.kit import At, Net, assert_close, assert_same, check_exact, dataset, fit, loader, weights
@@ -134,7 +136,7 @@ def test_a_step_waits_for_nothing_and_its_launches_do_not_grow_with_the_tensors(
 
 @imitated
 def test_a_frozen_base_is_read_twice_in_a_fit(path, gpu):
-    model = Net(width=20_000)
+    model = Net(width=100_000)
     model.layers[0].requires_grad_(False)
     model.layers[2].weight.requires_grad_(False)
     fit(model, loader(), AmnesiacCallback(path), max_epochs=5, enable_checkpointing=True, **ON_GPU)
@@ -215,3 +217,17 @@ def test_an_inversion_runs_where_the_model_is():
     options = {"shape": (1, 6, 6), "steps": 3, "examples": [(torch.rand(30, 1, 6, 6), torch.arange(30) % 2)]}
     expected, found = invert(model, 1, **options), invert(model.to("cuda:0"), 1, **options)
     torch.testing.assert_close(found.images, expected.images, atol=1e-2, rtol=0)
+
+
+@imitated
+@pytest.mark.parametrize("where", ["a script", "a SLURM job of one task", "a notebook"])
+def test_a_run_on_two_gpus_is_rewound_by_processes_of_our_own(gpu, monkeypatch, where):
+    gpu.devices = 2
+    if "SLURM" in where:
+        for name, value in {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0", "JOB_NAME": "job"}.items():
+            monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.accelerator_connector._IS_INTERACTIVE", "note" in where)
+    run = TrainingRun(device="cuda", device_index=0, devices=[0, 1], processes=2)
+    setup = FitSetup({"max_epochs": 1}, platform={"device": "cuda", "processes": 2, "start_method": "popen"})
+    strategy = making.make_trainer(Net(), {}, run, ".", setup).strategy
+    assert (strategy.num_processes, strategy.world_size) == (2, 2)

@@ -58,7 +58,7 @@ class Retrain(Method[RetrainPlan]):
         )
         point = point if point and not history.missing_parameters(point) else None
         doubts = history.doubts(point, redraws=True)
-        if point and (not history.has_witnesses(point) or Order.STREAM in history.orders(history.fits[0][0])):
+        if point and Order.STREAM in history.orders(history.fits[0][0]):
             doubts = doubts or [doubt(NOTHING_COMPARED)]
         return RetrainPlan(
             steps=samples.training_steps,

@@ -15,7 +15,7 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect, RestorePoint
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.training.cost import control_steps
-from lightning_amnesia.training.doubts import NOTHING_COMPARED, History, doubt
+from lightning_amnesia.training.doubts import History
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -76,8 +76,6 @@ class Rewind(Method[RewindPlan]):
             cause = "The fits to replay drew from different numbers of loaders, and `data` can have only one form."
         replayed = samples.training[samples.training > point.serial] if point else samples.lineage[:0]
         doubts = history.doubts(point) if point else history.unreplayed_doubts()
-        if point and not doubts and not self.model_factory and not history.has_witnesses(point):
-            doubts.append(doubt(NOTHING_COMPARED))
         return RewindPlan(
             steps=len(replayed) / samples.optimizers,
             overhead=control_steps(len(replayed) // samples.optimizers),

@@ -152,7 +152,9 @@ class ChangeWatch:
             self.averages.follow(others)
 
     def _held(self) -> set[str]:
-        """Return the parameters that an optimiser trains."""
+        """Return the parameters that an optimiser trains. FSDP swaps its parameters around a step, so all count."""
+        if hasattr(self.trainer.strategy, "device_mesh"):
+            return set(parameters_of(self.module))
         held = {id(p) for each in self.trainer.optimizers for group in each.param_groups for p in group["params"]}
         return {name for name, p in parameters_of(self.module).items() if id(p) in held and p.requires_grad}
 

@@ -79,7 +79,7 @@ class FitLog:
         modes, digests = modes_of(trainer.lightning_module), digests_of(objects_of(trainer))
         self._setup = FitSetup(options, callbacks, digests, *modes, platform_of(trainer))
         self.watch = ChangeWatch(trainer)
-        self.record = RecordedFit(0, -1, 0, rates_from=_TUNER if tuned else None)
+        self.record = RecordedFit(0, -1, 0, dates_changes=True, rates_from=_TUNER if tuned else None)
         self.stage = 0
         self.expected_batches: int | None = None  # that the schedules count on, if a replay has shortened the epoch
         self._transaction: Transaction | None = None
@@ -136,7 +136,8 @@ class FitLog:
         trainer, record, state = self.trainer, self.record, torch.get_rng_state()
         rates = [float(group.get("lr") or 0) for each in trainer.optimizers for group in each.param_groups]
         if self._shuffled_from is not None:
-            record.draws = record.draws or not generators.only_seeds_were_drawn(self._shuffled_from, state)
+            if not self._replays:  # whose samplers do not use this generator
+                record.draws = record.draws or not generators.only_seeds_were_drawn(self._shuffled_from, state)
             if rates != self._rates and not trainer.lr_scheduler_configs and _OWN_RATES not in record.steering:
                 record.steering.append(_OWN_RATES)
         self._shuffled_from, self._rates = state, rates

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals import trainers
@@ -15,6 +14,7 @@ from lightning_amnesia.internals.frameworks import evaluating
 from lightning_amnesia.internals.tensors import version_of
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.fits import When
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.training.doubts import History, doubt, is_named
@@ -24,8 +24,8 @@ from lightning_amnesia.weights import other_buffers, saved_names, tensor_digest,
 
 Finish = Callable[[LightningModule], object]
 _WAYS_ON = (
-    "Pass `finish`, a function that recomputes them from the retained data. If they do not come from the data, name "
-    "them in `unrelated`."
+    "Pass `finish`, a function that recomputes these values from the retained data. If they do not come from the data, "
+    "name the tensors in `unrelated`."
 )
 
 
@@ -49,6 +49,7 @@ class OtherState:
         self._undated = self._changed_at_any_time()
         names = job.late if exact else job.late | self._undated | self._history.other_state()
         self._names = names & saved_names(model)
+        self._in_snapshots = set(self._matrices() if job.settings.commit and not exact else ())
 
     def _set_after_the_last_step(self) -> set[str]:
         """Return the buffers that are not as that step left them, and the parameters that an end hook has changed."""
@@ -62,25 +63,40 @@ class OtherState:
         return {name for name in late if not job.run.self_updated.get(name)}
 
     def _changed_at_any_time(self) -> set[str]:
-        """Return the buffers that differ from the first restore point's, where an earlier release recorded no more."""
-        job = self.job
-        unknown = {name: each for name, each in other_buffers(self.model).items() if name not in job.run.buffers}
-        if not unknown or job.run.buffers_at >= 0 or not job.samples.first_point:
+        """Return the buffers that differ from the store's oldest copy, where nothing recorded when they changed.
+
+        That is so for an adopted model, and for a fit that an earlier release recorded.
+        """
+        job, samples = self.job, self.job.samples
+        buffers = other_buffers(self.model)
+        if not buffers or all(fit.dates_changes for fit, _ in self._history.fits):
             return set()
-        first = tensors_at(job, job.samples.first_point)
+        if samples.first_point and not samples.adoption:
+            first = tensors_at(job, samples.first_point)
+        elif samples.snapshots:
+            first = snapshots.read(job.transaction.folder, job.manifest, samples.snapshots[0]).buffers
+            buffers = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
+        else:
+            return set()
         return {
-            name for name in unknown if name not in first or tensor_digest(first[name]) != tensor_digest(unknown[name])
+            name for name in buffers if name not in first or tensor_digest(first[name]) != tensor_digest(buffers[name])
         }
+
+    def _suspects(self) -> list[str]:
+        return sorted(name for name in self._names if not is_named(name, self.job.settings.unrelated))
+
+    def _matrices(self) -> list[str]:
+        """Return those that could hold rows."""
+        tensors = tensors_of(self.model)
+        return [name for name in self._suspects() if sum(size > 1 for size in tensors[name].shape) > 1]
 
     def refusals(self) -> list[Notice]:
         """Return what stops the request, unless `finish` mends it."""
-        names = sorted(name for name in self._names if not is_named(name, self.job.settings.unrelated))
-        if self.exact and names:
-            text = f"{listed(names)} were set after the last training step, so no replay makes them. {_WAYS_ON}"
+        if self.exact and (names := self._suspects()):
+            text = f"Something set {listed(names)} after the last training step, which no replay repeats. {_WAYS_ON}"
             return [Notice("other-state", text)]
-        tensors = tensors_of(self.model)
-        if matrices := [name for name in names if _could_hold_rows(tensors[name])]:
-            text = f"No optimiser wrote {listed(matrices)}, so this method leaves them, and they could hold rows."
+        if matrices := self._matrices():
+            text = f"No optimiser wrote the values of {listed(matrices)}. This method leaves them, and they could hold rows."
             return [Notice("other-state", f"{text} {_WAYS_ON}")]
         return []
 
@@ -99,8 +115,18 @@ class OtherState:
         outcomes = {"finished": sorted(finished), "unrelated": sorted(unrelated), "left": left}
         job.changes.other_state = {name: outcome for outcome, names in outcomes.items() for name in names}
         if self.exact and left:
-            job.changes.doubts.append(doubt(f"{listed(left)} were set after the last step, and were not made anew."))
+            text = f"The values of {listed(left)} were set after the last step, and were not made anew."
+            job.changes.doubts.append(doubt(text))
         job.changes.notices += self.refusals()
+
+    def drop_from_snapshots(self, job: Job) -> None:
+        """The old models' copies of a memory bank hold the samples too. They use the present one from now on."""
+        names, kept = self._in_snapshots, job.manifest.snapshots
+        for place, snapshot in enumerate(kept):
+            if names.intersection(name for name, _ in snapshot.buffers):
+                state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
+                state.buffers = {name: buffer for name, buffer in state.buffers.items() if name not in names}
+                kept[place] = job.transaction.write_snapshot(snapshot.serial, state)
 
     def _run(self, finish: Finish) -> set[str]:
         """Return the tensors that it wrote."""
@@ -112,7 +138,3 @@ class OtherState:
         if written & self._trained:
             self.job.transaction.altered = True
         return written
-
-
-def _could_hold_rows(tensor: Tensor) -> bool:
-    return sum(size > 1 for size in tensor.shape) > 1

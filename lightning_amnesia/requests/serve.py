@@ -310,6 +310,7 @@ class _Attempt:
                 session.with_passes(self._scrub_and_check, needs_data=False)
             else:
                 session.on_first_rank(_end_without_data)
+            session.on_first_rank(other_state.drop_from_snapshots)
         if score is not None:
             job.changes.checks["score"] = checks.score_check(score, self._score() or 0.0)
         job.changes.progress = job.changes.progress._replace(

@@ -89,6 +89,7 @@ class RecordedFit:
     stopped_by_hook: bool = False
     rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
     changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor
+    dates_changes: bool = False  # whether `changed` is all of them. An earlier release noted only some
     last_shuffle: int = -1  # the serial of the step with which its loaders last began a pass
     draws: bool = False  # more than its loaders drew from the generator that seeds their shuffles
     doubts: list[str] = field(default_factory=list)  # why it may depend on samples that its steps never held

@@ -107,7 +107,8 @@ def _set_up(passes: Passes) -> None:
             module.prepare_data()
             module.setup("fit")
             module.configure_model()
-    passes.patches.callback(module.teardown, "fit")
+    if overrides(module, "teardown"):
+        passes.patches.callback(_tear_down, passes)
     trainer.precision_plugin.convert_module(module)
     trainer.strategy.model_to_device()
     job.changes.notices += differences(trainer, run, ("precision", "precision_plugin", "device"))
@@ -116,6 +117,11 @@ def _set_up(passes: Passes) -> None:
     sample_gradients = SampleGradients(module)
     sample_gradients.collect(False)
     passes.patches.callback(sample_gradients.collect)
+
+
+def _tear_down(passes: Passes) -> None:
+    with _keeping_weights(passes):
+        passes.module.teardown("fit")
 
 
 @contextmanager

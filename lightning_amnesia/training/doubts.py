@@ -212,11 +212,6 @@ class History:
         unrelated = [*self.manifest.training.unrelated, *self.unrelated]
         return change_doubts(self.manifest, fit.changed, unrelated, is_last=fit is self.fits[-1][0])
 
-    def has_witnesses(self, point: RestorePoint) -> bool:
-        """Whether a control has a step to compare. A request erases the witnesses from its samples' first step on."""
-        following = self.samples.lineage[self.samples.lineage > point.serial][:1]
-        return bool(len(self.index.events("witnesses", following)))
-
     def _point_doubts(self, point: RestorePoint) -> Iterator[str]:
         if not all(fit.complete for fit, _ in self.after(point)):
             yield _OLD_POINT

@@ -23,6 +23,7 @@ from lightning_amnesia.internals.frameworks import Callback, seed_device
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.tensors import SampleGradients, keeping_layers
 from lightning_amnesia.recording import checks, fit_state
+from lightning_amnesia.recording.attributes import digests_of, hand_over
 from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
@@ -174,8 +175,15 @@ class RequestLoop(Callback, Generic[Report]):
         if self.hooks.kind == REPAIR:  # it runs under the last epoch's number, and what that epoch did is done
             self._epoch_hooks.enter_context(borrowing(pl_module, self._own_tensors()))
             self._epoch_hooks.enter_context(keeping_layers(pl_module))
+            self._epoch_hooks.callback(hand_over(pl_module, pl_module, self._attributes_that_training_set()))
             for optimizer in trainer.optimizers:
                 self._epoch_hooks.enter_context(request_fit.adding_only_new_parameters(optimizer))
+
+    def _attributes_that_training_set(self) -> list[str]:
+        """Return those that are not as the last fit found them. A model from a checkpoint still needs its hooks."""
+        manifest, now = self.job.manifest, digests_of({"module": self.fit.module})
+        before = manifest.setups[manifest.fits[-1].setup].digests if manifest.fits else {}
+        return [path for path in self.job.run.changing if path in now and before.get(path, now[path]) != now[path]]
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """Return those of the module's tensors that the request may change."""

@@ -1,7 +1,7 @@
 """Making a request's Trainer: the recorded run's options and the user's, and none of their side effects."""
 
-import importlib
 import copy
+import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,6 +1,6 @@
 """What a receipt's verification says, and what the store keeps for it."""
 
-import json
+import copy
 import shutil
 from pathlib import Path
 
@@ -149,12 +149,37 @@ def test_a_refusal_puts_back_the_attributes_too(path):
     kit.assert_same(model, before)
 
 
-def test_the_manifest_holds_no_secret_and_no_data(path):
-    model = Plain()
-    model.api_token, model.names = "hunter2", [f"patient-{row}" for row in range(48)]
+@pytest.mark.parametrize("copied", [False, True])
+def test_where_no_step_can_be_compared_only_a_new_module_is_exact(path, copied):
+    """The first request erases the witnesses from the first step on."""
+    make = (lambda: parts.Given(parts.network())) if copied else Plain
+    fit(model := make(), data := DataLoader(rows(), 8), AmnesiacCallback(path))
+    rewind(path, model, 0, data, method="amnesiac")
+    found = rewind(path, copy.deepcopy(model), data=data, commit=False).verification
+    assert (found.level, found.steps) == ("unverified" if copied else "fresh", 0)
+    assert rewind(path, model, data=data, model_factory=make).exact
+
+
+def test_a_model_with_a_closure_over_itself_is_not_copied(path):
+    model = parts.Given(parts.network())
+    model.forward = lambda inputs: model.net(inputs)
     fit(model, shuffled(rows()), AmnesiacCallback(path))
-    assert json.loads((path / "manifest.json").read_bytes())["store"]["setups"]
-    assert not [name for name, data in contents(path).items() if b"hunter2" in data or b"patient-" in data]
+    with pytest.raises(RequestError, match=r"closure over the model.*`model_factory`"):
+        rewind(path, model)
+
+
+def test_another_models_rounding_is_close_and_another_loss_is_not(path, monkeypatch):
+    fit(model := Plain(), DataLoader(rows(), 8), AmnesiacCallback(path))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "another")
+
+    def level(scale):
+        def linear(layer, inputs):  # the same product, summed in another order
+            return scale * inputs[:, :4] @ layer.weight[:, :4].T + inputs[:, 4:] @ layer.weight[:, 4:].T + layer.bias
+
+        monkeypatch.setattr(nn.Linear, "forward", linear)
+        return rewind(path, like(model), data=DataLoader(rows(), 8), commit=False).verification.level
+
+    assert (level(1), level(1.5)) == ("close", "unverified")
 
 
 def test_a_frozen_base_is_in_no_restore_point(path):

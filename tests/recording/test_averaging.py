@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import callbacks
 from torch import nn
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, SetupError, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner
 from tests.kit import (
     QUIET,
     At,
@@ -127,12 +127,12 @@ class WithTeacher(Net):
 def test_a_teacher_is_reset_and_anything_else_is_named(path, keep, options):
     fit(model := WithTeacher(), loader(), AmnesiacCallback(path, keep=keep))
     plan = Unlearner(path).plan(5)
-    receipt = Unlearner(path).unlearn(model := reloaded(model), 5, data=loader(), accept="self-updated", **options)
+    receipt = Unlearner(path).unlearn(model := reloaded(model), 5, data=loader(), accept="other-state", **options)
     assert_same(model.teacher, weights(model.layers))
     for said in (plan, receipt):
         texts = dict(zip(said.warning_codes, said.warnings, strict=True))
         assert "teacher.0.weight" in texts["averages-reset"]
-        assert "'bank'" in texts["self-updated"] and "teacher" not in texts["self-updated"]
+        assert "'bank'" in texts["other-state"] and "teacher" not in texts["other-state"]
 
 
 def test_a_teacher_that_is_updated_between_steps_is_served_too(path):
@@ -142,9 +142,8 @@ def test_a_teacher_that_is_updated_between_steps_is_served_too(path):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             self.follow(batch)
 
-    with pytest.warns(AmnesiaWarning, match="Something other than"):
-        fit(model := Between(), loader(), AmnesiacCallback(path))
-    Unlearner(path).unlearn(model, 5, accept="self-updated")
+    fit(model := Between(), loader(), AmnesiacCallback(path))
+    Unlearner(path).unlearn(model, 5, accept="other-state")
     assert_same(model.teacher, weights(model.layers))
 
 
@@ -155,16 +154,20 @@ def test_a_trained_parameter_that_the_step_edits_is_named(path):
             return super().training_step(batch, batch_idx)
 
     fit(model := Clamping(), loader(), AmnesiacCallback(path))
-    assert "changes 'layers.2.bias' outside the optimiser" in str(
-        Unlearner(path).unlearn(model, 5, accept="self-updated")
-    )
+    assert Unlearner(path).unlearn(model, 5).other_state == {"layers.2.bias": "left"}
 
 
 def test_a_failure_rolls_the_teacher_back(path):
     fit(model := WithTeacher(), loader(), AmnesiacCallback(path))
     before = weights(model)
     with pytest.raises(RequestError, match="broken"):
-        Unlearner(path).unlearn(model, 5, repair=1, trainer_kwargs={"callbacks": [At(18, throw(ValueError("broken")))]})
+        Unlearner(path).unlearn(
+            model,
+            5,
+            repair=1,
+            accept="other-state",
+            trainer_kwargs={"callbacks": [At(18, throw(ValueError("broken")))]},
+        )
     assert_same(model, before)
 
 

@@ -4,7 +4,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
 from tests.kit import Net, Unfreeze, assert_close, assert_same, check_exact, fit, loader, reports_checks, weights
 
 
@@ -175,5 +175,5 @@ def test_a_teacher_that_follows_the_weights_is_noticed(path):
         def on_train_batch_end(self, *_):
             self.teacher.data.lerp_(self.layers[2].bias.data, 0.1)
 
-    with pytest.warns(AmnesiaWarning, match="Something other than"):
-        fit(Teacher(), loader(), AmnesiacCallback(path))
+    fit(Teacher(), loader(), AmnesiacCallback(path))
+    assert DeltaStore(path).manifest.training.self_updated == {"teacher": "layers.2.bias"}

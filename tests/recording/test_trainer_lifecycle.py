@@ -223,7 +223,7 @@ def test_weights_that_something_else_changed_are_not_subtracted_from(path, meddl
         fit(model, loader(shuffle=False), exact(path), meddler)
     with pytest.raises(RequestError, match=r"Something other than the optimiser.*retrain"):
         Unlearner(path).unlearn(model, 0)
-    assert Unlearner(path).unlearn(model, 0, method="relabel").number == 1
+    assert Unlearner(path).unlearn(model, 0, method="relabel", accept="other-state").number == 1
 
 
 def test_the_forecast_is_close_and_a_small_disk_is_refused(tmp_path, capsys, monkeypatch):

@@ -106,6 +106,7 @@ def test_a_short_run_gets_the_rest_of_the_budget_if_a_check_fails(path, monkeypa
     assert Unlearner(path).unlearn(model, 20, accept=("forgetting", "retained", "validation"), **DATA).corrections == 28
 
 
+@reports_checks
 def test_a_given_strength_is_literal_and_a_given_repair_follows(path, model):
     def change(strength):
         receipt = Unlearner(path).unlearn(twin := reloaded(model), SAMPLES[0], strength=strength, commit=False, **DATA)

@@ -16,11 +16,11 @@ CHECKS = "forgetting", "retained", "validation"
 
 
 class Centred(Net):
-    """It keeps a running mean as a parameter."""
+    """It keeps running means as a matrix."""
 
     def __init__(self, width=12):
         super().__init__(width=width)
-        self.centre = nn.Parameter(torch.zeros(8), requires_grad=False)
+        self.centre = nn.Parameter(torch.zeros(2, 8), requires_grad=False)
 
     def training_step(self, batch, batch_idx):
         self.centre.data.lerp_(batch[0].mean(0), 0.1)
@@ -40,7 +40,7 @@ def skipped_samples(path):
     return model, {"data": loader(Subset(dataset(), range(47))), "method": "rewind"}
 
 
-def self_updated(path):
+def other_state(path):
     fit(model := Centred(), loader(), AmnesiacCallback(path))
     return model, {}
 
@@ -50,7 +50,7 @@ def old_models_untouched(path):
     return model, {"data": loader(Subset(dataset(), range(4, 48))), "method": "finetune"}
 
 
-@pytest.mark.parametrize("case", [older_weights, skipped_samples, self_updated, old_models_untouched])
+@pytest.mark.parametrize("case", [older_weights, skipped_samples, other_state, old_models_untouched])
 def test_it_is_refused_until_it_is_accepted_by_name(path, case):
     (model, options), code = case(path), case.__name__.replace("_", "-")
     before, given = contents(path), weights(model)
@@ -65,10 +65,10 @@ def test_it_is_refused_until_it_is_accepted_by_name(path, case):
 
 def test_no_check_waives_a_refusal(path):
     fit(model := Centred(128), batches(), AmnesiacCallback(path), max_epochs=20)
-    with pytest.raises(RequestError, match="'self-updated' in `accept`"):
+    with pytest.raises(RequestError, match="'other-state' in `accept`"):
         Unlearner(path).unlearn(model, range(8), validation=unseen(), accept="forgetting")
-    receipt = Unlearner(path).unlearn(model, range(8), validation=unseen(), accept="self-updated")
-    assert receipt.checks["forgetting"].passed and receipt.accepted == ["self-updated"]
+    receipt = Unlearner(path).unlearn(model, range(8), validation=unseen(), accept="other-state")
+    assert receipt.checks["forgetting"].passed and receipt.accepted == ["other-state"]
 
 
 def test_the_best_checkpoint_is_served_if_no_later_one_was_kept(path):

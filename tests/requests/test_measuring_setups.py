@@ -217,7 +217,7 @@ class Cached(Net):
         self.log("mean", self.mean)
 
 
-@pytest.mark.parametrize("options", [{}, {"repair": 0}, {"method": "rewind"}])
+@pytest.mark.parametrize("options", [{}, {"repair": 0}, {"method": "rewind", "unrelated": "count"}])
 def test_a_request_can_follow_a_test(path, options):
     model = Cached()
     fit(model, loader(), AmnesiacCallback(path)).test(model, sets()["unseen"], verbose=False)

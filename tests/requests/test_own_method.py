@@ -66,7 +66,7 @@ def test_the_store_serves_on_without_the_methods_code(path, tmp_path):
     [
         ({"method": Shrink, "strength": 1}, "'shrink' has no option 'strength'. Its options are 'factor', 'repairs'"),
         ({"strenght": 1}, "Its options are 'repair', 'strength'"),
-        ({"method": "rewind", "repair": 0.5}, "It takes no options"),
+        ({"method": "rewind", "repair": 0.5}, "Its options are .model_factory"),
         ({"method": "auto", "copies": 2}, "'strength', 'model_factory'"),
         ({"method": type("Impostor", (Shrink,), {"name": "retrain"})}, "a `name` of its own"),
         ({"method": Shrink()}, "a subclass of Method"),

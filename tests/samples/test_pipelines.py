@@ -91,6 +91,12 @@ def test_ids_travel_out_of_workers(path, workers):
     assert len(next(iter(data))) == 3
 
 
+def test_a_worker_that_gets_a_pickle_notes_the_reads_of_a_tracked_list(path):
+    rows = track([Base()[row] for row in range(48)], ids=range(48))
+    model, row = trained(path, loader(Mixup(rows), num_workers=1, multiprocessing_context=warm.context()), epochs=1)
+    forget(path, model, row, method="rewind")
+
+
 def test_several_tracked_datasets(path):
     def make(ids):
         one, other = track(Base(20), ids=ids and range(20)), track(Base(28, 20, 1), ids=ids and range(20, 48))
@@ -109,7 +115,7 @@ def test_a_wrapper_with_a_state_trains_as_without_the_callback_and_is_served(pat
     fit(plain, loader(wrap(part(Base()))))
     model, row = trained(path, loader(wrap(part(Base()))))
     assert_same(model, weights(plain))
-    assert forget(path, model, row, method="rewind").exact
+    assert forget(path, model, row, method="rewind", data=loader(wrap(part(Base())))).exact
 
 
 def test_a_later_fit_mixes_no_forgotten_row_in(path):

@@ -88,8 +88,9 @@ def test_a_hook_of_one_epoch_acts_once(path, method, new_process):
     model, data = (reloaded(model), loader(Scaled())) if new_process else (model, data)
     found, scale = Seen(lambda batch: [float((batch[0][0] / dataset()[batch[2][0]][0]).mean())]), data.dataset.scale
     receipt = Unlearner(path).unlearn(model, 3, data=data, method=method, trainer_kwargs={"callbacks": [found]}, **ANY)
-    assert (model.temperature, model.gain.tolist(), found.ids[-1], data.dataset.scale) == (0.5, [0.75] * 3, 2, scale)
-    assert receipt.exact == (method == "rewind")
+    assert (model.temperature, model.gain.tolist(), data.dataset.scale) == (0.5, [0.75] * 3, scale)
+    assert found.ids[-1] == 2 * scale  # a dataset that training has changed meets the hook again
+    assert not receipt.exact  # a hook has changed `gain`
 
 
 class Splitting(L.LightningDataModule):

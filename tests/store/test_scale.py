@@ -54,7 +54,7 @@ def test_checkpoints_of_a_mostly_frozen_model_are_known_and_tell_bases_apart(pat
     fit(model, loader(), AmnesiacCallback(path), saver, unseen, max_epochs=3, enable_checkpointing=True)
     early = Net.load_from_checkpoint(tmp_path / "epoch=0.ckpt")
     assert Unlearner(path).plan(1, model=early).total_steps == 6
-    assert "self-updated" in Unlearner(path).plan(1, model=model).warning_codes
+    assert "other-state" in Unlearner(path).plan(1, model=model).warning_codes
     early.layers[0].weight.data[0, 1] += 1
     with pytest.raises(RequestError, match="does not know these weights"):
         Unlearner(path).plan(1, model=early)

@@ -204,6 +204,8 @@ class Replay(Rerun):
 
     def on_start(self, fit: Fit) -> None:
         super().on_start(fit)
+        assert fit.log
+        fit.log.record.draws = self.script.fit.draws  # its order is still the recorded one
         self._witnesses = Witnesses(fit.trainer)
         fit.patches.enter_context(self._witnesses.patch)
         for optimizer in stepping_optimizers(fit.trainer):

@@ -212,4 +212,5 @@ def _level(start: verify.Start | None, prefix: Comparison | None) -> tuple[str, 
     steps = max(steps, prefix.equal if prefix else 0)
     if start.level and steps:
         return start.level, steps
-    return "fresh" if start.level and start.make is start.recipe.factory else "unverified", steps
+    # The control had no step to compare. A new module knows nothing of the training, but a copy may.
+    return "fresh" if start.level and start.make != start.recipe.copy else "unverified", steps

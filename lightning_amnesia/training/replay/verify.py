@@ -41,7 +41,7 @@ class Start:
     scripts: list[Script]
     recipe: Recipe
     make: Factory
-    level: str | None = "bitwise"  # None if the control differed
+    level: str | None = None  # "bitwise" or "close", once a control has agreed with the record
     comparison: Comparison = field(default_factory=lambda: Comparison(-1))
     left_out: list[str] = field(default_factory=list)  # callbacks that the control did without
     is_whole: bool = False  # it repeated every step, and gave the user's weights
@@ -125,6 +125,8 @@ def _control(job: Job, start: Start) -> None:
         own = {name: p for name, p in parameters_of(objects.module).items() if name in job.original}
         start.is_whole = checksums(own.values()) == checksums(job.original[name] for name in own)
         start.level = "bitwise" if start.is_whole else None
+    else:
+        start.level = "bitwise"
 
 
 def _is_rounding(job: Job, start: Start, outcome: Replayed, recorded: FitSetup) -> bool:
