@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_amnesia.internals import copying, fit_loop, generators, trainers
 from lightning_amnesia.internals.frameworks import callback_types
@@ -156,7 +156,8 @@ class FitLog:
         hook.passes.clear()
         if start is None and not passes:
             return
-        self.record.last_shuffle = self._transaction.next_serial
+        if not all(map(_shuffles_apart, trainers.training_loaders(self.trainer))):
+            self.record.last_shuffle = self._transaction.next_serial
         own = {"start": self._news(start) if start else {}}
         own |= {str(number): state if "workers" in state else self._news(state) for number, state in passes.items()}
         everyone = ranks.gather(own)
@@ -198,6 +199,13 @@ class FitLog:
         trainer, callbacks = self.trainer, trainers.callbacks_of(self.trainer)
         timed = any(isinstance(each, callback_types("Timer")) for each in callbacks)
         self.record.stopped_by_hook = trainer.should_stop and not timed and not trainer.early_stopping_callbacks
+
+
+def _shuffles_apart(loader: object) -> bool:
+    """Return whether its order comes from a generator that no step draws from."""
+    sampler = getattr(loader, "sampler", None)
+    own = getattr(sampler, "generator", None) not in (None, torch.default_generator)
+    return own or type(sampler) is DistributedSampler
 
 
 def _place(known: list[T], item: T) -> int:

@@ -96,7 +96,9 @@ class OtherState:
             text = f"Something set {listed(names)} after the last training step, which no replay repeats. {_WAYS_ON}"
             return [Notice("other-state", text)]
         if matrices := self._matrices():
-            text = f"No optimiser wrote the values of {listed(matrices)}. This method leaves them, and they could hold rows."
+            text = (
+                f"No optimiser wrote the values of {listed(matrices)}, which could hold rows. This method leaves them."
+            )
             return [Notice("other-state", f"{text} {_WAYS_ON}")]
         return []
 

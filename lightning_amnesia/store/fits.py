@@ -90,7 +90,7 @@ class RecordedFit:
     rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
     changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor
     dates_changes: bool = False  # whether `changed` is all of them. An earlier release noted only some
-    last_shuffle: int = -1  # the serial of the step with which its loaders last began a pass
+    last_shuffle: int = -1  # the serial of the step with which its loaders last shuffled by the global generator
     draws: bool = False  # more than its loaders drew from the generator that seeds their shuffles
     doubts: list[str] = field(default_factory=list)  # why it may depend on samples that its steps never held
     complete: bool = True  # False if its callbacks and attributes were not recorded

@@ -246,6 +246,10 @@ ORDINARY = {
     "padded text": Setup(
         of(parts.Reader), lambda data: shuffled(parts.Texts(data), collate_fn=parts.pad), methods=BOTH
     ),
+    "padded text, with the loader's own generator": Setup(
+        of(parts.Reader),
+        lambda data: shuffled(parts.Texts(data), collate_fn=parts.pad, generator=torch.Generator().manual_seed(3)),
+    ),
     "extra state": Setup(of(parts.ExtraState)),
     "an optimiser from __init__": Setup(of(parts.KeepsItsOptimizer), methods=BOTH),
     "a used callback": Setup(callbacks=each(parts.Warmup), passes_callbacks=True, methods=BOTH),
@@ -291,7 +295,7 @@ RARE = {
         methods=("retrain",),
         doubt="No recorded step could be repeated",
     ),
-    "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH, doubt="other values of 'module.lr'"),
+    "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH, doubt="The rates come from the record"),
     "an average in a callback": Setup(
         callbacks=each(parts.Ema), methods=BOTH, doubt="such as a hook, changed 'net.", refusal="changed these weights"
     ),

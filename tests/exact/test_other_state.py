@@ -97,7 +97,7 @@ def assert_refused(path, model, method):
 def test_a_change_before_or_between_steps_is_unverified_and_a_matrix_is_not_left(path, hook):
     model = trained(path, hook)
     assert_refused(path, model, "amnesiac")
-    found = forget(path, model, "rewind", commit=False).verification
+    found = forget(path, copy.deepcopy(model), "rewind", commit=False).verification
     assert (found.level, "'bank'" in found.reasons[0]) == ("unverified", True)
     forget(path, model, finish=refill)
     assert torch.equal(model.bank, RETAINED)  # no hook that the checks ran has filled it again

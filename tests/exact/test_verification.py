@@ -160,6 +160,15 @@ def test_where_no_step_can_be_compared_only_a_new_module_is_exact(path, copied):
     assert rewind(path, model, data=data, model_factory=make).exact
 
 
+def test_a_setting_that_differs_from_the_record_is_named(path):
+    fit(model := parts.Given(parts.network()), shuffled(rows()), AmnesiacCallback(path))
+    model.lr = 0.01
+    fit(model, shuffled(rows()), AmnesiacCallback(path))
+    assert "not-carried-over" in rewind(path, copy.deepcopy(model), commit=False).warning_codes
+    model.lr = 0.02 + 1e-9
+    assert any("other values of 'module.lr'" in reason for reason in rewind(path, model).verification.reasons)
+
+
 def test_a_model_with_a_closure_over_itself_is_not_copied(path):
     model = parts.Given(parts.network())
     model.forward = lambda inputs: model.net(inputs)

@@ -140,12 +140,18 @@ class Recipe:
             if key == "module" or (key in setup.callbacks and setup.callbacks[key] is None):
                 self._renew(objects.module, key, owner, [setup])
 
-    def other_settings(self, module: LightningModule, setups: Iterable[FitSetup]) -> list[str]:
-        """Return the module's numbers, such as a loss's weight, that some of these fits had at another value."""
-        found = attributes_of("module", module).items()
-        numbers = {path: digest(value) for path, value in found if isinstance(value, (int, float))}
-        paths = (path for setup in setups for path, own in numbers.items() if setup.digests.get(path, own) != own)
-        return sorted(set(paths) - self.changing)
+    def other_settings(self, module: LightningModule, setups: list[FitSetup]) -> dict[str, bool]:
+        """Return the module's numbers, such as a loss's weight, that some of these fits had at another value.
+
+        Each comes with whether any fit had its present value. Otherwise it was set after the training.
+        """
+        found = {}
+        for path, value in sorted(attributes_of("module", module).items()):
+            if isinstance(value, (int, float)) and path not in self.changing:
+                same = [setup.digests.get(path, digest(value)) == digest(value) for setup in setups]
+                if not all(same):
+                    found[path] = any(same)
+        return found
 
     def callbacks(self, objects: Objects, setup: FitSetup) -> list[Callback]:
         """Return those of a fit that can be had, and any others that the user has passed."""

@@ -212,11 +212,6 @@ class Replay(Rerun):
             fit.patches.callback(optimizer.register_step_pre_hook(self._enter).remove)
             fit.patches.callback(optimizer.register_step_post_hook(self._witness).remove)
 
-    def imposes_rates(self) -> bool | None:
-        """A fit with new optimisers starts at the recorded rates, unless the loss scale made it skip its first step."""
-        skipped = sum(window.serial == self._first.serial for window in self.script.windows[:2]) > 1
-        return False if self.resumes or skipped else None
-
     def _enter(self, *_: object) -> None:
         self._depth += 1
 

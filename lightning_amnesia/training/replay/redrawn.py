@@ -87,6 +87,10 @@ class Redraw(Rerun):
             return options
         return {name: value for name, value in options.items() if not name.startswith(("max_", "min_"))} | self.limits
 
+    def imposes_rates(self) -> bool | None:
+        """A schedule of another length may begin at another rate, so only constant rates are compared."""
+        return False if self.limits is not None or self._has_schedule else super().imposes_rates()
+
     def setup(self, fit: Fit) -> None:
         super().setup(fit)
         windows = self.script.windows
@@ -186,6 +190,7 @@ class Redraw(Rerun):
         fit.log.record.doubts += [text] * (text not in fit.log.record.doubts)
 
     def on_start(self, fit: Fit) -> None:
+        self._has_schedule = bool(fit.trainer.lr_scheduler_configs)
         super().on_start(fit)
         self.steps = self.steps and min(self._most, self.snapshot_schedule(fit).total)
 

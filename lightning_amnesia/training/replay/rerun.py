@@ -139,8 +139,10 @@ class Rerun(Hooks[Outcome]):
             fit.log.record.changed = {name: sorted(times) for name, times in kept if times}
 
     def imposes_rates(self) -> bool | None:
-        """As for RecordedRates, where nothing is known to have chosen them."""
-        return False
+        """As for RecordedRates. New optimisers start at the recorded rates, unless the loss scale skipped a step."""
+        windows = self.script.windows
+        skipped = len(windows) > 1 and windows[0].serial == windows[1].serial
+        return False if self.resumes or skipped or self.entry.own_settings else None
 
     def _do_without_validation(self, fit: Fit) -> None:
         trainer = fit.trainer

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from lightning.pytorch import LightningModule
 
-from lightning_amnesia.errors import RequestError
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.attributes import hand_over
 from lightning_amnesia.store.fits import Options, Order, When
@@ -193,8 +193,12 @@ class ExactRun:
                 "Pass `model_factory` (--model), and new callbacks in `trainer_kwargs` or a new DataModule."
             )
         setups = [script.setup for script in fits.scripts]
-        if start and (others := fits.recipe.other_settings(fits.objects.module, setups)):
-            yield f"Some of the recorded fits had other values of {listed(others)} than the replay. Use {NEW_MODEL}."
+        others = fits.recipe.other_settings(fits.objects.module, setups) if start else {}
+        if later := [path for path, was_trained_with in others.items() if not was_trained_with]:
+            yield f"Training had other values of {listed(later)} than the model has. Set them back, or use {NEW_MODEL}."
+        elif others:
+            text = f"The fits had different values of {listed(others)}. The model's present ones served for all."
+            self.job.changes.notices.append(Notice("not-carried-over", text))
         if (steering := self.history.steering()) and any(outcome.validates_on_samples for outcome in outcomes):
             yield doubts.validation_doubt(steering)
 
