@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_amnesia.errors import AmnesiaError, AmnesiaWarning, RequestError
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import make_method
-from lightning_amnesia.requests import checks, entries
+from lightning_amnesia.requests import checks, entries, removal
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
 from lightning_amnesia.requests.plan import Plan, make_plan
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.requests.tickets import Tickets, tickets_of
-from lightning_amnesia.store import manifest
-from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store import manifest, saved
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.footprint import find_footprint
 from lightning_amnesia.store.ids import Id, Ids, as_selection
@@ -84,11 +83,9 @@ class Unlearner:
         ids = SampleIds(
             ids_or_column(sample_ids), ids_from_batch, labels_or_column(groups, sample_ids), None, check_data
         )
-        length, shared = adopter.steps_of(model, steps, found), deletions and Deletions.start(local_path(deletions))
+        length, shared = adopter.steps_of(model, steps, found), local_path(deletions) if deletions else None
         with _as_request_errors("The adoption"):
-            adopter.Adopter(folder, model, ids, found, length, model_factory, shared or None).run(
-                data, trainer_kwargs or {}
-            )
+            adopter.Adopter(folder, model, ids, found, length, model_factory, shared).run(data, trainer_kwargs or {})
         return cls(folder)
 
     def plan(
@@ -225,7 +222,7 @@ class Unlearner:
         patterns, given = [unrelated] if isinstance(unrelated, str) else list(unrelated), dict(trainer_kwargs or {})
         settings = Settings(data, ids, validation, tolerance, metrics, given, commit, progress, patterns)
         finish = find_finish(finish, model)
-        source = None if loaded_from is None else os.path.abspath(loaded_from)
+        source = None if loaded_from is None else saved.absolute(loaded_from)
         with _as_request_errors("The request"):
             receipt = serve(
                 self.path, Request(model, subject, settings, score, accepted, seed, source, confirm, finish), chosen
@@ -315,7 +312,7 @@ class Unlearner:
     def readmit(self, groups: Ids = (), *, samples: Ids = (), note: str | None = None) -> Entry:
         """Let forgotten groups' new samples be trained on again, or forgotten `samples` that have been corrected."""
         labels, ids = as_selection(groups, "groups"), as_selection(samples, "samples")
-        return entries.amend(self.path, partial(entries.readmit, groups=labels, samples=ids, note=note))
+        return entries.readmit(self.path, labels, ids, note)
 
     def declare_start(self, start: str, *, note: str | None = None) -> Entry:
         """Put on record that the first weights are "unrelated" to this data, as with a public base model."""
@@ -323,7 +320,8 @@ class Unlearner:
 
     def record_deletion(self, *, note: str | None = None, remove: bool = False) -> Entry:
         """Put on record that the checkpoints on all receipts are deleted. With `remove`, it deletes those left."""
-        return entries.amend(self.path, partial(entries.record_deletion, note=note, remove=remove))
+        entries.check_note(note)
+        return entries.amend(self.path, partial(removal.record_deletion, note=note, remove=remove))
 
 
 def _warned(receipt: Receipt, accepted: list[str]) -> Receipt:

@@ -102,8 +102,11 @@ def build_parser() -> ArgumentParser:
 
     export = add("export", "print a list of deletions, as one JSON object a line", store=False)
     export.add_argument("--out", type=Path, help="a file to write it to")
-    for command in (export, add("owed", "show which stores of a list still owe a request, and for whom", store=False)):
+    owed = add("owed", "show which stores of a list still owe a request, and for whom", store=False)
+    identify = add("identify", "give a list the ids of the rows that it knows only by position", store=False)
+    for command in (export, owed, identify):
         command.add_argument("folder", help="the list of deletions")
+    identify.add_argument("ids", nargs="+", metavar="ID", help="one for each such row")
 
     add("inspect", "show what a store holds")
     plan = add("plan", "show what a request would do, and with --data or --config its rows; change nothing")

@@ -150,6 +150,7 @@ _COMMANDS = {
     "adopt": _adopt,
     "export": deletions.export,
     "owed": deletions.owing,
+    "identify": deletions.identify,
     "inspect": _inspect,
     "plan": serving.plan,
     "forget": serving.forget,

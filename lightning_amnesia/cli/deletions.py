@@ -6,17 +6,20 @@ from datetime import datetime, timezone
 
 from lightning_amnesia.cli.answer import Answer
 from lightning_amnesia.errors import RequestError, SetupError, StoreError
-from lightning_amnesia.store.deletions import Deletions, Event, owed
+from lightning_amnesia.requests.certificate import not_removed
+from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.standing import Event, Standing, barred_samples
 from lightning_amnesia.text import counted, printable
 
 
 def export(args: Namespace) -> Answer:
     standing = Deletions(local_path(args.folder)).standing
-    lines = [_line("group", label, event) for label, event in standing.groups]
-    lines += [_line("sample" if event.rows is None else "position", key, event) for key, event in standing.samples]
+    lines = [_line("group", label, event) for label, event in standing.groups.barred.values()]
+    lines += [_line("sample", key, event) for key, event in standing.ids.barred.values()]
+    lines += [_line("position", each.place, event) | {"rows": each.rows} for each, event in standing.positions.items()]
     text = "".join(json.dumps(line) + "\n" for line in lines)
     if not args.out:
         return Answer(text.rstrip(), lines)
@@ -28,8 +31,12 @@ def export(args: Namespace) -> Answer:
 
 
 def _line(kind: str, name: Id, event: Event) -> dict[str, object]:
-    since = datetime.fromtimestamp(event.time // 10**9, timezone.utc).isoformat()
-    return {"kind": kind, "id": name, "since": since} | ({"rows": event.rows} if kind == "position" else {})
+    return {"kind": kind, "id": name, "since": datetime.fromtimestamp(event.time // 10**9, timezone.utc).isoformat()}
+
+
+def identify(args: Namespace) -> Answer:
+    rows = Deletions(local_path(args.folder)).identify(args.ids)
+    return Answer(f"The list now has {counted(len(args.ids), 'id')} for {counted(rows, 'position')}.", args.ids)
 
 
 def owing(args: Namespace) -> Answer:
@@ -38,20 +45,24 @@ def owing(args: Namespace) -> Answer:
         entry: dict[str, object] = {"store": str(path), "samples": [], "groups": [], "error": None}
         try:
             store = DeltaStore(path)
-            seen = store.index.seen(store.lineage, store.registry.size)
-            samples, groups = owed(shared.standing, store.manifest, store.registry, seen)
+            Deletions.of(store.manifest, shared.folder)  # the store may know of parts that the list has lost
+            samples, groups = _owed(store, shared.standing)
             entry |= {"samples": samples, "groups": groups}
-            named = [
-                f"{kind} {listed(names, len(names))}"
-                for kind, names in (("groups", groups), ("samples", samples))
-                if names
-            ]
+            kinds = {"groups": groups, "samples": samples}
+            named = [f"{kind} {listed(names, len(names))}" for kind, names in kinds.items() if names]
             text = f"owes a request for {' and '.join(named)}" if named else "owes nothing"
-            shared.standing.check(store.registry)
+            shared.standing.check(store.registry, store.manifest)
         except (StoreError, SetupError) as error:
             entry["error"], text = str(error), f"cannot tell. {error}"
         lines.append(printable(f"{path}: {text}"))
         found.append(entry)
-    return Answer(
-        "\n".join(lines) or "No store uses this list.", found, 3 if any(each["error"] for each in found) else 0
-    )
+    code = 3 if any(each["error"] for each in found) else 0
+    return Answer("\n".join(lines) or "No store uses this list.", found, code)
+
+
+def _owed(store: DeltaStore, standing: Standing) -> tuple[list[Id], list[Id]]:
+    """Return the barred samples and groups that the store's model still holds."""
+    registry = store.registry
+    held = not_removed(store, barred_samples(store.manifest, registry, standing))
+    groups = [label for label in standing.groups.among(registry.groups.labels) if registry.groups[label] & held]
+    return registry.ids(sorted(held.difference(*(registry.groups[label] for label in groups)))), groups

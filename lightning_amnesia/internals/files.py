@@ -1,18 +1,21 @@
 """Letting the user's hooks save things during a request, without touching the files that training left."""
 
 import builtins
+import inspect
 import io
 import os
+import pathlib
 import shutil
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from lightning_amnesia.internals.patch import MethodPatch
@@ -42,20 +45,30 @@ class FileGuard:
         ours = os.path.dirname(path) == self.store or os.path.basename(path) == "metrics.csv"
         return path if not ours and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._started else None
 
-    def _for_writing(self, file: _File) -> _File | str:
+    def _for_writing(self, file: _File, keeps_content: bool = False) -> _File | str:
         if (path := self._users_file(file)) is None:
             return file
         if path not in self.diverted:
             self.diverted[path] = os.path.join(tempfile.mkdtemp(dir=self.scratch), os.path.basename(path))
+        if keeps_content and not os.path.exists(self.diverted[path]):
             shutil.copyfile(path, self.diverted[path] + ".copy")
             os.replace(self.diverted[path] + ".copy", self.diverted[path])
         return self.diverted[path]
+
+    def _map(self, original: Callable[..., _Result], *args: object, **kwargs: object) -> _Result:
+        """A memory map is writable by default, and may be the whole dataset. Its changes stay in memory."""
+        given = inspect.signature(original).bind(*args, **kwargs)
+        given.apply_defaults()
+        path = self._users_file(given.arguments["filename"])
+        if given.arguments["mode"] in ("r+", "readwrite") and path and path not in self.diverted:
+            given.arguments["mode"] = "c"
+        return original(*given.args, **given.kwargs)
 
     def _open(
         self, original: Callable[..., _Result], file: object, mode: str = "r", *args: object, **kwargs: object
     ) -> _Result:
         if "w" in mode or ("r" in mode and "+" in mode):
-            file = self._for_writing(file)
+            file = self._for_writing(file, keeps_content="w" not in mode)
         elif self.diverted and (path := self._users_file(file)) and os.path.exists(self.diverted.get(path, "")):
             file = self.diverted[path]
         return original(file, mode, *args, **kwargs)
@@ -88,7 +101,7 @@ class FileGuard:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        patches: list[tuple[ModuleType, str, Callable[..., object]]] = [
+        patches: list[tuple[object, str, Callable[..., object]]] = [
             (builtins, "open", self._open),
             (io, "open", self._open),
             (os, "replace", self._move),
@@ -101,7 +114,12 @@ class FileGuard:
         ]
         if "safetensors.torch" in sys.modules:
             patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_second))
+        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's Path holds the functions itself
+            of_paths = ("open", self._open), ("replace", self._move), ("rename", self._move), ("unlink", self._remove)
+            patches += [(accessor, name, replacement) for name, replacement in of_paths]
         with ExitStack() as stack:
+            stack.callback(setattr, np.memmap, "__new__", vars(np.memmap)["__new__"])
+            np.memmap.__new__ = partial(self._map, np.memmap.__new__)  # type: ignore[method-assign, assignment]
             for owner, name, replacement in patches:
                 stack.enter_context(MethodPatch(owner, name, replacement))
                 vars(getattr(owner, name)).update(getattr(getattr(owner, name).args[0], "__dict__", {}))

@@ -3,6 +3,7 @@
 Each attribute has a path, such as "module.net.2.p" or "Ema#0.decay". A digest covers only its numbers, and no text.
 """
 
+import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
@@ -118,6 +119,12 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, (dict, list, tuple, deque, set)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (Number, str, Tensor, np.ndarray))
+
+
+def copies_of(module: nn.Module, paths: Collection[str]) -> dict[str, object]:
+    """Return copies of the module's plain attributes at these paths."""
+    found = attributes_of("module", module)
+    return {path: copy.deepcopy(found[path]) for path in paths if path in found and _is_plain(found[path])}
 
 
 def hand_over(source: nn.Module, target: nn.Module, paths: Collection[str]) -> Callable[[], None]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset
 
@@ -19,7 +20,7 @@ from lightning_amnesia.internals.distributed import reshard
 from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
 from lightning_amnesia.internals.loaders import why_opaque
-from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.internals.trainers import is_fast_dev_run, training_loaders
 from lightning_amnesia.recording import checks, description, opening, skipping
 from lightning_amnesia.recording.current import keep_current
 from lightning_amnesia.recording.fit_log import FitLog, has_tuner
@@ -33,15 +34,16 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column, labels_or_column
 from lightning_amnesia.samples.reader import Reader
 from lightning_amnesia.samples.sample_map import has_ids
-from lightning_amnesia.store import manifest, people
-from lightning_amnesia.store.deletions import Deletions, Standing, publish
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.format import BLOCK_BYTES
 from lightning_amnesia.store.ids import Id, Ids, as_selection
+from lightning_amnesia.store.standing import barred_names
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.weights import find_known, hashes_of, parameters_of
+from lightning_amnesia.weights import find_known, hashes_of, load_tensors, parameters_of, tensors_of
 
 _CHOICES = {"attribution": ("momentum", "step"), "keep": ("steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
 _RESTORE_POINTS = 8
@@ -129,6 +131,7 @@ class AmnesiacCallback(Callback):
         self._writer: StoreWriter | None = None
         self._recorder: Recorder | None = None
         self._tracker: SampleTracker | None = None
+        self._before_trial: dict[str, Tensor] = {}
         self._next_commit = 0.0
         self._logger_offset = 0  # steps before this fit's first, on the loggers' axis
 
@@ -146,7 +149,7 @@ class AmnesiacCallback(Callback):
         The samples are named by `track`, or by this callback's `sample_ids` and `groups`. Before the first request it
         holds them all.
         """
-        return retaining.of_either(dataset, self.ids, self.path, self.deletions)
+        return retaining.Barred(self.ids, self.path, self.deletions).retained(dataset)
 
     def _has_a_list(self) -> bool:
         return (self.path / manifest.NAME).exists() and bool(manifest.load(self.path).deletions)
@@ -156,7 +159,7 @@ class AmnesiacCallback(Callback):
         reader = Reader(loader, takes_prints=self.ids.check_data)
         if reader.pipeline.wrapped:
             with suppress(AmnesiaError):  # the start of training will say why
-                reader.barred = retaining.barred_rows(reader.pipeline, self.ids, self.path, self.deletions)
+                reader.barred = retaining.Barred(self.ids, self.path, self.deletions).rows(reader.pipeline)
         return reader
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -196,12 +199,14 @@ class AmnesiacCallback(Callback):
             transaction = ranks.from_first(lambda: self._open(trainer, find, keyed))
         except SetupError as error:
             checks.refuse([*problems, str(error)])
+        # A fast_dev_run is checked as any fit, but it is recorded only in a store of its own.
+        is_trial = is_fast_dev_run(trainer) and not transaction.manifest.trial
+        standing = ranks.from_first(lambda: opening.join_list(transaction, trainer, self.deletions))
         tracker = self._tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
-        known = transaction.registry.size
-        tracker.standing = ranks.from_first(lambda: self._join_list(transaction))
+        known, tracker.standing = transaction.registry.size, standing
         problems += tracker.start()
         tracker.bar(tracker.barred())
-        barred_groups = people.forgotten_groups(transaction.manifest) or (tracker.standing and tracker.standing.groups)
+        barred_groups = barred_names(transaction.manifest, standing)[1]
         problems += [] if problems else tracker.foreseen()
         if barred_groups and not tracker.labelled and transaction.registry.size > known:
             problems.append("Groups have been forgotten, and we cannot tell if new samples are theirs. Give `groups`.")
@@ -210,6 +215,12 @@ class AmnesiacCallback(Callback):
         if size.problem and self.check_disk:
             problems.append(size.problem)
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
+        if is_trial:
+            trainer.print(f"Amnesia: this trial changes neither the store {self.path} nor the model's weights.")
+            self._before_trial = {
+                name: each.detach().to("cpu", copy=True) for name, each in tensors_of(pl_module).items()
+            }
+            return
         trainer.print(size.message)
         run = transaction.manifest.training = description.describe_fit(trainer, transaction.manifest.training)
         run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
@@ -236,20 +247,9 @@ class AmnesiacCallback(Callback):
         start = find(transaction.manifest)
         self._logger_offset = start.logger_step - trainer.global_step if start else 0
         self._commit()
-        ranks.from_first(lambda: publish(self.path, transaction.manifest, transaction.registry))
+        ranks.from_first(lambda: opening.enter_in_list(transaction))
         self._next_commit, self._began = 0.0, time.monotonic()
         self._first_serial = transaction.next_serial if transaction.manifest.head < 0 else -2
-
-    def _join_list(self, transaction: Transaction) -> Standing | None:
-        """A store keeps the list that it was once given. That may move, but not be replaced."""
-        content = transaction.manifest
-        expected = content.deletions and content.deletions["name"]
-        if not (shared := Deletions(self.deletions, expected or None) if self.deletions else Deletions.of(content)):
-            return None
-        content.deletions = {"path": str(shared.folder), "name": shared.name}
-        if content.steps:
-            shared.publish(self.path, content, transaction.registry)
-        return shared.standing
 
     def _open(self, trainer: Trainer, find: opening.Finder, keyed: bool) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
@@ -258,6 +258,8 @@ class AmnesiacCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         if self._recorder:
             self._recorder.start_batch(batch, batch_idx)
+        elif self._tracker:  # a trial must not learn from forgotten samples either
+            self._tracker.numbers(batch)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._recorder:
@@ -290,14 +292,13 @@ class AmnesiacCallback(Callback):
         """Called by the loader hook, which also sees weights-only checkpoints."""
         if self._recorder and self._recorder.steps:
             self._note_weights()
-            content = self._recorder.transaction.manifest
-            content.checkpoints[description.absolute(path)] = content.head
+            self._recorder.checkpoints.saving(path)
             self._commit()
 
     def checkpoint_removed(self, path: str | Path) -> None:
         """ModelCheckpoint deletes the ones that it replaces."""
         if self._recorder:
-            self._recorder.transaction.manifest.checkpoints.pop(description.absolute(path), None)
+            self._recorder.checkpoints.removed(path)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder:
@@ -314,34 +315,41 @@ class AmnesiacCallback(Callback):
     def _after_last_hooks(self) -> None:
         recorder, log = self._recorder, self._fit_log
         if recorder and log and not recorder.sharded:  # they may have changed the model once more
-            before = len(recorder.transaction.manifest.known_weights), repr(log.watch.found)
             log.watch.look_at_end()
             self._note_weights()
-            if (len(recorder.transaction.manifest.known_weights), repr(log.watch.found)) != before:
-                self._commit()
+        if recorder:
+            recorder.checkpoints.note_digests()
+            self._commit()
         if recorder and recorder.steps:
-            keep_current(recorder, self._writer)
-        if recorder:  # a rank that ran ahead would set its next request up from an older manifest than the others
-            recorder.ranks.gather(None)
+            with recorder.ranks.sharing_errors():
+                keep_current(recorder, self._writer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             # Shards can only be committed together, and the other ranks may be gone. A failed write is not retried.
             if self._recorder and not self._recorder.sharded:
                 self._note_weights()
-                self._commit()
+                with self._recorder.shield:
+                    self._seal_and_commit(self._recorder)
         except AmnesiaError as error:
             if error is not exception:
                 warnings.warn(
                     AmnesiaWarning(f"The steps since the last commit are lost: {error}", "steps-lost"), stacklevel=2
                 )
         finally:
+            self._end_trial(pl_module)
             self._close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._after_last_hooks()
+            self._end_trial(pl_module)
             self._close()
+
+    def _end_trial(self, pl_module: LightningModule) -> None:
+        """Put back the weights that the store knows, so that the real fit can go on from them."""
+        load_tensors(pl_module, self._before_trial)
+        self._before_trial = {}
 
     def _note_weights(self, with_average: bool = True, final: bool = False) -> None:
         assert self._recorder
@@ -350,7 +358,7 @@ class AmnesiacCallback(Callback):
 
     def _commit(self) -> None:
         assert self._recorder
-        with self._recorder.shield:
+        with self._recorder.shield, self._recorder.ranks.sharing_errors():
             self._seal_and_commit(self._recorder)
 
     def _seal_and_commit(self, recorder: Recorder) -> None:
@@ -359,6 +367,7 @@ class AmnesiacCallback(Callback):
             if recorder.steps:
                 description.note_progress(recorder.trainer, recorder.transaction.manifest.training)
                 recorder.transaction.manifest.training.seconds_per_step = (start - self._began) / recorder.steps
+            recorder.checkpoints.note_copies()
             recorder.seal()
             if self._writer:
                 self._writer.commit(recorder.transaction.manifest)

@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.kernels import kernel_settings
 from lightning_amnesia.internals.tensors import plain_name
+from lightning_amnesia.store import saved
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 
 # We set the rate, and the way in which a step is computed may differ between devices.
@@ -52,7 +51,7 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         devices=list(trainer.device_ids),
         kernels=kernel_settings(),
         eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
-        tensorboard=absolute(str(boards[0].log_dir)) if boards else None,
+        tensorboard=saved.absolute(str(boards[0].log_dir)) if boards else None,
         max_epochs=-1 if trainer.max_epochs is None else trainer.max_epochs,
         max_steps=trainer.max_steps,
         estimated_steps=int(estimate) if 0 < estimate < math.inf else 0,
@@ -119,7 +118,3 @@ def _is_plain(value: object) -> bool:
     except (TypeError, ValueError):
         return False
     return True
-
-
-def absolute(path: str | Path) -> str:
-    return str(path) if "://" in str(path) else os.path.abspath(path)

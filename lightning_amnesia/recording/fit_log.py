@@ -79,7 +79,7 @@ class FitLog:
         modes, digests = modes_of(trainer.lightning_module), digests_of(objects_of(trainer))
         self._setup = FitSetup(options, callbacks, digests, *modes, platform_of(trainer))
         self.watch = ChangeWatch(trainer)
-        self.record = RecordedFit(0, -1, 0, dates_changes=True, rates_from=_TUNER if tuned else None)
+        self.record = RecordedFit(0, -1, 0, ended=replays, dates_changes=True, rates_from=_TUNER if tuned else None)
         self.stage = 0
         self.expected_batches: int | None = None  # that the schedules count on, if a replay has shortened the epoch
         self._transaction: Transaction | None = None
@@ -198,6 +198,7 @@ class FitLog:
         """At the end of the user's own fit."""
         trainer, callbacks = self.trainer, trainers.callbacks_of(self.trainer)
         timed = any(isinstance(each, callback_types("Timer")) for each in callbacks)
+        self.record.ended = True
         self.record.stopped_by_hook = trainer.should_stop and not timed and not trainer.early_stopping_callbacks
 
 

@@ -1,14 +1,17 @@
 """Deciding whether a fit starts a store, continues one, or must leave it alone."""
 
-import os
 from collections.abc import Callable
+from pathlib import Path
 from uuid import uuid4
 
 from lightning.pytorch import Trainer
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.trainers import is_fast_dev_run
-from lightning_amnesia.store.manifest import CURRENT, KnownWeights, Manifest
+from lightning_amnesia.store import manifest, saved
+from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store.manifest import CURRENT, NAME, KnownWeights, Manifest
+from lightning_amnesia.store.standing import Standing
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 
@@ -33,7 +36,9 @@ def open_transaction(
             )
         choices = options["attribution"], options["keep"], options["codec"], "key" if keyed else "position"
         keeps_snapshots = options["keep"] == "snapshots" or options["attribution"] != "step"
-        return Transaction(folder, Manifest(uuid4().hex, *choices, trial, keeps_snapshots, unfinished=True))
+        new = Manifest(uuid4().hex, *choices, trial, keeps_snapshots, unfinished=True)
+        new.deletions = current.deletions if current else None
+        return Transaction(folder, new)
     if known is None and not (_was_cut_short(current) and trainer.global_step == 0):
         raise SetupError(
             f"The store {folder} belongs to another run: it does not know this model's weights. Give this run a "
@@ -63,7 +68,24 @@ def open_transaction(
     return transaction
 
 
+def join_list(transaction: Transaction, trainer: Trainer, folder: Path | None) -> Standing | None:
+    """Return who is barred by the store's list of deletions. A store keeps the list that it was once given."""
+    content, origin = transaction.manifest, Path(trainer.ckpt_path or "").parent
+    if not (shared := Deletions.of(content, folder)):
+        return None
+    if not content.deletions and trainer.ckpt_path and (origin / NAME).exists():
+        Deletions.of(manifest.load(origin), folder)  # a run that goes on from another store's weights keeps its list
+    if not is_fast_dev_run(trainer):
+        shared.join(content, transaction.registry)
+    return shared.standing
+
+
+def enter_in_list(transaction: Transaction) -> None:
+    """Enter the store in its list of deletions, if it has one. Call this after its first commit."""
+    if not transaction.manifest.trial and (shared := Deletions.of(transaction.manifest)):
+        shared.add_store(transaction.folder)
+
+
 def _was_cut_short(current: Manifest) -> bool:
     """Whether its only run ended before it saved anything to resume from."""
-    saved = any("://" in path or os.path.exists(path) for path in current.checkpoints)
-    return current.unfinished and not saved and not current.requests
+    return current.unfinished and not any(map(saved.may_exist, current.checkpoints)) and not current.requests

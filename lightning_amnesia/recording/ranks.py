@@ -1,7 +1,9 @@
 """Talking to the other processes of a distributed run."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 from torch import distributed
 
@@ -34,15 +36,21 @@ class Ranks:
         """Do `work` on rank 0. Every rank gets its result, or its error."""
         if not self.together:
             return work()
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [work()]
-            except Exception as error:
-                shared = error if isinstance(error, AmnesiaError) else RequestError(f"Rank 0 failed with {error!r}.")
-                distributed.broadcast_object_list([shared], 0, group=self._group)
-                raise
-        distributed.broadcast_object_list(outcome, 0, group=self._group)
-        if isinstance(outcome[0], AmnesiaError):
-            raise outcome[0]
-        return outcome[0]
+        result, sent = None, [b""]
+        with self.sharing_errors():
+            if self.rank == 0:
+                sent = [pickle.dumps(result := work())]  # if that fails, the others hear of it
+        distributed.broadcast_object_list(sent, 0, group=self._group)
+        return cast(T, result if self.rank == 0 else pickle.loads(sent[0]))
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """If one rank raises anything in here, such as KeyboardInterrupt, all ranks raise at its end."""
+        try:
+            yield
+        except BaseException as error:
+            is_ours = isinstance(error, AmnesiaError)
+            self.gather(error if is_ours else RequestError(f"Rank {self.rank} failed with {error!r}."))
+            raise
+        for shared in filter(None, self.gather(cast(AmnesiaError | None, None))):
+            raise shared

@@ -22,6 +22,7 @@ from lightning_amnesia.recording import checks
 from lightning_amnesia.recording.attribution import Terms
 from lightning_amnesia.recording.averaging import AveragingObserver
 from lightning_amnesia.recording.batch_log import BatchLog
+from lightning_amnesia.recording.checkpoints import CheckpointLog
 from lightning_amnesia.recording.clipping import ClippingObserver
 from lightning_amnesia.recording.description import describe_optimizer
 from lightning_amnesia.recording.edits import EditTracker
@@ -109,6 +110,7 @@ class Recorder:
         self.steps = 0
         self.old_models = OldModels(transaction, schedule, ranks.rank == 0, self._capture)
         self.log, self.fit_log = BatchLog(trainer, transaction, resumes), fit_log
+        self.checkpoints = CheckpointLog(trainer, transaction.manifest)
         self.restore_points = fit_log and RestorePoints(fit_log, transaction, ranks, schedule)
         self._witnesses = Witnesses(trainer) if fit_log and transaction.manifest.training.restore_points else None
         self._witnessed: deque[int] = deque()  # the serials of those that are still on their way

@@ -20,9 +20,7 @@ from lightning_amnesia.samples.filtering import check_indexable
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.owners import named, names_in
 from lightning_amnesia.samples.pipeline import Pipeline
-from lightning_amnesia.samples.retaining import of_either
-from lightning_amnesia.store import manifest
-from lightning_amnesia.store.deletions import Deletions, barred_names
+from lightning_amnesia.samples.retaining import Barred
 
 _OPTIONS = (
     *("batch_size", "num_workers", "collate_fn", "pin_memory", "drop_last", "timeout", "worker_init_fn"),
@@ -41,7 +39,7 @@ def skip_forgotten(trainer: Trainer, ids: SampleIds, path: Path, deletions: Path
 
 def _for_training(ids: SampleIds, path: Path, deletions: Path | None, dataset: Dataset) -> Sequence[int]:
     try:
-        return of_either(dataset, ids, path, deletions).indices
+        return Barred(ids, path, deletions).retained(dataset).indices
     except AmnesiaError:  # Lightning cannot clean up from here, and the start of training will say why
         return range(check_indexable(dataset))
 
@@ -51,11 +49,8 @@ def _for_validation(ids: SampleIds, path: Path, deletions: Path | None, dataset:
     kept = np.array(_for_training(ids, path, deletions, dataset), np.int64)
     with suppress(AmnesiaError):
         columns = (name if isinstance(name, str) else None for name in (ids.sample_ids, ids.groups))
-        texts, barred = names_in(Pipeline(dataset), *columns), []
-        barred += [barred_names(manifest.load(path))] if (path / manifest.NAME).exists() else []
-        barred += [Deletions(deletions).standing.names()] if deletions else []
-        for samples, groups in barred:
-            kept = kept[~(named(texts[0], samples) | named(texts[1], groups))[kept]]
+        texts, (samples, groups) = names_in(Pipeline(dataset), *columns), Barred(ids, path, deletions).names()
+        kept = kept[~(named(texts[0], samples) | named(texts[1], groups))[kept]]
     return kept.tolist()
 
 

@@ -19,9 +19,9 @@ from lightning_amnesia.samples.reader import Reader, Reads
 from lightning_amnesia.samples.row_checks import RowChecks
 from lightning_amnesia.samples.sample_map import SampleMap, numbers_of
 from lightning_amnesia.samples.stream import label_stream
-from lightning_amnesia.store.deletions import Standing
 from lightning_amnesia.store.ids import Id, listed
-from lightning_amnesia.store.people import absent_samples, barred_samples
+from lightning_amnesia.store.people import absent_samples
+from lightning_amnesia.store.standing import Standing, barred_samples
 from lightning_amnesia.store.transaction import Transaction
 
 _HIDDEN = (
@@ -62,7 +62,8 @@ class BatchSamples:
         self.rows_moved = False  # an index has come to mean another row under a running loader
         self.standing: Standing | None = None  # of a list of deletions
         self._hides = False
-        if ids.ids_from_batch is not None and transaction.registry.keyed:  # ids are kept out by their numbers
+        is_listed = transaction.manifest.deletions is not None  # then the list has them
+        if ids.ids_from_batch is not None and transaction.registry.keyed and not is_listed:
             self.forgotten.update(transaction.registry.enrol(absent_samples(transaction.manifest)).tolist())
 
     def pass_over(self) -> None:
@@ -75,7 +76,9 @@ class BatchSamples:
         registry, others, refused = self.transaction.registry, [np.arange(0)], [np.arange(0)]
         if self.ids.ids_from_batch is not None:
             named = self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
-            if self.standing and (on_the_list := [key for ids in named for key in ids if self.standing.has(key)]):
+            if self.standing and (
+                on_the_list := [key for ids in named for key in ids if self.standing.ids.keeps_out(key)]
+            ):
                 raise SetupError(f"A batch holds {_forgotten_text(on_the_list)}")
             self.parts = [{0: registry.enrol(ids)} for ids in named]
         else:
@@ -178,7 +181,7 @@ class SampleTracker(BatchSamples):
 
     def _check_list(self) -> None:
         if self.standing and (self.samples or self.ids.ids_from_batch is not None):
-            self.standing.check(self.transaction.registry)
+            self.standing.check(self.transaction.registry, self.transaction.manifest)
 
     def _enrol_watched(self) -> None:
         registry, watch = self.transaction.registry, self.ids.watch
@@ -197,10 +200,7 @@ class SampleTracker(BatchSamples):
 
     def barred(self) -> set[int]:
         """By the store's ledger and the list of deletions."""
-        registry = self.transaction.registry
-        return barred_samples(self.transaction.manifest, registry) | (
-            self.standing.barred(registry) if self.standing else set()
-        )
+        return barred_samples(self.transaction.manifest, self.transaction.registry, self.standing)
 
     def foreseen(self) -> list[str]:
         """The problem, if it is plain before the first step that the loaders will draw a forgotten sample."""
@@ -217,6 +217,7 @@ class SampleTracker(BatchSamples):
         if list(map(id, training_loaders(self.loader_hook.trainer))) != list(map(id, self._loaders)):  # reloaded
             self._follow()
             self._label()
+            self._check_list()
             self.bar(self.barred())
         return self._known_samples()
 

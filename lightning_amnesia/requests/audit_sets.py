@@ -20,10 +20,10 @@ from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources
 from lightning_amnesia.samples.rebatching import Pool, concatenated, pool_of, size_of
 from lightning_amnesia.samples.source import Selection
-from lightning_amnesia.store.deletions import barred_names
-from lightning_amnesia.store.people import barred_samples
+from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Subject
+from lightning_amnesia.store.standing import barred_names, barred_samples
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training.held_out import HeldOut
@@ -45,8 +45,9 @@ class RunData:
         self.owner = finding.training_data(model, data, self.ids)
         loader, combine = finding.training_loaders(model, self.owner, self.ids), namespace_of(model).utilities
         self.is_set_up = finding.is_set_up(model, self.owner)
+        self._standing = standing_of(store.manifest)
         self.barred, self._transaction = (
-            barred_samples(store.manifest, store.registry),
+            barred_samples(store.manifest, store.registry, self._standing),
             Transaction(store.path, store.manifest),
         )
         selection = Selection(self.ids, self._transaction, self.barred, np.arange(0), None, False, np.arange(0), [])
@@ -65,7 +66,8 @@ class RunData:
         return HeldOut(self.validation, self.source, self._transaction)
 
     def unseen(self, seen: np.ndarray) -> Iterable[Batch]:
-        if (left := self.held_out().without(self.barred, barred_names(self.store.manifest), seen, [])) is None:
+        names = barred_names(self.store.manifest, self._standing)
+        if (left := self.held_out().without(self.barred, names, seen, [])) is None:
             raise RequestError("All of `validation` has been forgotten. Pass other unseen samples.")
         return left
 

@@ -16,6 +16,7 @@ from lightning_amnesia.requests import checks
 from lightning_amnesia.requests.names import forms
 from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.coverage import served_samples
+from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import Effect, Entry
@@ -90,6 +91,16 @@ def write_certificate(
     return target
 
 
+def not_removed(store: DeltaStore, numbers: set[int]) -> set[int]:
+    """Return those of these samples whose certificate would say that the model still holds them."""
+    seen, served = store.index.seen(store.lineage, store.registry.size), served_samples(store, lambda _: True)
+    remains: dict[int, bool] = {}
+    for entry, receipt in zip(store.manifest.requests, store.receipts(), strict=True):
+        is_left = not receipt.exact and _finding(receipt) == "left"
+        remains |= dict.fromkeys(entry.samples, entry.effect == Effect.WEAK or is_left)
+    return {number for number in numbers if remains.get(number) or (seen[number] and number not in served)}
+
+
 class _Person:
     def __init__(self, store: DeltaStore, samples: list[Id], groups: list[Id]) -> None:
         self.store, self.name, registry = store, groups or samples, store.registry
@@ -147,11 +158,17 @@ class _Person:
             ],
             "rehearsal": last and self._rehearsal(last),
             "unlabelled": people.unlabelled(store.index, store.registry) if self.groups else 0,
-            "kept_out": bool(set(self.groups) & set(store.forgotten_groups)),
+            "kept_out": self._is_kept_out(),
             "updates": self._updates_left(latest),
             "old_models": 0 if not seen[list(latest)].any() else len(content.snapshots),
             "checkpoints": self._checkpoints([receipt for _, _, receipt in served]),
         }
+
+    def _is_kept_out(self) -> bool:
+        standing = standing_of(self.store.manifest)
+        if standing:
+            return any(map(standing.groups.is_listed, self.groups))
+        return bool(set(self.groups) & set(self.store.forgotten_groups))
 
     def _request(self, count: int, digest: str, receipt: Receipt) -> dict[str, Any]:
         shown = (

@@ -1,24 +1,26 @@
 """What an operator puts on record besides requests: absent people, people who have come back, deleted checkpoints."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from lightning_amnesia.errors import Notice, RequestError
+from lightning_amnesia.errors import Notice, RequestError, StoreError
+from lightning_amnesia.requests.names import forms
 from lightning_amnesia.store import manifest, people
-from lightning_amnesia.store.deletions import Deletions, publish
+from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.fits import check_start
 from lightning_amnesia.store.ids import Id, listed
 from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.names import folded
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
+from lightning_amnesia.store.registry import SampleRegistry
+from lightning_amnesia.store.standing import Names, Standing
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now, table
 from lightning_amnesia.version import __version__
@@ -58,6 +60,7 @@ def record_absence(
         if find_absent(store, *absent) != absent:
             raise RequestError("A fit has trained on some of these samples meanwhile. Repeat the request.")
         add_names(store.manifest, subject)
+        bar_on_the_list(store.manifest, store.registry, subject)
 
     if commit:
         amend(path, change)
@@ -124,6 +127,15 @@ def add_names(content: manifest.Manifest, subject: Subject) -> None:
         content.entries.append(entry)
 
 
+def bar_on_the_list(
+    content: manifest.Manifest, registry: SampleRegistry, subject: Subject, others: tuple[list[Id], list[Id]] = ([], [])
+) -> None:
+    """Enter a request in the store's list of deletions, if it has one. `others` are as for `Deletions.bar`."""
+    if shared := Deletions.of(content):
+        groups = [*forms(registry.groups.labels, subject.groups), *subject.absent_groups]
+        shared.bar(content, registry, [*subject.samples, *subject.absent_samples], groups, others)
+
+
 def _ticket_key(ticket: manifest.Ticket) -> tuple[object, ...]:
     return ticket["name"], ticket["is_group"], ticket["ticket"], ticket["received"]
 
@@ -134,27 +146,53 @@ def amend(path: Path, change: Callable[[DeltaStore], None]) -> Entry:
         writer.recover()
         store = DeltaStore(path)
         change(store)
-        publish(path, store.manifest, store.registry)
         writer.commit(store.manifest)
         return store.manifest.entries[-1]
 
 
-def readmit(store: DeltaStore, groups: list[Id], samples: list[Id], note: str | None) -> None:
+def readmit(path: Path, groups: list[Id], samples: list[Id], note: str | None) -> Entry:
+    """Commit a readmission to the store, and then to its list. Until the list has it, they are still barred."""
     check_note(note)
     if not groups and not samples:
         raise RequestError("Name at least one group or sample to readmit.")
-    listed_too = [label for label, _ in shared.standing.groups] if (shared := Deletions.of(store.manifest)) else []
-    barred = set(map(folded, [*store.forgotten_groups, *listed_too]))  # or somebody else with a like name
-    if wrong := [label for label in groups if folded(label) not in barred]:
-        raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
-    listed_too = [key for key, _ in shared.standing.samples] if shared else []
-    barred = set(map(folded, [*store.forgotten, *listed_too]))
-    if wrong := [key for key in samples if folded(key) not in barred]:
-        raise RequestError(f"The samples {listed(wrong)} are not forgotten, so there is nothing to readmit.")
+    with closing(StoreWriter(path)) as writer:
+        writer.recover()
+        store = DeltaStore(path)
+        content, shared = store.manifest, Deletions.of(store.manifest)
+        before = list(content.entries), list(content.readmitted)
+        _enter_readmission(store, shared.standing if shared else None, groups, samples, note)
+        try:
+            writer.commit(content)
+        except StoreError:
+            if len(manifest.load(path).entries) < len(content.entries):  # otherwise it failed after its commit
+                raise
+        try:
+            if shared:
+                shared.readmit(content, samples, groups)
+        except StoreError:
+            content.entries, content.readmitted = before
+            with suppress(StoreError):
+                writer.commit(content)
+            raise
+        return content.entries[-1]
+
+
+def _enter_readmission(
+    store: DeltaStore, standing: Standing | None, groups: list[Id], samples: list[Id], note: str | None
+) -> None:
     content, registry = store.manifest, store.registry
+    listed_groups, listed_ids = (standing.groups, standing.ids) if standing else (Names(), Names())
+    # A name may also be that of somebody else, who is kept out since it is like a barred one.
+    barred = {folded(label) for label in store.forgotten_groups}
+    if wrong := [label for label in groups if folded(label) not in barred and not listed_groups.keeps_out(label)]:
+        raise RequestError(f"The groups {listed(wrong)} are not forgotten, so there is nothing to readmit.")
+    positions = [each.place for each in standing.own_positions(content)] if standing else []
+    barred = {folded(key) for key in [*store.forgotten, *positions]} if samples else set()
+    if wrong := [key for key in samples if folded(key) not in barred and not listed_ids.keeps_out(key)]:
+        raise RequestError(f"The samples {listed(wrong)} are not forgotten, so there is nothing to readmit.")
     content.entries.append(Entry("readmitted", now(), len(content.requests), samples, groups, note))
     numbers = set(registry.find(samples).tolist())
-    labels = [*people.barred_labels(content, registry), *(shared.standing.labels_in(registry) if shared else ())]
+    labels = standing.groups.among(registry.groups.labels) if standing else people.barred_labels(content, registry)
     if wrong := [label for label in labels if label not in groups and registry.groups[label] & numbers]:
         raise RequestError(f"These samples belong to the forgotten groups {listed(wrong)}. Readmit those with them.")
     removed = {n for each in content.requests if each.effect != Effect.WEAK for n in content.still_out(each)} & numbers
@@ -166,33 +204,6 @@ def declare_start(store: DeltaStore, start: str, note: str | None) -> None:
     check_note(note)
     store.manifest.training.start = check_start(start, RequestError)
     store.manifest.entries.append(Entry("declared", now(), len(store.manifest.requests), note=note))
-
-
-def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
-    """A file that a later fit has saved anew under the same name no longer holds the old weights."""
-    check_note(note)
-    content, listed_by = store.manifest, dict[str, int]()
-    if not content.requests:
-        raise RequestError("No request has been served, so no checkpoint is listed for deletion.")
-    done = max((entry.request for entry in content.entries if entry.kind == "deleted"), default=0)
-    for receipt in store.receipts()[done:]:
-        listed_by |= dict.fromkeys([*receipt.remaining_checkpoints, *receipt.missing_checkpoints], receipt.number or 0)
-    heads = {known.request: known.serial for known in reversed(content.known_weights)}  # just after each request
-    old = [path for path, number in listed_by.items() if content.checkpoints.get(path, -1) <= heads[number]]
-    left = [path for path in old if "://" not in path and os.path.exists(path)]
-    if left and not remove:
-        names = listed(left, len(left), longest=None)
-        raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them, or pass `remove`.")
-    for path in left:
-        try:
-            os.remove(path)
-        except OSError as error:
-            raise RequestError(f"Could not delete {path}: {error.strerror}. Delete it by hand.") from error
-    content.checkpoints = {path: serial for path, serial in content.checkpoints.items() if path not in old}
-    was_there = {path for receipt in store.receipts()[done:] for path in receipt.remaining_checkpoints}
-    checked = [path for path in listed_by if path in was_there and os.path.isdir(os.path.dirname(path))]
-    unchecked = [path for path in listed_by if path not in checked]
-    content.entries.append(Entry("deleted", now(), len(content.requests), [], [], note, checked, unchecked))
 
 
 def describe(entry: Entry) -> str:

@@ -9,17 +9,18 @@ from torch import nn
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.methods.base import Method
-from lightning_amnesia.requests.entries import add_names
-from lightning_amnesia.store import checkpoints, disk, manifest
-from lightning_amnesia.store.deletions import publish
+from lightning_amnesia.requests.entries import add_names, bar_on_the_list
+from lightning_amnesia.requests.names import like_names
+from lightning_amnesia.store import checkpoints, disk, manifest, saved
 from lightning_amnesia.store.footprint import Footprint
 from lightning_amnesia.store.format import TRAINING
 from lightning_amnesia.store.history import lineage_of
 from lightning_amnesia.store.ids import listed
-from lightning_amnesia.store.manifest import Effect, File, KnownWeights, ServedRequest
+from lightning_amnesia.store.manifest import Effect, Entry, File, KnownWeights, Manifest, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, digest
 from lightning_amnesia.store.writer import StoreWriter
+from lightning_amnesia.text import now
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.weights import find_known, parameters_of, weights_hash
 
@@ -52,17 +53,28 @@ def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
 
 
 def stranded_steps(store: DeltaStore, start: KnownWeights) -> int:
-    """How many of the newest steps did not lead to these weights."""
-    return len(np.setdiff1d(store.lineage, lineage_of(store.manifest, start.serial)))
+    """Return how many steps led to later weights that may still exist, and not to these.
+
+    A fit that died has left none but its checkpoints.
+    """
+    content, lineage = store.manifest, store.lineage
+    kept = [*_saved_serials(content), *(fit.last for fit in content.fits if fit.ended)]
+    kept += [known.serial for known in content.known_weights if known.request == len(content.requests) > 0][:1]
+    newest = np.intersect1d(lineage, kept).max(initial=-1)
+    return len(np.setdiff1d(lineage[lineage <= newest], lineage_of(content, start.serial)))
 
 
 def is_the_best_kept(store: DeltaStore, start: KnownWeights) -> bool:
     """Whether the last fit kept these weights as its best, and no later ones."""
     content = store.manifest
-    saved = [serial for path, serial in content.checkpoints.items() if "://" in path or os.path.exists(path)]
-    saved += [content.trained.serial] if content.trained else []
     monitored = bool((content.training.checkpointing or {}).get("monitor"))
-    return monitored and start.serial == max(saved, default=None) and start.serial >= content.fits[-1].first
+    is_newest = start.serial == max(_saved_serials(content), default=None)
+    return monitored and is_newest and start.serial >= content.fits[-1].first
+
+
+def _saved_serials(content: Manifest) -> list[int]:
+    serials = [serial for path, serial in content.checkpoints.items() if saved.may_exist(path)]
+    return serials + ([content.trained.serial] if content.trained else [])
 
 
 def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> set[str]:
@@ -114,10 +126,13 @@ def commit(
     scrubbed, summed = job.changes.scrubbed is not False, job.changes.coverage
     content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
     add_names(content, receipt.subject)
+    others = like_names(store, job.subject.samples, job.subject.groups)
+    if any(others):  # the user has said that these are other people
+        content.entries.append(Entry("distinct", now(), receipt.number, *others))
     content.trial = False
     transaction.erase_fingerprints(numbers)
     transaction.add_known_weights(receipt.weights_after, job.changes.progress)
-    publish(transaction.folder, content, transaction.registry)
+    bar_on_the_list(content, transaction.registry, job.subject, others)
     try:
         writer.commit(content)
         writer.recover()

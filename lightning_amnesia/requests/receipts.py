@@ -14,6 +14,7 @@ from lightning_amnesia.requests import ledger
 from lightning_amnesia.requests.entries import naming_notices
 from lightning_amnesia.requests.plan import average_notices
 from lightning_amnesia.requests.request import Request
+from lightning_amnesia.store import saved
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect
 from lightning_amnesia.store.reader import DeltaStore
@@ -76,15 +77,15 @@ def _erasure(store: DeltaStore, request: Request, effect: Effect, job: Job) -> E
     snapshots = store.manifest.snapshots
     if commit:
         snapshots = [] if effect == Effect.EXACT else job.manifest.snapshots  # after that, none has seen the samples
-    saved = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
-    there = [path for path in saved if "://" in path or os.path.exists(path)]
+    written = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
+    there = list(filter(saved.may_exist, written))
     if request.loaded_from and request.loaded_from not in there and Path(request.loaded_from).parent != store.path:
         there.append(request.loaded_from)
     return Erasure(
         remaining_rows=len(np.setdiff1d(coverage.stored, ledger.erased_updates(store, job, effect) if commit else ())),
         remaining_snapshots=[snapshot.name for snapshot in snapshots],
         remaining_checkpoints=there,
-        missing_checkpoints=[path for path in saved if path not in there],
+        missing_checkpoints=[path for path in written if path not in there],
     )
 
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_amnesia.methods.base import Method
-from lightning_amnesia.requests.entries import add_names
+from lightning_amnesia.requests.entries import add_names, bar_on_the_list
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store.coverage import served_samples
-from lightning_amnesia.store.deletions import publish
 from lightning_amnesia.store.manifest import Effect, Entry
 from lightning_amnesia.store.people import barred_samples
 from lightning_amnesia.store.reader import DeltaStore
@@ -41,11 +40,12 @@ def repeat(store: DeltaStore, writer: StoreWriter | None, subject: Subject, numb
     receipts = {receipt.number or 0: receipt for number in numbers.tolist() if (receipt := latest.get(number))}
     new = [label for label in dict.fromkeys(subject.groups) if label not in barred]
     again = store.registry.ids(np.setdiff1d(numbers, list(barred_samples(content, store.registry))).tolist())
+    if writer:  # another store may have readmitted them
+        bar_on_the_list(content, store.registry, subject)
     if writer and (new or again or subject.absent_samples or subject.absent_groups or subject.tickets):
         if new or again:
             content.entries.append(Entry("barred", now(), len(content.requests), again, new, subject.note))
         add_names(content, subject)
-        publish(store.path, content, store.registry)
         writer.commit(content)
     last = receipts[max(receipts)]
     notices = [*last.notices, *(notice for number in sorted(receipts) for notice in receipts[number].notices)]

@@ -21,7 +21,7 @@ from lightning_amnesia.errors import (
     StoreError,
 )
 from lightning_amnesia.evaluation.setup import Setup
-from lightning_amnesia.internals.attributes import keep_buffer_slots, replace_inference_tensors
+from lightning_amnesia.internals.attributes import replace_inference_tensors
 from lightning_amnesia.internals.averaging import restart_averages
 from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
@@ -42,20 +42,20 @@ from lightning_amnesia.requests.other_state import OtherState
 from lightning_amnesia.requests.plan import cheaper_exact_way, exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
-from lightning_amnesia.store import manifest
-from lightning_amnesia.store.deletions import Deletions, barred_names
+from lightning_amnesia.store import manifest, saved
+from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.footprint import Footprint, find_footprint
-from lightning_amnesia.store.manifest import Effect, Entry, KnownWeights, Manifest
-from lightning_amnesia.store.people import barred_samples
+from lightning_amnesia.store.manifest import Effect, KnownWeights, Manifest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
+from lightning_amnesia.store.standing import barred_names, barred_samples
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.text import now
 from lightning_amnesia.training import data
 from lightning_amnesia.training.checker import Checker, checking
 from lightning_amnesia.training.job import Changes, Job
 from lightning_amnesia.training.passes import Passes
+from lightning_amnesia.training.rollback import module_undo
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.start import check_start
 from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
@@ -107,9 +107,10 @@ def _attempt(path: Path, request: Request, method: Method, strict: bool, notices
         if in_process_group() and not together and not (trainer and spawns(trainer)):
             stack.enter_context(alone())
         first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
-        if request.settings.commit and first:
-            writer = stack.enter_context(closing(StoreWriter(path)))
-            writer.recover()
+        with Ranks(together).sharing_errors():
+            if request.settings.commit and first:
+                writer = stack.enter_context(closing(StoreWriter(path)))
+                writer.recover()
         store = DeltaStore(path)
         stack.enter_context(_unless_overtaken(store, writer))
         return _Attempt(request, method, store, writer, trainer, together, scratch).serve(strict, notices)
@@ -151,7 +152,9 @@ class _Attempt:
         if not len(fresh):
             if not method.needs_weights:
                 ledger.recognise(store, model)
-            return repeats.repeat(store, self.writer, request.subject, numbers)
+            return Ranks(self.together).from_first(
+                partial(repeats.repeat, store, self.writer, request.subject, numbers)
+            )
         samples, notices = find_footprint(store, fresh, groups, start), [*notices, *self._older_weights(start)]
         plan = method.plan(store, samples)
         if plan.obstacle:
@@ -163,9 +166,7 @@ class _Attempt:
         can_mend = request.finish or "other-state" in request.accept
         if job.settings.commit and not can_mend and (refusals := other_state.refusals()):
             raise harms.refusal(refusals)
-        self._undo.append(keep_buffer_slots(model))
-        if any(others):
-            job.manifest.entries.append(Entry("distinct", now(), len(job.manifest.requests) + 1, *others))
+        self._undo.append(module_undo(model, job.run.changing))
         try:
             result, metrics = self._run(job, plan, other_state)
             receipt = make_receipt(store, request, method, job, result, discarded)
@@ -262,9 +263,8 @@ class _Attempt:
             known_safe[np.setdiff1d(np.arange(registry.size), unvisited, assume_unique=True)] = True
         absent = [number for label in subject.absent_groups for number in registry.groups.get(label, ())]
         absent += registry.numbers([key for key in subject.absent_samples if key in registry]).tolist()
-        shared = Deletions.of(store.manifest)
-        absent += shared.standing.barred(registry) if shared else ()
-        ids, labels = barred_names(store.manifest)
+        standing = standing_of(store.manifest)
+        ids, labels = barred_names(store.manifest, standing)
         return Job(
             settings=settings,
             samples=samples,
@@ -276,7 +276,7 @@ class _Attempt:
             ),
             start=start,
             original=_backup(model, store.manifest, everything=self.method.from_scratch or bool(self.request.finish)),
-            excluded=barred_samples(store.manifest, registry).union(samples.numbers.tolist(), absent),
+            excluded=barred_samples(store.manifest, registry, standing).union(samples.numbers.tolist(), absent),
             untrained=np.arange(0) if exact else unvisited,
             known_safe=known_safe,
             seed=own_seed if self.request.seed is None else self.request.seed,
@@ -358,6 +358,8 @@ class _Attempt:
         if self.request.confirm and not self.request.confirm(receipt):
             raise _Declined("The request was not confirmed, so nothing changed.")
         if self.writer:
+            if self.request.loaded_from in receipt.remaining_checkpoints:
+                saved.note_digest(job.manifest, str(self.request.loaded_from))
             checkpoint = checkpoint_of(job, self.request.model, self.trainer, receipt)
             ledger.commit(self.writer, self.store, job, self.method.effect, checkpoint, receipt)
         return receipt

@@ -11,12 +11,13 @@ from lightning_amnesia.samples.filtering import Item, check_indexable, without
 from lightning_amnesia.samples.ids import SampleIds, ids_or_column, labels_or_column
 from lightning_amnesia.samples.pipeline import Pipeline
 from lightning_amnesia.samples.sample_map import SampleMap, has_ids
-from lightning_amnesia.store import manifest, people
-from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id, Ids
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.registry import SampleRegistry
+from lightning_amnesia.store.standing import barred_names, barred_samples
 
 
 def retained(
@@ -34,50 +35,42 @@ def retained(
         groups: likewise.
     """
     folder, names = local_path(deletions), SampleIds(ids_or_column(ids), None, labels_or_column(groups, ids))
-    if (folder / manifest.NAME).exists():
-        return of_store(dataset, names, folder, None)
-    return of_list(dataset, names, Deletions(folder))
+    is_store = (folder / manifest.NAME).exists()
+    return Barred(names, folder, None if is_store else folder).retained(dataset)
 
 
-def of_either(dataset: Dataset[Item], ids: SampleIds, path: Path, deletions: Path | None) -> Subset[Item]:
-    """By a store, if there is one yet, and by its list."""
-    shared = Deletions(deletions) if deletions else None
-    if (path / manifest.NAME).exists():
-        return of_store(dataset, ids, path, shared)
-    return of_list(dataset, ids, shared) if shared else Subset(dataset, range(check_indexable(dataset)))
+class Barred:
+    """Who must stay out of today's data: by the store at `path`, if there is one yet, and by its list."""
 
+    def __init__(self, ids: SampleIds, path: Path, deletions: Path | None) -> None:
+        self.ids, self.store = ids, DeltaStore(path) if (path / manifest.NAME).exists() else None
+        self.content = self.store.manifest if self.store else None
+        self.standing = standing_of(self.content, deletions)
 
-def of_list(dataset: Dataset[Item], ids: SampleIds, shared: Deletions) -> Subset[Item]:
-    check_indexable(dataset)
-    registry = SampleRegistry("key" if ids.keyed or has_ids([Pipeline(dataset)]) else "position")
-    return without(dataset, ids, registry, manifest.DatasetRecord(), lambda known: _listed(shared, known))
+    def names(self) -> tuple[list[Id], list[Id]]:
+        return barred_names(self.content, self.standing)
 
+    def retained(self, dataset: Dataset[Item]) -> Subset[Item]:
+        size = check_indexable(dataset)
+        if not self.store and not self.standing:
+            return Subset(dataset, range(size))
+        return without(dataset, self.ids, *self._numbering(None if self.store else Pipeline(dataset)), self._samples)
 
-def of_store(dataset: Dataset[Item], ids: SampleIds, path: Path, shared: Deletions | None) -> Subset[Item]:
-    store = DeltaStore(path)
-    content, shared = store.manifest, shared or Deletions.of(store.manifest)
+    def rows(self, pipeline: Pipeline) -> frozenset[int]:
+        """Return the barred rows of the datasets beneath a loader."""
+        if not self.standing and not (self.content and (self.content.requests or self.content.entries)):
+            return frozenset()
+        samples = SampleMap([pipeline], self.ids, *self._numbering(pipeline), SetupError)
+        samples.label()
+        return samples.barred_rows(0, self._samples(samples.registry))
 
-    def barred(registry: SampleRegistry) -> set[int]:
-        return people.barred_samples(content, registry) | (_listed(shared, registry) if shared else set())
+    def _numbering(self, pipeline: Pipeline | None) -> tuple[SampleRegistry, manifest.DatasetRecord]:
+        if self.store:
+            return self.store.registry, self.store.manifest.dataset
+        keyed = self.ids.keyed or has_ids([pipeline] if pipeline else [])
+        return SampleRegistry("key" if keyed else "position"), manifest.DatasetRecord()
 
-    return without(dataset, ids, store.registry, content.dataset, barred)
-
-
-def barred_rows(pipeline: Pipeline, ids: SampleIds, path: Path, deletions: Path | None) -> frozenset[int]:
-    """By a store, if there is one yet, and by its list."""
-    store = DeltaStore(path) if (path / manifest.NAME).exists() else None
-    shared = Deletions(deletions) if deletions else None if store is None else Deletions.of(store.manifest)
-    if not (shared or (store and (store.manifest.requests or store.manifest.entries))):
-        return frozenset()
-    registry = store.registry if store else SampleRegistry("key" if ids.keyed or has_ids([pipeline]) else "position")
-    samples = SampleMap(
-        [pipeline], ids, registry, store.manifest.dataset if store else manifest.DatasetRecord(), SetupError
-    )
-    samples.label()
-    own = people.barred_samples(store.manifest, registry) if store else set()
-    return samples.barred_rows(0, own | (shared.standing.barred(registry) if shared else set()))
-
-
-def _listed(shared: Deletions, registry: SampleRegistry) -> set[int]:
-    shared.standing.check(registry)
-    return shared.standing.barred(registry)
+    def _samples(self, registry: SampleRegistry) -> set[int]:
+        if self.standing:
+            self.standing.check(registry, self.content)
+        return barred_samples(self.content, registry, self.standing)

@@ -1,243 +1,235 @@
-"""A list of deletions that several stores share: a folder in which each file is written once, whole.
+"""A list of deletions that several stores share. It holds names and times, and nothing else.
 
-So writers need no lock, and a kill loses nothing. It holds names, and when they were listed, and nothing else.
+It is a folder of parts, each written once by a rename, so writers need no lock and a kill loses nothing. Each part
+names those that were the newest before it, and the marker names the newest. So a lost part shows.
 """
 
 import json
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypedDict
 from uuid import uuid4
 
-import numpy as np
-
-from lightning_amnesia.errors import SetupError, StoreError
+from lightning_amnesia.errors import DamagedStoreError, RequestError, StoreError
 from lightning_amnesia.store import disk, people
 from lightning_amnesia.store.ids import Id
-from lightning_amnesia.store.keys import Keys
 from lightning_amnesia.store.manifest import MAX_BYTES, Manifest
-from lightning_amnesia.store.names import alike, composed, folded
 from lightning_amnesia.store.registry import SampleRegistry
+from lightning_amnesia.store.standing import Event, Position, Standing
 
-MARKER = "deletions.json"
-_EVENT, _MEMBER = re.compile(r"event-[0-9a-f]{16}\.json"), re.compile(r"store-[0-9a-f]{16}\.json")
-_BARS = {"absent": True, "barred": True, "readmitted": False, "distinct": False}  # by the kind of a ledger's entry
+MARKER, _FORMAT = "deletions.json", 2
+_PART = re.compile(r"(event|store)-[0-9a-f]{16}\.json")
 
 
-@dataclass(frozen=True)
-class Event:
-    """One person: a group with the samples that it had, or some samples alone."""
+class _Content(TypedDict, total=False):
+    """What a file of the list holds."""
 
-    time: int  # nanoseconds since 1970
-    bars: bool  # False lets them in again
-    group: Id | None
-    samples: list[Id]
-    rows: int | None  # of the dataset, if the samples are positions in it
+    format: int  # this and the name are the marker's
+    name: str
+    after: list[str]  # the parts that were the newest when it was written
+    events: list[dict]
+    path: str  # of a store that uses the list
 
 
 class Deletions:
-    def __init__(self, folder: Path, expected: str | None = None) -> None:
-        self.folder = folder
+    """Reads the whole list, and raises unless it is complete. `known` is what a store remembers of it."""
+
+    def __init__(self, folder: Path, known: dict[str, str] | None = None) -> None:
+        self.folder, known = folder, known or {}
         if not os.path.lexists(folder / MARKER):
             raise StoreError(
                 f"There is no list of deletions at {folder}: it has no {MARKER}. If there was one, mount or restore "
                 "it, or we cannot tell who must stay out. AmnesiacCallback(deletions=...) starts a new one."
             )
-        self.name: str = self._read(MARKER)["name"]
-        if expected not in (None, self.name):
-            raise StoreError(f"{folder} is another list of deletions than the store was given. Put that one back.")
+        marker = self._read(MARKER)  # first: a part is written before the marker names it
+        if marker["format"] > _FORMAT:
+            raise StoreError(f"The list of deletions at {folder} is from a later release. Upgrade lightning-amnesia.")
+        self.name = marker["name"]
+        if known.get("name", self.name) != self.name:
+            raise StoreError(
+                f"{folder} is another list of deletions than this run has had, which was at {known['path']}. Pass "
+                "that one, or put it back."
+            )
+        self._parts: dict[str, _Content] = {}
+        self._read_new_parts()
+        named = [*marker.get("after", ()), *(name for part in self._parts.values() for name in part.get("after", ()))]
+        for name in (*named, *known.get("newest", "").split()):
+            if name not in self._parts and not (folder / name).exists():
+                raise _damaged(folder / name, "it is missing")
 
     @classmethod
-    def of(cls, content: Manifest) -> "Deletions | None":
-        """The one that a store depends on."""
-        return cls(Path(content.deletions["path"]), content.deletions["name"]) if content.deletions else None
+    def of(cls, content: Manifest | None, folder: Path | None = None) -> "Deletions | None":
+        """Return a store's list, or the one that it is being given. A list may move, but not be replaced."""
+        known = content.deletions if content else None
+        folder = folder or (Path(known["path"]) if known else None)
+        return cls(folder, known) if folder else None
 
-    @classmethod
-    def start(cls, folder: Path) -> "Deletions":
-        """Unless the folder has one."""
+    @staticmethod
+    def start(folder: Path) -> None:
+        """Make an empty list and say so, unless the folder holds anything."""
         with disk.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            names = [name for name in os.listdir(folder) if not name.startswith(".")]
-        if not names:
-            staged = _stage(folder, {"format": 1, "name": uuid4().hex})
-            with disk.writing(folder), suppress(FileExistsError):  # another process was first
-                os.link(staged, folder / MARKER)
-            with disk.writing(folder):
-                os.unlink(staged)
-            disk.sync_folder(folder)
-        return cls(folder)
+            if any(not name.startswith(".") for name in os.listdir(folder)):
+                return
+        _write(folder / MARKER, {"format": _FORMAT, "name": uuid4().hex})
+        print(f"Amnesia: started an EMPTY list of deletions at {folder}. If you have one already, stop and pass that.")
 
-    def _names(self, pattern: re.Pattern[str]) -> list[str]:
-        try:
-            return sorted(filter(pattern.fullmatch, os.listdir(self.folder)))
-        except OSError as error:
-            raise StoreError(f"Could not read {self.folder}: {error}. Check its permissions.") from error
-
-    def _read(self, name: str) -> dict:
+    def _read(self, name: str) -> _Content:
         with disk.reading(self.folder / name) as file, suppress(ValueError, KeyError, TypeError, RecursionError):
             found = json.loads(file.read(MAX_BYTES))
             if found["checksum"] == _checksum(found["content"]):
                 return found["content"]
-        raise disk.damaged(self.folder / name, "it fails its checksum")
+        raise _damaged(self.folder / name, "it fails its checksum")
 
-    def _write(self, name: str, content: dict) -> None:
-        staged = _stage(self.folder, content)
-        with disk.writing(self.folder):
-            os.replace(staged, self.folder / name)
-        disk.sync_folder(self.folder)
-
-    def publish(self, path: Path, content: Manifest, registry: SampleRegistry) -> None:
-        """Add what a store's ledger has and the list lacks. It comes before the store's own commit."""
-        known, latest = set(self._names(_EVENT)), None
-        for place, events in _events_of(content, registry):
-            if (
-                name := f"event-{_checksum([content.run, place, [asdict(each) for each in events]])}.json"
-            ) not in known:
-                latest = max(time.time_ns(), 1 + (latest or max((each.time for each in self.events()), default=0)))
-                self._write(name, {"events": [asdict(each) | {"time": latest} for each in events]})
-        if (name := f"store-{_checksum(str(path))}.json") not in self._names(_MEMBER):
-            self._write(name, {"path": str(path)})
-
-    def events(self) -> list[Event]:
-        found = (Event(**each) for name in self._names(_EVENT) for each in self._read(name)["events"])
-        return sorted(found, key=lambda event: event.time)
-
-    def stores(self) -> list[Path]:
-        return sorted(Path(self._read(name)["path"]) for name in self._names(_MEMBER))
+    def _read_new_parts(self) -> None:
+        try:
+            names = os.listdir(self.folder)
+        except OSError as error:
+            raise StoreError(f"Could not read {self.folder}: {error}. Check its permissions.") from error
+        if new := {name: self._read(name) for name in names if _PART.fullmatch(name) and name not in self._parts}:
+            self._parts |= new
+            vars(self).pop("standing", None)
 
     @cached_property
-    def standing(self) -> "Standing":
-        return Standing(self.events())
+    def standing(self) -> Standing:
+        return Standing(Event(**event) for part in self._parts.values() for event in part.get("events", ()))
+
+    def stores(self) -> list[Path]:
+        return sorted(Path(part["path"]) for part in self._parts.values() if "path" in part)
+
+    def _newest(self) -> list[str]:
+        """Return the parts that no other names. Several writers at once leave several."""
+        return sorted(self._parts.keys() - {name for part in self._parts.values() for name in part.get("after", ())})
+
+    def _append(self, name: str, part: _Content) -> None:
+        """Write a part, which then counts, and name it in the marker."""
+        self._parts[name] = part = part | {"after": self._newest()}
+        vars(self).pop("standing", None)
+        _write(self.folder / name, part)
+        _write(self.folder / MARKER, {"format": _FORMAT, "name": self.name, "after": [name]})
+
+    def _add(self, events: Sequence[Event], name: str | None = None) -> None:
+        """Add events that come after all others, whatever the writers' clocks say."""
+        latest = max((event["time"] for part in self._parts.values() for event in part.get("events", ())), default=0)
+        stamp = max(time.time_ns(), latest + 1)
+        if events:
+            self._append(name or _new_name(), {"events": [vars(replace(each, time=stamp)) for each in events]})
+
+    def remember_in(self, content: Manifest) -> None:
+        """Let a store notice another list in this one's place, or an older copy of it."""
+        content.deletions = {"path": str(self.folder), "name": self.name, "newest": " ".join(self._newest())}
+
+    def join(self, content: Manifest, registry: SampleRegistry) -> None:
+        """Make this the store's list. A store that had none adds whom its ledger bars, and none of its readmissions."""
+        name = f"event-{_checksum([content.run, len(content.requests), len(content.entries)])}.json"
+        if not content.deletions and name not in self._parts:  # a fit that joined may have been refused
+            samples = [*registry.ids(sorted(people.barred_by_id(content, registry))), *people.absent_samples(content)]
+            self._add(_bars(content, registry, samples, people.forgotten_groups(content)), name)
+        self.remember_in(content)
+
+    def add_store(self, path: Path) -> None:
+        """Enter a store's path, for `amnesia owed`."""
+        self._read_new_parts()
+        if (name := f"store-{_checksum(str(path))}.json") not in self._parts:
+            self._append(name, {"path": str(path)})
+
+    def bar(
+        self,
+        content: Manifest,
+        registry: SampleRegistry,
+        samples: Sequence[Id],
+        groups: Sequence[Id],
+        others: tuple[Sequence[Id], Sequence[Id]] = ((), ()),
+    ) -> None:
+        """Enter a request, before the store commits it. `others` are the ids and labels of people with like names."""
+        standing, events = self.standing, _bars(content, registry, samples, groups)
+        distinct = [Event(False, label, []) for label in others[1] if not standing.groups.is_listed(label)]
+        distinct += [Event(False, None, [key]) for key in others[0] if not standing.ids.is_listed(key)]
+        if distinct or not all(map(self._is_barred, events)):
+            self._add([*events, *distinct])
+        self.remember_in(content)
+
+    def _is_barred(self, event: Event) -> bool:
+        standing, rows = self.standing, event.rows
+        if event.group is not None and not standing.groups.is_listed(event.group):
+            return False
+        if rows is None:
+            return all(map(standing.ids.is_listed, event.samples))
+        positions = [Position(event.run, rows, key) for key in event.samples]
+        if event.group is not None and not all(map(standing.in_a_barred_group, positions)):
+            return False
+        return all(each in standing.positions for each in positions)
+
+    def readmit(self, content: Manifest, samples: Sequence[Id], groups: Sequence[Id]) -> None:
+        """Enter a readmission, after the store has committed it. If this raises, everybody is still barred."""
+        standing, name, named = self.standing, _new_name(), set(samples)
+        events = [Event(False, label, []) for label in groups if standing.groups.keeps_out(label)]
+        events += _lifts(each for each in standing.own_positions(content) if each.place in named)
+        is_id = (key for key in samples if content.numbering == "key" or isinstance(key, str))
+        events += [Event(False, None, [key]) for key in is_id if standing.ids.keeps_out(key)]
+        try:
+            self._add(events, name)
+        except StoreError:
+            if not (self.folder / name).exists():  # otherwise it counts, and the next writer names it
+                raise
+
+    def identify(self, ids: Sequence[Id]) -> int:
+        """Bar these ids in place of the rows that only a position names, and return how many rows those were."""
+        positions = [each for each in self.standing.positions if not self.standing.in_a_barred_group(each)]
+        places, runs = {each.place for each in positions}, {each.run for each in positions}
+        if not positions or len(set(ids)) < len(places):
+            raise RequestError(
+                f"The list has {len(places):,} rows that only a position names, and you gave {len(set(ids)):,} ids. "
+                "Give the id of each such row; `amnesia export` shows them."
+            )
+        self._add([Event(True, None, list(ids), run=runs.pop() if len(runs) == 1 else None), *_lifts(positions)])
+        return len(places)
 
 
-def publish(path: Path, content: Manifest, registry: SampleRegistry) -> None:
-    """To the store's list, if it has one."""
-    if shared := Deletions.of(content):
-        shared.publish(path, content, registry)
+def standing_of(content: Manifest | None, folder: Path | None = None) -> Standing | None:
+    """Return who is barred by a store's list, or by the one that it is being given."""
+    return shared.standing if (shared := Deletions.of(content, folder)) else None
 
 
-def barred_names(content: Manifest) -> tuple[list[Id], list[Id]]:
-    """The ids and the labels that a store's ledger and its list keep out, besides the samples of its requests."""
-    own = people.absent_samples(content), people.forgotten_groups(content)
-    listed = shared.standing.names() if (shared := Deletions.of(content)) else ([], [])
-    return own[0] + listed[0], own[1] + listed[1]
+def _bars(content: Manifest, registry: SampleRegistry, samples: Sequence[Id], groups: Sequence[Id]) -> list[Event]:
+    """Return an event for each group, with its rows that the store has forgotten, and one for the other samples."""
+    rows, run = (None, None) if registry.keyed else (content.dataset.size or registry.size, content.run)
+    forgotten = {number for request in content.requests for number in request.samples}
+    members = {label: registry.ids(sorted(forgotten.intersection(registry.groups.get(label, ())))) for label in groups}
+    grouped = {key for keys in members.values() for key in keys}
+    alone = [key for key in dict.fromkeys(samples) if key not in grouped]
+    events = [Event(True, label, keys, rows, run) for label, keys in members.items()]
+    return [*events, Event(True, None, alone, rows, run)] if alone else events
+
+
+def _lifts(positions: Iterable[Position]) -> list[Event]:
+    return [Event(False, None, [each.place], each.rows, each.run) for each in positions]
+
+
+def _new_name() -> str:
+    return f"event-{uuid4().hex[-16:]}.json"
 
 
 def _checksum(content: object) -> str:
     return f"{disk.checksum(json.dumps(content).encode()):016x}"
 
 
-def _stage(folder: Path, content: dict) -> Path:
-    path = folder / f".staged-{uuid4().hex}"
-    disk.write_file(path, [json.dumps({"checksum": _checksum(content), "content": content}).encode()])
-    return path
+def _write(path: Path, content: _Content) -> None:
+    staged = path.with_name(f".staged-{uuid4().hex}")
+    disk.write_file(staged, [json.dumps({"checksum": _checksum(content), "content": content}).encode()])
+    with disk.writing(path):
+        disk.replace(staged, path)
+    disk.sync_folder(path.parent)
 
 
-def _events_of(content: Manifest, registry: SampleRegistry) -> Iterator[tuple[str, list[Event]]]:
-    """In the ledger's order, each under a name of its own."""
-    rows, found = None if registry.keyed else content.dataset.size, []
-    for request in content.requests:
-        members = {label: registry.groups[label].intersection(request.samples) for label in request.groups}
-        alone = sorted(set(request.samples).difference(*members.values()))
-        own = [Event(0, True, label, registry.ids(sorted(numbers)), rows) for label, numbers in members.items()]
-        found.append(
-            (
-                request.number,
-                f"request {request.number}",
-                own + [Event(0, True, None, registry.ids(alone), rows)] * bool(alone),
-            )
-        )
-    for place, entry in enumerate(content.entries):
-        if (bars := _BARS.get(entry.kind)) is not None:
-            own = [Event(0, bars, label, [], None) for label in entry.groups]
-            found.append(
-                (
-                    entry.request,
-                    f"entry {place}",
-                    own + [Event(0, bars, None, entry.samples, rows)] * bool(entry.samples),
-                )
-            )
-    return ((place, events) for _, place, events in sorted(found, key=lambda each: each[0]))
-
-
-def _text(name: Id) -> Id:
-    """One system has 17, and another "17"."""
-    return composed(str(name))
-
-
-class Standing:
-    """Who is out now. Each name has the event that barred it."""
-
-    def __init__(self, events: Iterable[Event]) -> None:
-        groups, samples = dict[Id, tuple[Id, Event]](), dict[tuple[Id, int | None], tuple[Id, Event]]()
-        for event in events:
-            groups |= {} if event.group is None else {_text(event.group): (event.group, event)}
-            samples |= {(_text(key), event.rows): (key, event) for key in event.samples}
-        self.groups = [pair for pair in groups.values() if pair[1].bars]
-        self.samples = [pair for pair in samples.values() if pair[1].bars]
-        self._events = list({id(event): event for _, event in (*self.groups, *self.samples)}.values())
-        self._admitted_groups = {text for text, (_, event) in groups.items() if not event.bars}
-        self._admitted = {text for (text, _), (_, event) in samples.items() if not event.bars}
-        self._folded = {folded(str(key)) for key, _ in self.samples}
-
-    def names(self) -> tuple[list[Id], list[Id]]:
-        return [key for key, event in self.samples if event.rows is None], [label for label, _ in self.groups]
-
-    def has(self, key: Id) -> bool:
-        return folded(str(key)) in self._folded and _text(key) not in self._admitted
-
-    def labels_in(self, registry: SampleRegistry) -> list[Id]:
-        return _found(registry.groups.labels, (label for label, _ in self.groups), self._admitted_groups)
-
-    def barred(self, registry: SampleRegistry) -> set[int]:
-        """Among a registry's samples."""
-        by_label = set[int]().union(*map(registry.groups.__getitem__, self.labels_in(registry)))
-        kinds = registry.keys.kinds()
-        applies = {id(event): self._applies(event, registry, kinds) for event in self._events}
-        keys = [key for key, event in self.samples if applies[id(event)]]
-        numbers = registry.find(_found(registry.keys, keys, self._admitted) if registry.keyed else keys)
-        return by_label.union(numbers[numbers >= 0].tolist())
-
-    def _applies(self, event: Event, registry: SampleRegistry, kinds: set[type]) -> bool:
-        """Whether its samples mean the same there. Integer ids may be the rows' original positions."""
-        if not registry.keyed:
-            return event.rows == registry.size
-        if event.rows is None:
-            return kinds != {int} or all(str(key).isdecimal() for key in event.samples)
-        return kinds <= {int} and (event.group is None or not registry.groups)
-
-    def check(self, registry: SampleRegistry) -> None:
-        """Refuses data in which somebody on the list could not be recognised."""
-        labelled, kinds = bool(registry.groups), registry.keys.kinds()
-        for event in self._events:
-            if (event.group is not None and labelled) or (event.samples and self._applies(event, registry, kinds)):
-                continue
-            if event.group is not None:
-                cause, remedy = "groups, and this data has no labels", "Give `groups`"
-            elif event.rows is None:
-                cause, remedy = "samples by their ids, and this data has none of that kind", "Give each row its id"
-            else:
-                cause = f"positions in a dataset of {event.rows:,} rows, which this is not"
-                remedy = "Give each row its position in that dataset as its id, and new rows new numbers"
-            raise SetupError(f"The list of deletions has {cause}. {remedy}, as with track(dataset, ids=, groups=).")
-
-
-def _found(keys: Keys, names: Iterable[Id], admitted: set[Id]) -> list[Id]:
-    forms: list[Id] = []
-    for name in names:
-        forms += [name, str(name), *([int(name)] if str(name).isdecimal() and str(name).isascii() else ())]
-    return [key for key in alike(keys, forms) if _text(key) not in admitted] if forms else []
-
-
-def owed(
-    standing: Standing, content: Manifest, registry: SampleRegistry, seen: np.ndarray
-) -> tuple[list[Id], list[Id]]:
-    """The samples and groups on the list that a store's weights have `seen`, and that none of its requests covers."""
-    open_ = {number for number in standing.barred(registry) - content.forgotten() if seen[number]}
-    groups = [label for label in standing.labels_in(registry) if registry.groups[label] & open_]
-    return registry.ids(sorted(open_.difference(*map(registry.groups.__getitem__, groups)))), groups
+def _damaged(path: Path, cause: str) -> DamagedStoreError:
+    return DamagedStoreError(
+        f"{path} is damaged: {cause}. It is a part of a list of deletions, so we cannot tell who must stay out. "
+        "Restore it from a backup. Without one, start a new list and new stores, and repeat every request there."
+    )

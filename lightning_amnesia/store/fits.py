@@ -87,6 +87,7 @@ class RecordedFit:
     steering: list[str] = field(default_factory=list)  # what went by the model's scores, such as EarlyStopping
     picks_best: bool = False  # it saved checkpoints by a score
     stopped_by_hook: bool = False
+    ended: bool = True  # False while it runs, and for good if it died
     rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
     changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor
     dates_changes: bool = False  # whether `changed` is all of them. An earlier release noted only some

@@ -190,6 +190,7 @@ class Manifest:
     averaged: list[int] = field(default_factory=list)  # serials before which the average replaced the weights
     known_weights: list[KnownWeights] = field(default_factory=list)
     checkpoints: dict[str, int] = field(default_factory=dict)  # path: serial
+    checkpoint_digests: dict[str, int] = field(default_factory=dict)  # by path, as in saved.py
     rosters: list[File] = field(default_factory=list)
     fingerprints: list[File] = field(default_factory=list)
     indexes: list[File] = field(default_factory=list)
@@ -201,7 +202,7 @@ class Manifest:
     setups: list[FitSetup] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     adoption: Adoption | None = None
-    deletions: dict[str, str] | None = None  # the shared list's "path" and "name"
+    deletions: dict[str, str] | None = None  # the shared list's "path", "name" and "newest" parts
     requests: list[ServedRequest] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     tickets: list[Ticket] = field(default_factory=list)

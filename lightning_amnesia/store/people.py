@@ -53,14 +53,18 @@ def barred_labels(manifest: Manifest, registry: SampleRegistry) -> list[Id]:
     return _with_like_names(registry.groups.labels, _groups(manifest))
 
 
-def barred_samples(manifest: Manifest, registry: SampleRegistry) -> set[int]:
-    """The samples of every request, and any that have come under a forgotten group's label since."""
+def barred_by_id(manifest: Manifest, registry: SampleRegistry) -> set[int]:
+    """Return the samples of every request, and those that were recorded as absent, until they are readmitted."""
     standing = _samples(manifest, registry)
     own = _with_like_names(registry.keys, standing) if registry.keyed else [key for key in standing if standing[key]]
     numbers = registry.find(own)
-    return set(numbers[numbers >= 0].tolist()).union(
-        *map(registry.groups.__getitem__, barred_labels(manifest, registry))
-    )
+    return set(numbers[numbers >= 0].tolist())
+
+
+def barred_samples(manifest: Manifest, registry: SampleRegistry) -> set[int]:
+    """Return those, and any that have come under a forgotten group's label since."""
+    members = (registry.groups[label] for label in barred_labels(manifest, registry))
+    return barred_by_id(manifest, registry).union(*members)
 
 
 def unlabelled(index: Index, registry: SampleRegistry) -> int:

@@ -18,6 +18,8 @@ from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import CURRENT, LOCK, NAME, OWN_FILE, Manifest
 from lightning_amnesia.store.reader import DeltaStore, is_current
 
+_UNFINISHED = f"staged-{0:032d}.json"  # a sweep removes it after the files that it excuses
+
 
 class StoreWriter:
     """Holds a store's lock from construction until `close`."""
@@ -42,13 +44,17 @@ class StoreWriter:
         with disk.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             names = [] if (folder / NAME).exists() else sorted(set(os.listdir(folder)) - {LOCK})
-        if any(name.startswith(("rows-", "index-", "receipt-")) for name in names):
+        if _UNFINISHED not in names and any(name.startswith(("rows-", "index-", "receipt-")) for name in names):
             raise disk.damaged(folder / NAME, "it is missing, though the folder holds recorded steps")
         if foreign := [
             name for name in names if not OWN_FILE.fullmatch(name) and not name.startswith((".", "commits-"))
         ]:
             raise StoreError(f"{folder} holds {foreign[0]!r} and is not a store. Pass a new or empty folder.")
         return cls(folder)
+
+    def mark_as_unfinished(self) -> None:
+        """Say that the files written before the first commit are no store that has lost its manifest."""
+        disk.write_file(self.folder / _UNFINISHED, [])
 
     def close(self) -> None:
         self._lock.release()
@@ -149,6 +155,6 @@ class StoreWriter:
         """Remove files that the manifest does not name: they may hold updates or old weights."""
         named = {file.name for file in current.live_files()} | {request.receipt for request in current.requests}
         with disk.writing(self.folder):
-            for name in os.listdir(self.folder):
+            for name in sorted(os.listdir(self.folder)):
                 if name not in named and OWN_FILE.fullmatch(name):
                     os.unlink(self.folder / name)

@@ -3,15 +3,20 @@
 import os
 import sys
 import time
+from contextlib import closing, nullcontext
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import pytest
 import torch
 from torchmetrics import Accuracy
 
-from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
+from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreBusyError, Unlearner
 from lightning_amnesia.internals.distributed import gloo_group
+from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.requests.checks import NAMES
+from lightning_amnesia.store.writer import StoreWriter
 from tests.kit import QUIET, Net, assert_same, exact, loader, weights
 from tests.requests.weekly import rewind, rows, train_weekly
 
@@ -69,6 +74,18 @@ class RankWitness(L.Callback):
         torch.save({"steps": self.steps, "weights": whole(module)}, f"{self.name}-{trainer.global_rank}.pt")
 
 
+def check_that_errors_reach_both_ranks(model, is_first):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt if is_first else RequestError):
+        rewind("weekly", model, 40, rows(), confirm=interrupt)
+    with closing(StoreWriter(Path("weekly").absolute())) if is_first else nullcontext(), pytest.raises(StoreBusyError):
+        rewind("weekly", model, 40, rows())
+    with pytest.raises(Exception, match="pickle"):
+        Ranks(True).from_first(lambda: lambda: None)
+
+
 def main(strategy):
     def options():
         sharded = strategy == "sharded"
@@ -122,6 +139,7 @@ def main(strategy):
         torch.distributed.barrier()
     if strategy == "ddp":
         weekly = train_weekly(Net(), "weekly", rows(), **options())
+        check_that_errors_reach_both_ranks(weekly, trainer.is_global_zero)
         assert rewind("weekly", weekly, 40, rows(), trainer_kwargs={"callbacks": [RankWitness("replay")]}).exact
     torch.save({"weights": whole(model), "after": receipt.weights_after}, f"end-{os.environ.get('LOCAL_RANK', 0)}.pt")
     if strategy == "ddp":  # the test waits only for the rank that it started

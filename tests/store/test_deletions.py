@@ -6,6 +6,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
 from torch.utils.data import Subset
@@ -13,7 +14,7 @@ from torch.utils.data import Subset
 from lightning_amnesia import AmnesiacCallback, DeltaStore, SetupError, StoreError, Unlearner, retained, track
 from lightning_amnesia.cli import main
 from lightning_amnesia.store import deletions, disk
-from tests.kit import Net, Seen, dataset, fit, loader, reloaded
+from tests.kit import Net, Seen, dataset, fit, loader, reloaded, throw
 from tests.store.test_crashes import failing
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
@@ -35,7 +36,7 @@ def forget(path, model, samples=(), **options):
 
 def listed(folder="list"):
     standing = deletions.Deletions(disk.local_path(folder)).standing
-    return sorted(name for name, _ in standing.groups)
+    return sorted(standing.groups.all())
 
 
 def command(capsys, *arguments, code=0):
@@ -126,6 +127,92 @@ def test_a_missing_damaged_or_replaced_list_is_an_error(tmp_path):
     next((tmp_path / "list").glob("event-*")).write_text("{}")
     assert_refused("checksum")
     assert len(DeltaStore("january").receipts()) == 1
+
+
+def test_a_list_that_is_older_than_a_store_remembers_is_an_error():
+    model = trained("january")
+    shutil.copytree("list", "backup")
+    forget("january", model, groups="p1")
+    shutil.rmtree("list")
+    os.rename("backup", "list")
+    with pytest.raises(StoreError, match="it is missing"):
+        retained(rows(), "january")
+
+
+def test_starting_a_list_is_said_aloud_and_needs_no_hard_link(capsys, monkeypatch):
+    monkeypatch.setattr(os, "link", throw(PermissionError("Operation not permitted")))
+    forget("january", trained("january"), groups="p1")
+    assert f"EMPTY list of deletions at {os.path.abspath('list')}" in capsys.readouterr().out
+    trained("february", skip_forgotten=True)
+    assert "EMPTY" not in capsys.readouterr().out
+    with pytest.raises(StoreError, match="another list of deletions than this run has had"):
+        fit(Net(), loader(rows()), AmnesiacCallback("march", deletions="other"), ckpt_path="january/current.ckpt")
+
+
+def test_a_position_means_nothing_in_another_store(capsys):
+    model = trained("january", dataset())
+    forget("january", model, [5])
+    fit(model, loader(), AmnesiacCallback("january", skip_forgotten=True))
+    for data, options in ((dataset(), {}), (dataset(), {"sample_ids": range(48)}), (rows(), {})):
+        with pytest.raises(SetupError, match=r"position in another store.*amnesia identify"):
+            trained("february", data, skip_forgotten=True, **options)
+    assert json.loads(command(capsys, "export", "list"))["id"] == 5
+    command(capsys, "identify", "list", "r5")
+    assert set(range(48)) - set(retained(rows(), "list").indices) == {5}
+    assert 5 not in retained(dataset(), "january").indices
+    command(capsys, "identify", "list", "r6", code=1)
+
+
+def test_a_barred_group_identifies_its_rows_until_it_is_readmitted():
+    people = [f"p{row % 12}" for row in range(48)]
+    model = trained("january", dataset(), groups=people)
+    forget("january", model, [1])
+    forget("january", model, groups="p1")
+    assert set(range(48)) - set(retained(dataset(), "list", groups=people[::-1]).indices) == {10, 22, 34, 46}
+    Unlearner("january").readmit("p1")
+    with pytest.raises(SetupError, match="position in another store"):
+        retained(dataset(), "list", groups=people)
+    Unlearner("january").readmit(samples=[1, 13, 25, 37])
+    assert len(retained(dataset(), "list", groups=people)) == 48
+
+
+def test_calling_a_like_name_somebody_else_readmits_nobody():
+    def named(*labels):
+        return track(dataset(), ids=range(48), groups=[labels[row % len(labels)] for row in range(48)])
+
+    first, second = trained("a", named("ANN", "bo", "cy")), trained("b", named("ANN", "Ann", "ann", "bo"))
+    forget("a", first, groups="ANN")
+    forget("b", second, groups="Ann", accept="like-names")
+    assert list(retained(dataset(3), "list", ids=[90, 91, 92], groups=["ANN", "Ann", "ann"]).indices) == [2]
+
+
+def test_owed_agrees_with_the_certificate_of_a_weak_request(capsys):
+    model = trained("a")
+    Unlearner("a").unlearn(model, groups="p1", method="finetune")
+    assert "Not removed" in Unlearner("a").certificate("page.html", group="p1").read_text()
+    assert "owes a request for groups 'p1'" in command(capsys, "owed", "list")
+    Unlearner("a").unlearn(model, groups="p1", method="rewind")
+    assert "owes nothing" in command(capsys, "owed", "list")
+
+
+def test_the_lists_of_the_first_format_open_whole_and_take_changes():
+    """Row 0 and p1 were forgotten. The list with ids also has a stranger, and p2, who was readmitted."""
+    fixtures = Path(__file__).parents[1] / "fixtures/format-4/lists"
+    shutil.copytree(fixtures / "ids", "list")
+    out = {0, 1, 13, 25, 37, 49, 2, 14, 26, 38}
+    assert (listed(), set(range(60)) - set(retained(rows(60), "list").indices)) == (["p1", "stranger"], out)
+    old = list(Path("list").glob("event-*"))
+    forget("january", trained("january", skip_forgotten=True), groups="p3")
+    assert listed() == ["p1", "p3", "stranger"]
+    old[0].unlink()
+    with pytest.raises(StoreError, match="it is missing"):
+        listed()
+
+    shutil.copytree(fixtures / "positions", "positions")
+    with pytest.raises(SetupError, match="position in another store"):
+        retained(rows(), "positions")
+    assert main(["identify", "positions", "r0"]) == 0
+    assert set(range(48)) - set(retained(rows(), "positions").indices) == {0, 1, 13, 25, 37}
 
 
 def test_two_writers_lose_nothing():

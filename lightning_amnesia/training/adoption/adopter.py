@@ -31,7 +31,7 @@ from lightning_amnesia.samples.row_checks import RowChecks
 from lightning_amnesia.samples.sample_map import SampleMap, has_ids
 from lightning_amnesia.samples.source import draws_lists, loader_like
 from lightning_amnesia.samples.stream import label_stream
-from lightning_amnesia.store import manifest, snapshots
+from lightning_amnesia.store import manifest, saved, snapshots
 from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
 from lightning_amnesia.store.manifest import Adoption, Manifest
@@ -63,7 +63,7 @@ class Adopter(Callback):
     checkpoints: list[Checkpoint]
     steps: int
     model_factory: Callable[[], LightningModule] | None
-    deletions: Deletions | None
+    deletions: Path | None
 
     @property
     def _last(self) -> Checkpoint | None:
@@ -72,12 +72,15 @@ class Adopter(Callback):
     def run(self, data: Data | None, trainer_kwargs: dict) -> None:
         if (self.path / manifest.NAME).exists():
             raise StoreError(f"{self.path} is a store already. Adopt the model into a new folder.")
+        if self.deletions:
+            Deletions.start(self.deletions)
         data, validation = finding.training_data(self.model, data, self.ids), finding.validation_loaders(self.model)
         last = trainers.attached_trainer(self.model)
         run = description.describe_setup(last, TrainingRun()) if last else TrainingRun(device=self.model.device.type)
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder())
             writer = stack.enter_context(closing(StoreWriter.for_recording(self.path)))
+            writer.mark_as_unfinished()
             module = copy_of(self.model, {id(last): None} if last else {}).train()
             for own, part in zip(self.model.modules(), module.modules(), strict=True):
                 part.training = own.training or not self.model.training  # a loaded model may be in eval mode as a whole
@@ -150,11 +153,13 @@ class Adopter(Callback):
             {},
         )
         content.snapshots = [transaction.write_snapshot(step * len(content.training.optimizers) - 1, state)]
-        if self.deletions:
-            transaction.manifest.deletions = {"path": str(self.deletions.folder), "name": self.deletions.name}
-            self.deletions.publish(self.path, transaction.manifest, transaction.registry)
-        self._writer.commit(transaction.manifest)
+        if shared := Deletions.of(None, self.deletions):
+            shared.join(content, transaction.registry)
+        self._writer.commit(content)
         self._is_complete = True
+        self._writer.sweep(content)
+        if shared:
+            shared.add_store(self.path)
         raise fit_loop.StopFit
 
     def _reader(self, loader: Iterable[Batch]) -> Reader | None:
@@ -251,6 +256,8 @@ class Adopter(Callback):
         file = transaction.write_restore_point(State(state_dict=start), -1) if start else None
         content.adoption = Adoption(self.steps * each, sorted(set(self._sizes)), file)
         content.checkpoints = {c.path: min(c.step * each, content.steps) - 1 for c in self.checkpoints if c.step}
+        for path in content.checkpoints:
+            saved.note_digest(content, path)
         transaction.add_known_weights(
             weights_hash(given), Progress(self.steps, self.steps * each, content.training.epochs - 1)
         )
