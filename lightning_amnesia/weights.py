@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torchmetrics import Metric
 from xxhash import xxh3_128_digest
 
 from lightning_amnesia.internals.tensors import (
@@ -26,7 +28,7 @@ from lightning_amnesia.store.manifest import KnownWeights, Manifest
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_BY_PARTS = "parts:"
+EXTRA_STATE, _BY_PARTS = "_extra_state", "parts:"
 _READ_VALUES, _SUMMED_AT_ONCE = 256, 1 << 20  # for a tensor's digest
 
 
@@ -103,23 +105,52 @@ def find_known(
     return known and replace(known, weights_hash=hashed)
 
 
+def _is_dense(buffer: Tensor) -> bool:
+    return not is_lazy(buffer) and buffer.layout == torch.strided and not buffer.is_nested
+
+
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    return {plain_name(name): buffer for name, buffer in model.named_buffers() if not is_lazy(buffer)}
+    """Return the buffers by plain name, without lazy and sparse ones."""
+    return {plain_name(name): buffer for name, buffer in model.named_buffers() if _is_dense(buffer)}
+
+
+def statistics_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the running statistics of its normalisation layers."""
+    own = {id(each) for part in model.modules() if keeps_statistics(part) for each in part.buffers(False)}
+    return {name: buffer for name, buffer in buffers_of(model).items() if id(buffer) in own}
 
 
 def other_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return the buffers that could hold anything: all but a normalisation's statistics and integer counters."""
-    statistics = {id(each) for part in model.modules() if keeps_statistics(part) for each in part.buffers(False)}
-    return {
-        name: buffer
-        for name, buffer in buffers_of(model).items()
-        if id(buffer) not in statistics and (buffer.is_floating_point() or buffer.numel() > 1)
-    }
+    statistics = statistics_of(model)
+    found = ((name, buffer) for name, buffer in buffers_of(model).items() if name not in statistics)
+    return {name: buffer for name, buffer in found if buffer.is_floating_point() or buffer.numel() > 1}
 
 
-def saved_names(model: nn.Module) -> set[str]:
-    """Return the plain names of the parameters, and of the buffers that a checkpoint holds."""
-    return tensors_of(model).keys() - set(unsaved_buffers(model))
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return those that a `state_dict` holds, and its other tensors: extra states, and persistent metrics' states."""
+    unsaved = set(unsaved_buffers(model))
+    found = {name: buffer for name, buffer in other_buffers(model).items() if name not in unsaved}
+    for path, part in model.named_modules():
+        states = part.state_dict() if isinstance(part, Metric) else {}
+        if type(part).get_extra_state is not nn.Module.get_extra_state:
+            states[EXTRA_STATE] = part.get_extra_state()
+        for key, state in states.items():
+            tensors: list[Tensor] = []
+            apply_to_collection(state, Tensor, tensors.append)
+            name = plain_name(f"{path}.{key}".lstrip("."))
+            found |= {name if each is state else f"{name}.{at}": each for at, each in enumerate(tensors)}
+    return found
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Return whether it can hold no data: zeros, ones or infinities, either all alike or as in an attention mask."""
+    values = tensor.detach()
+    if values.is_complex() or not ((values == 0) | (values == 1) | values.isinf()).all():
+        return False
+    if values.ndim > 1 and min(values.shape[-2:]) > 1:
+        return torch.equal(values[..., 1:, 1:], values[..., :-1, :-1])
+    return len(values.unique()) < 2
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -131,7 +162,12 @@ def load_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Copy `values`, flat or shaped, into the parameters and buffers of the same names and sizes."""
     for name, tensor in tensors_of(model).items():
         if name in values and values[name].numel() == tensor.numel():
-            tensor.copy_(values[name] if values[name].shape == tensor.shape else values[name].reshape(tensor.shape))
+            new = values[name] if values[name].shape == tensor.shape else values[name].reshape(tensor.shape)
+            is_expanded = is_plain(tensor) and 0 in tensor.stride()  # several of its places share one value
+            if not is_expanded:
+                tensor.copy_(new)
+            elif not torch.equal(tensor, new.to(tensor)):
+                tensor.data = new.to(tensor, copy=True)
 
 
 @contextmanager
@@ -183,7 +219,7 @@ def tensor_digest(tensor: Tensor, cast: torch.dtype | None = None) -> int:
     """
     if not is_plain(tensor):
         return 0
-    values = tensor.detach()
+    values = tensor.detach().resolve_conj()
     values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
 
     def bits(part: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def _ordinary(value: object, depth: int = 2) -> object:
 
 @contextmanager
 def keeping_values(tensors: Iterable[Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor.detach().clone()) for tensor in tensors]
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
     try:
         yield
     finally:
@@ -94,9 +94,8 @@ def with_hooks_of(module: nn.Module, owner: object, names: Iterable[str]) -> Ite
         yield
 
 
-@contextmanager
-def keeping_attributes(module: LightningModule) -> Iterator[None]:
-    """Put back what a step keeps on the module: a carried hidden state, a list of outputs, a metric's counts."""
+def keep_attributes(module: LightningModule) -> Callable[[], None]:
+    """Return a function that puts back what steps keep on the module: a hidden state, outputs, a metric's counts."""
     saved = []
     for part in module.modules():
         if isinstance(part, Metric):
@@ -105,9 +104,8 @@ def keeping_attributes(module: LightningModule) -> Iterator[None]:
         kinds = (list, dict, set, *PLAIN_TYPES) if isinstance(part, Metric) else (list, dict, set)
         mutable = [value for value in attributes.values() if type(value) in kinds]
         saved.append((part, attributes, [(v, v.clone() if isinstance(v, Tensor) else v.copy()) for v in mutable]))
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for part, attributes, contents in saved:
             for name in own_attributes(part).keys() - attributes.keys():
                 del vars(part)[name]
@@ -120,3 +118,14 @@ def keeping_attributes(module: LightningModule) -> Iterator[None]:
                 else:
                     value.clear()
                     value.update(content)
+
+    return put_back
+
+
+@contextmanager
+def keeping_attributes(module: LightningModule) -> Iterator[None]:
+    put_back = keep_attributes(module)
+    try:
+        yield
+    finally:
+        put_back()

@@ -54,7 +54,10 @@ def copy_of(thing: T, memo: Memo | None = None) -> T:
                 f"The model cannot be copied, since its {function.__qualname__} is a closure over the model itself. "
                 "Make that a method, or for an exact method pass `model_factory`."
             )
-    made = copy.deepcopy(thing, memo)
+    try:
+        made = copy.deepcopy(thing, memo)
+    except (TypeError, RuntimeError) as error:
+        raise RequestError(f"Could not copy the model: {error}. An exact method can take `model_factory`.") from error
     for parameter in parts[0].parameters() if parts else ():  # torch copies a parameter without its attributes
         plain = {
             name: value for name, value in vars(parameter).items() if type(value) in (bool, int, float, str, type(None))
@@ -79,9 +82,11 @@ def _recompiled(call: FunctionType, module: nn.Module) -> object:
 
 
 def _opened(values: Iterable[object]) -> list[object]:
-    found = list(values)
-    for value in found[:]:
-        if isinstance(value, (list, tuple, dict)) and len(value) < 10_000:
+    """Return the values, and all that their lists, tuples and dicts hold."""
+    found, seen = list(values), set[int]()
+    for value in found:  # which grows meanwhile
+        if isinstance(value, (list, tuple, dict)) and len(value) < 10_000 and id(value) not in seen:
+            seen.add(id(value))
             found += value.values() if isinstance(value, dict) else value
     return found
 

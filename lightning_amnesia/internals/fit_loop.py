@@ -38,6 +38,16 @@ def around_steps(trainer: Trainer, replacement: Callable[..., object]) -> Method
     return MethodPatch(trainer.strategy, "training_step", replacement)
 
 
+def before_configure_model(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
+    """Call `action` after the `setup` hooks, if the module has a `configure_model` to follow them."""
+
+    def context(original: Callable[[], object]) -> object:
+        action()
+        return original()
+
+    return MethodPatch(trainer.strategy, "model_sharded_context", context)
+
+
 def without_early_stop(callback: object) -> MethodPatch:
     return MethodPatch(callback, "_run_early_stopping_check", do_nothing)
 

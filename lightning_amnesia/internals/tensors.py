@@ -1,6 +1,6 @@
 """The private parts of torch's modules, tensors, optimisers and loaders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeGuard, TypeVar
 
@@ -131,17 +131,26 @@ def tensor_places(model: nn.Module) -> Iterator[tuple[str, dict, str]]:
             yield from ((plain_name(f"{prefix}.{key}").lstrip("."), slots, key) for key in slots)
 
 
-@contextmanager
-def keeping_layers(model: nn.Module, keep_added: bool = False) -> Iterator[None]:
-    """Put back the layers and tensors that are replaced in here. Those that are added go too, unless `keep_added`."""
+def keep_layers(model: nn.Module, keep_added: bool = False) -> Callable[[], None]:
+    """Return a function that puts back replaced layers and tensors. Added ones go too, unless `keep_added`."""
     held = [(slots, dict(slots)) for part in model.modules() for slots in (part._modules, *tensor_slots(part))]
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for slots, old in held:
             if not keep_added:
                 slots.clear()
             slots.update({name: each for name, each in old.items() if each is not None or name not in slots})
+
+    return put_back
+
+
+@contextmanager
+def keeping_layers(model: nn.Module, keep_added: bool = False) -> Iterator[None]:
+    put_back = keep_layers(model, keep_added)
+    try:
+        yield
+    finally:
+        put_back()
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:

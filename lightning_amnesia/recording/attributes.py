@@ -3,7 +3,6 @@
 Each attribute has a path, such as "module.net.2.p" or "Ema#0.decay". A digest covers only its numbers, and no text.
 """
 
-import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
@@ -15,6 +14,7 @@ from types import MethodType, ModuleType
 
 import numpy as np
 from lightning.pytorch import Trainer
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.hooks import RemovableHandle
@@ -84,7 +84,7 @@ def digest(value: object, skipped: set[int] | frozenset[int] = frozenset()) -> i
 def numbers_in(value: object, seen: set[int], depth: int = _DEPTH) -> Iterator[object]:
     """Yield the numbers, tensors, arrays and containers' lengths in a value, skipping objects that were `seen`."""
     if isinstance(value, Number):
-        yield value.item() if isinstance(value, np.generic) else value
+        yield value.item() if isinstance(value, np.generic) else hash(value) if type(value) is int else value
     elif id(value) not in seen and depth:
         seen.add(id(value))
         if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and _is_numeric(value)):
@@ -124,7 +124,9 @@ def _is_plain(value: object) -> bool:
 def copies_of(module: nn.Module, paths: Collection[str]) -> dict[str, object]:
     """Return copies of the module's plain attributes at these paths."""
     found = attributes_of("module", module)
-    return {path: copy.deepcopy(found[path]) for path in paths if path in found and _is_plain(found[path])}
+    plain = {path: found[path] for path in paths if path in found and _is_plain(found[path])}
+    cloned = apply_to_collection(plain, Tensor, lambda tensor: tensor.detach().clone())  # which copies containers too
+    return apply_to_collection(cloned, np.ndarray, np.copy)
 
 
 def hand_over(source: nn.Module, target: nn.Module, paths: Collection[str]) -> Callable[[], None]:

@@ -316,7 +316,7 @@ class AmnesiacCallback(Callback):
         recorder, log = self._recorder, self._fit_log
         if recorder and log and not recorder.sharded:  # they may have changed the model once more
             log.watch.look_at_end()
-            self._note_weights()
+            self._note_weights(final=not log.watch.found.keys().isdisjoint(recorder.parameters))
         if recorder:
             recorder.checkpoints.note_digests()
             self._commit()

@@ -15,6 +15,7 @@ _OBSERVERS = callback_types(
     *("Checkpoint", "ModelSummary", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
     *("BatchSizeFinder", "LearningRateFinder", "Timer"),
 )
+_AVERAGES = {"avg_fn": swa_utils.get_ema_avg_fn, "multi_avg_fn": swa_utils.get_ema_multi_avg_fn}  # each from its decay
 
 
 def shapes_training(callback: Callback) -> bool:
@@ -42,8 +43,12 @@ def arguments_of(callback: Callback) -> Arguments | None:
     extra, parameters = dict(held.get("kwargs", {})), inspect.signature(type(callback)).parameters
     found = {name: held[name] for name, each in parameters.items() if held.get(name, each.default) is not each.default}
     found.pop("kwargs", None)
-    if getattr(extra.get("avg_fn"), "__module__", None) == swa_utils.__name__:
-        found |= inspect.getclosurevars(inspect.unwrap(extra.pop("avg_fn"))).nonlocals  # its `decay`
+    for name in _AVERAGES.keys() & extra.keys():
+        if getattr(extra[name], "__module__", None) == swa_utils.__name__:
+            decay = inspect.getclosurevars(inspect.unwrap(extra[name])).nonlocals.get("decay")
+            if decay is not None:
+                found["decay" if "decay" in parameters else name] = decay
+                del extra[name]
     if "min_delta" in found:  # EarlyStopping has given it a sign
         found["min_delta"] = abs(found["min_delta"])
     if "scheduling" in found:
@@ -60,6 +65,5 @@ def from_arguments(lightning: ModuleType, key: str, arguments: Arguments) -> Cal
     given: dict = dict(arguments)
     if "scheduling" in given:
         given["scheduling"] = dict(given["scheduling"])
-    if "decay" in given and "decay" not in inspect.signature(kind).parameters:
-        given["avg_fn"] = swa_utils.get_ema_avg_fn(given.pop("decay"))
+    given |= {name: make(given[name]) for name, make in _AVERAGES.items() if name in given}
     return kind(**given)

@@ -4,7 +4,7 @@ A hook that sets a buffer to the dataset's mean learns from every sample, though
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -12,13 +12,19 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_amnesia.internals import fit_loop
-from lightning_amnesia.internals.frameworks import overrides
-from lightning_amnesia.internals.tensors import is_plain, tensor_places
+from lightning_amnesia.internals.tensors import is_plain, plain_name, tensor_places
 from lightning_amnesia.recording.attributes import attributes_of
 from lightning_amnesia.recording.averages import AverageFinder
 from lightning_amnesia.recording.guard import Guard, can_probe
 from lightning_amnesia.store.fits import When
-from lightning_amnesia.weights import other_buffers, parameters_of, tensor_digest
+from lightning_amnesia.weights import (
+    is_blank,
+    other_buffers,
+    parameters_of,
+    saved_buffers,
+    statistics_of,
+    tensor_digest,
+)
 
 _FIRST_STEPS = 2  # around which every value is compared, as it is between epochs
 _HALF_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -27,7 +33,8 @@ _HALF_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 class ChangeWatch:
     """Make it in a callback's `setup`. Around each `training_step` it compares some values of each tensor.
 
-    It passes over a normalisation's statistics and integer counters. The recorder tells it of trained parameters.
+    It passes over integer counters. The recorder tells it of the parameters that an optimiser holds. A normalisation's
+    statistics, and tensors in plain attributes, are compared only around the first steps and between epochs.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -35,6 +42,10 @@ class ChangeWatch:
         self.found: dict[str, set[When]] = {}
         self.digests: dict[str, int] = {}  # of the tensors that no optimiser holds, as the last step left them
         self.given: dict[str, int] = {}  # and of all, as the fit was given them
+        self.saved: set[str] = set()  # those of the `digests` that a `state_dict` holds, besides parameters
+        self._unwatched: dict[str, int] = {}  # the digests of statistics and attributes, at the last full look
+        self._from_setup: set[str] | None = None  # the tensors that were there before `configure_model`
+        self._layers = {plain_name(f"{path}.") for path, _ in self.module.named_modules()}
         self.averages = AverageFinder()
         self._guard, self._steps = Guard(), 0
         self._probed: list[tuple[str, dict, str]] = []  # each one's name, and the dict and key that hold it
@@ -42,7 +53,9 @@ class ChangeWatch:
         self._held_at_read: set[str] = set()
         self.is_current = False  # no step has run since `digests` were taken
         self._take_start()
-        self.patch = fit_loop.around_steps(trainer, self._step)
+        self.patches = ExitStack()
+        self.patches.enter_context(fit_loop.around_steps(trainer, self._step))
+        self.patches.enter_context(fit_loop.before_configure_model(trainer, self._after_setup_hooks))
 
     def note(self, names: Iterable[str], when: When) -> None:
         for name in names:
@@ -53,29 +66,36 @@ class ChangeWatch:
         half = _HALF_PRECISIONS.get(str(self.trainer.precision))
         self.given = {name: tensor_digest(tensor, half) for name, tensor in self._all_tensors().items()}
 
-    def _all_tensors(self) -> dict[str, Tensor]:
-        """Those in plain attributes count before the first step, where they may become a mean or class weights."""
+    def _attributes(self) -> dict[str, Tensor]:
+        """Return the tensors and arrays in plain attributes, which may become a mean, class weights or centroids."""
         held = {path.removeprefix("module."): value for path, value in attributes_of("module", self.module).items()}
-        arrays = {name: each for name, each in held.items() if isinstance(each, np.ndarray) and each.dtype.kind == "f"}
-        found = {name: each for name, each in held.items() if is_plain(each) and each.is_floating_point()}
-        found |= {name: torch.tensor(array.copy()) for name, array in arrays.items()}
-        found |= parameters_of(self.module) | other_buffers(self.module)
-        return {name: tensor for name, tensor in found.items() if is_plain(tensor)}
+        arrays = {name: each for name, each in held.items() if type(each) is np.ndarray and each.dtype.kind in "biuf"}
+        found = {name: each for name, each in held.items() if is_plain(each)}
+        return found | {name: torch.from_numpy(array.astype(np.float32)) for name, array in arrays.items()}
+
+    def _all_tensors(self) -> dict[str, Tensor]:
+        module = self.module
+        found = self._attributes() | statistics_of(module) | parameters_of(module) | other_buffers(module)
+        return {name: tensor for name, tensor in (found | saved_buffers(module)).items() if is_plain(tensor)}
+
+    def _after_setup_hooks(self) -> None:
+        self._from_setup = set(self._all_tensors())
 
     def after_setup(self) -> None:
-        """Call this as the fit starts: layers that `configure_model` made, and a checkpoint's values, are its start."""
+        """Call this as the fit starts. A checkpoint's values, new layers' weights and a new base are no changes."""
         before, tensors = self.given, self._all_tensors()
         self._take_start()
         if not self.trainer.ckpt_path:
-            made = overrides(self.module, "configure_model")
-            trainable = {name for name, tensor in tensors.items() if tensor.requires_grad}
-            self.given = {name: self.given[name] for name in tensors if made or name in trainable} | before
+            made = tensors.keys() - self._from_setup if self._from_setup is not None else set()
+            new = {name for name in tensors if f"{name.rpartition('.')[0]}." not in self._layers}
+            made |= {name for name in new if tensors[name].requires_grad}
+            self.given = {name: self.given[name] for name in made} | before
 
     def look_at_start(self) -> None:
         """Note what has changed before the first step. A new tensor of zeros or ones holds nothing."""
         half = _HALF_PRECISIONS.get(str(self.trainer.precision))
         for name, tensor in self._all_tensors().items():
-            if self.given.get(name) != tensor_digest(tensor, half) and not _is_blank(tensor):
+            if self.given.get(name) != tensor_digest(tensor, half) and not is_blank(tensor):
                 self.note([name], When.START)
 
     @contextmanager
@@ -94,6 +114,8 @@ class ChangeWatch:
 
     def _step(self, training_step: Callable[..., object], *args: object) -> object:
         if self._steps:
+            if self.is_current:
+                self._compare_unwatched(self._attributes() | statistics_of(self.module))
             self._look(When.AFTER, fully=self.is_current)
         else:
             self.look_at_start()
@@ -110,6 +132,11 @@ class ChangeWatch:
         self._look(When.STEP, fully=self._steps <= _FIRST_STEPS or self.trainer.is_last_batch)
         return output
 
+    def _compare_unwatched(self, tensors: dict[str, Tensor]) -> None:
+        """Note those that a hook has changed since the last step. One value, such as a best score, does not count."""
+        changed = (name for name, each in tensors.items() if tensor_digest(each) != self._unwatched.get(name))
+        self.note([name for name in changed if tensors[name].numel() > 1 and not is_blank(tensors[name])], When.BETWEEN)
+
     def end_training(self) -> None:
         """Call this in `on_train_end`. What changed between earlier epochs too is the work of an epoch's hook."""
         self.look_at_end()
@@ -122,6 +149,8 @@ class ChangeWatch:
         """Note what has changed since the last step, and keep the digests from before that."""
         if self._steps:
             digests, was_current = self.digests, self.is_current
+            if was_current:
+                self._compare_unwatched(self._attributes())
             self._look(When.AFTER, fully=True)
             self._now, self.digests = self.digests, digests if was_current else self.digests | self._late()
 
@@ -161,13 +190,10 @@ class ChangeWatch:
     def _read(self) -> None:
         """Take every value of the tensors that no optimiser holds."""
         held = self._held_at_read = self._held()
-        found = (parameters_of(self.module) | other_buffers(self.module)).items()
+        saved, unwatched = saved_buffers(self.module), self._attributes() | statistics_of(self.module)
+        self.saved, self._unwatched = set(saved), {name: tensor_digest(each) for name, each in unwatched.items()}
+        found = (parameters_of(self.module) | other_buffers(self.module) | saved).items()
         others = {name: tensor for name, tensor in found if name not in held and is_plain(tensor)}
         self.digests, self.is_current = {name: tensor_digest(tensor) for name, tensor in others.items()}, True
         self._probed = [place for place in tensor_places(self.module) if place[0] in others]
         self._guard.remember({name: tensor for name, slots, key in self._probed if can_probe(tensor := slots[key])})
-
-
-def _is_blank(tensor: Tensor) -> bool:
-    values = tensor.detach().float()
-    return bool(((values == 0) | (values == 1) | values.isinf()).all())

@@ -21,7 +21,8 @@ class EditTracker:
     def __init__(self, transaction: Transaction, watch: ChangeWatch | None) -> None:
         """`watch` is told of each edit. It sees to all other tensors itself."""
         self.transaction, self.watch, self.guard = transaction, watch, Guard()
-        self.trained = transaction.manifest.training.trained()  # grows with this fit's steps
+        self.trained = transaction.manifest.stepped()  # grows with this fit's steps
+        self.has_stepped = False  # in this fit
         self._moves_without_step = 0
 
     def check(
@@ -30,7 +31,9 @@ class EditTracker:
         for change in self.guard.changes(parameters, inside_step=inside_step, wait=wait):
             names = self.trained.intersection(change.names)
             if self.watch:
-                self.watch.note(names, When.STEP if change.inside_step else When.AFTER)
+                # An optimiser may hold a parameter that never gets a gradient, such as a codebook of moving averages.
+                held = {name for name in change.names if self.has_stepped and parameters[name].requires_grad}
+                self.watch.note(names | held, When.STEP if change.inside_step else When.AFTER)
             if names and not change.inside_step:
                 self.note_alteration(warn)
             elif not self.trained and not change.inside_step:  # before the first step, any may be a trained one

@@ -22,7 +22,7 @@ from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage, When
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.restore_points import Generators
 from lightning_amnesia.store.transaction import Transaction
-from lightning_amnesia.weights import other_buffers, parameters_of, saved_names
+from lightning_amnesia.weights import parameters_of
 
 T = TypeVar("T")
 _OPTIONS = (
@@ -90,7 +90,7 @@ class FitLog:
         self._rates: list[float] = []  # at that time
 
     def close(self) -> None:
-        self.watch.patch.undo()
+        self.watch.patches.close()
 
     def begin(self, transaction: Transaction, resumes: bool, continues: bool) -> None:
         """Before the first batch is loaded. If it `continues`, it is the rest of the manifest's last fit."""
@@ -186,7 +186,7 @@ class FitLog:
                 run.self_updated.setdefault(name, None)
         run.self_updated |= watch.averages.leaders
         if watch.is_current:
-            saved = saved_names(module) & other_buffers(module).keys() & watch.digests.keys()
+            saved = watch.saved & watch.digests.keys()
             run.buffers, run.buffers_at = {name: watch.digests[name] for name in sorted(saved)}, manifest.head
 
     def end_training(self) -> None:

@@ -304,6 +304,7 @@ class Recorder:
         """Neighbouring slots with equal terms share one entry."""
         clipped = self._clipping.take(recorder.optimizer) if self._clipping else 1.0
         runs: list[tuple[int, int, Terms | None]] = [(-1, 0, None)]  # first slot, count, terms
+        self.edits.has_stepped = True
         self.edits.trained.update(member.name for member, term in zip(recorder.members, terms, strict=True) if term)
         for member, term in zip(recorder.members, terms, strict=True):
             slot, (first, count, last) = self.transaction.slot(recorder.number, member.name), runs[-1]
@@ -389,6 +390,7 @@ class Recorder:
                 known = run.rates.setdefault(str(state.recorder.number), {})
                 for name, _, group in state.recorder.members:
                     known[name] = max(known.get(name, 0.0), state.peaks.get(id(group), 0.0))
+            run.without_gradient = sorted({name for _, name in self.transaction.manifest.slots} - self.edits.trained)
             if self._stepped:
                 run.loss_scale = self.trainer.precision_plugin.state_dict() if _has_scaler(self.trainer) else {}
                 run.optimizers = [describe_optimizer(optimizer, self._names) for optimizer in self.trainer.optimizers]

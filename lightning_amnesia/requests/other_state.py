@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.internals import trainers
@@ -20,7 +21,15 @@ from lightning_amnesia.store.ids import listed
 from lightning_amnesia.training.doubts import History, doubt, is_named
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.restoring import tensors_at
-from lightning_amnesia.weights import other_buffers, saved_names, tensor_digest, tensors_of
+from lightning_amnesia.weights import (
+    EXTRA_STATE,
+    is_blank,
+    other_buffers,
+    parameters_of,
+    saved_buffers,
+    tensor_digest,
+    tensors_of,
+)
 
 Finish = Callable[[LightningModule], object]
 _WAYS_ON = (
@@ -44,18 +53,22 @@ class OtherState:
 
     def __init__(self, job: Job, model: LightningModule, exact: bool) -> None:
         self.job, self.model, self.exact = job, model, exact
-        self._history, self._trained = History(job.manifest, job.index, job.samples), job.run.trained()
+        self._history, self._trained = History(job.manifest, job.index, job.samples), job.manifest.stepped()
         job.late = self._set_after_the_last_step()
+        self._extra_state = fit_state.extra_state_of(model) if job.late else {}
         self._undated = self._changed_at_any_time()
         names = job.late if exact else job.late | self._undated | self._history.other_state()
-        self._names = names & saved_names(model)
-        self._in_snapshots = set(self._matrices() if job.settings.commit and not exact else ())
+        self._names = names & (parameters_of(model).keys() | saved_buffers(model).keys())
+        changed = self._names.union(*(fit.changed for fit in job.manifest.fits))  # unsaved buffers too
+        self._in_snapshots = set(self._matrices(changed) if job.settings.commit and not exact else ())
 
     def _set_after_the_last_step(self) -> set[str]:
         """Return the buffers that are not as that step left them, and the parameters that an end hook has changed."""
         job, fits = self.job, self._history.fits
-        digests = {name: tensor_digest(buffer) for name, buffer in other_buffers(self.model).items()}
+        digests = {name: tensor_digest(buffer) for name, buffer in saved_buffers(self.model).items()}
         late = job.manifest.edited_buffers(job.start.serial, digests)
+        if job.start.serial == job.run.buffers_at:
+            late |= digests.keys() - job.run.buffers.keys()
         if fits and job.start.serial == fits[-1][0].last:
             ended = {name for name, times in fits[-1][0].changed.items() if When.AFTER in times} - digests.keys()
             each_epoch = {name for name, times in fits[-1][0].changed.items() if When.BETWEEN in times}
@@ -82,20 +95,24 @@ class OtherState:
             name for name in buffers if name not in first or tensor_digest(first[name]) != tensor_digest(buffers[name])
         }
 
-    def _suspects(self) -> list[str]:
-        return sorted(name for name in self._names if not is_named(name, self.job.settings.unrelated))
+    def _suspects(self, names: set[str]) -> list[str]:
+        return sorted(name for name in names if not is_named(name, self.job.settings.unrelated))
 
-    def _matrices(self) -> list[str]:
+    def _matrices(self, names: set[str]) -> list[str]:
         """Return those that could hold rows."""
-        tensors = tensors_of(self.model)
-        return [name for name in self._suspects() if sum(size > 1 for size in tensors[name].shape) > 1]
+        tensors = self._tensors()
+        found = {name: tensors[name] for name in self._suspects(names) if name in tensors}
+        return [name for name, each in found.items() if sum(size > 1 for size in each.shape) > 1 and not is_blank(each)]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return tensors_of(self.model) | saved_buffers(self.model)
 
     def refusals(self) -> list[Notice]:
         """Return what stops the request, unless `finish` mends it."""
-        if self.exact and (names := self._suspects()):
+        if self.exact and (names := self._suspects(self._names)):
             text = f"Something set {listed(names)} after the last training step, which no replay repeats. {_WAYS_ON}"
             return [Notice("other-state", text)]
-        if matrices := self._matrices():
+        if matrices := self._matrices(self._names):
             text = (
                 f"No optimiser wrote the values of {listed(matrices)}, which could hold rows. This method leaves them."
             )
@@ -106,11 +123,13 @@ class OtherState:
         """Run the user's function after the method, and enter what became of each tensor in the request's changes."""
         finished = self._run(finish) if finish else set()
         if self.exact:
-            self._names |= (self._undated & saved_names(self.model)) - job.changes.replayed
+            self._names |= (self._undated & saved_buffers(self.model).keys()) - job.changes.replayed
         self._names -= finished
         if self.exact:  # but trained parameters keep the replay's values, or nothing would be forgotten
             kept = (self._names - self._trained) & job.original.keys()
-            fit_state.load_weights(self.model, {name: job.original[name] for name in kept}, {})
+            owners = {name.rpartition(EXTRA_STATE)[0].rstrip(".") for name in self._names if EXTRA_STATE in name}
+            extra_state = {owner: state for owner, state in self._extra_state.items() if owner in owners}
+            fit_state.load_weights(self.model, {name: job.original[name] for name in kept}, extra_state)
         changed = {name for fit in job.manifest.fits for name in fit.changed}
         unrelated = {name for name in self._names | changed if is_named(name, job.settings.unrelated)} - finished
         left = sorted(self._names - unrelated)
@@ -132,10 +151,10 @@ class OtherState:
 
     def _run(self, finish: Finish) -> set[str]:
         """Return the tensors that it wrote."""
-        before = {name: (each, version_of(each), tensor_digest(each)) for name, each in tensors_of(self.model).items()}
+        before = {name: (each, version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
         with evaluating(self.model), torch.no_grad():
             finish(self.model)
-        now = {name: (version_of(each), tensor_digest(each)) for name, each in tensors_of(self.model).items()}
+        now = {name: (version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
         written = {name for name in now if name not in before or now[name] != before[name][1:]}
         if written & self._trained:
             self.job.transaction.altered = True

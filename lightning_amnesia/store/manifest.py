@@ -234,6 +234,10 @@ class Manifest:
         (slot, start, count), *others = self.layouts[layout]
         return count // self.parameters[self.slots[slot][1]][1] if start == SPARSE and not others else 0
 
+    def stepped(self) -> set[str]:
+        """Return the parameters that have had a gradient in an optimiser's step."""
+        return {name for _, name in self.slots}.difference(self.training.without_gradient)
+
     def forgotten(self) -> set[int]:
         return {number for request in self.requests for number in self.still_out(request)}
 

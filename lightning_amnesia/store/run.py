@@ -59,6 +59,7 @@ class TrainingRun:
     changing: list[str] = field(default_factory=list)
     buffers: dict[str, int] = field(default_factory=dict)
     buffers_at: int = -1
+    without_gradient: list[str] = field(default_factory=list)  # parameters that an optimiser has only held
     unrelated: list[str] = field(default_factory=list)
     loss_scale: dict[str, float] = field(default_factory=dict)
     restore_points: int = 0

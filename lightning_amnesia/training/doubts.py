@@ -199,11 +199,11 @@ class History:
         Averages of trained parameters are not among them, nor are parameters that only changed as part of the start.
         """
         run, found = self.manifest.training, set[str]()
-        trained = run.trained()
+        trained, saved = self.manifest.stepped(), run.buffers.keys() | self.manifest.parameters.keys()
         for fit in (fit for fit, serials in self.fits if self.had_the_samples(fit, serials)):
             for name, times in fit.changed.items():
                 is_the_start = times == [When.START] and name in self.manifest.parameters
-                if When.STEP in times or not (is_the_start or name in trained):
+                if name in saved and (When.STEP in times or not (is_the_start or name in trained)):
                     found.add(name)
         dated = {name for fit in self.manifest.fits for name in fit.changed}
         return {name for name in found | (run.self_updated.keys() - dated) if not run.self_updated.get(name)}

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from lightning.pytorch import LightningModule
 
-from lightning_amnesia.internals.attributes import keeping_attributes
-from lightning_amnesia.internals.tensors import keeping_layers
+from lightning_amnesia.internals.attributes import keep_attributes
+from lightning_amnesia.internals.tensors import keep_layers
 from lightning_amnesia.recording.attributes import DATA, attributes_of, copies_of, digest, holders_of
 from lightning_amnesia.samples.state import DataState
 
@@ -35,6 +35,6 @@ def module_undo(model: LightningModule, changing: Collection[str]) -> Callable[[
 
     undo.callback(put_back)
     undo.callback(DataState([SimpleNamespace(**attributes)]).restore)  # what its helper objects and generators hold
-    undo.enter_context(keeping_attributes(model))
-    undo.enter_context(keeping_layers(model))
+    undo.callback(keep_attributes(model))
+    undo.callback(keep_layers(model))
     return undo.close

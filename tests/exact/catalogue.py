@@ -11,7 +11,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
-from torch.optim.swa_utils import get_ema_avg_fn
+from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from tests.exact import parts
@@ -201,6 +201,10 @@ ORDINARY = {
     "WeightAveraging": Setup(of(Validated), callbacks=ema, validated=True, methods=BOTH),
     "WeightAveraging, in one pass": Setup(callbacks=ema, **IN_ORDER),
     "WeightAveraging, week by week": Setup(callbacks=ema, train=weekly_with_new_callbacks, samples=(20,)),
+    "WeightAveraging by multi_avg_fn": Setup(
+        callbacks=lambda _: [callbacks.WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.5))]
+    ),
+    "sparse and expanded buffers, and outputs with their graphs": Setup(of(parts.Untidy, network)),
     "a teacher": Setup(of(parts.Taught), methods=BOTH),
     "bfloat16": Setup(trainer={"precision": "bf16-mixed"}),
     "a loss scale": Setup(
@@ -263,6 +267,8 @@ SHAPED_BY_THE_SAMPLES = {
     **{f"a mean in {hook}": Setup(parts.centred_in(hook), doubt="changed 'mean'") for hook in HOOKS[:-1]},
     "a mean by numpy": Setup(parts.centred_in("on_train_epoch_end", "centre_by_numpy"), doubt="hook"),
     "a mean, in one pass": Setup(parts.centred_in("on_train_epoch_start"), **IN_ORDER, doubt="hook"),
+    "a mean in an attribute": Setup(parts.centred_in("on_train_epoch_end", "centre_in_an_attribute"), doubt="'offset'"),
+    "statistics by a hook": Setup(parts.centred_in("on_train_epoch_end", "run_on_all"), doubt="running_mean"),
     "a rate finder": Setup(
         callbacks=lambda _: [callbacks.LearningRateFinder(3e-3, 0.05, 25)], doubt="learning rate finder", methods=BOTH
     ),

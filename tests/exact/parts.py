@@ -202,6 +202,19 @@ class Queue(Given):
         return super().training_step((batch[0] - 0.1 * self.queue, batch[1]), batch_idx)
 
 
+class Untidy(Given):
+    def __init__(self, net):
+        super().__init__(net)
+        self.outputs, self.huge, self.big_endian = [], 10**5000, np.ones(3, ">f4")
+        self.register_buffer("neighbours", torch.eye(8).to_sparse(), persistent=False)
+        self.register_buffer("positions", torch.arange(8).expand(2, -1), persistent=False)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step((torch.sparse.mm(self.neighbours, batch[0].T).T, batch[1]), batch_idx)
+        self.outputs.append({"loss": loss})
+        return loss
+
+
 class Bank(Plain):
     """Keeps the last input of each row in a buffer, and learns from their mean."""
 
@@ -269,6 +282,12 @@ class Centred(Plain):
 
     def centre(self, *_, **__):
         self.mean.copy_(self.rows.tensors[0].mean(0))
+
+    def centre_in_an_attribute(self):
+        self.offset = self.rows.tensors[0].mean(0)
+
+    def run_on_all(self):
+        self(self.rows.tensors[0])
 
     def centre_by_numpy(self, *_, **__):
         self.mean.copy_(torch.tensor(np.asarray(self.rows.tensors[0].tolist()).mean(0)))

@@ -22,7 +22,7 @@ AGAIN = "dropout", "week by week", "one pass", "plateau", "teacher", "LoRA", "us
 
 def state_of(model):
     model = uncompiled(model)
-    return copy.deepcopy(model.state_dict() | dict(model.named_buffers()))
+    return copy.deepcopy(model.state_dict() | {name: each.to_dense() for name, each in model.named_buffers()})
 
 
 def assert_identical(one, other):

@@ -127,6 +127,62 @@ def test_what_is_accepted_or_declared_keeps_its_value_and_is_on_the_certificate(
     assert "bank" in page and ("Removed exactly" in page) == receipt.exact
 
 
+class Elsewhere(Remembers):
+    """Keeps the rows in something other than an ordinary buffer."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place = place
+        del self.bank
+        if place == "a buffer that was None":
+            self.register_buffer("bank", None)
+        elif "parameter" in place:
+            self.bank = nn.Parameter(torch.zeros(48, 8), requires_grad="frozen" not in place)
+
+    def fill(self, *_, rows=ROWS, **__):
+        if "parameter" in self.place:
+            self.bank.data.copy_(rows)
+        elif self.place == "a new buffer":
+            self.register_buffer("bank", rows.clone())
+        else:
+            self.bank = rows.clone()
+
+    on_train_end = fill
+
+
+class InExtraState(Elsewhere):
+    def get_extra_state(self):
+        return {"bank": getattr(self, "bank", None)}
+
+    def set_extra_state(self, state):
+        self.bank = state["bank"]
+
+
+@pytest.mark.parametrize("method", ["amnesiac", "rewind"])
+@pytest.mark.parametrize(
+    "place", ["a buffer that was None", "a new buffer", "a parameter with no gradient", "a frozen parameter", "extra"]
+)
+def test_the_rule_covers_every_tensor_of_the_state_dict(path, place, method):
+    fit(model := (InExtraState if place == "extra" else Elsewhere)(place), loader(), AmnesiacCallback(path))
+    with pytest.raises(RequestError, match="'other-state' in `accept`"):
+        forget(path, model, method)
+    assert not forget(path, model, method, accept=["other-state"]).exact
+    assert torch.equal(model.bank, ROWS)
+
+
+def test_an_empty_configure_model_excuses_nothing_that_setup_did(path):
+    class Made(Remembers):
+        def setup(self, stage):
+            self.register_buffer("rows", ROWS.clone())
+
+        def configure_model(self):
+            self.base = nn.BatchNorm1d(8).requires_grad_(False)
+            self.base.register_buffer("table", torch.randn(4, 4))
+
+    fit(model := Made(), loader(), AmnesiacCallback(path))
+    assert forget(path, model, accept=["other-state"]).other_state == {"rows": "left"}
+
+
 def test_a_finish_that_misses_a_tensor_mends_nothing(path):
     with pytest.raises(RequestError, match="'bank'"):
         forget(path, trained(path, "on_train_end"), finish=lambda model: None)

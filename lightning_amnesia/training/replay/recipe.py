@@ -212,7 +212,7 @@ def _structure(module: nn.Module) -> dict[str, object]:
     for name, part in module.named_modules():
         found[name] = "lazy" if isinstance(part, LazyModuleMixin) else (type(part), len(copying.hooks_of(part)))
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        layout = None if is_lazy(tensor) or tensor.is_sparse else tensor.stride() if tensor.ndim > 1 else ()
+        layout = None if not is_plain(tensor) else tensor.stride() if tensor.ndim > 1 else ()
         found[name] = "lazy" if is_lazy(tensor) else layout
     return found
 

@@ -27,7 +27,7 @@ from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Script, read_scripts
 from lightning_amnesia.training.replay.sequence import Fits
 from lightning_amnesia.training.trainer import LENGTHS
-from lightning_amnesia.weights import tensors_of
+from lightning_amnesia.weights import saved_buffers, tensor_digest, tensors_of
 
 _START = "The starting weights had not been trained on this data before the recording."
 _TESTED = f"{_START} Tests found no sign of such training, but they cannot prove that there was none."
@@ -160,6 +160,8 @@ class ExactRun:
         self.undo.append(hand_over(module, self.model, job.run.changing))
         fit_state.load_weights(self.model, tensors_of(module), fit_state.extra_state_of(module))
         found = [*self._doubts, *self._replay_doubts(fits, outcomes, start, prefix)]
+        if left := self._not_replaced(module):
+            found.append(f"The replay could not replace the model's {listed(left)}. Keep that state in buffers.")
         for outcome in outcomes:
             unrelated, is_last = job.settings.unrelated, outcome is outcomes[-1]
             found += [*outcome.doubts, *doubts.change_doubts(job.manifest, outcome.changed, unrelated, is_last)]
@@ -170,6 +172,12 @@ class ExactRun:
         job.changes.doubts += map(doubts.doubt, found)
         job.changes.verification = Verification(level, steps, [], self._assumptions())
         return len(set[int]().union(*(outcome.missing for outcome in outcomes)))
+
+    def _not_replaced(self, module: LightningModule) -> list[str]:
+        """Return the saved tensors in which the user's model still differs from the replay's, as a metric's may."""
+        own, made, job = saved_buffers(self.model), saved_buffers(module), self.job
+        names = [name for name in own if name not in job.late and not doubts.is_named(name, job.settings.unrelated)]
+        return [name for name in names if name not in made or tensor_digest(own[name]) != tensor_digest(made[name])]
 
     def _replay_doubts(
         self, fits: Fits, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
