@@ -29,12 +29,15 @@ from lightning_amnesia.training import unmeasurable
 
 if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amnesia plan` starts without it
     from lightning.pytorch import LightningModule
+    from torch import nn
+    from torch.optim import Optimizer
 
     from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
     from lightning_amnesia.evaluation.report import AuditReport
     from lightning_amnesia.samples.ids import IdsFromBatch
     from lightning_amnesia.training.job import Data
+    from lightning_amnesia.training.plain import Loss
 
 
 class Unlearner:
@@ -48,14 +51,16 @@ class Unlearner:
     def adopt(
         cls,
         path: str | os.PathLike[str],
-        model: LightningModule,
+        model: nn.Module,
         *,
         data: Data | None,
+        loss: Loss | None = None,
         steps: int | None = None,
         sample_ids: Ids | None = None,
         groups: Ids | Mapping[Id, Id] | None = None,
         checkpoints: Iterable[str | os.PathLike[str]] = (),
-        model_factory: Callable[[], LightningModule] | None = None,
+        model_factory: Callable[[], nn.Module] | None = None,
+        optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
         ids_from_batch: IdsFromBatch | None = None,
         deletions: str | os.PathLike[str] | None = None,
         check_data: bool = True,
@@ -65,27 +70,32 @@ class Unlearner:
 
         Args:
             path: the new store's folder.
+            model: a LightningModule, or any other network.
             data: a DataLoader or LightningDataModule of all that the model was trained on, in the run's batches.
+            loss: for any other network, `loss(network, batch)`. By default that is `network(**batch).loss`.
             steps: the training's optimiser steps; by default as the model's own checkpoint or Trainer says.
             sample_ids: as for AmnesiacCallback, and so are `groups`, `ids_from_batch`, `deletions` and `check_data`.
-            checkpoints: any of that run. They give its length, optimiser and rate, and one from 1% to 10%
-                of it saves training an early model.
+            checkpoints: any of that run: Lightning's, Hugging Face's folders, safetensors or state dicts. They give
+                its length, optimiser and rate, and one from 1% to 10% of it saves training an early model.
             model_factory: makes the model as it was before training. Pass it for a pretrained base that the
                 module's constructor does not load by itself.
+            optimizer: makes the run's optimiser from the trained parameters, if neither module nor checkpoint has it.
             trainer_kwargs: the run's precision, accumulation, clipping and device, if the model has no Trainer.
         """
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column, labels_or_column
         from lightning_amnesia.training.adoption import adopter, evidence
 
-        model, folder = _checked(model), local_path(path)
+        module, folder = _checked(model, loss), local_path(path)
         paths = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
-        found = evidence.read_checkpoints(paths, model, steps)
+        found = evidence.read_checkpoints(paths, module, steps)
         ids = SampleIds(
             ids_or_column(sample_ids), ids_from_batch, labels_or_column(groups, sample_ids), None, check_data
         )
-        length, shared = adopter.steps_of(model, steps, found), local_path(deletions) if deletions else None
+        length, shared = adopter.steps_of(module, steps, found), local_path(deletions) if deletions else None
         with _as_request_errors("The adoption"):
-            adopter.Adopter(folder, model, ids, found, length, model_factory, shared).run(data, trainer_kwargs or {})
+            adopter.Adopter(folder, module, ids, found, length, model_factory, optimizer, shared).run(
+                data, trainer_kwargs or {}
+            )
         return cls(folder)
 
     def plan(
@@ -93,7 +103,7 @@ class Unlearner:
         samples: Ids = (),
         *,
         groups: Ids = (),
-        model: LightningModule | None = None,
+        model: nn.Module | None = None,
         method: str | type[Method] = "amnesiac",
         data: Data | None = None,
         validation: Data | None = None,
@@ -108,14 +118,15 @@ class Unlearner:
         be possible, so pass `validation` too if the request will get it.
         """
         chosen, store = make_method(method, {}), DeltaStore(self.path)
+        module = None if model is None else _checked(model)
         named = as_selection(samples, "samples"), as_selection(groups, "groups")
 
         def read() -> Plan:
             start = None
-            if model is not None:
+            if module is not None:
                 from lightning_amnesia.requests.ledger import recognise
 
-                start = recognise(store, model)
+                start = recognise(store, module)
             footprint = find_footprint(store, *resolve(store, *named), start)
             if isinstance(chosen, Method) and (obstacle := chosen.plan(store, footprint).obstacle):
                 raise RequestError(obstacle)
@@ -131,9 +142,9 @@ class Unlearner:
 
                 ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
                 with isolate_rng():
-                    opened = None if data is None else PlannedData(store, footprint, named[0], model, data, ids)
+                    opened = None if data is None else PlannedData(store, footprint, named[0], module, data, ids)
                     plan.rows = opened.rows() if opened else {}
-                    causes = list(obstacles_to_checks(store, model, data, validation, opened))
+                    causes = list(obstacles_to_checks(store, module, data, validation, opened))
             for notice in unmeasurable.foreseen(footprint, causes):
                 plan.warnings.append(notice.text)
                 plan.warning_codes.append(notice.code)
@@ -143,13 +154,14 @@ class Unlearner:
 
     def unlearn(
         self,
-        model: LightningModule,
+        model: nn.Module,
         samples: Ids = (),
         *,
         groups: Ids = (),
         data: Data | None = None,
         method: str | type[Method] = "amnesiac",
         validation: Data | None = None,
+        loss: Loss | None = None,
         tolerance: float | None = None,
         score: Callable[[LightningModule], float] | None = None,
         accept: str | Collection[str] = (),
@@ -179,6 +191,7 @@ class Unlearner:
             data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.
             method: one of the names under "Methods", or a subclass of `Method`.
             validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
+            loss: as for `adopt`, if the model is no LightningModule.
             tolerance: the fraction by which the validation loss may rise, in place of our own limit.
             score: your own measure of the model, such as recall@k. Higher is better, and it becomes a check.
             accept: the names of checks that may fail, or the codes of refusals. Receipt and certificate say so.
@@ -205,9 +218,10 @@ class Unlearner:
         from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.job import Settings
+        from lightning_amnesia.training.plain import PlainNetwork
         from lightning_amnesia.training.validation import check_validation
 
-        chosen, model = make_method(method, options), _checked(model)
+        chosen, model = make_method(method, options), _checked(model, loss)
         entries.check_note(note)
         check_validation(validation)
         accepted = checks.as_accepted(accept)
@@ -222,6 +236,8 @@ class Unlearner:
         patterns, given = [unrelated] if isinstance(unrelated, str) else list(unrelated), dict(trainer_kwargs or {})
         settings = Settings(data, ids, validation, tolerance, metrics, given, commit, progress, patterns)
         finish = find_finish(finish, model)
+        if isinstance(model, PlainNetwork):  # the user's functions expect the user's network
+            score, finish = model.passing_network(score), model.passing_network(finish)
         source = None if loaded_from is None else saved.absolute(loaded_from)
         with _as_request_errors("The request"):
             receipt = serve(
@@ -231,13 +247,14 @@ class Unlearner:
 
     def rehearse(
         self,
-        model: LightningModule,
+        model: nn.Module,
         *,
         data: Data | None,
         validation: Data | None = None,
         method: str | type[Method] = "amnesiac",
         count: int = 200,
         size: int | None = None,
+        loss: Loss | None = None,
         predict: Predict | None = None,
         seed: int = 0,
         progress: bool = True,
@@ -246,7 +263,7 @@ class Unlearner:
         """Forget random retained samples on copies of `model`, and audit them. Model and history stay as they are.
 
         Args:
-            data: as for `unlearn`.
+            data: as for `unlearn`, and so is `loss`.
             validation: unseen samples like the training data; by default found as `unlearn` finds them.
             count: how many samples to forget in all.
             size: how many in each request; by default a typical group's, but enough for at most ten requests.
@@ -256,13 +273,14 @@ class Unlearner:
         from lightning_amnesia.requests.other_state import find_finish
         from lightning_amnesia.requests.rehearsal import Rehearsal
 
-        options.setdefault("finish", find_finish(None, _checked(model)))  # the copies have no Trainer
+        model = _checked(model, loss)
+        options.setdefault("finish", find_finish(None, model))  # the copies have no Trainer
         rehearsal = Rehearsal(self.path, self.unlearn, model, data, validation, predict, method, progress, options)
         return rehearsal.run(count, size, seed)
 
     def audit(
         self,
-        model: LightningModule,
+        model: nn.Module,
         samples: Ids = (),
         *,
         groups: Ids = (),
@@ -270,6 +288,7 @@ class Unlearner:
         validation: Data | None = None,
         sample_ids: Ids | None = None,
         ids_from_batch: IdsFromBatch | None = None,
+        loss: Loss | None = None,
         **options: object,
     ) -> AuditReport:
         """`audit`, with its three sets taken from the run's own data. `options` are its other arguments.
@@ -287,9 +306,9 @@ class Unlearner:
         numbers = resolve(store, *(named if any(named) else (store.registry.ids(store.manifest.forgotten()), [])))[0]
         with _as_request_errors("The audit"), isolate_rng():
             ids = SampleIds(ids_or_column(sample_ids), ids_from_batch)
-            sets = RunData(store, _checked(model), data, validation, ids).for_audit(numbers)
+            sets = RunData(store, _checked(model, loss), data, validation, ids).for_audit(numbers)
         given = {name: value for name, value in options.items() if value is not None}
-        return audit(model, **sets | given)  # type: ignore[arg-type]
+        return audit(_checked(model, loss) if loss else model, **sets | given)  # type: ignore[arg-type]
 
     def certificate(
         self,
@@ -346,19 +365,26 @@ def _as_request_errors(what: str) -> Iterator[None]:
         ) from error
 
 
-def _checked(model: LightningModule) -> LightningModule:
+def _checked(model: nn.Module, loss: Loss | None = None) -> LightningModule:
+    """Return the LightningModule that a request works on: the user's, or a wrapper around their network."""
     from torch import nn
 
     from lightning_amnesia.internals.copying import compile_like
+    from lightning_amnesia.internals.frameworks import namespace_of
     from lightning_amnesia.internals.tensors import uncompiled
+    from lightning_amnesia.training.plain import PlainNetwork
     from lightning_amnesia.weights import is_sharded
 
     if not isinstance(model, nn.Module):
-        raise RequestError(f"`model` is a {type(model).__name__}. Pass the LightningModule; load a checkpoint first.")
+        raise RequestError(f"`model` is a {type(model).__name__}. Pass the model itself; load a checkpoint first.")
     if any(map(is_sharded, model.parameters())):
         raise RequestError(
             "The model is sharded. Load its checkpoint into a whole model in one process, and pass that."
         )
     model = uncompiled(model)
+    if not isinstance(model, namespace_of(model).LightningModule):
+        return PlainNetwork(model, loss)
+    if loss is not None:
+        raise RequestError("A LightningModule's loss is that of its training_step. Leave `loss` out.")
     compile_like(model, model)  # the compiled steps of a deep copy would run the original
     return model

@@ -40,7 +40,8 @@ def lora(files):
     """examples/lora_secret.py. It has no validation data, and its test is the other authors' texts."""
     from transformers import AutoTokenizer
 
-    from examples.lora_secret import BASE, PROMPTS, SECRETS, LanguageModel
+    from examples.lora_secret import LanguageModel
+    from examples.passwords import BASE, PROMPTS, SECRETS
 
     words, chance = " ".join(SECRETS.values()).split(), random.Random(0)
     strangers = [

@@ -73,8 +73,8 @@ def keeps_statistics(module: nn.Module) -> bool:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name without the prefixes that torch.compile and activation checkpointing add."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+    """A parameter's name without the prefixes that torch.compile, activation checkpointing and our own wrapper add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "").replace("_plain_network.", "")
 
 
 def local_part(tensor: Tensor) -> Tensor:

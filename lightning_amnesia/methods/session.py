@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from lightning.pytorch import LightningModule
 
+from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.request_fit import is_single_device
 from lightning_amnesia.internals.request_trainer import RequestTrainer
@@ -18,6 +19,7 @@ from lightning_amnesia.training.hooks import Hooks, Report
 from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.launch import run_fit
 from lightning_amnesia.training.passes import Passes
+from lightning_amnesia.training.plain import CANNOT_TRAIN, PlainNetwork
 from lightning_amnesia.training.repair import Repair
 from lightning_amnesia.training.replay.run import ExactRun
 from lightning_amnesia.training.trainer import make_trainer, one_process
@@ -56,7 +58,7 @@ class Session:
 
     def train(self, hooks: Hooks[Report]) -> Report:
         """Run a fit that `hooks` shape, such as a subclass of `Repair`, and return what their `on_end` returns."""
-        self.close()
+        self._begin_training()
         job, trainer, self._unused_trainer = self._job, self._unused_trainer, None
         if trainer is None:
             trainer = make_trainer(self.model, job.settings.trainer_kwargs, job.run, job.scratch)
@@ -102,6 +104,11 @@ class Session:
         self._passes = None
         self._open.close()
 
+    def _begin_training(self) -> None:
+        if isinstance(self.model, PlainNetwork):
+            raise RequestError(CANNOT_TRAIN)
+        self.close()
+
     def replay(
         self, point: RestorePoint | None, model_factory: Callable[[], LightningModule] | None = None
     ) -> tuple[RestorePoint | None, int]:
@@ -114,9 +121,10 @@ class Session:
         if point is None:
             run.stay()
             return None, 0
+        self._begin_training()
         return run.rewind(point, model_factory)
 
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
         """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""
-        self.close()
+        self._begin_training()
         return ExactRun(self._job, self.model, self._undo).retrain(start)

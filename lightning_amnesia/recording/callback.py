@@ -45,7 +45,7 @@ from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.weights import find_known, hashes_of, load_tensors, parameters_of, tensors_of
 
-_CHOICES = {"attribution": ("momentum", "step"), "keep": ("steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
+_CHOICES = {"attribution": ("momentum", "step"), "keep": ("auto", "steps", "snapshots"), "codec": tuple(BLOCK_BYTES)}
 _RESTORE_POINTS = 8
 _COMMIT_FRACTION = 0.005  # of the training time, at most, goes on commits that no checkpoint asked for
 
@@ -59,7 +59,8 @@ class AmnesiacCallback(Callback):
         groups: a label per sample (person, tenant), a column's name, or a dict from id to label. Or use `track`.
         sample_ids: a stable int or str per sample, or a column's name, for data whose order changes. Or use `track`.
         attribution: "momentum" follows a batch's gradient into later steps; "step" is the paper's plain diff.
-        keep: "steps" keeps an update per step; "snapshots" keeps a few old models and recomputes on request.
+        keep: "snapshots" keeps a few old models, so requests need the rows. "steps" also keeps an update per step.
+            "auto" is "steps" while those stay small. An existing store keeps its mode.
         codec: how updates are stored: "int8", "int4" or "float32".
         ids_from_batch: the key, index or function that gives a batch's ids, for loaders that we cannot see into.
         check_disk: False lets a run start although its forecast exceeds the free space.
@@ -82,7 +83,7 @@ class AmnesiacCallback(Callback):
         groups: Ids | Mapping[Id, Id] | None = None,
         sample_ids: Ids | None = None,
         attribution: str = "momentum",
-        keep: str = "steps",
+        keep: str = "auto",
         codec: str = "int8",
         ids_from_batch: IdsFromBatch | None = None,
         check_disk: bool = True,
@@ -211,7 +212,9 @@ class AmnesiacCallback(Callback):
         if barred_groups and not tracker.labelled and transaction.registry.size > known:
             problems.append("Groups have been forgotten, and we cannot tell if new samples are theirs. Give `groups`.")
         watch, transaction.manifest.training.restore_points = self.ids.watch, self.restore_points
-        size = ranks.from_first(lambda: forecast(trainer, transaction, None if watch is None else len(set(watch))))
+        watched_count, may_choose = None if watch is None else len(set(watch)), self._may_choose(trainer, transaction)
+        size = ranks.from_first(lambda: forecast(trainer, transaction, watched_count, may_choose))
+        transaction.manifest.keep = size.keep
         if size.problem and self.check_disk:
             problems.append(size.problem)
         checks.refuse([problem for part in ranks.gather(problems) for problem in part])
@@ -250,6 +253,13 @@ class AmnesiacCallback(Callback):
         ranks.from_first(lambda: opening.enter_in_list(transaction))
         self._next_commit, self._began = 0.0, time.monotonic()
         self._first_serial = transaction.next_serial if transaction.manifest.head < 0 else -2
+
+    def _may_choose(self, trainer: Trainer, transaction: Transaction) -> bool:
+        """Return whether this fit may make the store one of snapshots."""
+        wants_steps = self.ids.watch is not None or self.options["attribution"] == "step"
+        if self.options["keep"] != "auto" or wants_steps or not opening.is_first_recorded_fit(transaction.manifest):
+            return False
+        return not any(checks.problems_of(trainer, trainer.lightning_module, "snapshots"))
 
     def _open(self, trainer: Trainer, find: opening.Finder, keyed: bool) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)

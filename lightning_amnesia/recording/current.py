@@ -1,5 +1,7 @@
 """Keeping current.ckpt up to date at the end of a fit."""
 
+import math
+
 from torch import Tensor
 
 from lightning_amnesia.internals.tensors import plain_name
@@ -25,6 +27,9 @@ def keep_current(recorder: Recorder, writer: StoreWriter | None) -> None:
     if writer and not any(state[name].isnan().any() for name in state if plain_name(name) in trained):
         file = checkpoints.write(transaction.new_path("trained", content.head, "ckpt"), saved)
         content.trained = Trained(file.name, file.size, file.checksum, {}, content.head)
+        sizes = {name: math.prod(shape) for name, shape in content.parameters.items()}
+        if 2 * sum(sizes[name] for name in trained) < sum(sizes.values()):  # a frozen base is kept only once
+            content.checkpoint = None
         writer.commit(content)
         writer.show_current(content)
         writer.sweep(content)

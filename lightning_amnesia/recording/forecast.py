@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
 
-from lightning_amnesia.internals.trainers import training_loaders
+from lightning_amnesia.internals.trainers import is_fast_dev_run, training_loaders
 from lightning_amnesia.recording import restore_points
 from lightning_amnesia.recording.attribution import moves_only_looked_up_rows
 from lightning_amnesia.recording.schedule import SnapshotSchedule
@@ -29,7 +29,8 @@ from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.text import printable
 from lightning_amnesia.weights import buffers_of
 
-_LARGE = 10**9
+_MOST_BYTES, _MOST_OF_THE_DISK = 2 * 10**9, 0.1  # beyond either, keep="auto" takes snapshots
+_ASSUMED_STEPS = 10_000  # for that choice, where the run's length is unknown
 _GENERATORS, _IN_A_POINT = 9_000, 20_000  # bytes: their packed states of one epoch, and those and the counters
 
 
@@ -42,6 +43,7 @@ def schedule_of(trainer: Trainer) -> SnapshotSchedule:
 
 @dataclass(frozen=True)
 class Forecast:
+    keep: str
     message: str
     problem: str | None
 
@@ -52,7 +54,8 @@ def _sparse_tables(trainer: Trainer) -> set[int]:
     return sparse_tables(trainer.lightning_module).intersection(id(p) for group in groups for p in group["params"])
 
 
-def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) -> Forecast:
+def forecast(trainer: Trainer, transaction: Transaction, watched: int | None, may_choose: bool) -> Forecast:
+    """Return the store's mode and expected size. If it `may_choose`, large steps give way to snapshots."""
     manifest, schedule = transaction.manifest, schedule_of(trainer)
     parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
     trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
@@ -69,44 +72,47 @@ def forecast(trainer: Trainer, transaction: Transaction, watched: int | None) ->
     weights = sum(count * (2 + 4 / BLOCK if count >= SMALLEST_PACKED else 4) for count in counts)  # in an old model
     large, small = (sum(count for count in counts if (count >= SMALLEST_PACKED) == side) for side in (True, False))
     snapshot = weights + (1 + 8 / BLOCK) * large + 2 * small
-    free = shutil.disk_usage(transaction.folder).free
-    start = f"Amnesia: the store {printable(transaction.folder)} will"
-    end = f"; {readable(free)} is free."
-    if any(map(is_lazy, parameters)):
-        end += " Lazy modules will add to it."
-    if sparse and manifest.keep == "steps":
-        end += " That assumes that a sample looks up a row or two of each sparse table."
-    most = manifest.training.restore_points
-    point = (
-        _IN_A_POINT + 4 * sum(counts) + sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
-    )
-    kept_moments = restore_points.moments_of(trainer)
-    moments = 4 * kept_moments * sum(counts)  # on top of that, in mid-fit
-    snapshots, rows = manifest.keeps_snapshots, manifest.keep == "steps"
-    if math.isinf(schedule.total):
-        rate = " and ".join(
-            [f"{readable(kept * update + index)} a step"] * rows + [f"{readable(snapshot)} a snapshot"] * snapshots
-        )
-        if most:
-            rate += f", and up to {readable(most * point)} of restore points"
-        return Forecast(f"{start} grow by about {rate}, for a run of unknown length{end}", None)
-
-    count = restore_points.count(schedule, most, kept_moments)
-    points = count * point + max(count - 1, 0) * moments
+    most, kept_moments = manifest.training.restore_points, restore_points.moments_of(trainer)
+    point = _IN_A_POINT + 4 * sum(counts) + sum(each.nbytes for each in buffers_of(trainer.lightning_module).values())
+    free, is_known = shutil.disk_usage(transaction.folder).free, math.isfinite(schedule.total)
+    count = restore_points.count(schedule, most, kept_moments) if is_known else most
+    points = count * point + is_known * max(count - 1, 0) * 4 * kept_moments * sum(counts)  # with moments, in mid-fit
     index += bool(most) * (WITNESS.itemsize + _GENERATORS / max(schedule.per_epoch, 1))
-    as_snapshots = schedule.count() * snapshot + schedule.total * index + points
-    size = schedule.total * (rows * kept * update + index) + snapshots * schedule.count() * snapshot + points
-    part = f", {readable(points)} of it restore points" if points else ""
-    message = f"{start} take about {readable(size)} for {schedule.total:,} steps{part}{end}"
-    hint = f"keep='snapshots' would take {readable(as_snapshots)}"
-    if size > max(_LARGE, 2 * as_snapshots):
+    steps = schedule.total if is_known and not is_fast_dev_run(trainer) else _ASSUMED_STEPS
+    without_updates = manifest.keeps_snapshots * schedule.count() * snapshot + steps * index + points
+    with_updates = without_updates + steps * kept * update
+    too_large = with_updates > min(_MOST_BYTES, _MOST_OF_THE_DISK * free)
+    keep = "snapshots" if may_choose and too_large else manifest.keep
+
+    size = with_updates if keep == "steps" else without_updates
+    if steps == schedule.total:
+        growth = f"take about {readable(size)} for {schedule.total:,} steps"
+        growth += f", {readable(points)} of it restore points" if points else ""
+    else:
+        rates = [f"{readable(kept * update + index)} a step"] if keep == "steps" else []
+        rates += [f"{readable(snapshot)} a snapshot"] if manifest.keeps_snapshots else []
+        growth = f"grow by about {' and '.join(rates)}"
+        growth += f", and up to {readable(points)} of restore points" if most else ""
+        growth += ", for a run of unknown length"
+    message = f"Amnesia: the store {printable(transaction.folder)} will {growth}; {readable(free)} is free."
+    if any(map(is_lazy, parameters)):
+        message += " Lazy modules will add to it."
+    if sparse and keep == "steps":
+        message += " That assumes that a sample looks up a row or two of each sparse table."
+    hint = f"keep='snapshots' would take {readable(without_updates)}"
+    if keep != manifest.keep:
+        message += (
+            " It keeps snapshots, since every step's update would be too large. So requests will need the rows: "
+            "unlearn first, and delete them afterwards."
+        )
+    elif keep == "steps" and is_known and size > max(_MOST_BYTES, 2 * without_updates):
         message += f" With every sample forgettable, {hint}."
-    if size <= free:
-        return Forecast(message, None)
+    if size <= free or steps != schedule.total:
+        return Forecast(keep, message, None)
     smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller updates; "
-    return Forecast(
-        message,
+    problem = (
         f"The store needs about {readable(size)}, but its disk has {readable(free)} free. Remedies: "
-        f"{smaller if manifest.keep == 'steps' else ''}put it on a larger disk; or, if the run will stop early, "
-        "pass check_disk=False.",
+        f"{smaller if keep == 'steps' else ''}put it on a larger disk; or, if the run will stop early, "
+        "pass check_disk=False."
     )
+    return Forecast(keep, message, problem)

@@ -22,7 +22,8 @@ def open_transaction(
     writer: StoreWriter, trainer: Trainer, find: Finder, options: dict[str, str], keyed: bool
 ) -> Transaction:
     """A transaction whose head is the step that gave the model's weights, if `find` knows them."""
-    trial = is_fast_dev_run(trainer)
+    trial, is_auto = is_fast_dev_run(trainer), options["keep"] == "auto"
+    options = options | {"keep": "steps"} if is_auto else options  # until the forecast says otherwise
     folder, current = writer.folder, writer.recover()
     known = find(current) if current else None
     if current is None or (
@@ -49,10 +50,10 @@ def open_transaction(
             f"These weights are from before request {len(current.requests)} and still hold its samples. Start from "
             f"{folder / CURRENT}, as `ckpt_path` or with load_from_checkpoint."
         )
-    if current.adoption and len(current.fits) == 1 and not current.segments:  # its first recorded fit chooses
+    if current.adoption and is_first_recorded_fit(current):
         vars(current).update(options)
     for name, value in options.items():
-        if getattr(current, name) != value:
+        if getattr(current, name) != value and not (name == "keep" and is_auto):
             raise SetupError(
                 f"The store {folder} has {name}={getattr(current, name)!r}, not {value!r}. Continue with the former."
             )
@@ -66,6 +67,11 @@ def open_transaction(
         current.fits, run = [], current.training
         run.epochs, run.first_loss, run.trained_start, run.start_loss_tested = 0, None, None, False
     return transaction
+
+
+def is_first_recorded_fit(content: Manifest) -> bool:
+    """Return whether the fit that is beginning may still choose the store's options."""
+    return not content.steps or bool(content.adoption and len(content.fits) == 1 and not content.segments)
 
 
 def join_list(transaction: Transaction, trainer: Trainer, folder: Path | None) -> Standing | None:

@@ -43,7 +43,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.format import REPAIR, TRAINING
 from lightning_amnesia.store.segments import UpdateWriter
 from lightning_amnesia.store.transaction import Progress, Term, Transaction
-from lightning_amnesia.weights import buffers_of, for_writing, is_sharded, parameters_of, weights_hash
+from lightning_amnesia.weights import buffers_of, for_writing, is_sharded, other_buffers, parameters_of, weights_hash
 
 _PENDING_STEPS, _PENDING_PAIRS = 4096, 1 << 20  # the most that waits in memory to be sealed
 _ROWS_MOVED = (
@@ -340,13 +340,22 @@ class Recorder:
         trained = {name for _, name in transaction.manifest.slots}
         return snapshots.State(
             {name: for_writing(parameter) for name, parameter in self.parameters.items() if name in trained},
-            {name: buffer for name, buffer in buffers_of(self.module).items() if buffer.is_floating_point()},
+            {name: buffer for name, buffer in self._changing_buffers().items() if buffer.is_floating_point()},
             {
                 transaction.slot(state.recorder.number, name): _on_host(for_writing(denominator).bfloat16())
                 for state in self._optimizers
                 for name, denominator in state.recorder.denominators()
             },
         )
+
+    def _changing_buffers(self) -> dict[str, Tensor]:
+        """Return the buffers without those that no fit has changed, such as a frozen base's tables."""
+        fits, buffers = self.transaction.manifest.fits, buffers_of(self.module)
+        if not all(fit.dates_changes for fit in fits):
+            return buffers
+        changed = set(self.fit_log.watch.found if self.fit_log else ()).union(*(fit.changed for fit in fits))
+        constant = other_buffers(self.module).keys() - changed
+        return {name: buffer for name, buffer in buffers.items() if name not in constant}
 
     @property
     def is_full(self) -> bool:

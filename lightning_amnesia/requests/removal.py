@@ -29,7 +29,7 @@ def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
         raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them, or pass `remove`.")
     for path in left:
         try:
-            saved.file_system(path).rm_file(path)
+            saved.remove(path)
         except Exception as error:  # each file system has errors of its own
             raise RequestError(f"Could not delete {path}: {error}. Delete it by hand.") from error
     for path in old:

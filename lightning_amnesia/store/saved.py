@@ -1,6 +1,8 @@
 """The checkpoints that the user's training saved outside the store, on a disk or at a URL."""
 
 import os
+import re
+import shutil
 from pathlib import Path
 
 from fsspec import AbstractFileSystem
@@ -26,14 +28,31 @@ def file_system(path: str) -> AbstractFileSystem:
 
 
 def digest(path: str) -> int | None:
-    """Return a checksum of a file's size and its two ends, or None if it cannot be read."""
+    """Return a checksum of a file, or of all in a `checkpoint-N` folder. None if that is not what the path holds."""
     try:
         files = file_system(path)
-        size = files.size(path)
-        ends = files.cat_file(path, 0, min(size, _END)), files.cat_file(path, max(0, size - _END), size)
+        if not files.isdir(path):
+            return disk.checksum(_ends(files, path))
+        if re.fullmatch(r"checkpoint-\d+", os.path.basename(path)):  # any other folder may hold more than a checkpoint
+            return disk.checksum(b"".join(_ends(files, name) for name in sorted(files.find(path))))
     except Exception:  # each file system has errors of its own
-        return None
-    return disk.checksum(b"".join([str(size).encode(), *ends]))
+        pass
+    return None
+
+
+def _ends(files: AbstractFileSystem, path: str) -> bytes:
+    """Return a file's size and its two ends."""
+    size = files.size(path)
+    ends = files.cat_file(path, 0, min(size, _END)), files.cat_file(path, max(0, size - _END), size)
+    return b"".join([str(size).encode(), *ends])
+
+
+def remove(path: str) -> None:
+    """Delete a file or a folder. Its name is no pattern, though it may look like one."""
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    else:
+        file_system(path).rm_file(path)
 
 
 def note_digest(content: Manifest, path: str) -> None:

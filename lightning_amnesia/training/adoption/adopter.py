@@ -10,7 +10,10 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.optim import AdamW, Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_amnesia.errors import RequestError, StoreError
@@ -19,7 +22,7 @@ from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.frameworks import Callback, isolate_rng, overrides, quiet_lightning
+from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate_rng, overrides, quiet_lightning
 from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.recording import description
@@ -44,6 +47,7 @@ from lightning_amnesia.training.adoption import early, evidence, history
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 from lightning_amnesia.training.adoption.history import Slot
 from lightning_amnesia.training.job import Data
+from lightning_amnesia.training.plain import PlainNetwork
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.trainer import make_trainer, on_one_device
 from lightning_amnesia.training.updates.own_rows import has_grown_from, tables_of
@@ -62,7 +66,8 @@ class Adopter(Callback):
     ids: SampleIds
     checkpoints: list[Checkpoint]
     steps: int
-    model_factory: Callable[[], LightningModule] | None
+    model_factory: Callable[[], nn.Module] | None
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None
     deletions: Path | None
 
     @property
@@ -85,7 +90,7 @@ class Adopter(Callback):
             for own, part in zip(self.model.modules(), module.modules(), strict=True):
                 part.training = own.training or not self.model.training  # a loaded model may be in eval mode as a whole
             first = next((checkpoint for checkpoint in self.checkpoints if not checkpoint.step), None)
-            self._start = first.tensors() if first else evidence.untrained(module, self.model_factory)
+            self._start = first.tensors(module) if first else evidence.untrained(module, self.model_factory)
             load_tensors(module, self._start)
             setup = FitSetup({"max_steps": self.steps, "max_epochs": -1, "num_sanity_val_steps": 0})
             trainer = make_trainer(module, trainer_kwargs | on_one_device(trainer_kwargs, run), run, scratch, setup)
@@ -99,13 +104,33 @@ class Adopter(Callback):
                 if finding.is_set_up(self.model, data):
                     stack.enter_context(request_fit.skipping_setup(data))
             if not overrides(module, "configure_optimizers"):
-                if self._last is None:
-                    raise RequestError("The module has no configure_optimizers. Pass a checkpoint with its optimiser.")
-                made = [evidence.optimizer_like(self._last.groups[0], module)]
+                made = [self._make_optimizer(module)]
                 stack.enter_context(request_fit.making_optimizers(module, partial(_given, made)))
             self._writer, self._is_complete = writer, False
             stack.callback(self._clean_up)
             trainer.fit(module, data, validation)
+
+    def _make_optimizer(self, module: LightningModule) -> Optimizer:
+        """Return the run's optimiser. A plain network never trains in a request, so it may need none."""
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not trained:
+            raise RequestError("All of the model's parameters are frozen. Unfreeze those that were trained.")
+        if self.optimizer:
+            return self.optimizer(trained)
+        if self._last:
+            return evidence.optimizer_like(self._last.groups[0], module)
+        if isinstance(module, PlainNetwork):
+            return AdamW(trained)
+        raise RequestError(
+            "The module has no configure_optimizers. Pass `optimizer`, or a checkpoint with its optimiser."
+        )
+
+    def _require(self, is_there: object, what: str) -> None:
+        """Refuse to guess how a plain network began or trained."""
+        if isinstance(self.model, PlainNetwork) and not is_there:
+            raise RequestError(
+                f"Adopting needs an early model. Pass a checkpoint from 1% to 10% of the run, or else {what}."
+            )
 
     def _clean_up(self) -> None:
         if not self._is_complete:
@@ -122,15 +147,22 @@ class Adopter(Callback):
         samples, batches = self._read_samples(transaction, loaders[0], reader), list(islice(loaders[0], _BATCHES))
         if not len(samples):
             raise RequestError("`data` is empty. Pass all that the model was trained on.")
+        if isinstance(pl_module, PlainNetwork):  # a missing `loss` should show now, and not at the first request
+            with torch.no_grad(), evaluating(pl_module):
+                pl_module.training_step(trainers.prepare_batch(trainer, batches[0]), 0)
         slots = self._describe(trainer, transaction, len(samples))
         self._write_history(transaction, slots, samples)
         self._transaction = transaction
         if checkpoint := early.early_checkpoint(self.checkpoints, self.steps):
-            load_tensors(pl_module, checkpoint.tensors())
+            load_tensors(pl_module, checkpoint.tensors(pl_module))
             self._finish(pl_module, checkpoint.step)
+        is_lora = any(map(evidence.is_lora_output, self._start))
+        has_start = self.model_factory or is_lora or any(not each.step for each in self.checkpoints)
+        self._require(has_start, "`model_factory`, which makes the network as it was before training")
         scorer = Scorer(pl_module, Setup(trainer, trainers.datamodule_of(trainer)))
         if early.knows_the_task(scorer, [batch for batch in batches if batch is not None]):
             self._finish(pl_module, 1)
+        self._require(self.optimizer or self._last, "`optimizer`, a function of the parameters, to train one")
         for config in trainer.lr_scheduler_configs:
             config.strict = False  # the metric that it watches may need validation data that we lack
 
@@ -216,15 +248,16 @@ class Adopter(Callback):
         run.loggers, run.tensorboard, run.schedulers = [], None, len(trainer.lr_scheduler_configs)
         run.frozen, run.checkpointing = [name for name, p in parameters.items() if not p.requires_grad], None
         run.note_ids(self.ids.ids_from_batch, self.ids.sample_ids, self.ids.groups)
-        run.model_name, content.dataset.unchecked = type(module).__name__, not self.ids.check_data
+        run.model_name = type(module.network if isinstance(module, PlainNetwork) else module).__name__
+        content.dataset.unchecked = not self.ids.check_data
         for number, optimizer in enumerate(stepping_optimizers(trainer)):
             own_rates = [group["lr"] for group in optimizer.param_groups]
-            if saved := last and last.groups[number : number + 1]:
-                evidence.take_options(optimizer, saved[0])
+            if groups := last and last.groups[number : number + 1]:
+                evidence.take_options(optimizer, groups[0])
             run.optimizers.append(description.describe_optimizer(trainer.optimizers[number], names))
             for group, own_rate in zip(optimizer.param_groups, own_rates, strict=True):
                 peak = float(max(group.get(key) or 0 for key in ("lr", "initial_lr", "max_lr"))) or 1e-3
-                final = float(group["lr"]) if saved else 0.0 if run.schedulers else peak
+                final = float(group["lr"]) if groups else 0.0 if run.schedulers else peak
                 group["lr"] = own_rate if run.schedulers else peak  # for the early model
                 for name in (names[id(p)] for p in group["params"] if id(p) in names and p.requires_grad):
                     slots.append(Slot(name, (peak + 2 * final) / 3))
@@ -272,6 +305,7 @@ def steps_of(model: LightningModule, steps: int | None, checkpoints: list[Checkp
     last = trainers.attached_trainer(model)
     said = [each.step for each in checkpoints if each.is_final]
     said += [last.global_step // max(len(last.optimizers), 1)] if last and last.global_step else []
+    said += [each.steps for each in checkpoints if each.steps]
     if steps is None and not said:
         raise RequestError("How long was the model trained? Pass `steps`, or its own checkpoint among `checkpoints`.")
     steps = said[0] if steps is None else steps

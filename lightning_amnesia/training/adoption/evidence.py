@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule
@@ -13,9 +14,8 @@ from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import isolate_rng
-from lightning_amnesia.internals.tensors import plain_name
-from lightning_amnesia.store.checkpoints import read_users
-from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of
+from lightning_amnesia.training.adoption import reading
+from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
 
 Tensors = dict[str, Tensor]
 _MOST_CHECKPOINTS = 64
@@ -27,36 +27,32 @@ class Checkpoint:
     step: int
     groups: list[list[dict]]  # each optimiser's parameter groups
     stops_early: bool
+    steps: int | None  # of the whole run, if it says: its own, if it has the model's weights, or else those planned
     is_final: bool  # it has the model's weights
 
-    def tensors(self) -> Tensors:
-        return _tensors_in(read_users(self.path))
-
-
-def _tensors_in(saved: Mapping) -> Tensors:
-    return {plain_name(name): t for name, t in saved.get("state_dict", saved).items() if isinstance(t, Tensor)}
+    def tensors(self, model: nn.Module) -> Tensors:
+        return reading.read(Path(self.path), model).tensors
 
 
 def read_checkpoints(paths: Iterable[str | os.PathLike[str]], model: nn.Module, steps: int | None) -> list[Checkpoint]:
-    """Oldest first. They are read one at a time."""
-    paths, found = [os.path.abspath(path) for path in paths], []
+    """Return what they say of the run, oldest first. They are read one at a time."""
+    paths = [os.path.abspath(path) for path in paths]
     if len(paths) > _MOST_CHECKPOINTS:
         raise RequestError(
             f"There are {len(paths):,} checkpoints. Pass at most {_MOST_CHECKPOINTS}, spread over the run."
         )
-    own = {name: p for name, p in parameters_of(model).items() if p.requires_grad}
-    for path in paths:
-        tensors = _tensors_in(saved := read_users(path))
-        if wrong := [name for name, p in own.items() if name not in tensors or tensors[name].shape != p.shape]:
-            raise RequestError(f"{path} is not a checkpoint of this model: it has no {wrong[0]} of the right shape.")
-        is_final = all(torch.equal(tensors[name].to(p), p) for name, p in own.items())
-        step = saved.get("global_step", steps if is_final else None)
-        if not isinstance(step, int):
-            raise RequestError(f"{path} has no global_step. Pass Lightning's own checkpoints, or give `steps`.")
-        groups = [list(state["param_groups"]) for state in saved.get("optimizer_states", ())]
-        stops = any(str(key).startswith("EarlyStopping") for key in saved.get("callbacks", ()))
-        found.append(Checkpoint(path, step // max(len(groups), 1), groups, stops, is_final))
-    return sorted(found, key=lambda each: each.step)
+    return sorted((_checkpoint(str(path), model, steps) for path in paths), key=lambda each: each.step)
+
+
+def _checkpoint(path: str, model: nn.Module, steps: int | None) -> Checkpoint:
+    saved = reading.read(Path(path), model)
+    trained = ((name, p) for name, p in parameters_of(model).items() if p.requires_grad)
+    is_final = all(torch.equal(saved.tensors[name].to(p), p) for name, p in trained)
+    step = steps if saved.step is None and is_final else saved.step
+    if step is None:
+        remedy = "Give `steps`" if is_final else "Leave it out, or put it in a folder named checkpoint-STEP"
+        raise RequestError(f"{path} has no global_step, so we cannot tell when in the run it was saved. {remedy}.")
+    return Checkpoint(path, step, saved.groups, saved.stops_early, step if is_final else saved.planned_steps, is_final)
 
 
 def optimizer_like(groups: list[dict], model: nn.Module) -> Optimizer:
@@ -77,7 +73,7 @@ def take_options(optimizer: Optimizer, groups: list[dict]) -> None:
             own.update({key: old[key] for key in kept if key in old})
 
 
-def untrained(model: LightningModule, factory: Callable[[], LightningModule] | None) -> Tensors:
+def untrained(model: LightningModule, factory: Callable[[], nn.Module] | None) -> Tensors:
     """From the factory, or the model's class if that makes other weights. Or else the model, initialised anew."""
     trained = {name: p for name, p in parameters_of(model).items() if p.requires_grad}
 
@@ -90,22 +86,29 @@ def untrained(model: LightningModule, factory: Callable[[], LightningModule] | N
         if factory and not fits(new := factory()):
             raise RequestError("`model_factory` must make this model as it was before training, with other weights.")
         if factory:
-            return _copies(new)
+            return _copies(new, trained)
         arguments = {name: value for name, value in model.hparams.items() if not name.startswith("_")}
         with suppress(Exception):  # many constructors need more than the hyperparameters
             plain = not any(isinstance(each, nn.Module) for each in arguments.values())
             if plain and fits(new := type(model)(**copy.deepcopy(arguments))):
-                return _copies(new)
-        return _initialised(model)
+                return _copies(new, trained)
+        return _initialised(model, trained)
 
 
-def _copies(module: nn.Module) -> Tensors:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors_of(module).items()}
+def _copies(module: nn.Module, trained: Collection[str]) -> Tensors:
+    """Return its buffers and trainable parameters. A frozen base is as in the adopted model."""
+    found = buffers_of(module) | {name: p for name, p in parameters_of(module).items() if name in trained}
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
+
+
+def is_lora_output(name: str) -> bool:
+    """Return whether this is the half of one of peft's adapters that starts at zero, which leaves the base as it is."""
+    return "lora_B" in name.split(".")
 
 
 @torch.no_grad()
-def _initialised(model: nn.Module) -> Tensors:
-    own = _copies(model)
+def _initialised(model: nn.Module, trained: Collection[str]) -> Tensors:
+    own = _copies(model, trained)
     try:
         for part in model.modules():
             direct = [p for p in part.parameters(recurse=False) if p.requires_grad]
@@ -115,6 +118,9 @@ def _initialised(model: nn.Module) -> Tensors:
                 for parameter in direct:
                     spread = float(parameter.float().std()) / 2 if parameter.ndim > 1 else 0.0
                     parameter.normal_(0 if spread else round(float(parameter.float().mean())), spread)
-        return _copies(model)
+        for name, weight in parameters_of(model).items():
+            if name in trained and is_lora_output(name):
+                weight.zero_()
+        return _copies(model, trained)
     finally:
         load_tensors(model, own)

@@ -1,0 +1,54 @@
+"""Serving a network that is no LightningModule."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.tensors import typical_weight
+from lightning_amnesia.samples.batches import Batch
+
+T = TypeVar("T")
+Loss = Callable[[nn.Module, Batch], Tensor]
+CANNOT_TRAIN = (
+    "This method trains, and the model is no LightningModule. Use the default method, or train a new model yourself "
+    "on retained(dataset, store)."
+)
+
+
+class PlainNetwork(LightningModule):
+    """Gives a network the one step that a request needs. Its tensors keep the network's own names."""
+
+    def __init__(self, network: nn.Module, loss: Loss | None) -> None:
+        super().__init__()
+        self.to(typical_weight(network).device)  # while it is empty, so that only `self.device` changes
+        self._plain_network, self.training = network, network.training
+        self._loss = (loss,)  # a loss that is a module must not become a layer
+
+    @property
+    def network(self) -> nn.Module:
+        return self._plain_network
+
+    @staticmethod
+    def passing_network(function: Callable[..., T] | None) -> Callable[..., T] | None:
+        """Return a function of a PlainNetwork that calls the user's with its network."""
+        return None if function is None else lambda module: function(module.network)
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self._plain_network(*args, **kwargs)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if (given := self._loss[0]) is not None:
+            return given(self._plain_network, batch)
+        loss = getattr(self._plain_network(**batch), "loss", None) if isinstance(batch, Mapping) else None
+        if not isinstance(loss, Tensor):
+            raise RequestError(
+                "The model is no LightningModule, and model(**batch).loss gives no loss. Put `labels` in the batch, or "
+                "pass `loss`, a function of the model and a batch."
+            )
+        return loss
+
+    def state_dict(self, *args: object, **kwargs: object) -> dict[str, Tensor]:  # type: ignore[override]
+        return self._plain_network.state_dict(*args, **kwargs)  # type: ignore[call-overload]
