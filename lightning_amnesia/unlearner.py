@@ -185,7 +185,7 @@ class Unlearner:
         """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
 
         Args:
-            model: the LightningModule, with weights that the recorded run or the last request left.
+            model: the LightningModule or adopted network, with weights that the recorded run or the last request left.
             samples: the ids to forget.
             groups: group labels to forget.
             data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.

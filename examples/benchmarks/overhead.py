@@ -5,7 +5,6 @@ Parts are cached under --out, so an interrupted run resumes. Run it on a quiet m
 
 import argparse
 import statistics
-from itertools import chain
 from pathlib import Path
 
 import lightning as L
@@ -21,17 +20,26 @@ from lightning_amnesia import AmnesiacCallback, track
 from lightning_amnesia.samples.reader import Reader
 from lightning_amnesia.samples.source import loader_like
 
-VARIANTS = {"plain": lambda folder: [], "every step": lambda folder: [AmnesiacCallback(folder / "store")]}
+VARIANTS = {
+    "plain": lambda folder: [],
+    "every step": lambda folder: [AmnesiacCallback(folder / "store", keep="steps")],
+    "snapshots": lambda folder: [AmnesiacCallback(folder / "store", keep="snapshots")],
+}
 
 
 def resnet(args):
-    variants = VARIANTS | {
-        "snapshots": lambda folder: [AmnesiacCallback(folder, keep="snapshots")],
-        "clone and pickle": lambda folder: [CloneAndPickle(folder)],
-    }
+    variants = VARIANTS | {"clone and pickle": lambda folder: [CloneAndPickle(folder)]} if args.paper else VARIANTS
     loader = batches(noise(64 * args.steps // 2, (3, 32, 32), 10), 64, True)
     seconds = in_turns(args, lambda: Classifier(resnet18(100)), loader, variants, max_epochs=2)
     return "ResNet-18 under Adam, batch 64, two epochs", seconds, 2 * len(loader)
+
+
+def mlp(args):
+    def make():
+        return Classifier(nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)))
+
+    loader = batches(noise(6400, (784,), 10), 64, True)
+    return "An MLP of 784, 256 and 10 under Adam, batch 64", in_turns(args, make, loader, VARIANTS, max_epochs=20), 2000
 
 
 class Small(Classifier):
@@ -97,7 +105,7 @@ class Pictures(Dataset):
     def __init__(self) -> None:
         from torchvision import transforms
 
-        self.data, self.targets = torch.randint(256, (256, 32, 32, 3), dtype=torch.uint8).numpy(), [0, 1] * 128
+        self.data, self.targets = torch.randint(256, (6400, 32, 32, 3), dtype=torch.uint8).numpy(), [0, 1] * 3200
         steps = transforms.ToPILImage(), transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip()
         self.transform = transforms.Compose([*steps, transforms.ToTensor()])
 
@@ -109,28 +117,25 @@ class Pictures(Dataset):
 
 
 def loaders(args):
-    """A loader alone, in many short turns. The last variant makes its batches as it does under the callback."""
-
-    def seconds(name: str) -> float:
-        loader = DataLoader(data if name == "plain" else track(data), 64)
-        if name == "recorded":
-            (reader := Reader(loader)).listener = lambda reads: None
-            loader = loader_like(loader, loader.batch_sampler, reader)
-        start = clock("cpu")
-        for _ in chain(loader, loader, loader):
-            pass
-        return clock("cpu") - start
-
-    data, names = Pictures(), ("plain", "tracked", "recorded")
-    turns = [[seconds(name) for name in names] for _ in range(10 * args.repeats)]
-    return (
-        "A loader of augmented images, batch 64",
-        dict(zip(names, map(list, zip(*turns, strict=True)), strict=True)),
-        12,
-    )
+    """A loader alone, for ten epochs. The last variant makes its batches as it does under the callback."""
+    data = Pictures()
+    seconds: dict[str, list[float]] = {"plain": [], "tracked": [], "recorded": []}
+    for _ in range(args.repeats):
+        made = {name: DataLoader(data if name == "plain" else track(data), 64) for name in seconds}
+        (reader := Reader(made["recorded"])).listener = lambda reads: None
+        made["recorded"] = loader_like(made["recorded"], made["recorded"].batch_sampler, reader)
+        totals = dict.fromkeys(seconds, 0.0)
+        for name in [*seconds] * 10:  # they take turns by epoch
+            start = clock("cpu")
+            for _ in made[name]:
+                pass
+            totals[name] += clock("cpu") - start
+        for name, total in totals.items():
+            seconds[name].append(total)
+    return "A loader of augmented images, batch 64, for ten epochs", seconds, 1000
 
 
-PARTS = {part.__name__: part for part in (resnet, small, sparse, lora, loaders)}
+PARTS = {part.__name__: part for part in (resnet, mlp, small, sparse, lora, loaders)}
 
 
 def prepare(threads: int = 1) -> None:
@@ -143,7 +148,8 @@ def prepare(threads: int = 1) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--steps", type=int, default=100, help="of each ResNet-18 fit")
+    parser.add_argument("--steps", type=int, default=300, help="of each ResNet-18 fit")
+    parser.add_argument("--paper", action="store_true", help="also record ResNet-18 as the paper's code does")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")

@@ -8,12 +8,15 @@ import math
 from inspect import unwrap
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
-from lightning_amnesia.internals.tensors import is_plain, local_part
+from lightning_amnesia.internals.tensors import PLAIN_TYPES, local_part
 
 Group = dict[str, Any]  # one of an optimiser's `param_groups`, whose options can be anything
+_CHUNK = 1 << 17  # values
 
 
 class Terms(NamedTuple):
@@ -40,9 +43,21 @@ class Level(NamedTuple):
 
 
 def _local(tensor: Tensor) -> Tensor:
-    if is_plain(tensor):
+    if type(tensor) in PLAIN_TYPES and not tensor.is_sparse:
         return tensor
     return local_part(tensor.to_dense() if tensor.is_sparse else tensor)
+
+
+def _root(squares: Tensor, correction: float, eps: float) -> Tensor:
+    """Return `sqrt(squares / correction) + eps` in bfloat16, without a large temporary copy on the host."""
+    if not (type(squares) in PLAIN_TYPES and squares.is_cpu and squares.is_contiguous()):
+        return (squares.float() / correction).sqrt_().add_(eps).bfloat16()
+    roots = torch.empty_like(squares, dtype=torch.bfloat16)
+    for part, out in zip(squares.view(-1).split(_CHUNK), roots.view(-1).split(_CHUNK), strict=True):
+        values = part.float() / correction
+        np.sqrt(values.numpy(), out=values.numpy())  # ten times as fast as torch's on some processors
+        out.copy_(values.add_(eps))
+    return roots
 
 
 def is_readable(optimizer: Optimizer) -> bool:
@@ -178,7 +193,7 @@ class AdamRule(PlainRule):
             return None
         step = self._step(parameter, state, group, False)
         second = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"]
-        return (second.float() / (1 - step.beta2 ** max(step.number, 1))).sqrt_().add_(group["eps"])
+        return _root(second, 1 - step.beta2 ** max(step.number, 1), group["eps"])
 
 
 class AdagradRule(PlainRule):
@@ -193,7 +208,7 @@ class AdagradRule(PlainRule):
 
     def denominator(self, parameter: Tensor, group: Group) -> Tensor | None:
         squares = self.optimizer.state.get(parameter, {}).get("sum")
-        return None if squares is None else squares.float().sqrt().add_(group["eps"])
+        return None if squares is None else _root(squares, 1, group["eps"])
 
 
 class SparseAdamRule(PlainRule):
@@ -211,7 +226,7 @@ class SparseAdamRule(PlainRule):
         if not state:
             return None
         correction = 1 - group["betas"][1] ** max(int(state["step"]), 1)
-        return (state["exp_avg_sq"].float() / correction).sqrt_().add_(group["eps"])
+        return _root(state["exp_avg_sq"], correction, group["eps"])
 
 
 _RULES: dict[type[Optimizer], type[PlainRule]] = {

@@ -30,11 +30,15 @@ class Probe:
         self._key: list[int] = []
         self.views: dict[str, Tensor] = {}
         self._scattered = False  # over several devices
+        self._types: list[type] = []
+        self._are_plain = False  # none is sharded or quantised
 
     def __call__(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
-        tensors = [
-            p if type(p) in PLAIN_TYPES and p.element_size() > 1 else stored_part(p) for p in parameters.values()
-        ]
+        tensors = list(parameters.values())
+        if not self._are_plain or list(map(type, tensors)) != self._types:
+            self._types = list(map(type, tensors))
+            self._are_plain = all(type(p) in PLAIN_TYPES and p.element_size() > 1 for p in tensors)
+            tensors = [p if type(p) in PLAIN_TYPES and p.element_size() > 1 else stored_part(p) for p in tensors]
         key = [tensor.data_ptr() for tensor in tensors]
         if key != self._key:
             self._key = key
@@ -54,12 +58,12 @@ class Guard:
 
     def __init__(self) -> None:
         self._probe = Probe()
-        self._seen: Tensor | None = None
+        self.seen: Tensor | None = None  # the values at the last look
         self._pending: list[tuple[Tensor, Tensor, bool, torch.cuda.Event | None]] = []
         self._checksums: dict[str, int] | None = None
 
     def remember(self, parameters: Mapping[str, Tensor]) -> None:
-        self._seen, self._checksums = self._probe(parameters), None
+        self.seen, self._checksums = self._probe(parameters), None
 
     def compare_fully(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
         """Until the next `remember`, compare every value of these. For the ends of epochs, where edits happen."""
@@ -70,8 +74,8 @@ class Guard:
         self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True
     ) -> list[Change]:
         """What has changed since the last call. New or removed parameters are ignored."""
-        before, now = self._seen, self._probe(parameters)
-        self._seen = now
+        before, now = self.seen, self._probe(parameters)
+        self.seen = now
         if before is None or now is None or now.shape != before.shape:
             self._pending = []
             return []
@@ -87,7 +91,7 @@ class Guard:
         for first, second, inside, copied in pairs:
             if copied:
                 copied.synchronize()
-            if not torch.equal(first.view(torch.int32), second.view(torch.int32)):  # as bits, NaN equals NaN
+            if first.numpy().tobytes() != second.numpy().tobytes():  # as bits, NaN equals NaN
                 found.append(self._describe(first, second, inside))
         if self._checksums:
             earlier = self._checksums

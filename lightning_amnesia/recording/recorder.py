@@ -275,16 +275,15 @@ class Recorder:
             samples = np.concatenate([np.arange(0), *state.batches])
             if self.kind == TRAINING:
                 self.log.before_step_is_added(recorder.number, recorder.optimizer)
+                self.edits.guard.remember(self.parameters)
             if self._witnesses:
                 self._witnessed.append(self.transaction.next_serial)
-                self._witnesses.take()
+                self._witnesses.take(self._layout, self.edits.guard.seen)
             self.transaction.add_step(samples, len(state.batches), self.kind, terms)
             state.stepped = self._stepped = True
             self.steps += recorder.number == 0
             for group in recorder.optimizer.param_groups:
                 state.peaks[id(group)] = max(state.peaks.get(id(group), 0.0), float(group.get("lr") or 0))
-            if self.kind == TRAINING:
-                self.edits.guard.remember(self.parameters)
             self.old_models.after_step(self.steps)
         self._end_update()
 
@@ -342,7 +341,7 @@ class Recorder:
             {name: for_writing(parameter) for name, parameter in self.parameters.items() if name in trained},
             {name: buffer for name, buffer in self._changing_buffers().items() if buffer.is_floating_point()},
             {
-                transaction.slot(state.recorder.number, name): _on_host(for_writing(denominator).bfloat16())
+                transaction.slot(state.recorder.number, name): _on_host(for_writing(denominator))
                 for state in self._optimizers
                 for name, denominator in state.recorder.denominators()
             },

@@ -15,14 +15,14 @@ from lightning_amnesia.internals.tensors import is_plain, plain_values
 from lightning_amnesia.weights import whole
 
 _COPIES = 20
-_FIRST_COPIES = 5  # weights that are within one deviation of these need no more
+_FIRST_COPIES = 5  # weights that are near to these need no more
 _BLOCK = 256, 1024
 _MOST_MATRICES = 24
 _SINGULAR_DEVIATIONS = 8  # fresh matrices reach 3, and of many some reach 5; trained ones start near 15
 _ROUNDING = 1e-3  # of a measure: a smaller spread is none
 
 
-def deviations(own: float, of_copy: Callable[[], float]) -> float:
+def deviations(own: float, of_copy: Callable[[], float], near: float = 1) -> float:
     """By how many standard deviations `own` exceeds the same measure of shuffled copies."""
     found, ahead = list[float](), 0.0
     for count in (_FIRST_COPIES, _COPIES - _FIRST_COPIES):
@@ -31,7 +31,7 @@ def deviations(own: float, of_copy: Callable[[], float]) -> float:
             return 0.0
         mean = statistics.fmean(found)
         ahead = (own - mean) / max(statistics.stdev(found), _ROUNDING * abs(mean), 1e-12)
-        if ahead < 1:
+        if ahead < near:
             break
     return ahead
 
@@ -59,7 +59,7 @@ def trained_matrix(parameters: Mapping[str, Tensor]) -> str | None:
         copies = (
             block.view(-1).index_select(0, order(block.numel(), number)).view(block.shape) for number in range(_COPIES)
         )
-        ahead = deviations(_largest(block), partial(next, map(_largest, copies)))
+        ahead = deviations(_largest(block), partial(next, map(_largest, copies)), _SINGULAR_DEVIATIONS / 3)
         if ahead > _SINGULAR_DEVIATIONS:
             return f"{name} has a structure that its shuffled copies lack"
     return None

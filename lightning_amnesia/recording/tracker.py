@@ -38,6 +38,10 @@ def _forgotten_text(ids: list[Id]) -> str:
     )
 
 
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
 class _Part(NamedTuple):
     """One rank's share of a batch."""
 
@@ -89,8 +93,8 @@ class BatchSamples:
                 [p.refused for p in found],
             )
             self._take_prints(found)
-        own = [numbers_of(np.concatenate(list(loaders.values()))) for loaders in self.parts]
-        self.local, numbers = own[self.ranks.rank], np.concatenate([*own, *others])
+        own = [numbers_of(_joined(list(loaders.values()))) for loaders in self.parts]
+        self.local, numbers = own[self.ranks.rank], _joined([*own, *filter(len, others)])
         self.transaction.manifest.dataset.mixes |= any(map(len, others))
         if self._hides and self.transaction.manifest.dataset.mixes:
             raise SetupError(_HIDDEN)
@@ -110,9 +114,9 @@ class BatchSamples:
             if reads.indices is not reads.drawn and not np.array_equal(reads.indices, reads.drawn):
                 refused.append(self._refused(samples.of_indices(loader, reads.drawn[reads.drawn != reads.indices])))
             self._has_prints(loader, reads.printed)
-            printed.append(samples.of_rows(loader, reads.printed))
+            printed.append(samples.of_rows(loader, reads.printed) if len(reads.printed) else reads.printed)
             prints.append(reads.prints)
-        return _Part(items, *map(np.concatenate, (others, refused, printed, prints)))
+        return _Part(items, *map(_joined, (others, refused, printed, prints)))
 
     def _present_samples(self) -> SampleMap:
         assert self.samples

@@ -16,8 +16,9 @@ from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.store.format import SKETCH
 from lightning_amnesia.weights import parameters_of
 
+_PLACES = np.arange(SKETCH)
 _OF_A_BATCH = 256  # values of each tensor
-_ON_DEVICE = 32  # witnesses that wait there, so that reading them seldom stalls a step
+_AT_ONCE = 32  # witnesses that wait on the device, so that reading them seldom stalls a step
 
 
 class Witness(NamedTuple):
@@ -51,21 +52,31 @@ class Witnesses:
             self.first_loss = self._losses[0] if self.first_loss is None else self.first_loss
         return output
 
+    def _refresh(self, layout: list[int]) -> None:
+        if layout != self._layout:
+            self._layout, self._parameters = layout, parameters_of(self.module)
+            slots = ((plain_name(f"{name}."), buffer_slots(part)) for name, part in self.module.named_modules())
+            self._buffers = list(slots)
+
     def weights(self) -> Tensor:
         """Some values of each parameter that is being trained."""
-        if (layout := parameter_layout(self.module)) != self._layout:
-            self._layout, self._parameters = layout, parameters_of(self.module)
-            self._buffers = [(plain_name(f"{name}."), buffer_slots(part)) for name, part in self.module.named_modules()]
+        self._refresh(parameter_layout(self.module))
         found = self._probes[0]({name: p for name, p in self._parameters.items() if p.requires_grad})
         return torch.zeros(1) if found is None else found
 
-    def take(self) -> None:
-        weights = self.weights()
-        buffers = {owner + name: b for owner, slots in self._buffers for name, b in slots.items() if can_probe(b)}
-        others = [found] if (found := self._probes[1](buffers)) is not None else []
+    def take(self, layout: list[int] | None = None, probed: Tensor | None = None) -> None:
+        """A caller that has just taken the module's `layout`, and `probed` all of its parameters, may pass those."""
+        if layout is not None:
+            self._refresh(layout)
+        is_same = layout is not None and all(p.requires_grad for p in self._parameters.values())
+        weights = probed if is_same and probed is not None else self.weights()
+        buffers = {
+            owner + name: b for owner, slots in self._buffers if slots for name, b in slots.items() if can_probe(b)
+        }
+        others = [found] if buffers and (found := self._probes[1](buffers)) is not None else []
         self._waiting.append((weights, others + self._losses, self._batches))
         self._batches, self._losses = [], []
-        if not weights.is_cuda or len(self._waiting) >= _ON_DEVICE:
+        if len(self._waiting) >= _AT_ONCE:
             self._read()
 
     def finished(self) -> list[Witness]:
@@ -86,4 +97,4 @@ def _digest(parts: list[Tensor]) -> int:
 
 
 def sketch_of(values: np.ndarray) -> np.ndarray:
-    return values[np.arange(SKETCH) * len(values) // SKETCH]
+    return values[_PLACES * len(values) // SKETCH]

@@ -46,22 +46,39 @@ def _digest(parts: Iterable[bytes]) -> int:
     return xxh3_64_intdigest(data) % 0xFFFFFFFF + 1 if data else 0
 
 
+def _digests(tables: list[np.ndarray]) -> list[int]:
+    """Return the `_digest` of each row of these tables."""
+    zeros = np.zeros((len(tables[0]), 1), np.uint8)
+    columns = [part for table in tables for part in (zeros, np.ascontiguousarray(table).view(np.uint8))]
+    rows = np.concatenate(columns[1:], 1)
+    return [xxh3_64_intdigest(row) % 0xFFFFFFFF + 1 for row in rows] if rows.size else [0] * len(rows)
+
+
 def _split(item: object) -> tuple[list[bytes], list[object]]:
-    arrays, scalars = [], []
-    flat = type(item) is tuple and all(
-        type(part) is int or type(part) in PLAIN_TYPES for part in item
-    )  # the usual item, quickly
-    for leaf in item if flat else leaves(item, _opened, _DEPTH):  # type: ignore[attr-defined]
-        if isinstance(leaf, Tensor) or (hasattr(leaf, "__array_interface__") and not isinstance(leaf, np.generic)):
-            values = _values(leaf) if isinstance(leaf, Tensor) else np.asarray(leaf)
-            if values.size == 1:
-                scalars.append(values.item())
-            else:
-                step = values.size // _MOST_VALUES | 1
-                arrays.append((values if step == 1 else values.reshape(-1)[::step]).tobytes())
-        elif isinstance(leaf, _SCALARS):
-            scalars.append(leaf.item() if isinstance(leaf, np.generic) else leaf)
+    """Return the bytes of an item's arrays, and its scalars and texts."""
+    arrays: list[bytes] = []
+    scalars: list[object] = []
+    for part in item if type(item) is tuple else (item,):
+        if type(part) is int:  # this and the next are the usual parts, and need no search
+            scalars.append(part)
+        elif type(part) in PLAIN_TYPES or (type(part) is np.ndarray and part.dtype.kind != "O"):
+            _add_array(part, arrays, scalars)
+        else:
+            for leaf in leaves(part, _opened, _DEPTH - (type(item) is tuple)):
+                if isinstance(leaf, _SCALARS):
+                    scalars.append(leaf.item() if isinstance(leaf, np.generic) else leaf)
+                elif isinstance(leaf, Tensor) or hasattr(leaf, "__array_interface__"):
+                    _add_array(leaf, arrays, scalars)
     return arrays, scalars
+
+
+def _add_array(array: object, arrays: list[bytes], scalars: list[object]) -> None:
+    values = _values(array) if isinstance(array, Tensor) else np.asarray(array)
+    if values.size == 1:
+        scalars.append(values.item())
+    else:
+        step = values.size // _MOST_VALUES | 1
+        arrays.append((values if step == 1 else values.reshape(-1)[::step]).tobytes())
 
 
 def of_item(item: object) -> tuple[int, int]:
@@ -106,8 +123,7 @@ class Storage:
         if not self:
             return [0] * len(rows)
         if self.columns and all(map(is_plain, self.columns)):
-            tables = [_values(each[rows]).reshape(len(rows), -1) for each in self.columns]
-            return [_digest([table[at].tobytes() for table in tables]) for at in range(len(rows))]
+            return _digests([_values(each[rows]).reshape(len(rows), -1) for each in self.columns])
         parts = map(_split, map(self._entries, rows))
         return [_digest([*arrays, repr(list(map(_content, scalars))).encode()]) for arrays, scalars in parts]
 

@@ -43,7 +43,7 @@ class Reader:
         self.listener: Callable[[Reads], None] | None = None  # in the main process
         self._unprinted = np.full(self.pipeline.size, True) if takes_prints else None
         self._storages = [fingerprints.Storage(base.dataset) for base in self.pipeline.bases] * takes_prints
-        self._until_revisit, self._revisits = 0, False
+        self._until_revisit, self._revisits, self._takes_prints = 0, False, takes_prints
         self._rows: list[int] = []
         self._items: dict[int, tuple[int, int]] = {}
         self._open: list[int] = []
@@ -61,6 +61,7 @@ class Reader:
         self._revisits = self._until_revisit <= 0  # so does each new worker's first batch
         self._until_revisit = len(self.pipeline.rows) // _REVISITS if self._revisits else self._until_revisit
         self._until_revisit -= len(indices)
+        self._takes_prints = self._unprinted is not None and (self._revisits or self._may_lack_prints(indices))
         with self.pipeline.listening([partial(self._heard, base) for base in self.pipeline.bases]):
             try:
                 items, final = self._read(drawn), indices
@@ -71,6 +72,11 @@ class Reader:
         if get_worker_info():
             self.has_prints(printed)
         return Noted(self.collate(items), reads)
+
+    def _may_lack_prints(self, indices: np.ndarray) -> bool:
+        """Return whether these items may read a row that has no fingerprint yet."""
+        assert self._unprinted is not None
+        return self.pipeline.wrapped or bool(self._unprinted[self.pipeline.rows.take(indices, mode="wrap")].any())
 
     def arrived(self, notes: object) -> None:
         assert isinstance(notes, Reads)
@@ -108,7 +114,8 @@ class Reader:
             item = read(key)
         finally:
             self._open = outer
-        if self._unprinted is not None and rows:
+        if rows and self._takes_prints:
+            assert self._unprinted is not None
             single = not many and (type(key) is int or (not isinstance(key, slice) and np.ndim(key) == 0))  # type: ignore[arg-type]
             apart = many and type(item) is list and len(item) == len(rows) and not hasattr(item[0], "shape")
             for place, row in enumerate(rows):

@@ -19,6 +19,7 @@ from lightning_amnesia.store.registry import SampleRegistry
 _WHICH = (
     "Say which: wrap the dataset that they go with, as track(dataset, ids=..., groups=...), and leave them out here."
 )
+_NONE = np.arange(0)
 
 
 def has_ids(pipelines: Sequence[Pipeline]) -> bool:
@@ -165,8 +166,9 @@ class SampleMap:
     def of_batch(self, loader: int, reads: Reads) -> tuple[np.ndarray, np.ndarray, bool]:
         """Its items, the other samples that they read, and whether an index has come to mean another row."""
         own = self.pipelines[loader].rows.take(reads.indices, mode="wrap")
-        if np.array_equal(own, reads.rows):
-            return self.items_of(loader, reads.indices), np.arange(0), False
+        if own.shape == reads.rows.shape and (own == reads.rows).all():
+            is_simple = not self.is_outer and self.pipelines[loader].variants is None
+            return self.of_rows(loader, own) if is_simple else self.items_of(loader, reads.indices), _NONE, False
         moved = len(reads.rows) >= len(own) and not np.isin(own[own >= 0], reads.rows).all()
         if (moved and len(reads.rows) == len(own)) or own.min(initial=0) < 0:
             items, others = self.of_rows(loader, reads.rows), np.arange(0)

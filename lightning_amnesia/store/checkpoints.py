@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from xxhash import xxh3_64
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import disk
@@ -17,7 +18,7 @@ class _Sink:
     """torch.save hides a failed write behind errors of its own, so the cause is kept here."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor, self.size = descriptor, 0
+        self.descriptor, self.size, self.digest = descriptor, 0, xxh3_64()
         self.error: BaseException | None = None
 
     def write(self, data: bytes) -> int:
@@ -25,6 +26,7 @@ class _Sink:
         try:
             if length and not self.error:
                 disk.write_at(self.descriptor, self.size, data)
+                self.digest.update(data)
         except BaseException as error:
             self.error = error
         self.size += length
@@ -44,7 +46,7 @@ def write(path: Path, checkpoint: Mapping[str, object]) -> File:
             os.fsync(sink.descriptor)
         finally:
             os.close(sink.descriptor)
-    return File(path.name, *disk.measure(path))
+    return File(path.name, sink.size, sink.digest.intdigest())
 
 
 def read(folder: Path, file: File) -> dict:

@@ -1,9 +1,11 @@
 """Durable writes and checked reads. Every byte that enters or leaves a store passes here."""
 
 import errno
+import mmap
 import os
 import re
 import stat
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +19,8 @@ from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, StoreError
 
 Bytes = bytes | bytearray | memoryview | np.ndarray  # contiguous
 _BLOCK, _TRIES = 1 << 22, 200
+_PAGE, _SMALLEST_DIRECT = 1 << 12, 1 << 19  # bytes
+_aligned = threading.local()  # each thread's buffer for direct writes
 _URL = re.compile(r"[A-Za-z][\w+.-]+:[:/]")
 _FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
 
@@ -66,8 +70,38 @@ def create(path: Path) -> int:
 def write_at(descriptor: int, offset: int, data: Bytes) -> None:
     os.lseek(descriptor, offset, os.SEEK_SET)
     view = _view(data).cast("B")
+    if len(view) >= _SMALLEST_DIRECT and hasattr(os, "O_DIRECT"):
+        _write_all(descriptor, view[: -offset % _PAGE])
+        view = _write_directly(descriptor, view[-offset % _PAGE :])
+    _write_all(descriptor, view)
+
+
+def _write_all(descriptor: int, view: memoryview) -> None:
     while view:
         view = view[os.write(descriptor, view) :]
+
+
+def _write_directly(descriptor: int, view: memoryview) -> memoryview:
+    """Write whole pages past Linux's page cache, and return what is left.
+
+    Filling that cache takes several times the processor time of a step's encoding, and evicts the training data.
+    """
+    import fcntl
+
+    if not hasattr(_aligned, "pages"):
+        _aligned.pages = memoryview(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE))
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        while size := min(len(view), _BLOCK) // _PAGE * _PAGE:
+            _aligned.pages[:size] = view[:size]
+            view = view[os.write(descriptor, _aligned.pages[:size]) :]
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which says that this file system cannot
+            raise
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return view
 
 
 def write_file(path: Path, parts: Iterable[Bytes]) -> tuple[int, int]:

@@ -166,3 +166,10 @@ def test_an_error_in_the_background_writer_stops_training_soon(path, monkeypatch
     with pytest.raises(StoreError, match="disk is full"):
         fit(model, loader(batch_size=1), AmnesiacCallback(path))
     assert model.trainer.global_step <= 4
+
+
+@pytest.mark.parametrize("offset", [0, 5, 4096])
+def test_a_large_write_lands_whole_at_any_offset(tmp_path, offset):
+    data = os.urandom(9_000_001)
+    disk.write_file(tmp_path / "file", [bytes(offset), data, b"end"])
+    assert (tmp_path / "file").read_bytes() == bytes(offset) + data + b"end"
