@@ -232,14 +232,14 @@ def test_the_forecast_is_close_and_a_small_disk_is_refused(tmp_path, capsys, mon
     assert forecast == pytest.approx(DeltaStore(tmp_path / "a").summary()["bytes"], rel=0.03)
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("usage", "free")(1000))
     with pytest.raises(SetupError, match=r"1 kB free.*keep='snapshots'.*watch=.*int4"):
-        fit(Net(), loader(), AmnesiacCallback(tmp_path / "b"))
+        fit(Net(), loader(), AmnesiacCallback(tmp_path / "b", keep="steps"))
     fit(Net(), loader(), AmnesiacCallback(tmp_path / "b", check_disk=False))
     assert len(DeltaStore(tmp_path / "b")) == 12
 
 
 def test_a_large_forecast_points_to_snapshots(path, capsys):
     stop = At(1, lambda trainer, _: setattr(trainer, "should_stop", True))
-    fit(Net(width=3000), loader(), AmnesiacCallback(path, check_disk=False), stop, max_epochs=10_000)
+    fit(Net(width=3000), loader(), AmnesiacCallback(path, keep="steps", check_disk=False), stop, max_epochs=10_000)
     assert "keep='snapshots' would take" in capsys.readouterr().out
 
 
