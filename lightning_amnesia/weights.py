@@ -130,7 +130,7 @@ def other_buffers(model: nn.Module) -> dict[str, Tensor]:
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Return those that a `state_dict` holds, and its other tensors: extra states, and persistent metrics' states."""
     unsaved = set(unsaved_buffers(model))
-    found = {name: buffer for name, buffer in other_buffers(model).items() if name not in unsaved}
+    found = {name: buffer for name, buffer in other_buffers(model).items() if name not in unsaved and is_plain(buffer)}
     for path, part in model.named_modules():
         states = part.state_dict() if isinstance(part, Metric) else {}
         if type(part).get_extra_state is not nn.Module.get_extra_state:
@@ -139,7 +139,9 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
             tensors: list[Tensor] = []
             apply_to_collection(state, Tensor, tensors.append)
             name = plain_name(f"{path}.{key}".lstrip("."))
-            found |= {name if each is state else f"{name}.{at}": each for at, each in enumerate(tensors)}
+            found |= {
+                name if each is state else f"{name}.{at}": each for at, each in enumerate(filter(is_plain, tensors))
+            }
     return found
 
 

@@ -30,6 +30,7 @@ from lightning_amnesia.weights import tensor_digest
 DATA = Dataset, DataLoader, Trainer, *(space.LightningDataModule for space in NAMESPACES)
 _DEPTH = 5  # of containers and helper objects within each other
 _MOST_ITEMS = 1024  # of a container, besides its length
+_MOST_VALUES = 1 << 20  # of an array
 _LIBRARIES = {"numpy", "pandas", "datasets", "lightning", "pytorch_lightning", "lightning_amnesia", "wandb", "tqdm"}
 _NOT_OPENED = {*sys.stdlib_module_names, *_LIBRARIES} - {"types", "argparse"}
 
@@ -77,8 +78,13 @@ def digests_of(objects: Mapping[str, object]) -> dict[str, int]:
 
 def digest(value: object, skipped: set[int] | frozenset[int] = frozenset()) -> int:
     parts = (tensor_digest(each) if isinstance(each, Tensor) else each for each in numbers_in(value, set(skipped)))
-    text = repr([checksum(each.tobytes()) if isinstance(each, np.ndarray) else each for each in parts])
+    text = repr([checksum(some_values(each).tobytes()) if isinstance(each, np.ndarray) else each for each in parts])
     return checksum(f"{type(value).__name__}{text}".encode()) & 0xFFFFFFFF
+
+
+def some_values(array: np.ndarray) -> np.ndarray:
+    """Return an array, or evenly spaced values of one so large that it may be the whole dataset."""
+    return array if array.size <= _MOST_VALUES else array.flat[:: array.size // _MOST_VALUES | 1]
 
 
 def numbers_in(value: object, seen: set[int], depth: int = _DEPTH) -> Iterator[object]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_amnesia.internals import fit_loop
 from lightning_amnesia.internals.tensors import is_plain, plain_name, tensor_places
-from lightning_amnesia.recording.attributes import attributes_of
+from lightning_amnesia.recording.attributes import attributes_of, some_values
 from lightning_amnesia.recording.averages import AverageFinder
 from lightning_amnesia.recording.guard import Guard, can_probe
 from lightning_amnesia.store.fits import When
@@ -71,7 +71,7 @@ class ChangeWatch:
         held = {path.removeprefix("module."): value for path, value in attributes_of("module", self.module).items()}
         arrays = {name: each for name, each in held.items() if type(each) is np.ndarray and each.dtype.kind in "biuf"}
         found = {name: each for name, each in held.items() if is_plain(each)}
-        return found | {name: torch.from_numpy(array.astype(np.float32)) for name, array in arrays.items()}
+        return found | {name: torch.from_numpy(some_values(each).astype(np.float32)) for name, each in arrays.items()}
 
     def _all_tensors(self) -> dict[str, Tensor]:
         module = self.module
@@ -92,7 +92,7 @@ class ChangeWatch:
             self.given = {name: self.given[name] for name in made} | before
 
     def look_at_start(self) -> None:
-        """Note what has changed before the first step. A new tensor of zeros or ones holds nothing."""
+        """Note what has changed before the first step. A blank tensor holds nothing."""
         half = _HALF_PRECISIONS.get(str(self.trainer.precision))
         for name, tensor in self._all_tensors().items():
             if self.given.get(name) != tensor_digest(tensor, half) and not is_blank(tensor):

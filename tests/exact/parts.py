@@ -375,21 +375,6 @@ class Ema(L.Callback):
             parameter.copy_(mean)
 
 
-class CopyEma(L.Callback):
-    """As timm's: it has a copy of the network from the start, which it loads at the end."""
-
-    def __init__(self, net):
-        self.net = copy.deepcopy(net)
-
-    @torch.no_grad()
-    def on_train_batch_end(self, trainer, module, *_):
-        for mean, parameter in zip(self.net.parameters(), module.net.parameters(), strict=True):
-            mean.lerp_(parameter, 0.5)
-
-    def on_train_end(self, trainer, module):
-        module.net.load_state_dict(dict(self.net.named_parameters()), strict=False)
-
-
 class Warmup(L.Callback):
     def __init__(self, factor=None):
         self.factor = factor
