@@ -202,7 +202,7 @@ class AmnesiacCallback(Callback):
             checks.refuse([*problems, str(error)])
         # A fast_dev_run is checked as any fit, but it is recorded only in a store of its own.
         is_trial = is_fast_dev_run(trainer) and not transaction.manifest.trial
-        standing = ranks.from_first(lambda: opening.join_list(transaction, trainer, self.deletions))
+        standing = ranks.from_first(lambda: opening.standing_for(transaction, trainer, self.deletions))
         tracker = self._tracker = SampleTracker(self.ids, transaction, self._loader_hook, ranks, set())
         known, tracker.standing = transaction.registry.size, standing
         problems += tracker.start()
@@ -263,7 +263,13 @@ class AmnesiacCallback(Callback):
 
     def _open(self, trainer: Trainer, find: opening.Finder, keyed: bool) -> Transaction:
         self._writer = StoreWriter.for_recording(self.path)
-        return opening.open_transaction(self._writer, trainer, find, self.options, keyed)
+        transaction = opening.open_transaction(self._writer, trainer, find, self.options, keyed)
+        content = transaction.manifest
+        has_history = bool(content.steps or content.entries)
+        if self.deletions and has_history and not content.deletions and not is_fast_dev_run(trainer):
+            opening.join_list(self._writer, self.deletions)
+            return opening.open_transaction(self._writer, trainer, find, self.options, keyed)
+        return transaction
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         if self._recorder:

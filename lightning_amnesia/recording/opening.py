@@ -11,6 +11,7 @@ from lightning_amnesia.internals.trainers import is_fast_dev_run
 from lightning_amnesia.store import manifest, saved
 from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.manifest import CURRENT, NAME, KnownWeights, Manifest
+from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.standing import Standing
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.store.writer import StoreWriter
@@ -74,15 +75,23 @@ def is_first_recorded_fit(content: Manifest) -> bool:
     return not content.steps or bool(content.adoption and len(content.fits) == 1 and not content.segments)
 
 
-def join_list(transaction: Transaction, trainer: Trainer, folder: Path | None) -> Standing | None:
+def join_list(writer: StoreWriter, folder: Path) -> None:
+    """Give a store that has a history its first list of deletions. That holds even if the fit is then refused."""
+    store, shared = DeltaStore(writer.folder), Deletions(folder)
+    shared.join(store.manifest, store.registry)
+    writer.commit(store.manifest)
+    shared.add_store(writer.folder)
+
+
+def standing_for(transaction: Transaction, trainer: Trainer, folder: Path | None) -> Standing | None:
     """Return who is barred by the store's list of deletions. A store keeps the list that it was once given."""
     content, origin = transaction.manifest, Path(trainer.ckpt_path or "").parent
     if not (shared := Deletions.of(content, folder)):
         return None
     if not content.deletions and trainer.ckpt_path and (origin / NAME).exists():
         Deletions.of(manifest.load(origin), folder)  # a run that goes on from another store's weights keeps its list
-    if not is_fast_dev_run(trainer):
-        shared.join(content, transaction.registry)
+    if content.trial or not is_fast_dev_run(trainer):
+        shared.remember_in(content)
     return shared.standing
 
 

@@ -157,7 +157,10 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     rewind_share = None if rewind.obstacle else len(rewind.replayed) / max(len(samples.training), 1)
     missing = "Subtraction would miss a good part of these samples." if amnesiac.failures else None
     best, exact = exact_methods(store, samples, Retrain())[0]
-    if advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
+    advice: str | None
+    if _cannot_train(store):
+        possible, recommended, advice = possible[:1], Amnesiac.name, "No other method serves a plain network."
+    elif advice := coverage.obstacle or amnesiac.too_large or missing or _drift(store, start):
         recommended = best.name if rewind_share is not None and rewind_share < 1 else Retrain.name
     elif is_cheap(store, exact, amnesiac) and not samples.adopted:
         recommended, advice = best.name, "It takes only seconds, or at most twice as long as subtraction."
@@ -165,8 +168,10 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
         recommended = Amnesiac.name
         advice = f"Subtraction and the checks take {work(amnesiac) / work(exact):.0%} of the exact way's work."
     notices = [*amnesiac.notices, *amnesiac.failures, *average_notices(run), *_other_state_notices(store, samples)]
-    notices += [*start_notices(run), *dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
-    if rewind.obstacle and (run.restore_points or samples.adopted):
+    notices += start_notices(run)
+    if not _cannot_train(store):
+        notices += [*dict.fromkeys([*rewind.doubts, *retrain.doubts]), *filter(None, [rewind.needs])]
+    if rewind.obstacle and (run.restore_points or samples.adopted) and not _cannot_train(store):
         notices.append(Notice("no-rewind", rewind.obstacle))
     return Plan(
         samples=samples.ids,
@@ -192,8 +197,14 @@ def make_plan(store: DeltaStore, samples: Footprint, start: KnownWeights | None)
     )
 
 
+def _cannot_train(store: DeltaStore) -> bool:
+    return store.manifest.adoption is not None and store.manifest.adoption.is_plain
+
+
 def exact_way(store: DeltaStore, samples: Footprint) -> str:
     """The cheapest exact method and its price, as a sentence."""
+    if _cannot_train(store):
+        return "To be exact, train a new model on retained(dataset, store)."
     choices = [choice for choice in make_plan(store, samples, None).choices if choice.method != Amnesiac.name]
     best = min(choices, key=lambda choice: choice.work)
     return f"The method {best.method!r} would train again without the samples, in {best.steps:,} steps{_time(best)}."

@@ -127,10 +127,9 @@ class Deletions:
 
     def join(self, content: Manifest, registry: SampleRegistry) -> None:
         """Make this the store's list. A store that had none adds whom its ledger bars, and none of its readmissions."""
-        name = f"event-{_checksum([content.run, len(content.requests), len(content.entries)])}.json"
-        if not content.deletions and name not in self._parts:  # a fit that joined may have been refused
+        if not content.deletions:
             samples = [*registry.ids(sorted(people.barred_by_id(content, registry))), *people.absent_samples(content)]
-            self._add(_bars(content, registry, samples, people.forgotten_groups(content)), name)
+            self._add(_bars(content, registry, samples, people.forgotten_groups(content)))
         self.remember_in(content)
 
     def add_store(self, path: Path) -> None:

@@ -156,6 +156,7 @@ class Adoption:
     serials: int
     batch_sizes: list[int]
     start: RestorePoint | None  # has the embedding tables as they were before training, if they may be pretrained
+    is_plain: bool = False  # the model is no LightningModule, so no method can train it
 
 
 @dataclass

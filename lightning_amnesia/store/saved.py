@@ -3,15 +3,19 @@
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from xxhash import xxh3_64
 
-from lightning_amnesia.store import disk
 from lightning_amnesia.store.manifest import Manifest
 
-_END = 1 << 20  # bytes. The end of a file that torch saved has a checksum of each of its tensors
+_END, _ZIP = 1 << 20, b"PK\x03\x04"
+_WEIGHTS = ".safetensors", "model.bin"
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -28,29 +32,34 @@ def file_system(path: str) -> AbstractFileSystem:
 
 
 def digest(path: str) -> int | None:
-    """Return a checksum of a file, or of all in a `checkpoint-N` folder. None if that is not what the path holds."""
+    """Return a checksum of a file, or of the weights files in a folder. None if none can be read."""
     try:
-        files = file_system(path)
-        if not files.isdir(path):
-            return disk.checksum(_ends(files, path))
-        if re.fullmatch(r"checkpoint-\d+", os.path.basename(path)):  # any other folder may hold more than a checkpoint
-            return disk.checksum(b"".join(_ends(files, name) for name in sorted(files.find(path))))
+        files, found = file_system(path), xxh3_64()
+        in_folder = (name for name in files.ls(path, detail=False) if name.endswith(_WEIGHTS))
+        names = sorted(in_folder) if files.isdir(path) else [path]
+        for name in names:
+            with files.open(name) as file:
+                for part in _telling_parts(file, files.size(name)):
+                    found.update(part)
     except Exception:  # each file system has errors of its own
-        pass
-    return None
+        return None
+    return found.intdigest() if names else None
 
 
-def _ends(files: AbstractFileSystem, path: str) -> bytes:
-    """Return a file's size and its two ends."""
-    size = files.size(path)
-    ends = files.cat_file(path, 0, min(size, _END)), files.cat_file(path, max(0, size - _END), size)
-    return b"".join([str(size).encode(), *ends])
+def _telling_parts(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Yield all of a file, or the two ends of one that torch saved: it ends with a checksum of each tensor."""
+    yield (start := file.read(_END))
+    if start.startswith(_ZIP):
+        file.seek(max(len(start), size - _END))
+    yield from iter(partial(file.read, _END), b"")
 
 
 def remove(path: str) -> None:
-    """Delete a file or a folder. Its name is no pattern, though it may look like one."""
-    if os.path.isdir(path):
+    """Delete a file, or a `checkpoint-N` folder. Any other folder may hold more than a checkpoint, and raises."""
+    if os.path.isdir(path) and re.fullmatch(r"checkpoint-\d+", os.path.basename(path)):
         shutil.rmtree(path)
+    elif file_system(path).isdir(path):
+        raise IsADirectoryError("it is a folder, and may hold other things too")
     else:
         file_system(path).rm_file(path)
 

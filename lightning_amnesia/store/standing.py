@@ -3,6 +3,7 @@
 A person is barred from their request until a later readmission. A position names a row only in its own store.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from lightning_amnesia.store.keys import Keys
 from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.names import alike, composed, folded
 from lightning_amnesia.store.registry import SampleRegistry
+
+_INTEGER = re.compile(r"-?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Names:
         return [name for name, _ in self.barred.values()]
 
     def among(self, keys: Keys) -> list[Id]:
-        forms: list[Id] = [*self.barred, *(int(text) for text in self.barred if text.isdecimal() and text.isascii())]
+        forms: list[Id] = [*self.barred, *(int(text) for text in self.barred if _INTEGER.fullmatch(text))]
         return list(filter(self.keeps_out, alike(keys, forms))) if forms else []
 
 
@@ -127,7 +130,7 @@ class Standing:
         def knows_by_id(key: Id, event: Event) -> bool:
             if content and event.run == content.run:
                 return True
-            return event.rows is None and registry.keyed and (not only_numbers or str(key).isdecimal())
+            return event.rows is None and registry.keyed and (not only_numbers or bool(_INTEGER.fullmatch(str(key))))
 
         for _, event in () if labelled else self.groups.barred.values():
             if not event.samples or not all(knows_by_id(key, event) for key in event.samples):

@@ -54,6 +54,7 @@ def test_a_person_is_forgotten_from_a_plain_network_in_place(path, trained):
     with pytest.raises(RequestError, match="This method trains"):
         unlearner.unlearn(network, loss=loss, method="finetune", **request)
     assert unlearner.rehearse(network, data=batches(), validation=unseen(), loss=loss, count=8).verdict
+    assert [choice.method for choice in unlearner.plan(range(200)).choices] == ["amnesiac"]
     scored = []
     receipt = unlearner.unlearn(network, loss=loss, score=lambda model: scored.append(model) or 1, **request)
     assert receipt.checks["forgetting"].passed and scored == [network] * 2
@@ -143,3 +144,18 @@ def test_each_kind_of_checkpoint_is_read_for_a_network_inside_a_wrapper(adapters
     weights_file.write_bytes(b"cut short")
     with pytest.raises(RequestError, match="Could not read the checkpoint"):
         Unlearner.adopt("other", model, data=data, checkpoints=["run/checkpoint-40"])
+
+
+@reports_checks
+@pytest.mark.parametrize("place", ["final", "final/model.safetensors", "run/checkpoint-40"])
+def test_a_model_that_is_deployed_in_an_old_checkpoints_place_is_not_deleted(path, place, monkeypatch):
+    monkeypatch.setattr("lightning_amnesia.store.saved._END", 64)  # as if its ends were frozen
+    model, data = fine_tuned(adapters=False), DataLoader(ITEMS[:32], 8)
+    model.requires_grad_(False).transformer.h[1].mlp.requires_grad_()
+    model.save_pretrained("final")
+    unlearner = Unlearner.adopt(path, model, data=data, checkpoints=["run/checkpoint-4", place], steps=40)
+    unlearner.unlearn(model, [3], data=data, validation=DataLoader(ITEMS[32:], 8), accept=ANY)
+    model.save_pretrained(place.removesuffix("/model.safetensors"))
+    os.remove("run/checkpoint-4/optimizer.pt")
+    assert unlearner.record_deletion(remove=True).checked == [os.path.abspath("run/checkpoint-4")]
+    assert os.path.exists(place) and not os.path.exists("run/checkpoint-4")

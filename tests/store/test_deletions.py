@@ -215,6 +215,33 @@ def test_the_lists_of_the_first_format_open_whole_and_take_changes():
     assert set(range(48)) - set(retained(rows(), "positions").indices) == {0, 1, 13, 25, 37}
 
 
+def test_negative_numbers_are_names_too():
+    def signed(size):
+        return track(dataset(size), ids=[-1 - row for row in range(size)], groups=[-(row % 12) for row in range(size)])
+
+    forget("a", trained("a", signed(48)), [-1], groups=[-5])
+    assert set(range(60)) - set(retained(signed(60), "list").indices) == {0, 5, 17, 29, 41, 53}
+
+
+def test_each_copy_of_a_store_joins_with_its_own_requests_even_if_its_fit_is_refused():
+    fit(model := Net(), loader(rows()), AmnesiacCallback("a"), max_epochs=1)
+    shutil.copytree("a", "b")
+    for name, person in (("a", "p1"), ("b", "p2")):
+        forget(name, own := reloaded(model), groups=person)
+        with pytest.raises(SetupError, match="forgotten samples"):
+            fit(own, loader(rows()), AmnesiacCallback(name, deletions="list"))
+    forget("b", own, groups="p3")
+    assert listed() == ["p1", "p2", "p3"]
+
+
+def test_an_adoption_trains_its_early_model_on_nobody_who_is_barred(capsys):
+    forget("a", trained("a"), groups="p1")
+    fit(model := Net(), loader(rows()), max_epochs=20)
+    Unlearner.adopt("b", model, data=loader(rows()), deletions="list", trainer_kwargs={"callbacks": [seen := Seen()]})
+    assert set(seen.ids) == {row for row in range(48) if row % 12 != 1}
+    assert "b: owes a request for groups 'p1'" in command(capsys, "owed", "list")
+
+
 def test_two_writers_lose_nothing():
     trained("a"), trained("b")
 

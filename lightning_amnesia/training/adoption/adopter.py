@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import RequestError, StoreError
+from lightning_amnesia.errors import RequestError, SetupError, StoreError
 from lightning_amnesia.evaluation.scorer import Scorer
 from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals import fit_loop, request_fit, trainers
@@ -26,16 +26,18 @@ from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate
 from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.tensors import stepping_optimizers
 from lightning_amnesia.recording import description
+from lightning_amnesia.recording.skipping import skipping
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds, ids_in
 from lightning_amnesia.samples.order import describe_loader, drawn_rows
 from lightning_amnesia.samples.reader import Reader, Reads
+from lightning_amnesia.samples.retaining import Barred
 from lightning_amnesia.samples.row_checks import RowChecks
 from lightning_amnesia.samples.sample_map import SampleMap, has_ids
 from lightning_amnesia.samples.source import draws_lists, loader_like
 from lightning_amnesia.samples.stream import label_stream
 from lightning_amnesia.store import manifest, saved, snapshots
-from lightning_amnesia.store.deletions import Deletions
+from lightning_amnesia.store.deletions import Deletions, standing_of
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
 from lightning_amnesia.store.manifest import Adoption, Manifest
 from lightning_amnesia.store.restore_points import State
@@ -106,9 +108,29 @@ class Adopter(Callback):
             if not overrides(module, "configure_optimizers"):
                 made = [self._make_optimizer(module)]
                 stack.enter_context(request_fit.making_optimizers(module, partial(_given, made)))
+            stack.enter_context(request_fit.changing_loaders(trainer, self._without_the_barred))
             self._writer, self._is_complete = writer, False
             stack.callback(self._clean_up)
             trainer.fit(module, data, validation)
+
+    def _without_the_barred(self, loaders: Data) -> Data:
+        """Return the loader that may train an early model. The store still gets all rows, since the model had them."""
+        self._given = loaders
+        with suppress(SetupError):  # `_refuse_barred` says why, if an early model must be trained
+            if self.deletions and isinstance(loaders, DataLoader):
+                barred = Barred(self.ids, self.path, self.deletions)
+                return skipping(lambda dataset: barred.retained(dataset).indices, loaders)
+        return loaders
+
+    def _refuse_barred(self, is_filtered: bool) -> None:
+        registry, content = self._transaction.registry, self._transaction.manifest
+        if not is_filtered and (standing := standing_of(None, self.deletions)):
+            standing.check(registry, content)
+            if standing.samples_in(registry, content):
+                raise RequestError(
+                    "An early model must be trained, and we cannot leave the list's people out of this loader. Pass a "
+                    "plain DataLoader, or a checkpoint from 1% to 10% of the run."
+                )
 
     def _make_optimizer(self, module: LightningModule) -> Optimizer:
         """Return the run's optimiser. A plain network never trains in a request, so it may need none."""
@@ -141,6 +163,9 @@ class Adopter(Callback):
         loaders = trainers.training_loaders(trainer)
         if len(loaders) != 1:
             raise RequestError("Adopting takes each sample's own gradient, and so a single loader. Pass one as `data`.")
+        is_filtered = False
+        if self.deletions and isinstance(self._given, DataLoader) and loaders[0] is not self._given:
+            loaders, is_filtered = [self._given], True
         reader = self._reader(loaders[0])
         numbering = "key" if self.ids.keyed or (reader and has_ids([reader.pipeline])) else "position"
         transaction = Transaction(self.path, Manifest(uuid4().hex, "momentum", "steps", "int8", numbering))
@@ -163,6 +188,7 @@ class Adopter(Callback):
         if early.knows_the_task(scorer, [batch for batch in batches if batch is not None]):
             self._finish(pl_module, 1)
         self._require(self.optimizer or self._last, "`optimizer`, a function of the parameters, to train one")
+        self._refuse_barred(is_filtered)
         for config in trainer.lr_scheduler_configs:
             config.strict = False  # the metric that it watches may need validation data that we lack
 
@@ -287,7 +313,9 @@ class Adopter(Callback):
         tables = tables_of(self.model, content.training).items()
         start = {name: self._start[name] for name, now in tables if has_grown_from(now, self._start[name])}
         file = transaction.write_restore_point(State(state_dict=start), -1) if start else None
-        content.adoption = Adoption(self.steps * each, sorted(set(self._sizes)), file)
+        content.adoption = Adoption(
+            self.steps * each, sorted(set(self._sizes)), file, isinstance(self.model, PlainNetwork)
+        )
         content.checkpoints = {c.path: min(c.step * each, content.steps) - 1 for c in self.checkpoints if c.step}
         for path in content.checkpoints:
             saved.note_digest(content, path)

@@ -99,4 +99,7 @@ def _weights_in(folder: Path, model: nn.Module) -> dict[str, Tensor]:
     if (kind := next(kinds, None)) and (folder / "config.json").exists():
         loaded, report = kind.from_pretrained(folder, output_loading_info=True)  # type: ignore[attr-defined]
         return {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
-    return _from_file(next((folder / name for name in _WEIGHTS if (folder / name).exists()), folder)).tensors
+    file = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
+    if file is None and (inside := next(folder.glob("checkpoint-*"), None)):
+        raise RequestError(f"{folder} holds no model itself. Pass the checkpoints in it, such as {inside}.")
+    return _from_file(file or folder).tensors
