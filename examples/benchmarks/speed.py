@@ -7,7 +7,6 @@ import shutil
 import time
 from importlib import import_module
 
-from examples.benchmarks.checks import Load
 from examples.benchmarks.long_runs import LONG_RUNS
 from examples.benchmarks.rivals import OURS, request
 from examples.benchmarks.runs import RETRAINING, Runs, arguments
@@ -26,15 +25,13 @@ def committed(runs: Runs, samples: range) -> dict:
 
 
 def measure(runs: Runs) -> list[str]:
-    """The checks' work is that of a method that changes nothing."""
     task, start = runs.task, time.process_time()
     task.fit(RETRAINING, task.batch)
     retraining, batch = time.process_time() - start, range(task.batch)
     low, high = Unlearner(runs.store(OURS, 0)).plan(batch).choices[0].seconds_range
     row, whole, four = (committed(runs, range(count)) for count in (1, task.batch, 4 * task.batch))
-    checks = request(task, task.model(runs.trained(0)), batch, runs.store(OURS, 0), method=Load, state={})["work"]
     return [
-        f"steps' worth: {row['work']:.0f} for one row and {whole['work']:.0f} for a batch, {checks:.0f} of them checks",
+        f"steps' worth: {row['work']:.0f} for one row and {whole['work']:.0f} for a batch",
         f"{(four['work'] - whole['work']) / 3:.0f} for each further batch",
         f"a batch takes {whole['seconds']:.1f} s, {whole['seconds'] / retraining:.1%} of {retraining:.1f} s",
         f"planned {low:.1f} to {high:.1f} s",
