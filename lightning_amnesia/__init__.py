@@ -17,14 +17,14 @@ from lightning_amnesia.errors import (
 from lightning_amnesia.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lightning_amnesia.evaluation.auditor import audit
+    from lightning_amnesia.audits.auditor import audit
+    from lightning_amnesia.audits.inversion import Inversion, invert
+    from lightning_amnesia.audits.membership import Attack
+    from lightning_amnesia.audits.report import AuditReport
+    from lightning_amnesia.audits.shadows import ShadowModels
+    from lightning_amnesia.audits.verdict import Verdict
     from lightning_amnesia.evaluation.intervals import Estimate
-    from lightning_amnesia.evaluation.inversion import Inversion, invert
-    from lightning_amnesia.evaluation.membership import Attack
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
-    from lightning_amnesia.evaluation.report import AuditReport
-    from lightning_amnesia.evaluation.shadows import ShadowModels
-    from lightning_amnesia.evaluation.verdict import Verdict
     from lightning_amnesia.methods.base import Method, MethodPlan, Result
     from lightning_amnesia.methods.session import Session
     from lightning_amnesia.recording.callback import AmnesiacCallback
@@ -39,25 +39,25 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line answers without loading Lightning.
 _HOMES = {
     "AmnesiacCallback": "recording.callback",
-    "Attack": "evaluation.membership",
-    "AuditReport": "evaluation.report",
+    "Attack": "audits.membership",
+    "AuditReport": "audits.report",
     "DeltaStore": "store.reader",
     "Effect": "store.manifest",
     "Estimate": "evaluation.intervals",
     "ForgettingMetrics": "evaluation.metrics",
-    "Inversion": "evaluation.inversion",
+    "Inversion": "audits.inversion",
     "Method": "methods.base",
     "MethodPlan": "methods.base",
     "Plan": "requests.plan",
     "Receipt": "store.receipt",
     "Result": "methods.base",
     "Session": "methods.session",
-    "ShadowModels": "evaluation.shadows",
+    "ShadowModels": "audits.shadows",
     "Unlearner": "unlearner",
-    "Verdict": "evaluation.verdict",
+    "Verdict": "audits.verdict",
     "Verification": "store.receipt",
-    "audit": "evaluation.auditor",
-    "invert": "evaluation.inversion",
+    "audit": "audits.auditor",
+    "invert": "audits.inversion",
     "retained": "samples.retaining",
     "track": "samples.tracked",
 }

@@ -32,9 +32,9 @@ if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amn
     from torch import nn
     from torch.optim import Optimizer
 
+    from lightning_amnesia.audits.report import AuditReport
     from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
-    from lightning_amnesia.evaluation.report import AuditReport
     from lightning_amnesia.samples.ids import IdsFromBatch
     from lightning_amnesia.training.job import Data
     from lightning_amnesia.training.plain import Loss
@@ -213,8 +213,8 @@ class Unlearner:
             progress: False hides the progress bars.
             options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
-        from lightning_amnesia.requests.audit_sets import with_validation_named
         from lightning_amnesia.requests.other_state import find_finish
+        from lightning_amnesia.requests.run_data import with_validation_named
         from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.job import Settings
@@ -270,8 +270,8 @@ class Unlearner:
             predict: as for `audit`.
             options: for `unlearn`, such as `strength`, `sample_ids` or `trainer_kwargs`.
         """
+        from lightning_amnesia.audits.rehearsal import Rehearsal
         from lightning_amnesia.requests.other_state import find_finish
-        from lightning_amnesia.requests.rehearsal import Rehearsal
 
         model = _checked(model, loss)
         options.setdefault("finish", find_finish(None, model))  # the copies have no Trainer
@@ -295,9 +295,9 @@ class Unlearner:
 
         The forget set is the samples and groups that you name, or else all that requests have served.
         """
-        from lightning_amnesia.evaluation.auditor import audit
+        from lightning_amnesia.audits.audit_data import AuditData
+        from lightning_amnesia.audits.auditor import audit
         from lightning_amnesia.internals.frameworks import isolate_rng
-        from lightning_amnesia.requests.audit_sets import RunData
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
         store, named = DeltaStore(self.path), (as_selection(samples, "samples"), as_selection(groups, "groups"))
@@ -306,7 +306,7 @@ class Unlearner:
         numbers = resolve(store, *(named if any(named) else (store.registry.ids(store.manifest.forgotten()), [])))[0]
         with _as_request_errors("The audit"), isolate_rng():
             ids = SampleIds(ids_or_column(sample_ids), ids_from_batch)
-            sets = RunData(store, _checked(model, loss), data, validation, ids).for_audit(numbers)
+            sets = AuditData(store, _checked(model, loss), data, validation, ids).for_audit(numbers)
         given = {name: value for name, value in options.items() if value is not None}
         return audit(_checked(model, loss) if loss else model, **sets | given)  # type: ignore[arg-type]
 

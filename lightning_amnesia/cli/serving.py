@@ -29,7 +29,7 @@ from lightning_amnesia.unlearner import Unlearner
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
 
-    from lightning_amnesia.evaluation.report import AuditReport
+    from lightning_amnesia.audits.report import AuditReport
 
 
 class NotConfirmed(AmnesiaError):
@@ -245,8 +245,8 @@ def audit(args: Namespace) -> Answer:
     _check_reports(args)
     import torch
 
+    from lightning_amnesia.audits import auditor
     from lightning_amnesia.cli.loading import Project, imported, made
-    from lightning_amnesia.evaluation import auditor
 
     project = Project(args.model, args.config, store.manifest.training.project if store else None)
     model = project.trained(checkpoint)
@@ -282,7 +282,7 @@ def _check_reports(args: Namespace) -> None:
 
 
 def _report(args: Namespace, report: "AuditReport") -> Answer:
-    from lightning_amnesia.evaluation.verdict import Verdict
+    from lightning_amnesia.audits.verdict import Verdict
 
     for path in args.out:
         report.save(path)

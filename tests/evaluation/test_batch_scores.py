@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from lightning_amnesia import AmnesiaError
+from lightning_amnesia.audits.observation import observe
 from lightning_amnesia.evaluation.batches import readings_of, scores_of
-from lightning_amnesia.evaluation.observation import observe
 
 
 def scores_from(predicted, reading=0):

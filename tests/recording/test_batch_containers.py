@@ -7,7 +7,7 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 import torch
 
-from lightning_amnesia.evaluation.observation import keys_of
+from lightning_amnesia.audits.observation import keys_of
 from lightning_amnesia.samples.batches import copy_tensors, leaves, select_samples
 
 Pair = namedtuple("Pair", "x y")

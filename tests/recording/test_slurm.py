@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, Unlearner
-from lightning_amnesia.evaluation.fitting import fit_quietly
+from lightning_amnesia.audits.fitting import fit_quietly
 from lightning_amnesia.recording.encoder import UpdateEncoder
 from lightning_amnesia.store.transaction import Transaction
 from tests.kit import Net, Witness, assert_close, exact, fit, loader, weights

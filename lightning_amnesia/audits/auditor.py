@@ -9,14 +9,11 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation import references, validity
-from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.fitting import fine_tuned_copy
-from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
-from lightning_amnesia.evaluation.inversion import Inversion
-from lightning_amnesia.evaluation.membership import rate_attack
-from lightning_amnesia.evaluation.observation import (
+from lightning_amnesia.audits import references, validity
+from lightning_amnesia.audits.fitting import fine_tuned_copy
+from lightning_amnesia.audits.inversion import Inversion
+from lightning_amnesia.audits.membership import rate_attack
+from lightning_amnesia.audits.observation import (
     Outputs,
     Samples,
     check_batches,
@@ -25,12 +22,15 @@ from lightning_amnesia.evaluation.observation import (
     hold,
     observe,
 )
-from lightning_amnesia.evaluation.report import AuditReport
+from lightning_amnesia.audits.report import AuditReport
+from lightning_amnesia.audits.shadows import OFFLINE_THRESHOLD, ShadowModels
+from lightning_amnesia.audits.shift import class_weights, compare
+from lightning_amnesia.audits.verdict import Evidence, Verdict, decide
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.evaluation.batches import Predict
+from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion
 from lightning_amnesia.evaluation.sets import batched_alike
 from lightning_amnesia.evaluation.setup import Setup
-from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD, ShadowModels
-from lightning_amnesia.evaluation.shift import class_weights, compare
-from lightning_amnesia.evaluation.verdict import Evidence, Verdict, decide
 from lightning_amnesia.internals.frameworks import NAMESPACES, isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.text import now

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from lightning_amnesia.audits.observation import Outputs, Samples
+from lightning_amnesia.audits.shift import OVERLAP
 from lightning_amnesia.evaluation.harm import harm_check
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc
-from lightning_amnesia.evaluation.observation import Outputs, Samples
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
-from lightning_amnesia.evaluation.shift import OVERLAP
 
 RESIDUAL_BAND = 0.25
 

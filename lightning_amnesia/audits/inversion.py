@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm.auto import trange
 
+from lightning_amnesia.audits import image_prior
+from lightning_amnesia.audits.likeness import Examples
+from lightning_amnesia.audits.observation import check_model
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation import image_prior
 from lightning_amnesia.evaluation.batches import default_predict
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
-from lightning_amnesia.evaluation.likeness import Examples
-from lightning_amnesia.evaluation.observation import check_model
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch

@@ -14,11 +14,12 @@ import numpy as np
 from lightning.pytorch import LightningModule
 from tqdm.auto import tqdm
 
+from lightning_amnesia.audits.audit_data import RETAINED, AuditData
+from lightning_amnesia.audits.auditor import Case, Results, conclude, score
+from lightning_amnesia.audits.observation import Outputs
+from lightning_amnesia.audits.report import AuditReport
 from lightning_amnesia.errors import AmnesiaWarning, RequestError, StoreError
-from lightning_amnesia.evaluation.auditor import Case, Results, conclude, score
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.observation import Outputs
-from lightning_amnesia.evaluation.report import AuditReport
 from lightning_amnesia.internals import request_fit
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import isolate_rng
@@ -26,7 +27,6 @@ from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import kind_of, options_of
 from lightning_amnesia.requests import checks
-from lightning_amnesia.requests.audit_sets import RETAINED, RunData
 from lightning_amnesia.requests.ledger import recognise
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds, ids_or_column
@@ -72,7 +72,7 @@ class Rehearsal:
         given = ids_or_column(self.options.get("sample_ids")), self.options.get("ids_from_batch")
         with isolate_rng(seed):
             ids = SampleIds(*given, check_data=self.options.get("check_data", True))
-            found_data = self._data = RunData(store, self.model, self.data, self.validation, ids)
+            found_data = self._data = AuditData(store, self.model, self.data, self.validation, ids)
             seen = store.index.seen(lineage_of(store.manifest, start.serial), store.registry.size)
             unseen = found_data.unseen(seen)
             forget, retain = self._choose(found_data.trained(seen, np.random.default_rng(seed)), count)

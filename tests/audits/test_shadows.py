@@ -7,9 +7,9 @@ from scipy import stats
 from torch.utils.data import TensorDataset
 
 from lightning_amnesia import AmnesiaError, ShadowModels, Verdict, audit
-from lightning_amnesia.evaluation import lira
-from lightning_amnesia.evaluation.observation import keys_of
-from lightning_amnesia.evaluation.shadows import OFFLINE_THRESHOLD
+from lightning_amnesia.audits import lira
+from lightning_amnesia.audits.observation import keys_of
+from lightning_amnesia.audits.shadows import OFFLINE_THRESHOLD
 
 from .task import FORGET, RETAIN, UNSEEN, Classifier, ascend, draw, join, loader, retrained, sets, untouched
 

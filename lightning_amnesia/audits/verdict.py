@@ -10,8 +10,8 @@ from enum import Enum
 
 import numpy as np
 
+from lightning_amnesia.audits.shift import DistributionShift
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
-from lightning_amnesia.evaluation.shift import DistributionShift
 
 TAILS = (0.02, 0.1)
 

@@ -11,16 +11,16 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
+from lightning_amnesia.audits import lira
+from lightning_amnesia.audits.fitting import fit_quietly
+from lightning_amnesia.audits.membership import Attack, rate_attack
+from lightning_amnesia.audits.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
+from lightning_amnesia.audits.shadow_attack import attack_network, fit_attack_network
+from lightning_amnesia.audits.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation import lira
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.fitting import fit_quietly
 from lightning_amnesia.evaluation.intervals import all_finite
-from lightning_amnesia.evaluation.membership import Attack, rate_attack
-from lightning_amnesia.evaluation.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
 from lightning_amnesia.evaluation.setup import Setup
-from lightning_amnesia.evaluation.shadow_attack import attack_network, fit_attack_network
-from lightning_amnesia.evaluation.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.disk import local_path

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 from lightning_amnesia import AmnesiaError, invert
-from lightning_amnesia.evaluation.likeness import Examples
+from lightning_amnesia.audits.likeness import Examples
 
 PATTERNS = -torch.ones(3, 1, 9, 9)
 for _label in range(3):

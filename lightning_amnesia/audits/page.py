@@ -7,9 +7,9 @@ from importlib.resources import files
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from lightning_amnesia.audits.inversion import Inversion
+from lightning_amnesia.audits.membership import Attack
 from lightning_amnesia.evaluation.intervals import all_finite
-from lightning_amnesia.evaluation.inversion import Inversion
-from lightning_amnesia.evaluation.membership import Attack
 
 WIDTH, HEIGHT = 340, 170  # of a plot's inner area
 BINS = 30
@@ -17,7 +17,7 @@ BINS = 30
 
 def render(report: object, attacks: Mapping[str, Attack], inversions: Mapping[str, Inversion]) -> str:
     """An AuditReport as one page that loads nothing. Only the template reads `report`, and it escapes all text."""
-    source = files("lightning_amnesia.evaluation").joinpath("page.html.jinja").read_text(encoding="utf-8")
+    source = files("lightning_amnesia.audits").joinpath("page.html.jinja").read_text(encoding="utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(source)
     drawn = {n: a for n, a in attacks.items() if all_finite([a.forget_scores, a.unseen_scores])}
     return template.render(
