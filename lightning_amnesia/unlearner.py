@@ -16,7 +16,6 @@ from lightning_amnesia.methods.table import make_method
 from lightning_amnesia.requests import checks, entries, removal
 from lightning_amnesia.requests.names import LIKE_NAMES, like_names, like_names_text, resolve
 from lightning_amnesia.requests.plan import Plan, make_plan
-from lightning_amnesia.requests.request import Request
 from lightning_amnesia.requests.tickets import Tickets, tickets_of
 from lightning_amnesia.store import manifest, saved
 from lightning_amnesia.store.disk import local_path
@@ -35,9 +34,11 @@ if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amn
     from lightning_amnesia.audits.report import AuditReport
     from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+    from lightning_amnesia.internals.trainers import Data
     from lightning_amnesia.samples.ids import IdsFromBatch
-    from lightning_amnesia.training.job import Data
     from lightning_amnesia.training.plain import Loss
+
+_MOST_ROWS = 1000  # that a plan shows
 
 
 class Unlearner:
@@ -137,14 +138,15 @@ class Unlearner:
             causes = [] if store.manifest.training.validated else [unmeasurable.NO_VALIDATION]
             if any(each is not None for each in (model, data, validation)):
                 from lightning_amnesia.internals.frameworks import isolate_rng
-                from lightning_amnesia.requests.rows import PlannedData, obstacles_to_checks
+                from lightning_amnesia.requests.preview import obstacles_to_checks, rows_to_forget
+                from lightning_amnesia.requests.run_data import RunData
                 from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
                 ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
                 with isolate_rng():
-                    opened = None if data is None else PlannedData(store, footprint, named[0], module, data, ids)
-                    plan.rows = opened.rows() if opened else {}
-                    causes = list(obstacles_to_checks(store, module, data, validation, opened))
+                    run_data = RunData(store, module, data, validation, ids, footprint.numbers[:_MOST_ROWS], named[0])
+                    plan.rows = {} if data is None else rows_to_forget(run_data, footprint)
+                    causes = list(obstacles_to_checks(run_data, footprint))
             for notice in unmeasurable.foreseen(footprint, causes):
                 plan.warnings.append(notice.text)
                 plan.warning_codes.append(notice.code)
@@ -214,12 +216,12 @@ class Unlearner:
             options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
         """
         from lightning_amnesia.requests.other_state import find_finish
-        from lightning_amnesia.requests.run_data import with_validation_named
+        from lightning_amnesia.requests.request import Request
+        from lightning_amnesia.requests.run_data import RunData, with_validation_named
         from lightning_amnesia.requests.serve import serve
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column
-        from lightning_amnesia.training.job import Settings
+        from lightning_amnesia.training.data import check_validation
         from lightning_amnesia.training.plain import PlainNetwork
-        from lightning_amnesia.training.validation import check_validation
 
         chosen, model = make_method(method, options), _checked(model, loss)
         entries.check_note(note)
@@ -231,18 +233,32 @@ class Unlearner:
         if record_unknown:
             subject = entries.with_absent_apart(store := DeltaStore(self.path), subject)
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
-                subject = with_validation_named(store, model, subject, data, validation, ids)
+                subject = with_validation_named(subject, RunData(store, model, data, validation, ids))
                 return _warned(entries.record_absence(self.path, subject, chosen.name, commit, confirm), accepted)
-        patterns, given = [unrelated] if isinstance(unrelated, str) else list(unrelated), dict(trainer_kwargs or {})
-        settings = Settings(data, ids, validation, tolerance, metrics, given, commit, progress, patterns)
         finish = find_finish(finish, model)
         if isinstance(model, PlainNetwork):  # the user's functions expect the user's network
             score, finish = model.passing_network(score), model.passing_network(finish)
-        source = None if loaded_from is None else saved.absolute(loaded_from)
+        request = Request(
+            model=model,
+            subject=subject,
+            data=data,
+            validation=validation,
+            ids=ids,
+            tolerance=tolerance,
+            score=score,
+            accept=accepted,
+            finish=finish,
+            unrelated=[unrelated] if isinstance(unrelated, str) else list(unrelated),
+            metrics=metrics,
+            trainer_kwargs=dict(trainer_kwargs or {}),
+            commit=commit,
+            confirm=confirm,
+            loaded_from=None if loaded_from is None else saved.absolute(loaded_from),
+            seed=seed,
+            progress=progress,
+        )
         with _as_request_errors("The request"):
-            receipt = serve(
-                self.path, Request(model, subject, settings, score, accepted, seed, source, confirm, finish), chosen
-            )
+            receipt = serve(self.path, request, chosen)
         return _warned(receipt, accepted)
 
     def rehearse(

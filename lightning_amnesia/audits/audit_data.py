@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 
 from lightning_amnesia.audits.observation import device_for, hold
 from lightning_amnesia.errors import RequestError
@@ -12,10 +13,14 @@ from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.evaluation.sets import depends_on_batch
 from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.requests.run_data import RunData
 from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.rebatching import Pool, concatenated, pool_of, size_of
-from lightning_amnesia.store.standing import barred_names
+from lightning_amnesia.store.deletions import standing_of
+from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.standing import barred_names, barred_samples
 from lightning_amnesia.training import data as finding
 
 RETAINED = 500  # samples that are audited beside the forgotten ones
@@ -25,6 +30,18 @@ _UNSEEN_BATCHES = 100  # if they cannot be batched anew
 
 class AuditData(RunData):
     """Draws the forget, retain and unseen sets of an audit from a run's own data."""
+
+    def __init__(
+        self, store: DeltaStore, model: LightningModule, data: Data | None, validation: Data | None, ids: SampleIds
+    ) -> None:
+        super().__init__(store, model, data, validation, ids)
+        self.model: LightningModule = model
+        self._standing = standing_of(store.manifest)
+        self.barred = self.excluded = barred_samples(store.manifest, store.registry, self._standing)
+        self.source, *others = self.sources
+        if others:
+            raise RequestError("An audit scores single samples, so it needs a single loader.")
+        self.is_set_up = finding.is_set_up(model, self.owner)
 
     def unseen(self, seen: np.ndarray) -> Iterable[Batch]:
         names = barred_names(self.store.manifest, self._standing)

@@ -17,19 +17,24 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from lightning.fabric.plugins.io import torch_io
+from lightning_fabric.plugins.io import torch_io as classic_torch_io
 
+from lightning_amnesia.errors import Notice
 from lightning_amnesia.internals.patch import MethodPatch
+from lightning_amnesia.store.ids import listed
 
 _Result = TypeVar("_Result")
 _File = TypeVar("_File")  # a path, a descriptor or an open file
 _Path = str | os.PathLike[str]
+_Patches = list[tuple[object, str, Callable[..., object]]]  # an owner, the name of its function, and a replacement
 
 
 class FileGuard:
     """Sends this thread's writes to an existing file to a scratch file instead, and skips its removal.
 
-    New files, appending, the store's own files and a CSVLogger's table are let through. It covers Python's file
-    functions, `torch.save`, TorchScript and safetensors, and cannot see other native code or subprocesses.
+    New files, appending, the store's own files and a CSVLogger's table are let through. `saved_weights` and `all_files`
+    say which functions are covered. It cannot see other native code or subprocesses.
     """
 
     def __init__(self, scratch: str, store: Path) -> None:
@@ -100,8 +105,27 @@ class FileGuard:
         return original(content, self._for_writing(file), *args, **kwargs)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        patches: list[tuple[object, str, Callable[..., object]]] = [
+    def saved_weights(self) -> Iterator[None]:
+        """Guard against `torch.save`, TorchScript, safetensors and `save_checkpoint`. Python itself is not patched."""
+        patches: _Patches = [
+            (torch.serialization, "_open_zipfile_writer", self._save_first),
+            (torch.jit, "save", self._save_second),
+            (torch_io, "_atomic_save", self._save_second),
+            (classic_torch_io, "_atomic_save", self._save_second),
+        ]
+        if "safetensors.torch" in sys.modules:
+            patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_second))
+        with _patched(patches):
+            self._thread = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._thread = None  # a module imported meanwhile may have kept a patched function
+
+    @contextmanager
+    def all_files(self) -> Iterator[None]:
+        """Guard against Python's file functions too. A fit needs that, since its end hooks export and clean up."""
+        patches: _Patches = [
             (builtins, "open", self._open),
             (io, "open", self._open),
             (os, "replace", self._move),
@@ -109,22 +133,34 @@ class FileGuard:
             (os, "remove", self._remove),
             (os, "unlink", self._remove),
             (shutil, "rmtree", self._remove_tree),
-            (torch.serialization, "_open_zipfile_writer", self._save_first),
-            (torch.jit, "save", self._save_second),
         ]
-        if "safetensors.torch" in sys.modules:
-            patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_second))
         if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's Path holds the functions itself
             of_paths = ("open", self._open), ("replace", self._move), ("rename", self._move), ("unlink", self._remove)
             patches += [(accessor, name, replacement) for name, replacement in of_paths]
-        with ExitStack() as stack:
-            stack.callback(setattr, np.memmap, "__new__", vars(np.memmap)["__new__"])
-            np.memmap.__new__ = partial(self._map, np.memmap.__new__)  # type: ignore[method-assign, assignment]
-            for owner, name, replacement in patches:
-                stack.enter_context(MethodPatch(owner, name, replacement))
-                vars(getattr(owner, name)).update(getattr(getattr(owner, name).args[0], "__dict__", {}))
-            self._thread = threading.get_ident()
-            try:
+        new_memmap = vars(np.memmap)["__new__"]
+        np.memmap.__new__ = partial(self._map, np.memmap.__new__)  # type: ignore[method-assign, assignment]
+        try:
+            with _patched(patches), self.saved_weights():
                 yield
-            finally:
-                self._thread = None  # a module imported meanwhile may have kept a patched function
+        finally:
+            np.memmap.__new__ = new_memmap  # type: ignore[method-assign]
+
+    def notices(self) -> list[Notice]:
+        """Return a notice for the receipt if any write was diverted."""
+        if not self.diverted:
+            return []
+        text = (
+            f"Hooks tried to overwrite {listed(self.diverted, longest=None)}. The files were left as they were, "
+            "so any weights in them still hold the samples."
+        )
+        return [Notice("files-kept", text)]
+
+
+@contextmanager
+def _patched(patches: _Patches) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, name, replacement in patches:
+            attributes = getattr(getattr(owner, name, None), "__dict__", {})  # such as rmtree.avoids_symlink_attacks
+            stack.enter_context(MethodPatch(owner, name, replacement))
+            vars(getattr(owner, name)).update(attributes)
+        yield

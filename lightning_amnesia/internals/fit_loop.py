@@ -66,11 +66,17 @@ def total_batches(trainer: Trainer) -> int:
     return trainer.fit_loop.total_batch_idx + 1
 
 
-def set_epoch(trainer: Trainer, epoch: int) -> None:
-    """Before the fit starts."""
+def set_position(trainer: Trainer, epoch: int, step: int) -> None:
+    """Set `current_epoch` and `global_step` of a Trainer that has not started."""
     progress = trainer.fit_loop.epoch_progress
     for tracker in (progress.total, progress.current):
         vars(tracker).update(dict.fromkeys(vars(tracker), epoch))
+    set_global_step(trainer, step)
+
+
+def set_limits(trainer: Trainer, max_epochs: int, max_steps: int) -> None:
+    trainer.fit_loop.max_epochs = max_epochs
+    trainer.fit_loop.epoch_loop.max_steps = max_steps
 
 
 def set_global_step(trainer: Trainer, step: int) -> None:

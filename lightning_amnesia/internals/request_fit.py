@@ -131,13 +131,6 @@ def capturing_logs(module: LightningModule) -> Iterator[dict[str, object]]:
         yield logged
 
 
-def set_epochs(trainer: Trainer, most: int, fewest: int | None = None) -> None:
-    """Of the loop itself, whatever a Timeline shows to the hooks."""
-    trainer.fit_loop.max_epochs = most
-    if fewest is not None:
-        trainer.fit_loop.min_epochs = fewest
-
-
 def is_single_device(trainer: Trainer) -> bool:
     return type(trainer.strategy).__name__ == "SingleDeviceStrategy"
 

@@ -1,7 +1,7 @@
 """The private parts of Lightning's Trainer."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from inspect import signature
@@ -20,8 +20,6 @@ from lightning_amnesia.internals.patch import MethodPatch, private
 
 _Sampler = TypeVar("_Sampler")
 TRANSFER_HOOKS = "on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"
-_VALIDATION_ENDS = "on_validation_epoch_end", "on_validation_end"
-_LONGEST_STREAM = 1000  # validation batches of a loader without a length, which may be endless
 
 Data = Iterable[Any] | LightningDataModule  # a loader, several of them, or what makes them
 
@@ -106,6 +104,12 @@ def keep_first_iterator(trainer: Trainer) -> None:
 def finished_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """`callback_metrics` as they stand. Reading that property may compute epoch metrics, across ranks."""
     return trainer._logger_connector._callback_metrics
+
+
+def set_default_metrics(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Put these into `callback_metrics` where it lacks them. Hooks may read a metric before anything has logged it."""
+    for name, value in metrics.items():
+        finished_metrics(trainer).setdefault(name, torch.tensor(value))
 
 
 def attach(trainer: Trainer, model: LightningModule, data: Data | None, datamodule: LightningDataModule | None) -> None:
@@ -208,29 +212,6 @@ def validating(trainer: Trainer, model: nn.Module, datamodule: LightningDataModu
         stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
         trainer.validating = True
         yield
-
-
-def reads_whole_validation(trainer: Trainer) -> bool:
-    """Whether the module or a callback of the user's has a hook that could sum up a validation pass."""
-    module = trainer.lightning_module
-    if any(overrides(module, hook) for hook in (*_VALIDATION_ENDS, "on_train_epoch_end")):
-        return True
-    hooks = (getattr(callback, hook) for callback in callbacks_of(trainer) for hook in _VALIDATION_ENDS)
-    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
-    return bool(packages - {"lightning", "pytorch_lightning", "lightning_amnesia"})
-
-
-def validating_wholly(trainer: Trainer) -> MethodPatch:
-    """The fit's validation passes are not cut short, unless a loader may be endless."""
-
-    def loaders(original: Callable[[], object]) -> object:
-        found = original()
-        combine = namespace_of(trainer).utilities.CombinedLoader
-        flattened = (found if isinstance(found, combine) else combine(found)).flattened
-        trainer.limit_val_batches = _LONGEST_STREAM if None in map(sized_len, flattened) else 1.0
-        return found
-
-    return MethodPatch(validation_source(trainer), "dataloader", loaders)
 
 
 def takes_batch_idx(step: Callable[..., object]) -> bool:

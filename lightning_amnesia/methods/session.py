@@ -2,27 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.distributed import alone
-from lightning_amnesia.internals.request_fit import is_single_device
-from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.run import TrainingRun
+from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.training.attach import attached
-from lightning_amnesia.training.data import training_data
-from lightning_amnesia.training.hooks import Hooks, Report
-from lightning_amnesia.training.job import Job
-from lightning_amnesia.training.launch import run_fit
+from lightning_amnesia.training.changes import Changes
+from lightning_amnesia.training.given import GivenModel
+from lightning_amnesia.training.launch import Launcher
 from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.plain import CANNOT_TRAIN, PlainNetwork
-from lightning_amnesia.training.repair import Repair
+from lightning_amnesia.training.repair import Repair, run_repair
 from lightning_amnesia.training.replay.run import ExactRun
-from lightning_amnesia.training.trainer import make_trainer, one_process
 from lightning_amnesia.weights import load_tensors, tensors_of
 
 T = TypeVar("T")
@@ -34,52 +31,51 @@ class Session:
     Its `model` is the user's LightningModule, which the method changes in place.
     """
 
-    def __init__(
-        self,
-        model: LightningModule,
-        job: Job,
-        trainer: RequestTrainer | None,
-        ranks: Ranks,
-        undo: list[Callable[[], None]],
-    ) -> None:
-        self.model, self._job, self._ranks, self._undo = model, job, ranks, undo
-        self._unused_trainer = trainer
+    def __init__(self, given: GivenModel, launcher: Launcher, ranks: Ranks) -> None:
+        self.model = given.module
+        self.record = launcher.record
+        self.options = launcher.options
+        self.changes = launcher.changes
+        self._given = given
+        self._launcher = launcher
+        self._ranks = ranks
         self._passes: Passes | None = None
         self._open = ExitStack()
 
     @property
     def run(self) -> TrainingRun:
         """The recorded run's settings."""
-        return self._job.run
+        return self.record.run
 
     def repair(self, share: float | None = None) -> None:
         """Train on for this share of the training steps; by default a tenth."""
         self.train(Repair(share))
 
-    def train(self, hooks: Hooks[Report]) -> Report:
-        """Run a fit that `hooks` shape, such as a subclass of `Repair`, and return what their `on_end` returns."""
+    def train(self, hooks: Repair) -> Any:
+        """Run a repair that a subclass of `Repair` shapes, and return what its `on_end` returns.
+
+        It trains a copy of the model, and the model then receives the result.
+        """
         self._begin_training()
-        job, trainer, self._unused_trainer = self._job, self._unused_trainer, None
-        if trainer is None:
-            trainer = make_trainer(self.model, job.settings.trainer_kwargs, job.run, job.scratch)
-        data = training_data(self.model, job.settings.data, job.settings.ids)
-        return run_fit(job, trainer, self.model, data, hooks)
+        return run_repair(self._launcher, self._given, hooks)
 
-    def on_first_rank(self, work: Callable[[Job], T]) -> T:
+    def on_first_rank(self, work: Callable[[], T]) -> T:
         """Do `work` in one process. Under DDP, every rank then gets its result and its model's tensors."""
-        job, ranks = self._job, self._ranks
+        ranks = self._ranks
         if not ranks.together:
-            return work(job)
+            return work()
 
-        def work_alone() -> tuple[T, object]:
+        def work_alone() -> tuple[T, Changes, Transaction]:
             with alone():
-                return work(job), job.changes
+                return work(), self.changes, self.record.transaction
 
-        result, job.changes = ranks.from_first(work_alone)  # type: ignore[assignment]
+        result, changes, self.record.transaction = ranks.from_first(work_alone)
+        self.changes.replace_with(changes)
         tensors = tensors_of(self.model)
-        for name in job.original:
-            values = ranks.from_first(lambda name=name: tensors[name].detach().cpu())  # type: ignore[misc]
-            load_tensors(self.model, {name: values} if ranks.rank else {})
+        for name in self._given.original:
+            values = ranks.from_first(tensors[name].detach().cpu)
+            if ranks.rank:
+                load_tensors(self.model, {name: values})
         return result
 
     def with_passes(self, work: Callable[[Passes], T], needs_data: bool = True) -> T:
@@ -88,13 +84,20 @@ class Session:
         Unless it `needs_data`, data that cannot be opened or scored only becomes the passes' `failure`.
         """
 
-        def attach_and_work(job: Job) -> T:
+        def attach_and_work() -> T:
             if self._passes is None:
-                trainer, self._unused_trainer = self._unused_trainer, None
-                if trainer is None or not is_single_device(trainer):
-                    options = one_process(job.settings.trainer_kwargs, job.run)
-                    trainer = make_trainer(self.model, options, job.run, job.scratch)
-                self._passes = self._open.enter_context(attached(job, trainer, self.model, needs_data))
+                launcher = self._launcher
+                trainer = launcher.trainers.for_one_device(self.model, self.run)
+                passes = Passes(
+                    trainer,
+                    self.record,
+                    launcher.data,
+                    self.options,
+                    self.changes,
+                    launcher.curves,
+                    self._given.original,
+                )
+                self._passes = self._open.enter_context(attached(passes, self.model, launcher.trainers, needs_data))
             return work(self._passes)
 
         return self.on_first_rank(attach_and_work)
@@ -117,7 +120,7 @@ class Session:
         Returns the point that it could start from, and how many samples the data lacked.
         """
         self.close()
-        run = ExactRun(self._job, self.model, self._undo)
+        run = ExactRun(self._launcher, self._given)
         if point is None:
             run.stay()
             return None, 0
@@ -127,4 +130,4 @@ class Session:
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
         """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""
         self._begin_training()
-        return ExactRun(self._job, self.model, self._undo).retrain(start)
+        return ExactRun(self._launcher, self._given).retrain(start)

@@ -18,10 +18,11 @@ from lightning_amnesia.store.history import lineage_of
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Effect, Entry, File, KnownWeights, Manifest, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
-from lightning_amnesia.store.receipt import Receipt, digest
+from lightning_amnesia.store.receipt import Receipt, Subject, digest
 from lightning_amnesia.store.writer import StoreWriter
 from lightning_amnesia.text import now
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.changes import Changes
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.weights import find_known, parameters_of, weights_hash
 
 
@@ -92,47 +93,54 @@ def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> se
     return {file.name for file in files}
 
 
-def new_lineage(job: Job) -> np.ndarray:
+def new_lineage(record: Record) -> np.ndarray:
     """The steps that lead to the request's result, as far as they are recorded."""
-    return lineage_of(job.manifest, job.manifest.head)
+    return lineage_of(record.manifest, record.manifest.head)
 
 
-def erased_updates(store: DeltaStore, job: Job, effect: Effect) -> np.ndarray:
+def erased_updates(store: DeltaStore, record: Record, effect: Effect) -> np.ndarray:
     """The serials whose stored updates go when the request is committed."""
     if effect == Effect.EXACT:  # any that does not lead to the result may come from weights that knew the samples
         stored = store.index.updates(np.arange(store.manifest.steps))["serial"]
-        return np.setdiff1d(np.setdiff1d(stored, store.manifest.erased), new_lineage(job))
-    return np.arange(0) if effect == Effect.WEAK else job.samples.coverage.stored
+        return np.setdiff1d(np.setdiff1d(stored, store.manifest.erased), new_lineage(record))
+    return np.arange(0) if effect == Effect.WEAK else record.samples.coverage.stored
 
 
 def commit(
-    writer: StoreWriter, store: DeltaStore, job: Job, effect: Effect, checkpoint: dict[str, Any], receipt: Receipt
+    writer: StoreWriter,
+    store: DeltaStore,
+    record: Record,
+    changes: Changes,
+    subject: Subject,
+    effect: Effect,
+    checkpoint: dict[str, Any],
+    receipt: Receipt,
 ) -> None:
     """Write the checkpoint and receipt, commit, and only then erase. Completes `receipt`."""
-    transaction, content, numbers = job.transaction, job.manifest, job.samples.numbers
-    erase = erased_updates(store, job, effect)
+    transaction, content, numbers = record.transaction, record.manifest, record.samples.numbers
+    erase = erased_updates(store, record, effect)
     receipt.number = len(content.requests) + 1
     receipt.previous = content.requests[-1].receipt_hash if content.requests else None
     transaction.seal([])
     transaction.join_last_indexes()
-    _drop_losses(job)
-    transaction.erase(erase, _witnesses_to_erase(store, job), strip=effect == Effect.EXACT)
+    _drop_losses(record)
+    transaction.erase(erase, _witnesses_to_erase(store, record), strip=effect == Effect.EXACT)
     receipt.erasure.erased_rows = len(erase)
     receipt.checkpoint, content.trained = transaction.folder / manifest.CURRENT, None
     content.checkpoint = checkpoints.write(transaction.folder / f"unlearned-{receipt.number:04d}.ckpt", checkpoint)
     name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
     disk.write_file(transaction.folder / name, [data])
     served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
-    scrubbed, summed = job.changes.scrubbed is not False, job.changes.coverage
+    scrubbed, summed = changes.scrubbed is not False, changes.coverage
     content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
     add_names(content, receipt.subject)
-    others = like_names(store, job.subject.samples, job.subject.groups)
+    others = like_names(store, subject.samples, subject.groups)
     if any(others):  # the user has said that these are other people
         content.entries.append(Entry("distinct", now(), receipt.number, *others))
     content.trial = False
     transaction.erase_fingerprints(numbers)
-    transaction.add_known_weights(receipt.weights_after, job.changes.progress)
-    bar_on_the_list(content, transaction.registry, job.subject, others)
+    transaction.add_known_weights(receipt.weights_after, changes.progress)
+    bar_on_the_list(content, transaction.registry, subject, others)
     try:
         writer.commit(content)
         writer.recover()
@@ -142,15 +150,15 @@ def commit(
         receipt.note_unfinished_erasure(str(error))
 
 
-def _witnesses_to_erase(store: DeltaStore, job: Job) -> range:
+def _witnesses_to_erase(store: DeltaStore, record: Record) -> range:
     """From the samples' first step on any branch: with the steps before it, each later one can confirm a guess."""
-    first = store.index.first_use(np.arange(store.manifest.steps), job.samples.numbers)
+    first = store.index.first_use(np.arange(store.manifest.steps), record.samples.numbers)
     return range(store.manifest.steps if first is None else first, store.manifest.steps)
 
 
-def _drop_losses(job: Job) -> None:
+def _drop_losses(record: Record) -> None:
     """A batch's loss can confirm a guess of one of its labels. The store has the first batch's, and the last one's."""
-    content, index, numbers, lineage = job.manifest, job.index, job.samples.numbers, new_lineage(job)
+    content, index, numbers, lineage = record.manifest, record.index, record.samples.numbers, new_lineage(record)
     training = lineage[index.steps()["kind"][lineage] == TRAINING]
     if index.first_use(training[:1], numbers) is not None:
         content.training.first_loss = None

@@ -15,12 +15,12 @@ from lightning_amnesia.internals.frameworks import evaluating
 from lightning_amnesia.internals.tensors import version_of
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.callback import AmnesiacCallback
-from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.fits import When
 from lightning_amnesia.store.ids import listed
+from lightning_amnesia.training.changes import Changes, RequestOptions
 from lightning_amnesia.training.doubts import History, doubt, is_named
-from lightning_amnesia.training.job import Job
-from lightning_amnesia.training.restoring import tensors_at
+from lightning_amnesia.training.given import GivenModel
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.weights import (
     EXTRA_STATE,
     is_blank,
@@ -51,43 +51,51 @@ def find_finish(given: Finish | None, model: LightningModule) -> Finish | None:
 class OtherState:
     """Make it before the model changes."""
 
-    def __init__(self, job: Job, model: LightningModule, exact: bool) -> None:
-        self.job, self.model, self.exact = job, model, exact
-        self._history, self._trained = History(job.manifest, job.index, job.samples), job.manifest.stepped()
-        job.late = self._set_after_the_last_step()
-        self._extra_state = fit_state.extra_state_of(model) if job.late else {}
+    def __init__(
+        self, given: GivenModel, record: Record, options: RequestOptions, changes: Changes, exact: bool
+    ) -> None:
+        self.model = model = given.module
+        self.given = given
+        self.record = record
+        self.options = options
+        self.changes = changes
+        self.exact = exact
+        self._history = History(record.manifest, record.index, record.samples)
+        self._trained = record.manifest.stepped()
+        late = given.set_after_training = self._set_after_the_last_step()
+        self._extra_state = fit_state.extra_state_of(model) if late else {}
         self._undated = self._changed_at_any_time()
-        names = job.late if exact else job.late | self._undated | self._history.other_state()
+        names = late if exact else late | self._undated | self._history.other_state()
         self._names = names & (parameters_of(model).keys() | saved_buffers(model).keys())
-        changed = self._names.union(*(fit.changed for fit in job.manifest.fits))  # unsaved buffers too
-        self._in_snapshots = set(self._matrices(changed) if job.settings.commit and not exact else ())
+        changed = self._names.union(*(fit.changed for fit in record.manifest.fits))  # unsaved buffers too
+        self._in_snapshots = set(self._matrices(changed) if self.options.commit and not exact else ())
 
     def _set_after_the_last_step(self) -> set[str]:
         """Return the buffers that are not as that step left them, and the parameters that an end hook has changed."""
-        job, fits = self.job, self._history.fits
+        record, fits = self.record, self._history.fits
         digests = {name: tensor_digest(buffer) for name, buffer in saved_buffers(self.model).items()}
-        late = job.manifest.edited_buffers(job.start.serial, digests)
-        if job.start.serial == job.run.buffers_at:
-            late |= digests.keys() - job.run.buffers.keys()
-        if fits and job.start.serial == fits[-1][0].last:
+        late = record.manifest.edited_buffers(record.start.serial, digests)
+        if record.start.serial == record.run.buffers_at:
+            late |= digests.keys() - record.run.buffers.keys()
+        if fits and record.start.serial == fits[-1][0].last:
             ended = {name for name, times in fits[-1][0].changed.items() if When.AFTER in times} - digests.keys()
             each_epoch = {name for name, times in fits[-1][0].changed.items() if When.BETWEEN in times}
-            late |= (ended if job.start.altered else ended - self._trained) - each_epoch
-        return {name for name in late if not job.run.self_updated.get(name)}
+            late |= (ended if record.start.altered else ended - self._trained) - each_epoch
+        return {name for name in late if not record.run.self_updated.get(name)}
 
     def _changed_at_any_time(self) -> set[str]:
         """Return the buffers that differ from the store's oldest copy, where nothing recorded when they changed.
 
         That is so for an adopted model, and for a fit that an earlier release recorded.
         """
-        job, samples = self.job, self.job.samples
+        record, samples = self.record, self.record.samples
         buffers = other_buffers(self.model)
         if not buffers or all(fit.dates_changes for fit, _ in self._history.fits):
             return set()
         if samples.first_point and not samples.adoption:
-            first = tensors_at(job, samples.first_point)
+            first = record.tensors_at(samples.first_point)
         elif samples.snapshots:
-            first = snapshots.read(job.transaction.folder, job.manifest, samples.snapshots[0]).buffers
+            first = record.read_snapshot(samples.snapshots[0]).buffers
             buffers = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
         else:
             return set()
@@ -96,7 +104,7 @@ class OtherState:
         }
 
     def _suspects(self, names: set[str]) -> list[str]:
-        return sorted(name for name in names if not is_named(name, self.job.settings.unrelated))
+        return sorted(name for name in names if not is_named(name, self.options.unrelated))
 
     def _matrices(self, names: set[str]) -> list[str]:
         """Return those that could hold rows."""
@@ -119,35 +127,35 @@ class OtherState:
             return [Notice("other-state", f"{text} {_WAYS_ON}")]
         return []
 
-    def finish(self, finish: Finish | None, job: Job) -> None:
+    def finish(self, finish: Finish | None) -> None:
         """Run the user's function after the method, and enter what became of each tensor in the request's changes."""
         finished = self._run(finish) if finish else set()
         if self.exact:
-            self._names |= (self._undated & saved_buffers(self.model).keys()) - job.changes.replayed
+            self._names |= (self._undated & saved_buffers(self.model).keys()) - self.changes.replayed
         self._names -= finished
         if self.exact:  # but trained parameters keep the replay's values, or nothing would be forgotten
-            kept = (self._names - self._trained) & job.original.keys()
+            kept = (self._names - self._trained) & self.given.original.keys()
             owners = {name.rpartition(EXTRA_STATE)[0].rstrip(".") for name in self._names if EXTRA_STATE in name}
             extra_state = {owner: state for owner, state in self._extra_state.items() if owner in owners}
-            fit_state.load_weights(self.model, {name: job.original[name] for name in kept}, extra_state)
-        changed = {name for fit in job.manifest.fits for name in fit.changed}
-        unrelated = {name for name in self._names | changed if is_named(name, job.settings.unrelated)} - finished
+            fit_state.load_weights(self.model, {name: self.given.original[name] for name in kept}, extra_state)
+        changed = {name for fit in self.record.manifest.fits for name in fit.changed}
+        unrelated = {name for name in self._names | changed if is_named(name, self.options.unrelated)} - finished
         left = sorted(self._names - unrelated)
         outcomes = {"finished": sorted(finished), "unrelated": sorted(unrelated), "left": left}
-        job.changes.other_state = {name: outcome for outcome, names in outcomes.items() for name in names}
+        self.changes.other_state = {name: outcome for outcome, names in outcomes.items() for name in names}
         if self.exact and left:
             text = f"The values of {listed(left)} were set after the last step, and were not made anew."
-            job.changes.doubts.append(doubt(text))
-        job.changes.notices += self.refusals()
+            self.changes.doubts.append(doubt(text))
+        self.changes.notices += self.refusals()
 
-    def drop_from_snapshots(self, job: Job) -> None:
+    def drop_from_snapshots(self) -> None:
         """The old models' copies of a memory bank hold the samples too. They use the present one from now on."""
-        names, kept = self._in_snapshots, job.manifest.snapshots
+        record, names, kept = self.record, self._in_snapshots, self.record.manifest.snapshots
         for place, snapshot in enumerate(kept):
             if names.intersection(name for name, _ in snapshot.buffers):
-                state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
+                state = record.read_snapshot(snapshot)
                 state.buffers = {name: buffer for name, buffer in state.buffers.items() if name not in names}
-                kept[place] = job.transaction.write_snapshot(snapshot.serial, state)
+                kept[place] = record.transaction.write_snapshot(snapshot.serial, state)
 
     def _run(self, finish: Finish) -> set[str]:
         """Return the tensors that it wrote."""
@@ -157,5 +165,5 @@ class OtherState:
         now = {name: (version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
         written = {name for name in now if name not in before or now[name] != before[name][1:]}
         if written & self._trained:
-            self.job.transaction.altered = True
+            self.record.transaction.altered = True
         return written

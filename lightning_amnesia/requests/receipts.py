@@ -20,8 +20,9 @@ from lightning_amnesia.store.manifest import Effect
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Change, Erasure, Receipt, Verification
 from lightning_amnesia.text import now
+from lightning_amnesia.training.changes import Changes
 from lightning_amnesia.training.doubts import doubt, start_notices
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.version import __version__
 from lightning_amnesia.weights import parameters_of, weights_hash
 
@@ -29,13 +30,19 @@ _ADOPTED = "The model was changed so that it scores the data as it is estimated 
 
 
 def make_receipt(
-    store: DeltaStore, request: Request, method: Method, job: Job, result: Result, discarded: set[str]
+    store: DeltaStore,
+    request: Request,
+    method: Method,
+    record: Record,
+    changes: Changes,
+    result: Result,
+    discarded: set[str],
 ) -> Receipt:
-    samples, changes, named, exact = job.samples, job.changes, request.subject, method.effect == Effect.EXACT
-    if exact and job.index.first_use(ledger.new_lineage(job), samples.numbers) is not None:
+    samples, named, exact = record.samples, request.subject, method.effect == Effect.EXACT
+    if exact and record.index.first_use(ledger.new_lineage(record), samples.numbers) is not None:
         raise RequestError(f"The method {method.name!r} calls itself exact, but its weights have seen the samples.")
     change = Change(
-        weights_before=job.start.weights_hash,
+        weights_before=record.start.weights_hash,
         weights_after=weights_hash(parameters_of(request.model)),
         total_steps=len(samples.lineage),
         coverage=dict(zip(samples.ids, (changes.coverage or samples.coverage).shares.tolist(), strict=True)),
@@ -44,13 +51,13 @@ def make_receipt(
         checks=changes.checks,
         other_state=changes.other_state,
     )
-    erasure = _erasure(store, request, method.effect, job)
-    doubts = list(dict.fromkeys([*start_notices(job.run), *changes.doubts]))
+    erasure = _erasure(store, request, method.effect, record)
+    doubts = list(dict.fromkeys([*start_notices(record.run), *changes.doubts]))
     if exact and changes.verification is None:
         doubts.append(doubt("The method trained by its own means, which nothing has verified."))
     notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
-        notices += average_notices(job.run)
+        notices += average_notices(record.run)
     notices += [*naming_notices(store, named), *_moved_files(store, discarded, erasure)]
     return Receipt(
         time=now(),
@@ -72,17 +79,19 @@ def _verification(found: Verification | None, doubts: list[Notice]) -> Verificat
     return replace(found, level="unverified", reasons=[each.text for each in doubts]) if doubts else found
 
 
-def _erasure(store: DeltaStore, request: Request, effect: Effect, job: Job) -> Erasure:
-    coverage, commit = job.samples.coverage, job.settings.commit
+def _erasure(store: DeltaStore, request: Request, effect: Effect, record: Record) -> Erasure:
+    coverage, commit = record.samples.coverage, request.commit
     snapshots = store.manifest.snapshots
     if commit:
-        snapshots = [] if effect == Effect.EXACT else job.manifest.snapshots  # after that, none has seen the samples
+        snapshots = [] if effect == Effect.EXACT else record.manifest.snapshots  # after that, none has seen the samples
     written = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
     there = list(filter(saved.may_exist, written))
     if request.loaded_from and request.loaded_from not in there and Path(request.loaded_from).parent != store.path:
         there.append(request.loaded_from)
     return Erasure(
-        remaining_rows=len(np.setdiff1d(coverage.stored, ledger.erased_updates(store, job, effect) if commit else ())),
+        remaining_rows=len(
+            np.setdiff1d(coverage.stored, ledger.erased_updates(store, record, effect) if commit else ())
+        ),
         remaining_snapshots=[snapshot.name for snapshot in snapshots],
         remaining_checkpoints=there,
         missing_checkpoints=[path for path in written if path not in there],

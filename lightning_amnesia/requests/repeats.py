@@ -25,7 +25,7 @@ def _latest(store: DeltaStore) -> dict[int, Receipt]:
 def unserved(store: DeltaStore, numbers: np.ndarray, method: Method, request: Request) -> np.ndarray:
     """A request that was not exact may be repeated with the remedy that its receipt named."""
     served = served_samples(store, lambda earlier: not method.adds_to(earlier))
-    given = request.settings.trainer_kwargs.keys() & {"max_epochs", "max_steps", "callbacks"}
+    given = request.trainer_kwargs.keys() & {"max_epochs", "max_steps", "callbacks"}
     if method.from_scratch and (given or not method.needs_weights):
         served -= {number for number, receipt in _latest(store).items() if not receipt.exact}
     elif method.effect == Effect.EXACT and store.manifest.training.start:

@@ -2,31 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from lightning.pytorch import LightningModule
+
+from lightning_amnesia.evaluation.metrics import ForgettingMetrics
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.methods.options import check_share
+from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.receipt import Receipt, Subject
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
-
-    from lightning_amnesia.training.job import Settings
+from lightning_amnesia.training.trainer import TrainerKwargs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    """`Unlearner.unlearn` describes them."""
+    """The checked arguments of `Unlearner.unlearn`, which describes them."""
 
-    model: "LightningModule"
+    model: LightningModule
     subject: Subject
-    settings: "Settings"
-    score: "Callable[[LightningModule], float] | None"
+    data: Data | None
+    validation: Data | None
+    ids: SampleIds
+    tolerance: float | None
+    score: Callable[[LightningModule], float] | None
     accept: list[str]
-    seed: int | None
-    loaded_from: str | None
+    finish: Callable[[LightningModule], object] | None
+    unrelated: list[str]
+    metrics: ForgettingMetrics | None
+    trainer_kwargs: TrainerKwargs
+    commit: bool
     confirm: Callable[[Receipt], bool] | None
+    loaded_from: str | None
+    seed: int | None
+    progress: bool
 
     def __post_init__(self) -> None:
-        check_share("tolerance", self.settings.tolerance)
-
-    finish: "Callable[[LightningModule], object] | None"
+        check_share("tolerance", self.tolerance)

@@ -1,70 +1,110 @@
-"""A run's training and validation data, opened outside any Trainer."""
+"""A run's training and validation data, opened outside any Trainer for a plan or an audit."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of
+from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.trainers import Data
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.samples.loaders import open_sources
-from lightning_amnesia.samples.source import Selection
-from lightning_amnesia.store.deletions import standing_of
+from lightning_amnesia.samples.source import Selection, Source
+from lightning_amnesia.store import manifest
+from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Subject
-from lightning_amnesia.store.standing import barred_samples
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training.held_out import HeldOut
-from lightning_amnesia.training.job import Data
-from lightning_amnesia.training.validation import check_validation, first_loader, validation_data
 
 
 class RunData:
-    """A run's training and validation data outside any Trainer."""
+    """Finds the data as a request would, and opens each part when it is first used. It writes nothing."""
 
     def __init__(
-        self, store: DeltaStore, model: LightningModule, data: Data | None, validation: Data | None, ids: SampleIds
+        self,
+        store: DeltaStore,
+        model: LightningModule | None,
+        data: Data | None,
+        validation: Data | None,
+        ids: SampleIds,
+        requested: np.ndarray | None = None,
+        named: Sequence[Id] = (),
     ) -> None:
-        self.store, self.model, self.ids = store, model, finding.sample_ids(model, data, ids, store)
-        self.owner = finding.training_data(model, data, self.ids)
-        loader, combine = finding.training_loaders(model, self.owner, self.ids), namespace_of(model).utilities
-        self.is_set_up = finding.is_set_up(model, self.owner)
-        self._standing = standing_of(store.manifest)
-        self.barred, self._transaction = (
-            barred_samples(store.manifest, store.registry, self._standing),
-            Transaction(store.path, store.manifest),
+        """`requested` are the samples of a planned request, and `named` those that it names by id."""
+        finding.check_validation(validation)
+        self.store = store
+        self.model = model
+        self.data = data
+        self.requested = np.arange(0) if requested is None else requested
+        self.excluded: set[int] = set()  # the samples that its sources leave out
+        self._validation = validation
+        self._given_ids = ids
+        self._named = list(named)
+
+    @cached_property
+    def ids(self) -> SampleIds:
+        return finding.sample_ids(self.model, self.data, self._given_ids, self.store)
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(
+            ids=self.ids,
+            transaction=Transaction(self.store.path, manifest.load(self.store.path)),
+            excluded=self.excluded,
+            untrained=np.arange(0),
+            known_safe=None,
+            fixed_batches=False,
+            requested=self.requested,
+            named=self._named,
         )
-        selection = Selection(self.ids, self._transaction, self.barred, np.arange(0), None, False, np.arange(0), [])
-        combined = loader if isinstance(loader, combine.CombinedLoader) else combine.CombinedLoader(loader)
-        self.source, *others = open_sources(combined, selection)
-        if others:
-            raise RequestError("An audit scores single samples, so it needs a single loader.")
-        check_validation(validation)
-        last = trainers.attached_trainer(model)
-        owners = self.owner, last and trainers.datamodule_of(last)
-        self.validation = first_loader(validation_data(validation, owners, finding.validation_loaders(model), model))
+
+    @cached_property
+    def owner(self) -> Data | None:
+        """The training loaders or the DataModule. None if the module makes its own loader."""
+        return finding.training_data(self.model, self.data, self.ids) if self.model else self.data
+
+    @cached_property
+    def loaders(self) -> CombinedLoader:
+        if finding.is_datamodule(self.owner):
+            return finding.as_combined(finding.prepared(self.owner).train_dataloader(), self.model)
+        if self.owner is not None:
+            return finding.as_combined(self.owner, self.model)
+        assert self.model, "a plan opens only the data that it was given"
+        return finding.as_combined(self.model.train_dataloader(), self.model)
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """One for each training loader."""
+        return open_sources(self.loaders, self.selection)
+
+    @cached_property
+    def validation(self) -> Iterable[Batch] | None:
+        last = trainers.attached_trainer(self.model) if self.model else None
+        owners = self.data, last and trainers.datamodule_of(last)
+        last_loaders = finding.validation_loaders(self.model) if self.model else None
+        return finding.validation_loader(self._validation, owners, last_loaders, self.model)
 
     def held_out(self) -> HeldOut:
         if self.validation is None:
             raise RequestError("An audit compares with unseen samples. Pass a loader of them as `validation`.")
-        return HeldOut(self.validation, self.source, self._transaction)
+        return HeldOut(self.validation, self.sources[0], self.selection.transaction)
 
 
-def with_validation_named(
-    store: DeltaStore,
-    model: LightningModule,
-    subject: Subject,
-    data: Data | None,
-    validation: Data | None,
-    ids: SampleIds,
-) -> Subject:
-    """For a request that trains nothing, and so needs no data. If it cannot look, the subject stays as it is."""
+def with_validation_named(subject: Subject, run_data: RunData) -> Subject:
+    """Return the subject with those of its names that the validation data has, for a request that trains nothing.
+
+    Such a request needs no data. If there is none to look at, the certificate says that this is not covered.
+    """
     try:
         with isolate_rng():
-            found = RunData(DeltaStore(store.path), model, data, validation, ids).held_out().among(subject)
-    except Exception:  # the certificate then says that this is not covered
+            return replace(subject, in_validation=run_data.held_out().among(subject))
+    except Exception:  # the user's loaders may fail in any way
         return subject
-    return replace(subject, in_validation=found)

@@ -1,13 +1,12 @@
 """One request: lock the store, run the method, check, commit. If it fails before its commit, nothing has changed."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,7 +26,6 @@ from lightning_amnesia.internals.distributed import alone
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.kernels import using_kernels
 from lightning_amnesia.internals.request_fit import spawns, start_ranks
-from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import is_quantised
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.methods.amnesiac.serving import scrub_for_another_method, show_old_models
@@ -43,26 +41,26 @@ from lightning_amnesia.requests.plan import cheaper_exact_way, exact_way
 from lightning_amnesia.requests.receipts import make_receipt
 from lightning_amnesia.requests.request import Request
 from lightning_amnesia.store import manifest, saved
-from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.footprint import Footprint, find_footprint
-from lightning_amnesia.store.manifest import Effect, KnownWeights, Manifest
+from lightning_amnesia.store.manifest import Effect, File, KnownWeights
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
-from lightning_amnesia.store.standing import barred_names, barred_samples
 from lightning_amnesia.store.transaction import Progress, Transaction
 from lightning_amnesia.store.writer import StoreWriter
-from lightning_amnesia.training import data
+from lightning_amnesia.training import data as finding
+from lightning_amnesia.training.changes import Changes, RequestOptions
 from lightning_amnesia.training.checker import Checker, checking
-from lightning_amnesia.training.job import Changes, Job
+from lightning_amnesia.training.curves import Curves, loggers_for
+from lightning_amnesia.training.given import GivenModel
+from lightning_amnesia.training.launch import Launcher
 from lightning_amnesia.training.passes import Passes
-from lightning_amnesia.training.rollback import module_undo
+from lightning_amnesia.training.record import Record
+from lightning_amnesia.training.request_data import Excluded, RequestData
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.start import check_start
-from lightning_amnesia.training.trainer import loggers_for, make_trainer, runs_on_every_rank
+from lightning_amnesia.training.trainer import TrainerMaker, runs_on_every_rank
 from lightning_amnesia.training.unmeasurable import NO_DATA
-from lightning_amnesia.weights import load_tensors, parameters_of, tensors_of, weights_hash
-
-_READ_FIRST = ("index-", "roster-")  # the files that a plan is made from
+from lightning_amnesia.weights import parameters_of, weights_hash
 
 
 class _Declined(RequestError):
@@ -94,26 +92,28 @@ def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
 
 
 def _attempt(path: Path, request: Request, method: Method, strict: bool, notices: Sequence[Notice]) -> Receipt:
-    content, given = manifest.load(path), request.settings.trainer_kwargs
+    """Start the request's processes, lock the store, and serve the request with one method."""
+    content = manifest.load(path)
     with ExitStack() as stack:
-        scratch = stack.enter_context(scratch_folder())
+        maker = TrainerMaker(request.trainer_kwargs, stack.enter_context(scratch_folder()))
         stack.enter_context(using_kernels(content.training.kernels))
-        trainer = writer = None
-        if method.trains or content.keep == "snapshots":  # gradients are recomputed inside a Trainer
-            trainer = make_trainer(request.model, given, content.training, scratch)
-        together = runs_on_every_rank(trainer, given)
+        needs_data = method.trains or content.keep == "snapshots"  # recomputing gradients takes the data too
+        trainer = maker.first(request.model, content.training) if needs_data else None
+        together = runs_on_every_rank(trainer, request.trainer_kwargs)
         if trainer and together and not in_process_group():
             start_ranks(trainer)
         if in_process_group() and not together and not (trainer and spawns(trainer)):
             stack.enter_context(alone())
-        first = not together or (trainer.is_global_zero if trainer else Ranks(True).rank == 0)
-        with Ranks(together).sharing_errors():
-            if request.settings.commit and first:
+        ranks, writer = Ranks(together), None
+        with ranks.sharing_errors():
+            if request.commit and ranks.rank == 0:
                 writer = stack.enter_context(closing(StoreWriter(path)))
                 writer.recover()
         store = DeltaStore(path)
         stack.enter_context(_unless_overtaken(store, writer))
-        return _Attempt(request, method, store, writer, trainer, together, scratch).serve(strict, notices)
+        loggers = loggers_for(request.model, request.metrics, request.trainer_kwargs, trainer, content.training)
+        curves = Curves(request.metrics, loggers)
+        return _Attempt(request, method, store, writer, ranks, maker, curves, needs_data).serve(strict, notices)
 
 
 @contextmanager
@@ -129,68 +129,81 @@ def _unless_overtaken(store: DeltaStore, writer: StoreWriter | None) -> Iterator
 
 @dataclass
 class _Attempt:
+    """One method's try at a request, with the store open."""
+
     request: Request
     method: Method
     store: DeltaStore
     writer: StoreWriter | None  # None for a trial, and on every rank but the first
-    trainer: RequestTrainer | None
-    together: bool  # every rank runs this
-    scratch: str
-    _undo: list[Callable[[], None]] = field(default_factory=list)  # besides loading the model's tensors again
+    ranks: Ranks
+    maker: TrainerMaker
+    curves: Curves
+    needs_data: bool
 
     def serve(self, strict: bool, notices: Sequence[Notice]) -> Receipt:
-        """If `strict`, it refuses where it would warn that a check has failed."""
-        began, request, method, store = time.perf_counter(), self.request, self.method, self.store
-        model, files = request.model, store.manifest.live_files()
-        store.check_files(but={file.name for file in files if not file.name.startswith(_READ_FIRST)})
-        numbers, groups = resolve(store, request.subject.samples, request.subject.groups)
-        others = like_names(store, request.subject.samples, request.subject.groups)
-        if any(others) and LIKE_NAMES not in request.accept:
-            raise RequestError(like_names_text([*others[0], *others[1]]))
+        """Plan, run, check and commit. If `strict`, refuse where a failed check would otherwise only be reported."""
+        began = time.perf_counter()
+        request, method, store, subject = self.request, self.method, self.store, self.request.subject
+        store.check_files(but={file.name for file in store.manifest.live_files() if not _is_read_first(file)})
+        numbers, groups = resolve(store, subject.samples, subject.groups)
+        like_ids, like_labels = like_names(store, subject.samples, subject.groups)
+        if (like_ids or like_labels) and LIKE_NAMES not in request.accept:
+            raise RequestError(like_names_text([*like_ids, *like_labels]))
         start = self._locate()
-        fresh = repeats.unserved(store, numbers, method, request)
-        if not len(fresh):
+        unserved = repeats.unserved(store, numbers, method, request)
+        if not len(unserved):
             if not method.needs_weights:
-                ledger.recognise(store, model)
-            return Ranks(self.together).from_first(
-                partial(repeats.repeat, store, self.writer, request.subject, numbers)
-            )
-        samples, notices = find_footprint(store, fresh, groups, start), [*notices, *self._older_weights(start)]
+                ledger.recognise(store, request.model)
+            return self.ranks.from_first(partial(repeats.repeat, store, self.writer, subject, numbers))
+
+        samples = find_footprint(store, unserved, groups, start)
+        notices = [*notices, *self._older_weights(start)]
         plan = method.plan(store, samples)
         if plan.obstacle:
             raise RequestError(plan.obstacle)
         discarded = ledger.discarded_files(store, samples, method)
         store.check_files(but=discarded)
-        job, receipt = self._job(samples, start), None
-        other_state = OtherState(job, model, method.effect == Effect.EXACT)
+
+        record, options = self._record(samples, start), self._options(start)
+        changes = Changes(Progress(start.logger_step, start.global_step, start.epoch))
+        request_data = self._data(samples)
+        given = GivenModel(request.model, store.manifest, copy_frozen=method.from_scratch or bool(request.finish))
+        other_state = OtherState(given, record, options, changes, self._is_exact)
         can_mend = request.finish or "other-state" in request.accept
-        if job.settings.commit and not can_mend and (refusals := other_state.refusals()):
+        if request.commit and not can_mend and (refusals := other_state.refusals()):
             raise harms.refusal(refusals)
-        self._undo.append(module_undo(model, job.run.changing))
+        tensors = set(given.original), given.set_after_training
+        launcher = Launcher(self.maker, record, request_data, options, changes, self.curves, *tensors)
+
+        receipt = None
         try:
-            result, metrics = self._run(job, plan, other_state)
-            receipt = make_receipt(store, request, method, job, result, discarded)
+            result, metrics = self._run(Session(given, launcher, self.ranks), plan, other_state, given.original)
+            receipt = make_receipt(store, request, method, record, changes, result, discarded)
             receipt.notices += notices
             if method.effect == Effect.SUBTRACTED and method.trains:
                 receipt.details["advice"] = cheaper_exact_way(store, samples, plan)
-            self._judge(job, receipt, result, strict)
-            receipt.change.metrics, receipt.change.seconds = metrics, round(time.perf_counter() - began, 3)
-            ranks = Ranks(self.together)
-            ranks.gather(None)  # nothing is erased while another rank may still be reading
-            receipt = ranks.from_first(partial(self._commit, job, receipt))
+            checks.excuse_exact_result(receipt)
+            self._log_checks(receipt, changes.progress.logger_step)
+            self._judge(record, receipt, result, strict)
+            receipt.change.metrics = metrics
+            receipt.change.seconds = round(time.perf_counter() - began, 3)
+            self.ranks.gather(None)  # nothing is erased while another rank may still be reading
+            receipt = self.ranks.from_first(partial(self._commit, record, changes, receipt))
         except BaseException:
             if not (self.writer and receipt and ledger.is_committed(store.path, receipt)):
-                for undo in reversed(self._undo):
-                    undo()
-                load_tensors(model, job.original)
+                given.roll_back()
                 if self.writer:
                     with suppress(StoreError):  # what is left is unnamed, and the next writer removes it
                         self.writer.recover()
             raise
-        if last := attached_trainer(model):
+        if last := attached_trainer(request.model):
             with suppress(Exception):  # the request stands
-                restart_averages(last, model)
+                restart_averages(last, request.model)
         return receipt
+
+    @property
+    def _is_exact(self) -> bool:
+        return self.method.effect == Effect.EXACT
 
     def _older_weights(self, start: KnownWeights) -> Iterator[Notice]:
         """After the request, the store takes no weights from before it. So newer ones would be lost."""
@@ -201,26 +214,24 @@ class _Attempt:
             yield Notice("best-weights", f"{text} They are the last fit's best, and it saved no later ones.")
             return
         notice = Notice("older-weights", f"{text} The newer weights could then never be served. Load those.")
-        if self.request.settings.commit and notice.code not in self.request.accept:
+        if self.request.commit and notice.code not in self.request.accept:
             raise harms.refusal([notice])
         yield notice
 
-    def _judge(self, job: Job, receipt: Receipt, result: Result, strict: bool) -> None:
+    def _judge(self, record: Record, receipt: Receipt, result: Result, strict: bool) -> None:
         """Raises unless the checks allow the commit. A trial only reports them, but `tolerance` always binds."""
-        checks.excuse_exact_result(receipt)
-        self._log_checks(job, receipt)
         accept, failed = self.request.accept, checks.failed(receipt)
         binding = [name for name in failed if name not in accept]
-        if not strict and not (job.settings.commit and self.method.obeys_checks):
-            binding = [name for name in binding if name == "validation" and job.settings.tolerance is not None]
+        if not strict and not (self.request.commit and self.method.obeys_checks):
+            binding = [name for name in binding if name == "validation" and self.request.tolerance is not None]
         if binding:
-            way = None if self.method.effect == Effect.EXACT else exact_way(self.store, job.samples)
+            way = None if self._is_exact else exact_way(self.store, record.samples)
             raise checks.refusal(receipt, binding, way)
         if strict and result.failures:
             raise RequestError(result.failures[0].text)
         receipt.change.accepted = [name for name in failed if name in accept]
-        found = harms.harms(receipt, job.manifest, job.settings.ids.check_data)
-        if job.settings.commit and (refused := [notice for notice in found if notice.code not in accept]):
+        found = harms.harms(receipt, record.manifest, self.request.ids.check_data)
+        if self.request.commit and (refused := [notice for notice in found if notice.code not in accept]):
             raise harms.refusal(refused)
         receipt.change.accepted += [code for code in dict.fromkeys(each.code for each in found) if code in accept]
         receipt.notices += checks.notices(receipt, accept)
@@ -244,131 +255,130 @@ class _Attempt:
             max(content.training.epochs - 1, 0),
         )
 
-    def _job(self, samples: Footprint, start: KnownWeights) -> Job:
-        store, registry, exact = self.store, self.store.registry, self.method.effect == Effect.EXACT
-        model, subject, settings = self.request.model, self.request.subject, self.request.settings
-        settings = replace(settings, unrelated=[*settings.unrelated, *store.manifest.training.unrelated])
-        with suppress(*() if self.trainer else [RequestError]):  # without a Trainer, only the checks would read data
-            settings = replace(settings, ids=data.sample_ids(model, settings.data, settings.ids, store))
-        if self.trainer:
-            data.check_hooks(model, settings.data, settings.ids, store.manifest.training)
+    def _record(self, samples: Footprint, start: KnownWeights) -> Record:
+        store = self.store
         transaction = Transaction(store.path, manifest.load(store.path))
         transaction.continue_from(start)
         transaction.manifest.restore_points = list(samples.points)
-        # Exact methods use seed 0: a seed taken from the weights would depend on the samples.
-        own_seed = 0 if exact else int(start.weights_hash[:7], 16)
-        unvisited, known_safe = store.index.unvisited(registry.size), None
-        if samples.groups or subject.absent_groups or store.forgotten_groups:
-            known_safe = registry.groups.of_samples(registry.size) >= 0
-            known_safe[np.setdiff1d(np.arange(registry.size), unvisited, assume_unique=True)] = True
-        absent = [number for label in subject.absent_groups for number in registry.groups.get(label, ())]
-        absent += registry.numbers([key for key in subject.absent_samples if key in registry]).tolist()
-        standing = standing_of(store.manifest)
-        ids, labels = barred_names(store.manifest, standing)
-        return Job(
-            settings=settings,
-            samples=samples,
-            subject=subject,
-            accept=self.request.accept,
-            barred_names=(
-                ids + subject.samples + subject.absent_samples,
-                labels + subject.groups + subject.absent_groups,
-            ),
-            start=start,
-            original=_backup(model, store.manifest, everything=self.method.from_scratch or bool(self.request.finish)),
-            excluded=barred_samples(store.manifest, registry, standing).union(samples.numbers.tolist(), absent),
-            untrained=np.arange(0) if exact else unvisited,
-            known_safe=known_safe,
-            seed=own_seed if self.request.seed is None else self.request.seed,
-            loggers=loggers_for(model, settings, self.trainer, store.manifest.training),
-            scratch=self.scratch,
-            earlier=store.receipts(),
-            last_validation=data.validation_loaders(model),
-            data_is_set_up=data.is_set_up(model, settings.data),
-            first_new_serial=store.manifest.steps,
-            changes=Changes(transaction, Progress(start.logger_step, start.global_step, start.epoch)),
+        return Record(transaction, samples, start, store.manifest.steps, store.receipts())
+
+    def _options(self, start: KnownWeights) -> RequestOptions:
+        request, seed = self.request, self.request.seed
+        if seed is None:  # exact methods use 0, since a seed that is taken from the weights depends on the samples
+            seed = 0 if self._is_exact else int(start.weights_hash[:7], 16)
+        unrelated = [*request.unrelated, *self.store.manifest.training.unrelated]
+        return RequestOptions(request.commit, request.progress, request.accept, request.tolerance, unrelated, seed)
+
+    def _data(self, samples: Footprint) -> RequestData:
+        request, model, ids = self.request, self.request.model, self.request.ids
+        try:
+            ids = finding.sample_ids(model, request.data, ids, self.store)
+            finding.check_hooks(model, request.data, ids, self.store.manifest.training)
+        except RequestError:
+            if self.needs_data:  # otherwise only the checks would read it, and they say why they cannot
+                raise
+        return RequestData(
+            training=request.data,
+            validation=request.validation,
+            ids=ids,
+            excluded=Excluded.find(self.store, request.subject, samples, self._is_exact),
+            last_validation=finding.validation_loaders(model),
+            is_set_up=finding.is_set_up(model, request.data),
         )
 
-    def _run(self, job: Job, plan: MethodPlan, other_state: OtherState) -> tuple[Result, dict[str, dict[str, float]]]:
-        """The method, and all that any method needs after it. Also returns the user's metrics before and after."""
-        model, metrics, first = self.request.model, job.settings.metrics, job.start.logger_step
+    def _run(
+        self, session: Session, plan: MethodPlan, other_state: OtherState, original: dict[str, Tensor]
+    ) -> tuple[Result, dict[str, dict[str, float]]]:
+        """Run the method, the user's `finish` and the checks. Also return the user's metrics before and after."""
+        request, model, metrics, changes = self.request, self.request.model, self.request.metrics, session.changes
+        first_step = changes.progress.logger_step
         replace_inference_tensors(model)
-        setup = self._setup(job) if metrics else None
-        measured = {"before": metrics.log_to(job.loggers, model, first, setup)} if metrics else {}
-        session = Session(model, job, self.trainer, Ranks(self.together), self._undo)
-        score = self._score()
-        with isolate_rng(job.seed), closing(session):
+        setup = self._setup(session.record) if metrics else None
+        measured = {"before": metrics.log_to(self.curves.loggers, model, first_step, setup)} if metrics else {}
+        score_before = self._score()
+
+        with isolate_rng(session.options.seed), closing(session):
             result = self.method.run(plan, session)
             if not _is_finite(model):
                 raise RequestError("The weights are no longer finite. Try a lower `strength`, or the method 'retrain'.")
-            if self.request.finish:
+            if request.finish:
                 session.close()
-                job.changes.checks = {}
-            session.on_first_rank(partial(other_state.finish, self.request.finish))
-            _round_as_trained(model, job)
-            if self.trainer or data.is_at_hand(model, job.settings):
-                session.with_passes(self._scrub_and_check, needs_data=False)
+                changes.checks = {}
+            session.on_first_rank(partial(other_state.finish, request.finish))
+            _round_as_trained(model, original, session.run.precision)
+            given_data = any(each is not None for each in (request.data, request.validation, request.tolerance))
+            if self.needs_data or given_data or finding.brings_data(model):
+                session.with_passes(partial(self._scrub_and_check, session), needs_data=False)
             else:
-                session.on_first_rank(_end_without_data)
+                session.on_first_rank(partial(_end_without_data, session))
             session.on_first_rank(other_state.drop_from_snapshots)
-        if score is not None:
-            job.changes.checks["score"] = checks.score_check(score, self._score() or 0.0)
-        job.changes.progress = job.changes.progress._replace(
-            logger_step=max(job.changes.progress.logger_step, first + 1)
-        )
+
+        if score_before is not None:
+            changes.checks["score"] = checks.score_check(score_before, self._score() or 0.0)
+        last_step = max(changes.progress.logger_step, first_step + 1)
+        changes.progress = changes.progress._replace(logger_step=last_step)
         if metrics:
-            measured["after"] = metrics.log_to(job.loggers, model, job.changes.progress.logger_step, setup)
+            measured["after"] = metrics.log_to(self.curves.loggers, model, last_step, setup)
         return result, measured
 
-    def _scrub_and_check(self, passes: Passes) -> None:
-        """Do what the method has not done itself."""
-        job, exact = passes.job, self.method.effect == Effect.EXACT
+    def _scrub_and_check(self, session: Session, passes: Passes) -> None:
+        """Scrub the store's old models and run the checks, unless the method has done that itself."""
+        changes = passes.changes
         if not passes.failure:
             check_start(passes)
-        if job.changes.checks.keys() >= {"forgetting", "retained"}:
+        if changes.checks.keys() >= {"forgetting", "retained"}:
             return
-        checker = Checker(passes, exact)
-        if job.changes.scrubbed is None and not exact:
-            scrub_for_another_method(job, checker)
-        elif not job.changes.hardness and not exact:
-            with checking(job, "forgetting"):
+        checker = Checker(passes, self._is_exact)
+        if changes.scrubbed is None and not self._is_exact:
+            scrub_for_another_method(session, checker)
+        elif not changes.hardness and not self._is_exact:
+            with checking(passes, "forgetting"):
                 show_old_models(checker)
         checker.check()
 
-    def _setup(self, job: Job) -> Setup:
-        """The recorded run's, which a model from a checkpoint does not know."""
-        given = job.settings.data if data.is_datamodule(job.settings.data) else None
-        precision = job.settings.trainer_kwargs.get("precision", job.run.precision)
-        return Setup.of(self.request.model, datamodule=given, precision=precision, batch_size=job.batch_size)
+    def _setup(self, record: Record) -> Setup:
+        """Return the recorded run's precision and batch size, which a model from a checkpoint does not know."""
+        request = self.request
+        datamodule = request.data if finding.is_datamodule(request.data) else None
+        precision = request.trainer_kwargs.get("precision", record.run.precision)
+        return Setup.of(request.model, datamodule=datamodule, precision=precision, batch_size=record.batch_size)
 
-    def _log_checks(self, job: Job, receipt: Receipt) -> None:
-        """Those of a request that is then refused as well."""
-        if job.settings.metrics:
-            job.settings.metrics.log_checks(job.loggers, receipt.change.checks, job.changes.progress.logger_step)
-        for logger in job.loggers:
+    def _log_checks(self, receipt: Receipt, step: int) -> None:
+        """Log the checks and close the loggers, even if the request is then refused."""
+        if self.curves.metrics:
+            self.curves.metrics.log_checks(self.curves.loggers, receipt.change.checks, step)
+        for logger in self.curves.loggers:
             logger.finalize("success")
 
     def _score(self) -> float | None:
         if self.request.score is None:
             return None
         with isolate_rng(0), evaluating(self.request.model), torch.no_grad():
-            return Ranks(self.together).gather(float(self.request.score(self.request.model)))[0]
+            return self.ranks.gather(float(self.request.score(self.request.model)))[0]
 
-    def _commit(self, job: Job, receipt: Receipt) -> Receipt:
-        if self.request.confirm and not self.request.confirm(receipt):
+    def _commit(self, record: Record, changes: Changes, receipt: Receipt) -> Receipt:
+        request = self.request
+        if request.confirm and not request.confirm(receipt):
             raise _Declined("The request was not confirmed, so nothing changed.")
         if self.writer:
-            if self.request.loaded_from in receipt.remaining_checkpoints:
-                saved.note_digest(job.manifest, str(self.request.loaded_from))
-            checkpoint = checkpoint_of(job, self.request.model, self.trainer, receipt)
-            ledger.commit(self.writer, self.store, job, self.method.effect, checkpoint, receipt)
+            if request.loaded_from in receipt.remaining_checkpoints:
+                saved.note_digest(record.manifest, str(request.loaded_from))
+            checkpoint = checkpoint_of(request.model, record, changes.progress, self.maker, receipt)
+            effect = self.method.effect
+            ledger.commit(self.writer, self.store, record, changes, request.subject, effect, checkpoint, receipt)
         return receipt
 
 
-def _end_without_data(job: Job) -> None:
-    if job.changes.scrubbed is None and job.settings.commit:
-        scrub_for_another_method(job, None)
-    job.changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown(NO_DATA))
+def _is_read_first(file: File) -> bool:
+    """Return whether a plan is made from this file."""
+    return file.name.startswith(("index-", "roster-"))
+
+
+def _end_without_data(session: Session) -> None:
+    changes = session.changes
+    if changes.scrubbed is None and session.options.commit:
+        scrub_for_another_method(session, None)
+    changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown(NO_DATA))
 
 
 def _is_finite(model: nn.Module) -> bool:
@@ -378,18 +388,10 @@ def _is_finite(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def _round_as_trained(model: nn.Module, job: Job) -> None:
+def _round_as_trained(model: nn.Module, original: dict[str, Tensor], precision: str) -> None:
     """A half-precision run's checkpoint loads as float32. The next Trainer will round it, and must find it known."""
-    half = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(job.run.precision)
+    half = {"bf16-true": torch.bfloat16, "16-true": torch.float16}.get(precision)
     for name, parameter in parameters_of(model).items() if half else ():
-        given = job.original.get(name)
+        given = original.get(name)
         if given is not None and given.is_floating_point() and torch.equal(given.to(half).to(given.dtype), given):
             parameter.copy_(parameter.to(half))
-
-
-def _backup(model: nn.Module, content: Manifest, everything: bool) -> dict[str, Tensor]:
-    """Parameters that training left frozen are spared the copy."""
-    run = content.training
-    frozen = set() if everything else set(run.frozen) - {name for _, name in content.slots} - run.self_updated.keys()
-    tensors = ((name, t) for name, t in tensors_of(model).items() if name not in frozen or t.requires_grad)
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}

@@ -18,7 +18,7 @@ from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.samples.rebatching import Held
 from lightning_amnesia.training import unmeasurable
 from lightning_amnesia.training.comparison import Comparison
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.cost import requests_before
 from lightning_amnesia.training.passes import Group, Passes, rows_in
 
 _MOST_FORGOTTEN = 512  # samples that are scored
@@ -26,21 +26,21 @@ _FAR_GROUPS = 2  # on which the early model's loss is measured
 
 
 @contextmanager
-def checking(job: Job, name: str) -> Iterator[None]:
+def checking(passes: Passes, name: str) -> Iterator[None]:
     """Enter the check `name` as unknown if it cannot be made. If it breaks, refuse the request."""
     try:
         yield
     except CannotMeasure as error:
-        job.changes.checks[name] = Check.unknown(str(error).rstrip("."))
+        passes.changes.checks[name] = Check.unknown(str(error).rstrip("."))
     except AmnesiaError:  # it names its own remedy
         raise
     except Exception as error:
         text = f"The check {name!r} broke: {type(error).__name__}: {error}"
-        if "broken-check" not in job.accept:
+        if "broken-check" not in passes.options.accept:
             remedy = "Mend the cause, which the traceback shows. To go on without the check, name 'broken-check' in"
             raise RequestError(f"{text}\nNothing was changed. {remedy} `accept`.") from error
-        job.changes.notices.append(Notice("broken-check", text))
-        job.changes.checks[name] = Check.unknown("the check broke")
+        passes.changes.notices.append(Notice("broken-check", text))
+        passes.changes.checks[name] = Check.unknown("the check broke")
 
 
 class Checker:
@@ -50,19 +50,20 @@ class Checker:
     """
 
     def __init__(self, passes: Passes, exact: bool = False) -> None:
-        self.passes, self.job, self._exact = passes, passes.job, exact
-        self._retrained = exact and self.job.changes.steps > 0
+        self.passes = passes
+        self._exact = exact
+        self._retrained = exact and self.passes.changes.steps > 0
         self._retained: Predictions | None = None  # under the given weights
         self._before: dict[int, tuple[Held, Measurement]] = {}  # by the batch's id
         self._uses_validation_step = False
-        changes = self.job.changes
+        changes = self.passes.changes
         if "validation" not in changes.checks:  # or its data could not be opened
-            with checking(self.job, "validation"):
+            with checking(self.passes, "validation"):
                 self._choose_validation_step()
         self._no_validation = changes.checks.pop("validation", None)
         if self._no_validation:
             passes.validation = None
-        if self._no_validation and self.job.settings.tolerance is not None:
+        if self._no_validation and self.passes.options.tolerance is not None:
             raise RequestError(
                 f"`tolerance` needs a loss on validation data, but {self._no_validation.reason}. Pass a loader of "
                 "unseen samples as `validation`."
@@ -70,14 +71,14 @@ class Checker:
 
     def check(self) -> dict[str, Check]:
         """Make every check, and enter them and the validation loss in the request's changes."""
-        changes = self.job.changes
+        changes = self.passes.changes
         changes.checks = dict.fromkeys(("forgetting", "retained", "validation"), Check.unknown(""))
         for name, measure in (
             ("retained", self._retained_check),
             ("forgetting", self._forgetting_check),
             ("validation", self._validation_check),
         ):
-            with checking(self.job, name):
+            with checking(self.passes, name):
                 changes.checks[name] = measure()
         return changes.checks
 
@@ -117,7 +118,7 @@ class Checker:
 
     @cached_property
     def _comparison(self) -> Comparison:
-        (own, count), changes = self._own, self.job.changes
+        (own, count), changes = self._own, self.passes.changes
         comparison = Comparison(self.passes, own, self.probes, count)
         shapes = [each.shape for each in comparison.hardness[0]]
         if changes.hardness and [each.shape for each in changes.hardness[0]] == shapes:
@@ -133,7 +134,7 @@ class Checker:
             self._uses_validation_step = loss is not None and math.isfinite(loss)
             if passes.scores_validation or self._uses_validation_step:
                 return
-        if loss is None and self.job.settings.validation is not None:
+        if loss is None and passes.data.validation is not None:
             raise RequestError(
                 "Cannot measure a loss on `validation`: the module has no validation_step, and its training_step does "
                 "not take these batches."
@@ -148,7 +149,7 @@ class Checker:
             raise CannotMeasure("the loss depends on the size of a batch, and the validation batches have another")
         matching, lost = comparison.matching(), np.zeros(len(own), bool)
         if self._retained is not None and len(own) == comparison.samples:
-            lost = of_lost_classes(own, self._retained, len(self._retained) / self.job.seen.sum())
+            lost = of_lost_classes(own, self._retained, len(self._retained) / self.passes.record.seen.sum())
         before = advantage_of(own, probes, matching, lost)
         after = advantage_of(passes.predictions(comparison.own), passes.predictions(comparison.probes), matching, lost)
         return forgetting_check(before, after, self._why_lower(lost))
@@ -161,7 +162,9 @@ class Checker:
 
     def _retained_check(self) -> Check:
         passes = self.passes
-        one_pass = max(1, int(self.job.seen.sum()) // self.job.batch_size)  # a repeated sample is no further evidence
+        one_pass = max(
+            1, int(self.passes.record.seen.sum()) // self.passes.record.batch_size
+        )  # a repeated sample is no further evidence
         groups = list(passes.retained(min(passes.check_batches, one_pass), seed=3))
         with passes.given_weights():
             before = passes.measure(chain(*groups))
@@ -172,7 +175,7 @@ class Checker:
         """Return the loss of a model that has learnt little: the early model's, or else the run's first."""
         with suppress(CannotMeasure), self.passes.early_weights():
             return self.passes.measure(chain(*groups[:_FAR_GROUPS])).loss
-        return self.job.run.first_loss
+        return self.passes.record.run.first_loss
 
     def _validation_loss(self, batches: Group, parts: list[Measurement]) -> float:
         """Return the loss of `validation_step`, or else the mean of these measurements by `training_step`."""
@@ -186,24 +189,24 @@ class Checker:
     def _validation_check(self) -> Check:
         if self._no_validation:
             return self._no_validation
-        job, batches = self.job, list(chain(*self.passes.probes))
+        record, batches = self.passes.record, list(chain(*self.passes.probes))
         scored = batches if self.passes.scores_validation else []
         before, parts = self.before(scored), [self.passes.scorer.measure(held) for held in scored]
         after, loss_after = Measurement.joined(parts), self._validation_loss(batches, parts)
         with self.passes.given_weights():
             loss_before = self._validation_loss(batches, [self.before([held]) for held in scored])
-        job.changes.validation = {"before": loss_before, "after": loss_after}
+        self.passes.changes.validation = {"before": loss_before, "after": loss_after}
         old, new = before.predictions, after.predictions
         far = self._far_loss(self.passes.probes) if scored else None
         if far is not None:
             far += loss_before - before.loss  # `validation_step` may have another loss
         counted = None
         if old is not None and new is not None and len(old) == len(new):
-            share = job.seen[job.samples.numbers].sum() / max(job.seen.sum(), 1)
+            share = record.seen[record.samples.numbers].sum() / max(record.seen.sum(), 1)
             counted = still_taught(old, new, self._forgotten(), self._retained, share)
         pair = Measurement(loss_before, old), Measurement(loss_after, new)
         check = harm_check(*pair, far, counted, self._lost_earlier(), self._retrained)
-        if (tolerance := job.settings.tolerance) is not None:
+        if (tolerance := self.passes.options.tolerance) is not None:
             limit = loss_before + tolerance * abs(loss_before)
             check = replace(check, limit=limit, passed=loss_after <= limit, reason=f"by a `tolerance` of {tolerance}")
         if self.passes.validation_was_trained:  # harm to such data is still harm, but a pass says nothing of new data
@@ -219,7 +222,7 @@ class Checker:
     def _lost_earlier(self) -> Points:
         """Return the points lost on the same validation data since the model was trained, or a loss was accepted."""
         lost = Points()
-        for receipt in self.job.since_training:
+        for receipt in requests_before(self.passes.changes.validation["before"], self.passes.record.receipts):
             check = receipt.change.checks.get("validation")
             if check is None or check.passed is False:
                 lost = Points()

@@ -1,23 +1,27 @@
 """Finding the data that a request trains and validates on."""
 
 import copy
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 from lightning.pytorch import LightningDataModule, LightningModule
-from torch import nn
-from torch.utils.data import Dataset
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.internals import trainers
-from lightning_amnesia.internals.frameworks import NAMESPACES, is_lightning_module, namespace_of, overrides
+from lightning_amnesia.internals import request_fit, trainers
+from lightning_amnesia.internals.frameworks import NAMESPACES, namespace_of, overrides
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.recording.callback import AmnesiacCallback
+from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.job import Data, Settings
 
 
 def sample_ids(model: LightningModule | None, data: Data | None, ids: SampleIds, store: DeltaStore) -> SampleIds:
@@ -46,13 +50,10 @@ def _last_data(model: LightningModule) -> Data | None:
     return None if isinstance(given, nn.Module) else given
 
 
-def is_at_hand(model: nn.Module, settings: Settings) -> bool:
-    """Return whether a request that needs no data has some all the same, for its checks."""
-    if not is_lightning_module(model):
-        return False
-    given = settings.data, settings.validation, settings.tolerance, trainers.attached_trainer(model)
-    has_own = any(overrides(model, hook) for hook in ("train_dataloader", "val_dataloader"))
-    return has_own or any(each is not None for each in given)
+def brings_data(model: LightningModule) -> bool:
+    """Return whether the module has loaders of its own, or a Trainer that may have some."""
+    has_loaders = any(overrides(model, hook) for hook in ("train_dataloader", "val_dataloader"))
+    return has_loaders or trainers.attached_trainer(model) is not None
 
 
 def training_data(model: LightningModule, data: Data | None, ids: SampleIds) -> Data | None:
@@ -99,14 +100,6 @@ def check_hooks(model: LightningModule, data: Data | None, ids: SampleIds, run: 
         )
 
 
-def training_loaders(model: LightningModule, data: Data | None, ids: SampleIds) -> Data:
-    """As a fit would get them."""
-    owner = training_data(model, data, ids)
-    if not is_datamodule(owner):
-        return model.train_dataloader() if owner is None else owner
-    return prepared(owner).train_dataloader()
-
-
 def prepared(datamodule: LightningDataModule) -> LightningDataModule:
     """Set up for a fit, unless a Trainer has done that."""
     if datamodule.trainer is None:
@@ -131,3 +124,57 @@ def is_set_up(model: LightningModule, data: Data | None) -> bool:
 def stays_set_up(data: Data | None) -> bool:
     """Return whether `data` is a DataModule without a `teardown`."""
     return is_datamodule(data) and not overrides(data, "teardown")
+
+
+@contextmanager
+def borrowing_datamodule(data: Data | None, is_set_up: bool) -> Iterator[None]:
+    """Let a fit use the user's DataModule, without a second `setup` if it `is_set_up`. It keeps its own Trainer."""
+    with ExitStack() as stack:
+        if is_datamodule(data):
+            stack.callback(setattr, data, "trainer", data.trainer)
+            if is_set_up:
+                stack.enter_context(request_fit.skipping_setup(data))
+        yield
+
+
+def as_combined(loaders: Data, model: LightningModule | None) -> CombinedLoader:
+    """Return one or several training loaders as the CombinedLoader that a fit would make of them."""
+    if isinstance(loaders, tuple(space.utilities.CombinedLoader for space in NAMESPACES)):
+        return cast(CombinedLoader, loaders)
+    return namespace_of(model).utilities.CombinedLoader(loaders, "max_size_cycle")
+
+
+def check_validation(validation: object) -> None:
+    """Raise unless `validation` is None, a DataModule, or batches that can be read more than once."""
+    if isinstance(validation, Iterator):
+        raise RequestError("`validation` can be read only once. Pass a DataLoader or a list of batches.")
+    gives_batches = isinstance(validation, Iterable) and not isinstance(validation, (Tensor, str, bytes))
+    is_map_style = isinstance(validation, Dataset) and not isinstance(validation, IterableDataset)
+    if validation is not None and not is_datamodule(validation) and (is_map_style or not gives_batches):
+        raise RequestError(
+            f"`validation` is a {type(validation).__name__}. Pass a DataLoader, a list of batches or a DataModule."
+        )
+
+
+def validation_loader(
+    given: Data | None, owners: Iterable[object], last: Data | None, module: LightningModule | None
+) -> Iterable[Batch] | None:
+    """Return the first loader of `given`, or else of a DataModule in `owners`, the `last` Trainer or the module."""
+    if given is not None and not is_datamodule(given):
+        return _first_loader(given)
+    for owner in (given, *owners):
+        if is_datamodule(owner) and overrides(owner, "val_dataloader"):
+            return _first_loader(prepared(owner).val_dataloader())
+    if last is not None:
+        return _first_loader(last)
+    if module and overrides(module, "val_dataloader"):
+        return _first_loader(module.val_dataloader())
+    return None
+
+
+def _first_loader(loaders: object) -> Iterable[Batch] | None:
+    """Return the first of several loaders. A single one, or a list of batches, is returned as it is."""
+    parts = list(loaders.values()) if isinstance(loaders, dict) else getattr(loaders, "flattened", loaders)
+    if isinstance(parts, (list, tuple)) and all(isinstance(part, DataLoader) for part in parts):
+        return parts[0] if parts else None
+    return cast(Iterable[Batch] | None, loaders)

@@ -2,28 +2,27 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
-from lightning_amnesia.errors import AmnesiaError, Notice, RequestError
-from lightning_amnesia.internals import fit_loop, request_fit, trainers
+from lightning_amnesia.errors import AmnesiaError
+from lightning_amnesia.internals import fit_loop, request_fit
 from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.files import FileGuard
-from lightning_amnesia.internals.frameworks import Callback, seed_device
+from lightning_amnesia.internals.frameworks import Callback
 from lightning_amnesia.internals.loader_hook import LoaderHook
-from lightning_amnesia.internals.tensors import SampleGradients, keeping_layers
+from lightning_amnesia.internals.tensors import SampleGradients
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.recording import checks, fit_state
-from lightning_amnesia.recording.attributes import digests_of, hand_over
 from lightning_amnesia.recording.description import note_new_metrics
 from lightning_amnesia.recording.fit_log import FitLog
 from lightning_amnesia.recording.ranks import Ranks
@@ -33,87 +32,93 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.indexed import Indexed
 from lightning_amnesia.samples.state import DataState
 from lightning_amnesia.store.format import REPAIR, TRAINING
-from lightning_amnesia.store.ids import listed
-from lightning_amnesia.store.transaction import Progress
-from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.hooks import Hooks, Report
-from lightning_amnesia.training.job import Changes, Data
-from lightning_amnesia.training.stand_ins import save_best_stand_in
-from lightning_amnesia.weights import borrowing, checksums, parameters_of, tensors_of
+from lightning_amnesia.store.transaction import Progress, Transaction
+from lightning_amnesia.training.changes import Changes
+from lightning_amnesia.training.fit import Fit, Hooks, Report
+from lightning_amnesia.weights import tensors_of
+
+
+@dataclass
+class FitOutcome(Generic[Report]):
+    """What a finished fit sends back from the process that trained."""
+
+    transaction: Transaction
+    changes: Changes
+    report: Report
 
 
 class RequestLoop(Callback, Generic[Report]):
-    """Leaves its `outcome` on itself, and in the file `handover` if the strategy spawned this process."""
+    """The first callback of a request's fit.
 
-    def __init__(self, fit: Fit, hooks: Hooks[Report], model: LightningModule, handover: Path | None) -> None:
-        self.fit, self.job, self.hooks, self.handover = fit, fit.job, hooks, handover
-        self.closing = _Closing(self._finish if hooks.kind == REPAIR else partial(save_best_stand_in, fit.trainer))
-        self.outcome: tuple[Changes, Report] | None = None
+    It leaves its `outcome` on itself, and in the file `handover` if the strategy spawned this process.
+    """
+
+    def __init__(
+        self,
+        fit: Fit,
+        hooks: Hooks[Report],
+        changeable: set[str],
+        set_after_training: set[str],
+        scratch: str,
+        handover: Path | None,
+    ) -> None:
+        """`Launcher` describes the two sets of tensors."""
+        self.fit = fit
+        self.hooks = hooks
+        self.outcome: FitOutcome[Report] | None = None
         self.exception: BaseException | None = None
+        self._changeable = changeable
+        self._set_after_training = set_after_training
+        self._scratch = scratch
+        self._handover = handover
         self._recorder: Recorder | None = None
         self._refusal: AmnesiaError | None = None
-        self._given = _checksums_of(model) if hooks.keeps_weights else None
         self._epoch: int | None = None  # of the last batch, once training has started
-        self._result: dict[str, Tensor] = {}  # the tensors that no later hook may change
-        self._epoch_hooks = ExitStack()  # undoes what they do in a repair
-        self._from_the_start = hooks.kind == TRAINING and self.job.manifest.head < 0
+        self._result: dict[str, Tensor] = {}  # copies of the tensors that no later hook may change
+        self._from_the_start = hooks.kind == TRAINING and fit.record.manifest.head < 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around the whole fit, the module's first and last hooks included."""
-        guard = FileGuard(self.job.scratch, self.job.transaction.folder)
-        with self.fit.patches, guard.active():
+        """Enclose the whole fit, the module's first and last hooks included."""
+        guard = FileGuard(self._scratch, self.fit.record.folder)
+        with self.fit.patches, guard.all_files():
             yield
         if self.outcome:
-            self.job.changes.notices += kept_files(guard)
-            self._undo_last_hooks()
-            self._result, self._recorder = {}, None
-            if self.handover and self.fit.trainer.is_global_zero:
-                self.handover.write_bytes(pickle.dumps(self.outcome))
+            self.outcome.changes.notices += guard.notices()
+            self._load_result()
+            self._result = {}
+            self._recorder = None
+            if self._handover and self.fit.trainer.is_global_zero:
+                self._handover.write_bytes(pickle.dumps(self.outcome))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        patches = self.fit.patches
+        fit, patches = self.fit, self.fit.patches
         self._loader_hook = LoaderHook.join(trainer, self, None)
         patches.callback(self._loader_hook.leave, self)
         patches.enter_context(request_fit.changing_loaders(trainer, self._retained_loaders))
-        patches.enter_context(request_fit.before_strategy_setup(trainer, self._before_optimizers))
+        patches.enter_context(request_fit.before_strategy_setup(trainer, lambda: self.hooks.before_optimizers(fit)))
         if self.hooks.changes_batches:
             patches.enter_context(request_fit.changing_batches(trainer, self._changed_batch))
-        self.hooks.setup(self.fit)
+        self.hooks.setup(fit)
         patches.enter_context(fit_loop.before_fetch(trainer, self._before_fetch))
         if self.hooks.kind == TRAINING:
-            self.fit.log = FitLog(trainer, replays=True)
-            patches.callback(self.fit.log.close)
-            patches.enter_context(fit_loop.after_training(trainer, self._finish))
-
-    def _before_fetch(self) -> None:
-        self._epoch_hooks.close()
-        self.hooks.before_fetch(self.fit)
-        if self._recorder:
-            self._recorder.before_fetch()
-
-    def _before_optimizers(self) -> None:
-        self.hooks.before_optimizers(self.fit)
-        self._restore_metrics()
-
-    def _restore_metrics(self) -> None:
-        """Hooks may read a metric before a repair has logged it."""
-        found = trainers.finished_metrics(self.fit.trainer)
-        for name, value in self.job.run.metrics.items() if self.hooks.kind == REPAIR else ():
-            found.setdefault(name, torch.tensor(value))
+            fit.log = FitLog(trainer, replays=True)
+            patches.callback(fit.log.close)
+        patches.enter_context(fit_loop.after_training(trainer, self._finish))
 
     def _retained_loaders(self, given: Data) -> Data:
+        fit = self.fit
         try:
-            self.fit.open_data(given, self._keep_data)
-            for source in self.fit.sources if self.hooks.trains_on_samples else ():
-                source.allow_reading(self.job.samples.numbers)
-            return self.fit.combine(self.hooks.loaders(self.fit))
+            fit.open_data(given, self._restore_datasets_at_the_end)
+            if self.hooks.trains_on_samples:
+                for source in fit.sources:
+                    source.allow_reading(fit.record.samples.numbers)
+            return fit.combine(self.hooks.loaders(fit))
         except AmnesiaError as error:  # raised here, it would leave Lightning's patches on DataLoader for good
             self._refusal = error
             return given
 
-    def _keep_data(self) -> None:
-        """The user's datasets end as they were found."""
+    def _restore_datasets_at_the_end(self) -> None:
         self.fit.patches.callback(DataState(self.fit.datasets).restore)
 
     def _changed_batch(self, batch: Batch) -> Batch:
@@ -121,37 +126,28 @@ class RequestLoop(Callback, Generic[Report]):
             return self.hooks.on_batch(self.fit, batch, self._tracker.local)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fit, job, hooks = self.fit, self.job, self.hooks
         if self._refusal:
             raise self._refusal
-        if self._given is not None and self._given != _checksums_of(pl_module):
-            raise RequestError(
-                "Starting a fit changed the model's weights. Make its setup() and configure_model() leave existing "
-                "layers alone, and use the precision of the training run."
-            )
-        self._restore_metrics()  # the sanity check drops them
+        fit, hooks, transaction = self.fit, self.hooks, self.fit.record.transaction
         fit.ranks = Ranks(trainer.world_size > 1)
         self._sample_gradients = SampleGradients(pl_module)
         self._sample_gradients.collect(False)
         fit.patches.callback(self._sample_gradients.collect)
-        admitted = set(job.samples.numbers.tolist()) if hooks.trains_on_samples else set()
-        forgotten = job.excluded - admitted
-        self._tracker = BatchSamples(job.settings.ids, job.transaction, self._loader_hook, fit.ranks, forgotten)
-        fit.pass_over = self._tracker.pass_over
-        checks.refuse(list(checks.problems_of(trainer, pl_module, job.manifest.keep)))
-        if hooks.kind == REPAIR:
-            torch.default_generator.manual_seed(job.seed + trainer.global_rank)
-            seed_device(trainer.strategy.root_device, job.seed + trainer.global_rank)
+        admitted = set(fit.samples) if hooks.trains_on_samples else set()
+        self._tracker = BatchSamples(fit.data.ids, transaction, self._loader_hook, fit.ranks, fit.excluded - admitted)
+        fit.skip_batch = self._tracker.pass_over
+        checks.refuse(list(checks.problems_of(trainer, pl_module, transaction.manifest.keep)))
         hooks.on_start(fit)
         self._epoch = trainer.current_epoch
         if not hooks.steps:
             trainer.should_stop = True
             return
-        if job.settings.commit:
-            registry = job.transaction.registry
+
+        if fit.options.commit:
+            registry = transaction.registry
             self._recorder = Recorder(
                 trainer,
-                job.transaction,
+                transaction,
                 self._tracker,
                 fit.ranks,
                 watched=None if registry.watch_all else registry.watched,
@@ -162,7 +158,7 @@ class RequestLoop(Callback, Generic[Report]):
                 continues=hooks.continues,
             )
             fit.patches.callback(self._recorder.close)
-        hidden = not job.settings.progress or fit.ranks.rank > 0
+        hidden = not fit.options.progress or fit.ranks.rank > 0
         self._bar = tqdm(total=hooks.steps, desc=hooks.title, unit="step", delay=1, disable=hidden)
         fit.patches.callback(self._bar.close)
 
@@ -172,26 +168,11 @@ class RequestLoop(Callback, Generic[Report]):
         source = self.fit.sources[0]
         self._tracker.samples = source.samples if isinstance(source, Indexed) else None
         self.hooks.before_epoch(self.fit)
-        if self.hooks.kind == REPAIR:  # it runs under the last epoch's number, and what that epoch did is done
-            self._epoch_hooks.enter_context(borrowing(pl_module, self._own_tensors()))
-            self._epoch_hooks.enter_context(keeping_layers(pl_module))
-            self._epoch_hooks.callback(hand_over(pl_module, pl_module, self._attributes_that_training_set()))
-            for optimizer in trainer.optimizers:
-                self._epoch_hooks.enter_context(request_fit.adding_only_new_parameters(optimizer))
 
-    def _attributes_that_training_set(self) -> list[str]:
-        """Return those that are not as the last fit found them. A model from a checkpoint still needs its hooks."""
-        manifest, now = self.job.manifest, digests_of({"module": self.fit.module})
-        before = manifest.setups[manifest.fits[-1].setup].digests if manifest.fits else {}
-        return [path for path in self.job.run.changing if path in now and before.get(path, now[path]) != now[path]]
-
-    def _own_tensors(self) -> dict[str, Tensor]:
-        """Return those of the module's tensors that the request may change."""
-        return {name: each for name, each in tensors_of(self.fit.module).items() if name in self.job.original}
-
-    def _keep(self, names: Iterable[str]) -> None:
-        tensors = self._own_tensors()
-        self._result |= {name: tensors[name].detach().to("cpu", copy=True) for name in names if name in tensors}
+    def _before_fetch(self) -> None:
+        self.hooks.before_fetch(self.fit)
+        if self._recorder:
+            self._recorder.before_fetch()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
         self.hooks.before_batch(self.fit, batch, batch_idx)
@@ -201,14 +182,15 @@ class RequestLoop(Callback, Generic[Report]):
             self._tracker.numbers(batch)
         self._epoch = trainer.current_epoch
         if not batch_idx % trainer.accumulate_grad_batches:
-            self._begin_step(pl_module)
+            self._begin_step()
         self._sample_gradients.collect()
 
-    def _begin_step(self, pl_module: LightningModule) -> None:
-        step, self.fit.steps = self.fit.steps, self.fit.steps + 1
+    def _begin_step(self) -> None:
+        step = self.fit.steps
+        self.fit.steps += 1
         self._bar.total = self.hooks.steps
         self._bar.update()
-        self.job.log_curves(pl_module, step, self.hooks.steps)
+        self.fit.log_curves(step, self.hooks.steps)
         self.hooks.before_step(self.fit, step)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -218,91 +200,75 @@ class RequestLoop(Callback, Generic[Report]):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Batch, batch_idx: int
     ) -> None:
+        fit = self.fit
         self._sample_gradients.collect(False)
-        first = self._from_the_start and self.fit.steps == 1 and self.job.run.first_loss is None
-        if first and self._recorder and (loss := loss_of(trainer, outputs)) is not None and loss.isfinite():
-            self.job.run.first_loss = float(loss)
         if self._recorder:
+            if self._from_the_start and fit.steps == 1 and fit.run.first_loss is None:
+                loss = loss_of(trainer, outputs)
+                if loss is not None and loss.isfinite():
+                    fit.run.first_loss = float(loss)
             self._recorder.end_batch()
             if self._recorder.is_full:
                 self._recorder.seal()
         else:
             self._tracker.pass_over()
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
-            self.hooks.after_step(self.fit)
-        self.hooks.after_batch(self.fit)
-        if self.fit.log:
-            self._keep(self.job.late)
+            self.hooks.after_step(fit)
+        self.hooks.after_batch(fit)
+        if fit.log:
+            self._keep_as_result(self._set_after_training)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.hooks.after_epoch(self.fit)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Keep the result from the end hooks, which may read all of the data or load old weights."""
+        """Copy the result before the other end hooks run, since they may read all of the data or load old weights."""
         if self.fit.log:
             with self.fit.log.watch.ignoring():
                 for callback in averaging_callbacks(trainer):  # but Lightning's average is the result
                     callback.on_train_end(trainer, pl_module)
             self.fit.log.end_training()
-        self._keep(self.job.original.keys() - self._result.keys())
-
-    def before_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Weights in the middle of a request are never recognised."""
-
-    checkpoint_removed = before_checkpoint
+        self._keep_as_result(self._changeable - self._result.keys())
 
     def _finish(self) -> None:
-        """After the other callbacks' `on_train_end`. In a repair that is before the module's, and else after it."""
+        """End the recording and make the `outcome`, after the last `on_train_end`."""
         if self._epoch is None:
             return
-        fit, job, changes = self.fit, self.job, self.job.changes
+        fit, changes, recorder = self.fit, self.fit.changes, self._recorder
         if fit.log:
             fit.log.watch.look_at_end()
-        self._undo_last_hooks()
+        self._load_result()
         report = self.hooks.on_end(fit)
         fit.sources[0].confirm()
-        if self._recorder:
-            self._recorder.old_models.ensure(self._recorder.steps)
-            self._recorder.finish()
+        if recorder:
+            recorder.old_models.ensure(recorder.steps)
+            recorder.finish()
             if fit.log:
-                self._recorder.edits.check(self._recorder.parameters, warn=False)
-            self._recorder.seal()
-        if self.hooks.kind == TRAINING and self._recorder:
-            note_new_metrics(fit.trainer, job.run)
+                recorder.edits.check(recorder.parameters, warn=False)
+            recorder.seal()
+            if fit.log:
+                note_new_metrics(fit.trainer, fit.run)
         step = fit.trainer.global_step
         if self.hooks.kind == REPAIR:  # it may have repeated the run's last steps
             step = max(step, changes.progress.global_step)
         changes.progress = Progress(changes.progress.logger_step + fit.steps, step, self._epoch)
         changes.steps += fit.steps
         changes.notices += fit.sources[0].notices
-        self.outcome = changes, report
-        self._keep(job.original)
-        if self.hooks.kind == REPAIR:
-            save_best_stand_in(fit.trainer)
+        self.outcome = FitOutcome(fit.record.transaction, changes, report)
+        self._keep_as_result(self._changeable)
 
-    def _undo_last_hooks(self) -> None:
+    def _keep_as_result(self, names: Iterable[str]) -> None:
+        tensors = tensors_of(self.fit.module)
+        for name in tensors.keys() & self._changeable.intersection(names):
+            self._result[name] = tensors[name].detach().to("cpu", copy=True)
+
+    def _load_result(self) -> None:
         fit_state.load_weights(self.fit.module, self._result, {})
+
+    def before_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Ignore a checkpoint that the LoaderHook reports. The store never knows weights from within a request."""
+
+    checkpoint_removed = before_checkpoint
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.exception = exception
-
-
-class _Closing(Callback):
-    """The loop comes first among the callbacks, and this last."""
-
-    def __init__(self, finish: Callable[[], None]) -> None:
-        self.finish = finish
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.finish()
-
-
-def _checksums_of(model: LightningModule) -> dict[str, int]:
-    parameters = parameters_of(model)
-    return dict(zip(parameters, checksums(parameters.values()), strict=True))
-
-
-def kept_files(guard: FileGuard) -> Iterator[Notice]:
-    if guard.diverted:
-        yield Notice(
-            "files-kept",
-            f"Hooks tried to overwrite {listed(guard.diverted, longest=None)}. The files were left as they were, "
-            "so any weights in them still hold the samples.",
-        )

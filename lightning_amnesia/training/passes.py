@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
@@ -17,16 +18,12 @@ from lightning_amnesia.errors import CannotMeasure
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.evaluation.scorer import Scorer, Source
 from lightning_amnesia.internals.frameworks import isolate_rng
-from lightning_amnesia.internals.request_trainer import RequestTrainer
 from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.samples.batches import Batch, form_of
 from lightning_amnesia.samples.rebatching import Held, concatenated, pool_of, size_of
-from lightning_amnesia.store import snapshots
 from lightning_amnesia.training import unmeasurable
 from lightning_amnesia.training.cost import Budget
-from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.open_data import OpenData
-from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.weights import borrowing, parameters_of
 
 Group = list[Held]  # one batch's worth of samples; several small batches if a batch has only one margin
@@ -50,18 +47,20 @@ class Part(NamedTuple):
     held: Held
 
 
+@dataclass(eq=False, repr=False)
 class Passes(OpenData):
-    """The scorer and the batches that the default method and the checks share. `attach.py` makes one."""
+    """The scorer and the batches that the default method and the checks share. `attach.py` makes one ready."""
 
-    scorer: Scorer
+    original: dict[str, Tensor]  # the given model's tensors, as far as the request may change them
+    scorer: Scorer = field(init=False)
 
-    def __init__(self, trainer: RequestTrainer, job: Job) -> None:
-        super().__init__(trainer, job)
-        self.budget = Budget.for_run(job.samples.training_steps)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.budget = Budget.for_run(self.record.samples.training_steps)
         self.validation: Iterable[Batch] | None = None  # without the samples that must not judge a request
         self.validation_was_trained = False  # all of it, so it shows nothing of unseen samples
         self.failure: Exception | None = None  # why the training data cannot be scored, in a request that needs none
-        self._targets_per_batch = job.batch_size
+        self._targets_per_batch = self.record.batch_size
         self._form: object = None  # of the batches that `training_step` is known to take
 
     @property
@@ -83,7 +82,7 @@ class Passes(OpenData):
 
     def given_weights(self) -> AbstractContextManager[None]:
         """Give the module the weights that the request began with, for a while."""
-        return borrowing(self.module, self.job.original)
+        return borrowing(self.module, self.original)
 
     def early_weights(self) -> AbstractContextManager[None]:
         """Give the module the early model's weights, for a while."""
@@ -92,12 +91,12 @@ class Passes(OpenData):
     @cached_property
     def early(self) -> dict[str, Tensor]:
         """The early model's tensors."""
-        job, snapshot = self.job, self.job.samples.early
+        record, snapshot = self.record, self.record.samples.early
         if snapshot is None:
             raise CannotMeasure(unmeasurable.NO_EARLY_MODEL)
-        state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
+        state = record.read_snapshot(snapshot)
         began_later = self.trained.keys() - state.weights.keys()
-        first = tensors_at(job, job.samples.points[0]) if began_later and job.samples.points else {}
+        first = record.tensors_at(record.samples.points[0]) if began_later and record.samples.points else {}
         return {name: first[name] for name in began_later if name in first} | state.weights | state.buffers
 
     def choose_source(self, batch: Batch) -> None:
@@ -130,7 +129,7 @@ class Passes(OpenData):
     @property
     def group_size(self) -> int:
         """The number of samples in a group."""
-        size = self.job.batch_size
+        size = self.record.batch_size
         return min(size, _SMALL_GROUP) if self.scorer.source is Source.BATCH else size
 
     @property
@@ -152,10 +151,10 @@ class Passes(OpenData):
     def retained_samples(self, count: int, seed: int, but: Iterable[int] = ()) -> np.ndarray:
         """Choose at most `count` retained samples that were trained on, and get them ready for `parts_of`."""
         source = self.sources[0]
-        usable = np.zeros(self.job.transaction.registry.size + 1, bool)
+        usable = np.zeros(self.record.transaction.registry.size + 1, bool)
         usable[source.present()] = True
-        usable[[*self.job.excluded, *but]] = False
-        pool = np.flatnonzero(usable[: len(self.job.seen)] & self.job.seen)
+        usable[[*self.excluded, *but]] = False
+        pool = np.flatnonzero(usable[: len(self.record.seen)] & self.record.seen)
         chosen = np.random.default_rng(seed).choice(pool, min(count, len(pool)), replace=False)
         with isolate_rng(None, source.original):
             return chosen[~np.isin(chosen, source.gather(chosen))]
@@ -169,8 +168,8 @@ class Passes(OpenData):
     @property
     def trained_samples(self) -> np.ndarray:
         """The request's samples, without those that the weights never saw."""
-        numbers = self.job.samples.numbers
-        return numbers[self.job.seen[numbers]]
+        numbers = self.record.samples.numbers
+        return numbers[self.record.seen[numbers]]
 
     def forgotten(self) -> list[int]:
         """Return those of the request's samples that can be scored, in a fixed random order. Raises if none can."""
@@ -192,7 +191,7 @@ class Passes(OpenData):
 
     def parts_of(self, numbers: Sequence[int]) -> Iterator[Part]:
         """Yield batches of these samples, in order, filled up if the module needs that."""
-        size, full = 1 if self.scorer.source is Source.BATCH else self.group_size, self.job.batch_size
+        size, full = 1 if self.scorer.source is Source.BATCH else self.group_size, self.record.batch_size
         for start in range(0, len(numbers), size):
             own = list(numbers[start : start + size])
             if len(own) == full or self._filling is Filling.NOTHING:
@@ -219,12 +218,12 @@ class Passes(OpenData):
 
     @cached_property
     def _fillers(self) -> list[int]:
-        return self.retained_samples(self.job.batch_size, seed=0).tolist()
+        return self.retained_samples(self.record.batch_size, seed=0).tolist()
 
     @cached_property
     def _filling(self) -> Filling:
         """Compare a retained sample alone with the same sample in a full batch."""
-        size = self.job.batch_size
+        size = self.record.batch_size
         if size == 1 or len(self.sources) != 1 or not self._fillers:
             return Filling.NOTHING
         together = self.scorer.measure(Held(self.batch_of(np.resize(self._fillers, size).tolist()))).predictions
@@ -256,7 +255,7 @@ class Passes(OpenData):
         if (pool := pool_of(loader, self.check_batches * self.group_size)) is None:
             return []
         if self._filling is not Filling.NOTHING:
-            batches = list(pool.batches(self.job.batch_size))
+            batches = list(pool.batches(self.record.batch_size))
             if self._filling is Filling.REPEATS:
                 batches = [Held(held.batch) for held in batches]
             return [[held] for held in batches]

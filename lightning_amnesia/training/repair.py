@@ -1,91 +1,46 @@
-"""Training on from the present weights, in a way that looks to the module like the end of the recorded run."""
+"""Training a copy of the model on from its present weights, at the recorded run's last epoch and step."""
 
 import copy
 import math
 from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch import nn
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
 
 from lightning_amnesia import defaults
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.evaluation.steps import training_losses, without_trace
-from lightning_amnesia.internals import request_fit, trainers
-from lightning_amnesia.internals.frameworks import isolate_rng
-from lightning_amnesia.internals.request_trainer import Timeline
+from lightning_amnesia.internals import fit_loop, request_fit, trainers
+from lightning_amnesia.internals.frameworks import isolate_rng, seed_device
+from lightning_amnesia.internals.tensors import is_plain, keeping_layers
+from lightning_amnesia.recording import fit_state
+from lightning_amnesia.recording.attributes import digests_of, hand_over
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.samples.batches import Batch
+from lightning_amnesia.store.fits import Options
 from lightning_amnesia.store.format import REPAIR
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.cost import repair_steps
-from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.hooks import Hooks
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.data import training_data
+from lightning_amnesia.training.fit import Fit, Hooks
+from lightning_amnesia.training.fresh import copy_of_module
+from lightning_amnesia.training.given import GivenModel
+from lightning_amnesia.training.launch import Launcher
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.weights import parameters_of, tensors_of
 
-_STEPS_PER_VALIDATION_BATCH = 10  # the validation loop only runs for the hooks' sake, so it is kept short
+_MOST_VALIDATION_BATCHES = 1000  # where the store does not say how many training read; a loader may be endless
 _REPEATS_THE_END = Notice(
     "not-carried-over", "The module fails past the run's last global_step, so the repair repeated the run's last steps."
 )
 
 
-def rate_factor(step: int, steps: int) -> float:
-    return min(1.0, (step + 1) / min(defaults.SHORTEST_REPAIR / 3, 1 + steps / 4), (1 - step / steps) / defaults.DECAY)
-
-
-def timeline_at(job: Job, steps: int, ending_here: bool = False) -> Timeline:
-    """For a fit of this many steps that starts at the present weights' `global_step`, or else ends there."""
-    run, (_, first, epoch), last = job.run, job.changes.progress, math.inf
-    counted = steps * job.samples.optimizers  # manual optimisation counts every optimiser's steps
-    if ending_here:
-        first, last = max(0, first - counted), first - 1
-    return Timeline(
-        epoch,
-        first,
-        run.max_epochs if run.max_epochs < 0 else max(run.max_epochs, epoch + 1),
-        run.max_steps if run.max_steps < 0 else max(run.max_steps, first + counted),
-        max(run.estimated_steps, (first + counted) // job.samples.optimizers, 1),
-        last,
-    )
-
-
-def keep_validation_whole(fit: Fit) -> None:
-    """A few batches serve most modules. Hooks that sum up a pass get all of it, and no sanity check."""
-    trainer, given = fit.trainer, fit.job.settings.trainer_kwargs
-    if trainer.limit_val_batches and trainers.reads_whole_validation(trainer):
-        if "num_sanity_val_steps" not in given:
-            trainer.num_sanity_val_steps = 0
-        if "limit_val_batches" not in given:
-            fit.patches.enter_context(trainers.validating_wholly(trainer))
-
-
-def repair_rates(job: Job) -> dict[str, dict[str, float]]:
-    """By optimiser and parameter: the mean rate of the last part of training, or the peak if it has none there."""
-    training = job.samples.training
-    means = job.index.mean_rates(training[int((1 - defaults.RATE_WINDOW) * len(training)) :])
-    rates = {number: dict(peaks) for number, peaks in job.run.rates.items()}
-    for (number, name), mean in zip(job.manifest.slots, means.tolist(), strict=True):
-        if mean > 0 and name in rates.get(str(number), ()):
-            rates[str(number)][name] = min(float(f"{mean:.9g}"), rates[str(number)][name])
-    return rates
-
-
-@torch.no_grad()
-def reset_followers(module: nn.Module, run: TrainingRun) -> None:
-    """Set each moving average that the module keeps of a parameter to that parameter, as at the start of training."""
-    if run.self_updated:
-        tensors = tensors_of(module)
-        for name, leader in run.self_updated.items():
-            if name in tensors and leader in tensors:
-                tensors[name].copy_(tensors[leader])
-
-
 class Repair(Hooks[Any]):
-    """One long epoch under the last epoch's number, with fresh optimisers whose rates we set.
+    """Trains for one long epoch under the last epoch's number, with fresh optimisers whose rates we set.
 
     `share` is its length, as a share of the training steps; None is the default.
     """
@@ -93,69 +48,176 @@ class Repair(Hooks[Any]):
     kind = REPAIR
     title = "Repairing"
     steps: int
+    start: dict[str, Tensor]  # the user's model's tensors
 
     def __init__(self, share: float | None = None) -> None:
         self.share = share
 
     def configure(self, fit: Fit) -> None:
-        job, trainer = fit.job, fit.trainer
-        self.steps = repair_steps(job.samples.training_steps, self.share)
-        trainer.timeline = timeline_at(job, self.steps)
-        trainers.keep_first_iterator(trainer)
-        if "limit_val_batches" not in job.settings.trainer_kwargs:
-            validates = self.steps and job.run.validated
-            trainer.limit_val_batches = max(2, self.steps // _STEPS_PER_VALIDATION_BATCH) if validates else 0
+        self.steps = repair_steps(fit.record.samples.training_steps, self.share)
+        self._start_at(fit, fit.changes.progress.global_step)
+        trainers.keep_first_iterator(fit.trainer)
+
+    def _start_at(self, fit: Fit, first_step: int) -> None:
+        """Set the Trainer's counters, and raise its limits as far as the repair goes past the recorded run's."""
+        run, epoch, optimizer_count = fit.run, fit.changes.progress.epoch, fit.record.samples.optimizers
+        end = first_step + self._global_steps(fit)
+        fit_loop.set_position(fit.trainer, epoch, first_step)
+        max_epochs = run.max_epochs if run.max_epochs < 0 else max(run.max_epochs, epoch + 1)
+        max_steps = run.max_steps if run.max_steps < 0 else max(run.max_steps, end)
+        fit_loop.set_limits(fit.trainer, max_epochs, max_steps)
+        fit.trainer.estimated_steps = max(run.estimated_steps, end // optimizer_count, 1)
+
+    def _global_steps(self, fit: Fit) -> int:
+        """Return how far `global_step` moves. Under manual optimisation it counts every optimiser's steps."""
+        return self.steps * fit.record.samples.optimizers
 
     def before_optimizers(self, fit: Fit) -> None:
         optimizers.unfreeze_trained(fit.module, fit.run)
-        keep_validation_whole(fit)
+        trainers.set_default_metrics(fit.trainer, fit.run.metrics)
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
         if not self.steps:
             return [source.original for source in fit.sources]
-        batches = self.steps * fit.trainer.accumulate_grad_batches
-        return [source.loader(batches, *fit.place, fit.job.seed + number) for number, source in enumerate(fit.sources)]
+        batches, seed = self.steps * fit.trainer.accumulate_grad_batches, fit.options.seed
+        return [source.loader(batches, *fit.place, seed + number) for number, source in enumerate(fit.sources)]
 
     def on_start(self, fit: Fit) -> None:
-        request_fit.set_epochs(fit.trainer, 1)  # Lightning has copied the timeline's
-        fit.patches.enter_context(optimizers.keeping_options(fit.trainer.optimizers))
-        optimizers.match_the_run(fit.trainer, fit.run)
-        self._rates = optimizers.Rates(fit.trainer, repair_rates(fit.job))
-        fit.patches.callback(self._rates.close)
-        fit.patches.enter_context(request_fit.holding_schedulers(fit.trainer.lr_scheduler_configs))
+        trainer = fit.trainer
+        self._load_start(fit.module)
+        trainers.set_default_metrics(trainer, fit.run.metrics)  # the sanity check drops them
+        torch.default_generator.manual_seed(fit.options.seed + trainer.global_rank)
+        seed_device(trainer.strategy.root_device, fit.options.seed + trainer.global_rank)
+        optimizers.match_the_run(trainer, fit.run)
+        self._rates = optimizers.Rates(trainer, repair_rates(fit.record))
+        fit.patches.enter_context(request_fit.holding_schedulers(trainer.lr_scheduler_configs))
+
+    def _load_start(self, module: LightningModule) -> None:
+        """Undo what hooks have done to the module's tensors, such as a `setup` that makes new layers."""
+        own = {tensor.data_ptr() for tensor in tensors_of(module).values() if is_plain(tensor)}
+        # Frozen parameters are the user's own memory, and quantised ones cannot be written.
+        values = {name: each for name, each in self.start.items() if is_plain(each) and each.data_ptr() not in own}
+        fit_state.load_weights(module, values, {})
 
     def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
         return SnapshotSchedule(0, math.inf)  # only the one that every fit ends with
 
+    def before_epoch(self, fit: Fit) -> None:
+        """Prepare to undo the epoch's first hooks. The last epoch has had them once, so a decay must not happen again.
+
+        They still run, since a model from a checkpoint lacks the attributes that they set.
+        """
+        module, undo = fit.module, ExitStack()
+        undo.callback(self._load_start, module)
+        undo.enter_context(keeping_layers(module))
+        undo.callback(hand_over(module, module, _attributes_that_training_set(fit.record, module)))
+        for optimizer in fit.trainer.optimizers:
+            undo.enter_context(request_fit.adding_only_new_parameters(optimizer))
+        self._undo_epoch_hooks = undo
+
+    def before_fetch(self, fit: Fit) -> None:
+        self._undo_epoch_hooks.close()
+
     def before_batch(self, fit: Fit, batch: Batch, batch_idx: int) -> None:
-        """A module may keep a table with an entry for each of the run's steps, which `global_step` must not pass."""
-        if not fit.steps and _overruns(fit, batch, self.steps):  # the module's own start hooks have run by now
-            fit.trainer.timeline = timeline_at(fit.job, self.steps, ending_here=True)
-            fit.job.changes.notices.append(_REPEATS_THE_END)
+        """End on the run's last step if the module keeps a table of the run's steps, which the repair would overrun."""
+        if not fit.steps and self._overruns_a_table(fit, batch):  # the module's own start hooks have run by now
+            self._start_at(fit, max(0, fit.trainer.global_step - self._global_steps(fit)))
+            fit.changes.notices.append(_REPEATS_THE_END)
+
+    def _overruns_a_table(self, fit: Fit, batch: Batch) -> bool:
+        """Return whether the module's hooks for one batch raise an IndexError at the repair's last step."""
+        trainer, module, optimizer = fit.trainer, fit.module, fit.trainer.optimizers[0]
+        self_updated = [p for name, p in parameters_of(module).items() if name in fit.run.self_updated]
+        batch = copy.deepcopy(batch)
+        first_step = trainer.global_step
+        fit_loop.set_global_step(trainer, first_step + self._global_steps(fit) - 1)
+        overruns = False
+        with isolate_rng(), without_trace(module, self_updated), suppress(Exception):  # others show in the fit itself
+            try:
+                module.on_train_batch_start(batch, 0)
+                with trainer.precision_plugin.train_step_context():
+                    losses = training_losses(module, batch)
+                module.on_before_zero_grad(optimizer)
+                module.on_before_optimizer_step(optimizer)
+                module.on_train_batch_end({"loss": losses[0].value.detach() if losses else None}, batch, 0)
+            except IndexError:
+                overruns = True
+        fit_loop.set_global_step(trainer, first_step)
+        return any(fit.ranks.gather(overruns))
 
     def before_step(self, fit: Fit, step: int) -> None:
         self._rates.scale(rate_factor(step, self.steps))
 
+    def after_epoch(self, fit: Fit) -> None:
+        fit_loop.stop_after_this_batch(fit.trainer)
+
     def on_end(self, fit: Fit) -> Any:
-        reset_followers(fit.module, fit.run)
+        reset_averages(fit.module, fit.run)
 
 
-def _overruns(fit: Fit, batch: Batch, steps: int) -> bool:
-    """Whether the module's hooks of one batch raise an IndexError at the last of these steps. They leave no trace."""
-    trainer, module, present = fit.trainer, fit.module, fit.trainer.timeline
-    assert present
-    trainer.timeline = replace(present, first_step=present.first_step + steps * fit.job.samples.optimizers - 1)
-    self_updated = [p for name, p in parameters_of(module).items() if name in fit.run.self_updated]
-    batch, optimizer, overruns = copy.deepcopy(batch), trainer.optimizers[0], False
-    with isolate_rng(), without_trace(module, self_updated), suppress(Exception):  # others show in the fit itself
-        try:
-            module.on_train_batch_start(batch, 0)
-            with trainer.precision_plugin.train_step_context():
-                losses = training_losses(module, batch)
-            module.on_before_zero_grad(optimizer)
-            module.on_before_optimizer_step(optimizer)
-            module.on_train_batch_end({"loss": losses[0].value.detach() if losses else None}, batch, 0)
-        except IndexError:
-            overruns = True
-    trainer.timeline = present
-    return any(fit.ranks.gather(overruns))
+def run_repair(launcher: Launcher, given: GivenModel, repair: Repair) -> Any:
+    """Train a copy of the user's model, give the model the result, and return what the repair's `on_end` returns."""
+    record, model = launcher.record, given.module
+    module = copy_of_module(model, given.frozen)
+    optimizers.set_modes(module, record.run)
+    repair.start = {name: tensor.detach() for name, tensor in tensors_of(model).items()}
+    trainer = launcher.trainers.make(module, record.run, defaults=_validation_options(record))
+    report = launcher.fit(trainer, module, training_data(model, launcher.data.training, launcher.data.ids), repair)
+    if lost := parameters_of(model).keys() - parameters_of(module).keys():
+        raise RequestError(
+            f"A hook removed the parameter {min(lost)} during the repair. Change the model's layers after the fit, or "
+            "use an exact method."
+        )
+    given.receive(module)
+    return report
+
+
+def _validation_options(record: Record) -> Options:
+    """Return the Trainer options by which a repair validates as the last recorded fit did."""
+    if not record.run.validated:
+        return {"limit_val_batches": 0}
+    manifest = record.manifest
+    recorded = manifest.setups[manifest.fits[-1].setup].trainer if manifest.fits else {}
+    return {
+        "limit_val_batches": recorded.get("limit_val_batches", _MOST_VALIDATION_BATCHES),
+        "num_sanity_val_steps": recorded.get("num_sanity_val_steps", 0),
+    }
+
+
+def _attributes_that_training_set(record: Record, module: LightningModule) -> list[str]:
+    """Return the paths of the module's attributes that are no longer as the last recorded fit found them."""
+    manifest = record.manifest
+    before = manifest.setups[manifest.fits[-1].setup].digests if manifest.fits else {}
+    now = digests_of({"module": module})
+    return [path for path in record.run.changing if path in now and before.get(path, now[path]) != now[path]]
+
+
+def rate_factor(step: int, steps: int) -> float:
+    """Return the share of the full rate at this step: a short warm-up, a plateau, and a linear decay."""
+    warm_up = (step + 1) / min(defaults.SHORTEST_REPAIR / 3, 1 + steps / 4)
+    decay = (1 - step / steps) / defaults.DECAY
+    return min(1.0, warm_up, decay)
+
+
+def repair_rates(record: Record) -> dict[str, dict[str, float]]:
+    """Return each parameter's mean rate in the last part of training, or its peak if it has none there.
+
+    The outer keys are the optimisers' numbers.
+    """
+    training = record.samples.training
+    means = record.index.mean_rates(training[int((1 - defaults.RATE_WINDOW) * len(training)) :])
+    rates = {number: dict(peaks) for number, peaks in record.run.rates.items()}
+    for (number, name), mean in zip(record.manifest.slots, means.tolist(), strict=True):
+        if mean > 0 and name in rates.get(str(number), ()):
+            rates[str(number)][name] = min(float(f"{mean:.9g}"), rates[str(number)][name])
+    return rates
+
+
+@torch.no_grad()
+def reset_averages(module: nn.Module, run: TrainingRun) -> None:
+    """Set each moving average that the module keeps of a parameter to that parameter, as at the start of training."""
+    if run.self_updated:
+        tensors = tensors_of(module)
+        for average, parameter in run.self_updated.items():
+            if average in tensors and parameter in tensors:
+                tensors[average].copy_(tensors[parameter])

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_amnesia.internals.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import Callback, namespace_of, overrides
 from lightning_amnesia.store.run import TrainingRun
 
 _END_HOOKS = ("on_train_end", "on_fit_end", "teardown")
@@ -66,10 +66,11 @@ def checkpoint_stand_in(model: LightningModule, run: TrainingRun, scratch: str) 
     return [saver]
 
 
-def save_best_stand_in(trainer: Trainer) -> None:
-    """Hooks at a fit's end often load or export the best checkpoint. The run's own would bring the samples back."""
-    saver: Any = trainer.checkpoint_callback
-    module, base = trainer.lightning_module, namespace_of(trainer).LightningModule
-    if saver and any(getattr(type(module), hook) is not getattr(base, hook) for hook in _END_HOOKS):
-        saver.best_model_path = saver.last_model_path = os.path.join(saver.dirpath, "best.ckpt")
-        trainer.save_checkpoint(saver.best_model_path)
+class SaveBestStandIn(Callback):
+    """Gives the module's end hooks a best checkpoint to load or export. The run's own would bring the samples back."""
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saver: Any = trainer.checkpoint_callback
+        if saver and any(overrides(pl_module, hook) for hook in _END_HOOKS):
+            saver.best_model_path = saver.last_model_path = os.path.join(saver.dirpath, "best.ckpt")
+            trainer.save_checkpoint(saver.best_model_path)

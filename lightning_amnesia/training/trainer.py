@@ -2,31 +2,30 @@
 
 import copy
 import importlib
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.loggers import Logger
 
 from lightning_amnesia.errors import Notice, RequestError
 from lightning_amnesia.evaluation.metrics import ForgettingMetrics
 from lightning_amnesia.internals import trainers
 from lightning_amnesia.internals.distributed import all_ranks_arrive
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of, quiet_lightning
-from lightning_amnesia.internals.request_fit import spawns
+from lightning_amnesia.internals.request_fit import is_single_device, spawns
 from lightning_amnesia.internals.request_trainer import RequestTrainer, request_trainer
 from lightning_amnesia.recording.callback import AmnesiacCallback
 from lightning_amnesia.recording.callbacks import shapes_training
 from lightning_amnesia.recording.description import describe_setup
 from lightning_amnesia.recording.ranks import in_process_group
-from lightning_amnesia.store.fits import FitSetup
+from lightning_amnesia.store.fits import FitSetup, Options
 from lightning_amnesia.store.run import TrainingRun
-from lightning_amnesia.training.job import Settings
 from lightning_amnesia.training.stand_ins import checkpoint_stand_in, logger_stand_ins
 
+TrainerKwargs = dict[str, Any]  # keyword arguments of Lightning's Trainer
 _INHERITED = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
 LENGTHS = (
     *("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "limit_train_batches", "fast_dev_run"),
@@ -52,6 +51,40 @@ _DESCRIPTIONS = {
 }
 
 
+@dataclass
+class TrainerMaker:
+    """Makes the Trainers of one request. Each fit and each set of passes gets a new one."""
+
+    given: TrainerKwargs  # the user's `trainer_kwargs`
+    scratch: str  # a folder that is deleted after the request
+    _unused: RequestTrainer | None = field(default=None, init=False)
+
+    def first(self, model: LightningModule, run: TrainingRun) -> RequestTrainer:
+        """Return the Trainer that shows how the request's processes start. `for_one_device` may use it later."""
+        trainer = self._unused = self.make(model, run)
+        if self.given.get("logger"):  # with True, each Trainer would begin a log of its own
+            self.given = self.given | {"logger": trainer.loggers}
+        return trainer
+
+    def make(self, model: LightningModule, run: TrainingRun, defaults: Options | None = None) -> RequestTrainer:
+        """Return a Trainer with the run's options, the `defaults`, and over those the user's."""
+        return make_trainer(model, dict(defaults or {}) | self.given, run, self.scratch)
+
+    def for_replay(
+        self, model: LightningModule, run: TrainingRun, setup: FitSetup, callbacks: list[Callback]
+    ) -> RequestTrainer:
+        return make_trainer(model, self.given | {"callbacks": callbacks}, run, self.scratch, setup)
+
+    def for_one_device(self, model: LightningModule, run: TrainingRun) -> RequestTrainer:
+        """Return a Trainer for one process, on the first of the user's or the run's devices."""
+        unused, self._unused = self._unused, None
+        if unused and is_single_device(unused):
+            return unused
+        distributed = "strategy", "num_nodes", "sync_batchnorm"
+        given = {name: value for name, value in self.given.items() if name not in distributed}
+        return make_trainer(model, given | on_one_device(self.given, run), run, self.scratch)
+
+
 def usable_callbacks(callbacks: Sequence[Callback] | Callback | None, replays: bool) -> list[Callback]:
     if replays:
         return list(filter(shapes_training, as_list(callbacks)))
@@ -59,19 +92,14 @@ def usable_callbacks(callbacks: Sequence[Callback] | Callback | None, replays: b
 
 
 def make_trainer(
-    model: LightningModule, given: dict[str, Any], run: TrainingRun, scratch: str, setup: FitSetup | None = None
+    model: LightningModule, given: TrainerKwargs, run: TrainingRun, scratch: str, setup: FitSetup | None = None
 ) -> RequestTrainer:
     """It has no data and none of our callbacks yet. With a recorded fit's `setup`, it is that fit's Trainer."""
-    lightning = namespace_of(model)
-    if not isinstance(model, lightning.LightningModule):
-        raise RequestError(
-            f"A {type(model).__name__} cannot be trained. Pass the LightningModule, or set `repair` to 0."
-        )
     options = {name: getattr(run, name) for name in _INHERITED} | {"enable_progress_bar": False}
     if run.kernels.get("deterministic") and "deterministic" not in given:  # Lightning also prepares cuBLAS for it
         options["deterministic"] = "warn" if run.kernels["warn_only"] else True
         options["benchmark"] = run.kernels["benchmark"]
-    options |= setup.trainer if setup else {"max_epochs": 1}
+    options |= setup.trainer if setup else {"max_epochs": run.max_epochs, "max_steps": run.max_steps}
     options |= _placement(run, given, setup) | {name: value for name, value in given.items() if name not in LENGTHS}
     options |= _precision(model, options, run)
     if not isinstance(options.get("strategy", ""), str):  # a Trainer uses it up, and a request may need several
@@ -95,7 +123,7 @@ def make_trainer(
     return trainer
 
 
-def _precision(model: LightningModule, options: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
+def _precision(model: LightningModule, options: TrainerKwargs, run: TrainingRun) -> TrainerKwargs:
     """A plugin is copied, as its loss scale changes. On a CPU, only a plugin gives float16."""
     lightning, plugins = namespace_of(model), as_list(options.get("plugins"))
     if any(isinstance(plugin, lightning.plugins.Precision) for plugin in plugins):
@@ -106,7 +134,7 @@ def _precision(model: LightningModule, options: dict[str, Any], run: TrainingRun
     return {}
 
 
-def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) -> dict[str, Any]:
+def _placement(run: TrainingRun, given: TrainerKwargs, setup: FitSetup | None) -> TrainerKwargs:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     accelerator = run.device if available.get(run.device) else "cpu"
     on_cuda = accelerator == "cuda" and given.get("accelerator", "auto") in ("auto", "cuda", "gpu")
@@ -117,7 +145,7 @@ def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) 
         own = (run.devices if len(run.devices) >= count else list(range(first, first + count)))[:count]
         return own if on_cuda and max(own) < torch.cuda.device_count() else count
 
-    options: dict[str, Any] = {"accelerator": accelerator, "devices": devices(1)}
+    options: TrainerKwargs = {"accelerator": accelerator, "devices": devices(1)}
     if in_process_group() and "devices" not in given:
         each = torch.distributed.get_world_size() // run.nodes
         return options | {"devices": devices(each), "num_nodes": run.nodes, "strategy": "ddp"}
@@ -125,7 +153,7 @@ def _placement(run: TrainingRun, given: dict[str, Any], setup: FitSetup | None) 
     return options | several | {"devices": devices(several["devices"])} if several else options
 
 
-def on_one_device(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
+def on_one_device(given: TrainerKwargs, run: TrainingRun) -> TrainerKwargs:
     """The first of the user's `devices`, or of the run's."""
     devices = given.get("devices")
     if isinstance(devices, str) and "," in devices:
@@ -136,13 +164,7 @@ def on_one_device(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
     return {"devices": [torch.cuda.current_device()] if in_process_group() and isinstance(own, list) else own}
 
 
-def one_process(given: dict[str, Any], run: TrainingRun) -> dict[str, Any]:
-    """Return the user's Trainer options for one process on one device."""
-    kept = {name: value for name, value in given.items() if name not in ("strategy", "num_nodes", "sync_batchnorm")}
-    return kept | on_one_device(given, run)
-
-
-def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any]) -> dict[str, Any]:
+def _as_many_processes(setup: FitSetup, accelerator: str, given: TrainerKwargs) -> TrainerKwargs:
     """A replay repeats the record only on as many as trained. Starting them as "ddp" does would rerun the script."""
     count, method = setup.platform.get("processes"), setup.platform.get("start_method")
     if (
@@ -163,13 +185,13 @@ def _as_many_processes(setup: FitSetup, accelerator: str, given: dict[str, Any])
     return {"devices": count, "strategy": "ddp_fork" if forks else "ddp_spawn"}
 
 
-def _distribution(model: LightningModule, run: TrainingRun, options: dict[str, Any]) -> dict[str, Any]:
+def _distribution(model: LightningModule, run: TrainingRun, options: TrainerKwargs) -> TrainerKwargs:
     """A strategy that is named only by how it starts its processes gets the run's options."""
     devices, strategy = options["devices"], options.get("strategy", "auto")
     several = len(devices) > 1 if isinstance(devices, (list, tuple)) else isinstance(devices, int) and devices > 1
     if strategy == "auto" and not several:
         return {}
-    added: dict[str, Any] = {"sync_batchnorm": options.get("sync_batchnorm", run.sync_batchnorm)}
+    added: TrainerKwargs = {"sync_batchnorm": options.get("sync_batchnorm", run.sync_batchnorm)}
     starts = {"auto": "popen", "ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
     if isinstance(strategy, str) and starts.get(strategy) in ("spawn", "fork"):
         # We start the processes, so under SLURM the job's tasks are not our ranks.
@@ -197,7 +219,7 @@ def differences(trainer: RequestTrainer, run: TrainingRun, names: Iterable[str] 
         )
 
 
-def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) -> bool:
+def runs_on_every_rank(trainer: RequestTrainer | None, given: TrainerKwargs) -> bool:
     """Whether each rank runs the user's script, and so its own call of `unlearn`."""
     if trainer:
         together = trainer.world_size > 1 and not spawns(trainer)
@@ -213,22 +235,6 @@ def runs_on_every_rank(trainer: RequestTrainer | None, given: dict[str, Any]) ->
 
 def _count(devices: object) -> object:
     return len(devices) if isinstance(devices, (list, tuple)) else devices
-
-
-def loggers_for(
-    model: LightningModule, settings: Settings, trainer: RequestTrainer | None, run: TrainingRun
-) -> list[Logger]:
-    """Where the request's curves go: where the user says, or else where the training run's went."""
-    given, metrics = settings.trainer_kwargs, settings.metrics
-    if "logger" in given:
-        chosen = as_list(given["logger"])
-        return list(trainer.loggers) if trainer and chosen else [logger for logger in chosen if logger is not True]
-    if metrics is None or metrics.loggers:
-        return metrics.loggers if metrics else []
-    if run.tensorboard and os.path.isdir(run.tensorboard):
-        board = namespace_of(model).loggers.TensorBoardLogger
-        return [board(run.tensorboard, name="", version="", default_hp_metric=False)]
-    return []
 
 
 def as_list(value: object) -> list[Any]:

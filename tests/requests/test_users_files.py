@@ -169,7 +169,7 @@ def test_the_guard_copies_no_file_that_is_mapped_or_overwritten(tmp_path):
     shutil.copy("note.txt", "other.txt")
     before = {file: file.read_bytes() for file in Path().iterdir()}
     (scratch := tmp_path / "scratch").mkdir()
-    with FileGuard(str(scratch), tmp_path / "store").active():
+    with FileGuard(str(scratch), tmp_path / "store").all_files():
         rows, saved = np.memmap("rows.bin", np.float32, shape=(48, 8)), np.load("rows.npy", mmap_mode="r+")
         assert np.array_equal(rows, dataset().tensors[0])
         rows[0], saved[0] = 0, 0

@@ -25,11 +25,14 @@ class Baseline:
 
     def __init__(self, subtraction: Subtraction, checker: Checker) -> None:
         self.passes = passes = subtraction.passes
-        job = passes.job
         # A correction needs the samples themselves, and an early model that says how hard they are.
-        self.can_correct = job.samples.early is not None and len(passes.sources) == 1 and not len(passes.missing)
+        self.can_correct = (
+            passes.record.samples.early is not None and len(passes.sources) == 1 and not len(passes.missing)
+        )
         count = passes.budget.corrections(1) + 1 if self.can_correct else WATCHED_GROUPS
-        measured = ((group, passes.measure(group).predictions) for group in passes.retained(count, job.seed + 2))
+        measured = (
+            (group, passes.measure(group).predictions) for group in passes.retained(count, passes.options.seed + 2)
+        )
         self.retained = [(group, found) for group, found in measured if found]
         self.all_retained = Predictions.joined(found for _, found in self.retained)
 
@@ -56,7 +59,7 @@ class Baseline:
 
     def expected(self) -> Expectation:
         """Return the samples' margins as they would be unseen, by their mean hardness under the old models so far."""
-        job, own, matching = self.passes.job, Predictions.joined(self.on_own), self._comparisons[0].matching()
+        own, matching = Predictions.joined(self.on_own), self._comparisons[0].matching()
         hardness, probes, expected = matching.hardness, matching.probes, matching.expected(self.on_probes)
         mean = expected.mean
         if not self.validates:  # the probes were trained on, so aim no higher than the old models knew the samples
@@ -64,6 +67,6 @@ class Baseline:
         elif np.array_equal(own.swapped, own.margin):  # only a loss is known, so no probe stands for a wrong label
             mean = np.where(hardness < np.quantile(probes, _OUTLIERS), np.minimum(mean, hardness), mean)
         if len(own) == len(self.passes.trained_samples):
-            lost = of_lost_classes(own, self.all_retained, len(self.all_retained) / job.seen.sum())
+            lost = of_lost_classes(own, self.all_retained, len(self.all_retained) / self.passes.record.seen.sum())
             mean = with_wrong_labels(mean, lost, self.on_probes)
         return replace(expected, mean=np.minimum(mean, own.margin))  # never teach the model a sample

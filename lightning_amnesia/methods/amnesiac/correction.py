@@ -65,7 +65,7 @@ class Correction:
         for step in range(self.steps, steps):
             if step < turns:
                 self.weights.subtract(self.subtraction.update, self.strength / turns)
-            self.passes.job.log_curves(self.passes.module, step, steps)
+            self.passes.log_curves(step, steps)
             retained, following = (self._retained[place % len(self._retained)] for place in (step, step + 1))
             own = self._own[step % len(self._own)]
             margins = self._step(replace(own, weight=own.weight * self._urgency), retained, following)

@@ -19,7 +19,7 @@ def try_on_stand_ins(subtraction: Subtraction, checker: Checker, strength: float
     They did not set the strength. They are drawn at random, as the probes are, so they need no matching.
     Returns None if there are no updates to subtract, or no probes.
     """
-    passes, job = subtraction.passes, subtraction.job
+    passes = subtraction.passes
     if not subtraction.update or not subtraction.coverage.recomputes:
         return None
     try:
@@ -27,7 +27,7 @@ def try_on_stand_ins(subtraction: Subtraction, checker: Checker, strength: float
     except CannotMeasure:
         return None
     numbers = subtraction.new_stand_ins(passes.group_size)
-    if (updates := subtraction.recomputed(numbers, job.samples.lineage, passes.budget.snapshots)) is None:
+    if (updates := subtraction.recomputed(numbers, passes.record.samples.lineage, passes.budget.snapshots)) is None:
         return None
     batches = list(chain(*passes.groups_of(numbers.tolist())))
     own, unseen = checker.before(batches).margin, checker.before(probes).margin

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import Notice, RequestError
@@ -21,9 +20,9 @@ from lightning_amnesia.methods.session import Session
 from lightning_amnesia.training.checker import Checker
 from lightning_amnesia.training.cost import Budget
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.job import Job
 from lightning_amnesia.training.passes import Passes
-from lightning_amnesia.training.repair import Repair, reset_followers
+from lightning_amnesia.training.record import Record
+from lightning_amnesia.training.repair import Repair, reset_averages
 from lightning_amnesia.training.updates.own_rows import OwnRows, find_own_rows, not_reset, tables_of
 from lightning_amnesia.training.updates.recomputed import RecomputedUpdates
 from lightning_amnesia.training.updates.scrubbing import (
@@ -81,9 +80,9 @@ class _RepairAfterReset(Repair):
 def serve(plan: SubtractionPlan, session: Session, repair: float | None, strength: float | None) -> Result:
     """Change the session's model as the options say. One that is None is ours to choose."""
     if plan.papers_formula or (repair == 0 and not plan.recomputes):
-        done = session.on_first_rank(partial(_subtract_stored, session.model, plan, strength))
+        done = session.on_first_rank(partial(_subtract_stored, session, plan, strength))
     elif repair == 0:
-        done = session.with_passes(partial(_subtract_recomputed, plan, strength))
+        done = session.with_passes(partial(_subtract_recomputed, session, plan, strength))
     else:
         done = session.with_passes(partial(_subtract_spared, plan, strength, repair))
     plan, notices = done.plan, list(done.plan.notices)
@@ -107,35 +106,38 @@ def serve(plan: SubtractionPlan, session: Session, repair: float | None, strengt
     return Result(details, notices, plan.failures)
 
 
-def _subtract_stored(model: nn.Module, plan: SubtractionPlan, strength: float | None, job: Job) -> _Outcome:
+def _subtract_stored(session: Session, plan: SubtractionPlan, strength: float | None) -> _Outcome:
     """Apply the paper's formula to whole stored steps. It needs no data."""
-    coverage = job.changes.coverage = job.samples.stored or job.samples.coverage
-    if not plan.papers_formula and (tables := tables_of(model, job.run)):
-        job.changes.notices.append(not_reset(tables, "finding them takes the data, and `repair` is 0."))
-    return _subtract_whole(job, model, plan, StoredUpdates(job, coverage.serials), strength, OwnRows())
+    record, changes = session.record, session.changes
+    coverage = changes.coverage = record.samples.stored or record.samples.coverage
+    if not plan.papers_formula and (tables := tables_of(session.model, record.run)):
+        changes.notices.append(not_reset(tables, "finding them takes the data, and `repair` is 0."))
+    updates = StoredUpdates(record, coverage.serials, session.options.progress)
+    return _subtract_whole(session, plan, updates, strength, OwnRows())
 
 
-def _subtract_recomputed(plan: SubtractionPlan, strength: float | None, passes: Passes) -> _Outcome:
+def _subtract_recomputed(session: Session, plan: SubtractionPlan, strength: float | None, passes: Passes) -> _Outcome:
     """Apply the paper's formula to the samples' own gradients."""
-    job = passes.job
-    coverage = job.changes.coverage = usable_coverage(passes)
-    visits = recorded_visits(job, coverage.samples, coverage.serials)
-    if job.samples.adopted or not len(visits[0]):
+    record = passes.record
+    coverage = passes.changes.coverage = usable_coverage(passes)
+    visits = recorded_visits(record, coverage.samples, coverage.serials)
+    if record.samples.adopted or not len(visits[0]):
         raise RequestError(_NOTHING_RECORDED)
-    updates = RecomputedUpdates(passes, visits, kept_snapshots(job), tick=lambda: None)
-    return _subtract_whole(job, passes.module, plan, updates, strength, find_own_rows(passes))
+    updates = RecomputedUpdates(passes, visits, kept_snapshots(record), tick=lambda: None)
+    return _subtract_whole(session, plan, updates, strength, find_own_rows(passes))
 
 
 def _subtract_whole(
-    job: Job, model: nn.Module, plan: SubtractionPlan, updates: Updates, strength: float | None, own_rows: OwnRows
+    session: Session, plan: SubtractionPlan, updates: Updates, strength: float | None, own_rows: OwnRows
 ) -> _Outcome:
-    total, parameters, amount = updates.total(), parameters_of(model), float(strength or 1)
+    total, parameters, amount = updates.total(), parameters_of(session.model), float(strength or 1)
     if gone := total.keys() - parameters.keys():
         raise RequestError(f"The recorded steps changed {min(gone)}, which this model no longer has. Train it anew.")
-    scrub(job, updates, partial(_times, amount), own_rows)
+    scrub(session.record, updates, partial(_times, amount), own_rows, session.options.commit)
+    session.changes.scrubbed = True
     Weights({name: parameters[name] for name in total}).subtract(total, amount)
     own_rows.reset(parameters)
-    reset_followers(model, job.run)
+    reset_averages(session.model, session.run)
     return _Outcome(plan, amount, "as asked" if strength else "the paper's formula", own_rows)
 
 
@@ -145,14 +147,15 @@ def _times(factor: float, sums: Sums) -> Sums:
 
 def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: float | None, passes: Passes) -> _Outcome:
     """Subtract in the spared directions, and correct the rest unless the strength is given."""
-    job, budget = passes.job, passes.budget
+    budget, adopted = passes.budget, passes.record.samples.adopted
+    passes.changes.scrubbed = True  # every way below does that
     checker = Checker(passes)  # it refuses validation data that cannot be scored, before any work is done
     with _progress_bar(passes) as tick:
         own_rows = find_own_rows(passes)
-        passes.renew_batch_norm(job.seed)
+        passes.renew_batch_norm(passes.options.seed)
         subtraction = Subtraction(passes, own_rows, tick)
         plan = plan if subtraction.coverage.recomputes else plan.fallback or plan
-        if strength and job.samples.adopted:
+        if strength and adopted:
             raise RequestError(_NOTHING_RECORDED)
         baseline, reason = None, "as asked"
         if strength is None:
@@ -163,33 +166,33 @@ def _subtract_spared(plan: SubtractionPlan, strength: float | None, repair: floa
             subtraction.scrub(strength)
             Weights(passes.trained).subtract(subtraction.update, strength)
             own_rows.reset(passes.trained)
-            reset_followers(passes.module, job.run)
+            reset_averages(passes.module, passes.run)
             return _Outcome(plan, strength, reason, own_rows)
 
         stand_ins = None
-        if not job.samples.adopted:
+        if not adopted:
             stand_ins = try_on_stand_ins(subtraction, checker, strength)
             subtraction.scrub(strength, baseline.note_hardness)
         own_rows.reset(passes.trained)
         correction = Correction(subtraction, baseline, strength)
         correction.run(budget.corrections(len(baseline.own)))
-        reset_followers(passes.module, job.run)
+        reset_averages(passes.module, passes.run)
         is_result = plan.recomputes and not repair
         if budget.share < 1 and is_result and any(check.passed is False for check in checker.check().values()):
             correction.run(Budget(1).corrections(len(baseline.own)))
-            reset_followers(passes.module, job.run)
-            job.changes.checks = {}
-        if job.samples.adopted:
-            scrub(job, ModelChange(passes), partial(_times, 1), own_rows)
-    progress = job.changes.progress
-    job.changes.progress = progress._replace(logger_step=progress.logger_step + correction.steps)
+            reset_averages(passes.module, passes.run)
+            passes.changes.checks = {}
+        if adopted:
+            scrub(passes.record, ModelChange(passes), partial(_times, 1), own_rows, passes.options.commit)
+    progress = passes.changes.progress
+    passes.changes.progress = progress._replace(logger_step=progress.logger_step + correction.steps)
     return _Outcome(plan, strength, reason, own_rows, correction.steps, stand_ins)
 
 
 @contextmanager
 def _progress_bar(passes: Passes) -> Iterator[Callable[[], None]]:
     """Yield a function that counts one round of passes. The total begins as that of a usual request."""
-    budget, hidden = passes.budget, not passes.job.settings.progress
+    budget, hidden = passes.budget, not passes.options.progress
     own_batches = math.ceil(len(passes.trained_samples) / passes.group_size)
     total = budget.curvature + 3 * budget.snapshots + budget.corrections(own_batches)
     with tqdm(total=total, desc="Forgetting", unit="round", leave=False, disable=hidden) as bar:
@@ -201,28 +204,30 @@ def _progress_bar(passes: Passes) -> Iterator[Callable[[], None]]:
         yield tick
 
 
-def scrub_for_another_method(job: Job, checker: Checker | None) -> None:
+def scrub_for_another_method(session: Session, checker: Checker | None) -> None:
     """Take the samples out of the store's old models as a default request would. The receipt says if that fails."""
-    cause = job.samples.coverage.obstacle
-    job.changes.scrubbed = True
-    if job.samples.snapshots and not cause:
+    samples, changes = session.record.samples, session.changes
+    cause = samples.coverage.obstacle
+    changes.scrubbed = True
+    if samples.snapshots and not cause:
         try:
-            _scrub_as_by_default(job, checker)
+            _scrub_as_by_default(session.record, checker, session.options.commit)
         except RequestError as error:
             cause = str(error)
-    if cause and any(snapshot.serial >= job.samples.coverage.first_serial for snapshot in job.samples.snapshots):
+    if cause and any(snapshot.serial >= samples.coverage.first_serial for snapshot in samples.snapshots):
         text = f"The old models in the store are as they were, and still hold the samples. {cause}"
-        job.changes.notices.append(Notice("old-models-untouched", text))
-        job.changes.scrubbed = False
+        changes.notices.append(Notice("old-models-untouched", text))
+        changes.scrubbed = False
 
 
-def _scrub_as_by_default(job: Job, checker: Checker | None) -> None:
-    if checker and job.samples.adopted:
-        scrub(job, ModelChange(checker.passes), partial(_times, 1), OwnRows())
+def _scrub_as_by_default(record: Record, checker: Checker | None, write: bool) -> None:
+    stored = record.samples.stored
+    if checker and record.samples.adopted:
+        scrub(record, ModelChange(checker.passes), partial(_times, 1), OwnRows(), write)
     elif checker and not checker.passes.failure:
         _subtract_from_old_models(checker, write=True)
-    elif job.samples.stored and not job.samples.stored.obstacle:  # nothing shows the directions to spare
-        scrub(job, StoredUpdates(job, job.samples.stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows())
+    elif stored and not stored.obstacle:  # nothing shows the directions to spare
+        scrub(record, StoredUpdates(record, stored.serials), partial(_times, _UNSPARED_SCRUB), OwnRows(), write)
     else:
         raise RequestError("Snapshots need `data`.")
 
@@ -232,12 +237,12 @@ def show_old_models(checker: Checker) -> None:
 
     They tell the samples' hardness far better than the early model does.
     """
-    passes, job = checker.passes, checker.job
-    has_gradients = job.samples.coverage.recomputes and not job.samples.coverage.obstacle and not job.samples.adopted
+    passes, samples = checker.passes, checker.passes.record.samples
+    has_gradients = samples.coverage.recomputes and not samples.coverage.obstacle and not samples.adopted
     if has_gradients and checker.comparison_if_any() and not len(passes.missing):
-        coverage = job.changes.coverage
+        coverage = passes.changes.coverage
         _subtract_from_old_models(checker, write=False)
-        job.changes.coverage = coverage
+        passes.changes.coverage = coverage
 
 
 def _subtract_from_old_models(checker: Checker, write: bool) -> None:

@@ -22,7 +22,7 @@ def choose_strength(subtraction: Subtraction, baseline: Baseline) -> tuple[float
     """Return the strength and how it was chosen."""
     if not subtraction.update:
         return 0.0, "nothing was recorded of these samples"
-    has_gradients = subtraction.job.samples.coverage.recomputes and len(subtraction.passes.sources) == 1
+    has_gradients = subtraction.passes.record.samples.coverage.recomputes and len(subtraction.passes.sources) == 1
     if has_gradients and baseline.validates and (calibrated := _on_stand_ins(subtraction, baseline)):
         wanted, reason = calibrated, "set on retained stand-ins"
     else:
@@ -33,10 +33,10 @@ def choose_strength(subtraction: Subtraction, baseline: Baseline) -> tuple[float
 
 def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
     """Return the strength that takes from some retained samples the advantage that they have over unseen ones."""
-    passes, job = subtraction.passes, subtraction.job
+    passes = subtraction.passes
     batches = 2 if len(baseline.retained[0][1]) < _FEW_TARGETS and passes.budget.share == 1 else 1
     numbers = subtraction.new_stand_ins(batches * passes.group_size)
-    if (updates := subtraction.recomputed(numbers, job.samples.lineage, passes.budget.snapshots)) is None:
+    if (updates := subtraction.recomputed(numbers, passes.record.samples.lineage, passes.budget.snapshots)) is None:
         return None
     advantage = float(baseline.all_retained.margin.mean() - baseline.on_probes.margin.mean())
     stand_ins, update = list(chain(*passes.groups_of(numbers.tolist()))), subtraction.spare(updates.total())

@@ -29,18 +29,23 @@ class Subtraction:
 
     def __init__(self, passes: Passes, own_rows: OwnRows, tick: Callable[[], object]) -> None:
         """`tick` is called after each of its rounds of passes, for a progress bar."""
-        self.passes, self.job, self.own_rows, self.tick = passes, passes.job, own_rows, tick
-        self.coverage = self.job.changes.coverage = usable_coverage(passes)
+        self.passes = passes
+        self.record = passes.record
+        self.own_rows = own_rows
+        self.tick = tick
+        self.coverage = passes.changes.coverage = usable_coverage(passes)
         self._stand_ins: list[int] = []
-        self._directions = SparedDirections(passes, passes.retained(passes.budget.curvature, self.job.seed + 1), tick)
-        self.updates: Updates | None = StoredUpdates(self.job, self.coverage.serials)
+        self._directions = SparedDirections(
+            passes, passes.retained(passes.budget.curvature, self.passes.options.seed + 1), tick
+        )
+        self.updates: Updates | None = StoredUpdates(self.record, self.coverage.serials, passes.options.progress)
         if self.coverage.recomputes:
             self.updates = self.recomputed(self.coverage.samples, self.coverage.serials, passes.budget.snapshots)
 
     def recomputed(self, numbers: np.ndarray, serials: np.ndarray, count: int) -> RecomputedUpdates | None:
         """Return the samples' updates in these steps, from about `count` snapshots. None if none was recorded."""
-        visits, kept = recorded_visits(self.job, numbers, serials), kept_snapshots(self.job)
-        if adoption := self.job.samples.adoption:
+        visits, kept = recorded_visits(self.record, numbers, serials), kept_snapshots(self.record)
+        if adoption := self.record.samples.adoption:
             kept = [snapshot for snapshot in kept if snapshot.serial >= adoption.serials]
         if not len(visits[0]) or not kept:
             return None
@@ -49,7 +54,7 @@ class Subtraction:
 
     def new_stand_ins(self, count: int) -> np.ndarray:
         """Choose at most `count` retained samples to try the subtraction on, of which none has been used for that."""
-        numbers = self.passes.retained_samples(count, self.job.seed + 3, but=self._stand_ins)
+        numbers = self.passes.retained_samples(count, self.passes.options.seed + 3, but=self._stand_ins)
         self._stand_ins += numbers.tolist()
         return numbers
 
@@ -79,7 +84,7 @@ class Subtraction:
 
         `measure` is called while the module has the weights of each of those that can then tell a sample's hardness.
         """
-        lineage, updates = self.job.samples.lineage, self.updates
+        lineage, updates = self.record.samples.lineage, self.updates
         if self.coverage.recomputes and self.passes.budget.share < 1:  # its own updates skip some snapshots
             updates = self.recomputed(self.coverage.samples, self.coverage.serials, defaults.SNAPSHOTS)
 
@@ -95,4 +100,5 @@ class Subtraction:
                 with borrowing(self.passes.module, state.weights | state.buffers):
                     measure()
 
-        scrub(self.job, updates, amount, self.own_rows, inspect if measure else None, write)
+        write = write and self.passes.options.commit
+        scrub(self.record, updates, amount, self.own_rows, write, inspect if measure else None)

@@ -25,6 +25,7 @@ from lightning_amnesia.internals.files import FileGuard
 from lightning_amnesia.internals.frameworks import Callback, evaluating, isolate_rng, overrides, quiet_lightning
 from lightning_amnesia.internals.loaders import why_opaque
 from lightning_amnesia.internals.tensors import stepping_optimizers
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.recording import description
 from lightning_amnesia.recording.skipping import skipping
 from lightning_amnesia.samples.batches import Batch
@@ -48,7 +49,6 @@ from lightning_amnesia.training import data as finding
 from lightning_amnesia.training.adoption import early, evidence, history
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 from lightning_amnesia.training.adoption.history import Slot
-from lightning_amnesia.training.job import Data
 from lightning_amnesia.training.plain import PlainNetwork
 from lightning_amnesia.training.scratch import scratch_folder
 from lightning_amnesia.training.trainer import make_trainer, on_one_device
@@ -97,21 +97,17 @@ class Adopter(Callback):
             setup = FitSetup({"max_steps": self.steps, "max_epochs": -1, "num_sanity_val_steps": 0})
             trainer = make_trainer(module, trainer_kwargs | on_one_device(trainer_kwargs, run), run, scratch, setup)
             trainers.callbacks_of(trainer).insert(0, self)
-            for context in (quiet_lightning(), isolate_rng(0), FileGuard(scratch, self.path).active()):
+            for context in (quiet_lightning(), isolate_rng(0), FileGuard(scratch, self.path).all_files()):
                 stack.enter_context(context)
             stack.enter_context(fit_loop.after_training(trainer, lambda: None))
-            if finding.is_datamodule(data):
-                stack.callback(setattr, data, "trainer", data.trainer)
-                validation = None
-                if finding.is_set_up(self.model, data):
-                    stack.enter_context(request_fit.skipping_setup(data))
+            stack.enter_context(finding.borrowing_datamodule(data, finding.is_set_up(self.model, data)))
             if not overrides(module, "configure_optimizers"):
                 made = [self._make_optimizer(module)]
                 stack.enter_context(request_fit.making_optimizers(module, partial(_given, made)))
             stack.enter_context(request_fit.changing_loaders(trainer, self._without_the_barred))
             self._writer, self._is_complete = writer, False
             stack.callback(self._clean_up)
-            trainer.fit(module, data, validation)
+            trainer.fit(module, data, None if finding.is_datamodule(data) else validation)
 
     def _without_the_barred(self, loaders: Data) -> Data:
         """Return the loader that may train an early model. The store still gets all rows, since the model had them."""

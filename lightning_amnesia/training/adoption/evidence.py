@@ -1,9 +1,7 @@
 """What is known of an unrecorded training: its checkpoints, its optimiser, and a start like its own."""
 
-import copy
 import os
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.training.adoption import reading
+from lightning_amnesia.training.fresh import from_hyperparameters
 from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
 
 Tensors = dict[str, Tensor]
@@ -87,11 +86,8 @@ def untrained(model: LightningModule, factory: Callable[[], nn.Module] | None) -
             raise RequestError("`model_factory` must make this model as it was before training, with other weights.")
         if factory:
             return _copies(new, trained)
-        arguments = {name: value for name, value in model.hparams.items() if not name.startswith("_")}
-        with suppress(Exception):  # many constructors need more than the hyperparameters
-            plain = not any(isinstance(each, nn.Module) for each in arguments.values())
-            if plain and fits(new := type(model)(**copy.deepcopy(arguments))):
-                return _copies(new, trained)
+        if (made := from_hyperparameters(model)) and fits(made):
+            return _copies(made, trained)
         return _initialised(model, trained)
 
 

@@ -45,7 +45,7 @@ class Control(Replay):
                 parameter.mul_(1 + self.nudge * signs.to(parameter.device))
 
     def left_out(self, fit: Fit) -> set[int]:
-        return fit.job.excluded - set(fit.job.samples.numbers.tolist())
+        return fit.excluded - set(fit.record.samples.numbers.tolist())
 
     def imposes_rates(self) -> bool | None:
         """The recorded rates would hide that a callback which is left out had set them."""
@@ -70,8 +70,8 @@ class Control(Replay):
         fetch = source.reader.batch if isinstance(source, Indexed) else partial(fetch_batch, source.original)  # type: ignore[arg-type]
         if len(fit.sources) > 1 or any(each.drop_last for each in stage.loaders):
             return True
-        keys = [key for number, key in self._keys[0].items() if number & NUMBER not in fit.job.excluded]
-        full, sizes = _sizes(self._epochs[0], self.script, fit.job.excluded)
+        keys = [key for number, key in self._keys[0].items() if number & NUMBER not in fit.excluded]
+        full, sizes = _sizes(self._epochs[0], self.script, fit.excluded)
 
         def works(*counts: int) -> bool:
             try:

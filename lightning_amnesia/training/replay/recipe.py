@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,15 +13,17 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_amnesia.internals import copying, trainers
-from lightning_amnesia.internals.frameworks import isolate_rng, namespace_of, overrides
+from lightning_amnesia.internals.frameworks import namespace_of, overrides
 from lightning_amnesia.internals.tensors import is_batch_norm, is_plain, plain_name
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.attributes import DATA, attributes_of, digest, digests_of, holders_of, numbers_in
 from lightning_amnesia.recording.callbacks import by_key, from_arguments
 from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training import data as finding
-from lightning_amnesia.training.job import Data, Job
+from lightning_amnesia.training.fresh import copy_of_module, from_hyperparameters, shared_with_a_copy
+from lightning_amnesia.training.launch import Launcher
 from lightning_amnesia.training.trainer import as_list
 from lightning_amnesia.weights import buffers_of, parameters_of, tensors_of
 
@@ -44,23 +45,27 @@ class Objects:
 class Recipe:
     """Makes those objects. `earlier` has the setups of the recorded fits, up to the first that is run again."""
 
-    def __init__(self, job: Job, model: LightningModule, earlier: list[FitSetup], factory: Factory | None) -> None:
-        self.job, self.model, self.earlier, self.factory = job, model, earlier, factory
-        self.given = by_key(as_list(job.settings.trainer_kwargs.get("callbacks")))
+    def __init__(
+        self, launcher: Launcher, model: LightningModule, earlier: list[FitSetup], factory: Factory | None
+    ) -> None:
+        self.run = launcher.record.run
+        self.data = launcher.data
+        self.model = model
+        self.earlier = earlier
+        self.factory = factory
+        self.given = by_key(as_list(launcher.trainers.given.get("callbacks")))
         last = trainers.attached_trainer(model)
         self._last = by_key(trainers.callbacks_of(last)) if last else {}
-        prefixes = (path.split(".") for path in job.run.changing)  # an earlier release also named their parts
+        prefixes = (path.split(".") for path in self.run.changing)  # an earlier release also named their parts
         self.changing = {".".join(parts[:end]) for parts in prefixes for end in range(2, len(parts) + 1)}
 
     def ways(self) -> Iterator[Factory]:
         """Yield the ways to make the module: the user's factory, its class and hyperparameters, and else a copy."""
         if self.factory:
             yield self.factory
-        made = []
-        with suppress(Exception):  # many constructors need more than the hyperparameters
-            made = list(filter(self._is_like_the_model, [self._from_class()]))
-        if made:
-            yield lambda: made.pop() if made else self._from_class()
+        made = [from_hyperparameters(self.model)]  # used once more, since a large model is slow to make
+        if made[0] and self._is_like_the_model(made[0]):
+            yield lambda: (made.pop() if made else None) or self._from_class()
         yield self.copy
 
     def objects(self, make: Factory, state: State, throwaway: bool) -> Objects:
@@ -76,16 +81,12 @@ class Recipe:
 
     def frozen(self) -> dict[str, Tensor]:
         """Return the user's parameters that training never changed. The store knows them by the hash of the weights."""
-        changed = self.job.run.trained() | self.job.run.self_updated.keys()
+        changed = self.run.trained() | self.run.self_updated.keys()
         return {name: p for name, p in parameters_of(self.model).items() if name not in changed}
 
     def _from_class(self) -> LightningModule:
-        arguments = {name: value for name, value in self.model.hparams.items() if not name.startswith("_")}
-        if any(isinstance(value, nn.Module) for value in arguments.values()):
-            raise TypeError("it was given its network")
-        with isolate_rng(0):
-            module = type(self.model)(**copy.deepcopy(arguments))
-        copying.compile_like(module, self.model)
+        module = from_hyperparameters(self.model)
+        assert module, "`ways` has made one before"
         return module
 
     def _is_like_the_model(self, module: LightningModule) -> bool:
@@ -101,14 +102,14 @@ class Recipe:
         return own.keys() <= users.keys() and differing <= self.changing
 
     def copy(self) -> LightningModule:
-        return copying.copy_of(self.model, _shared("module", self.model))
+        return copy_of_module(self.model)
 
     def with_data(self, objects: Objects) -> Objects:
         """Add the data. A DataModule that training changes is copied, and keeps the datasets that it has."""
-        data = objects.data = finding.training_data(self.model, self.job.settings.data, self.job.settings.ids)
+        data = objects.data = finding.training_data(self.model, self.data.training, self.data.ids)
         names = [name for name in getattr(data, "__dict__", ()) if f"data.{name}" in self.changing]
         if names and finding.is_datamodule(data):
-            made, memo = copy.copy(data), _shared("data", data)
+            made, memo = copy.copy(data), shared_with_a_copy("data", data)
             vars(made).update({name: copy.deepcopy(vars(data)[name], memo) for name in names})
             objects.data = made
             objects.stale += self._renew(objects.module, "data", made, self.earlier)
@@ -187,19 +188,13 @@ class Recipe:
         if objects.throwaway or key not in self.given:
             pairs = {id(old): new for old, new in _pairs(self.model, objects.module)}
             try:
-                live = copying.copy_of(live, _shared(key, live) | pairs)
+                live = copying.copy_of(live, shared_with_a_copy(key, live) | pairs)
             except Exception:
                 return None
         setups = [each for each in (*self.earlier, setup) if key in each.callbacks]
         stale, values = self._renew(objects.module, key, live, setups), attributes_of(key, live)
         objects.stale += [path for path in stale if was_used or _holds_tensors(values[path])]
         return live
-
-
-def _shared(key: str, owner: object) -> copying.Memo:
-    """Return what a copy shares with the original: data, and what cannot be copied, such as a lock or an open file."""
-    values = attributes_of(key, owner).values()
-    return {id(value): value for value in values if isinstance(value, DATA) or not _can_copy(value)}
 
 
 def _holds_tensors(value: object) -> bool:
@@ -225,15 +220,6 @@ def _pairs(model: nn.Module, module: nn.Module) -> Iterator[tuple[object, object
     """Yield the parts of the user's model, each with the one that stands for it."""
     own: dict[str, object] = dict(module.named_modules()) | tensors_of(module)  # type: ignore[assignment]
     yield from ((part, own[name]) for name, part in (*model.named_modules(), *tensors_of(model).items()) if name in own)
-
-
-def _can_copy(value: object) -> bool:
-    if isinstance(value, (nn.Module, Tensor, list, tuple, dict)) or callable(value):
-        return True
-    try:
-        return bool(value.__reduce_ex__(4))
-    except Exception:
-        return False
 
 
 def _buffers_left(module: nn.Module, restored: Mapping[str, Tensor]) -> list[str]:

@@ -21,7 +21,6 @@ from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Epoch, RankSplitter, Script, Turn, Window
-from lightning_amnesia.training.restoring import missing_notices
 
 
 @dataclass
@@ -82,7 +81,7 @@ class Replay(Rerun):
         self.workers = any(loader.workers for loader in script.stages[self._first.stage].loaders)
 
     def left_out(self, fit: Fit) -> set[int]:
-        return fit.job.excluded
+        return fit.excluded
 
     def trainer_options(self) -> Options:
         """It must be able to reach the last recorded epoch, which a resumed fit of an earlier release had raised."""
@@ -99,19 +98,17 @@ class Replay(Rerun):
         }
 
     def configure(self, fit: Fit) -> None:
-        super().configure(fit)
         self._excluded = np.array(list(self.left_out(fit)), np.int64)
         self.steps = sum(window.serial > self.entry.serial for window in self.script.windows)
-        mixes = fit.job.manifest.dataset.mixes
+        mixes = fit.record.manifest.dataset.mixes
         self._with_partners = set(
-            fit.job.index.visits(self._excluded)[0].tolist() if mixes else ()
+            fit.record.index.visits(self._excluded)[0].tolist() if mixes else ()
         )  # that are left out
 
     def setup(self, fit: Fit) -> None:
         super().setup(fit)
         self._generators = {} if self.comparison.over else self.script.generators(fit.trainer.global_rank)
-        fit_loop.set_epoch(fit.trainer, self._first.epoch)
-        fit_loop.set_global_step(fit.trainer, self._first.global_step)
+        fit_loop.set_position(fit.trainer, self._first.epoch, self._first.global_step)
 
     def epoch(self, fit: Fit) -> Epoch:
         return self._epochs[min(fit.trainer.current_epoch - self._first.epoch, len(self._epochs) - 1)]
@@ -168,13 +165,13 @@ class Replay(Rerun):
             found = ((item, known.get(item, known.get(item & NUMBER))) for item in items.tolist())
             self._keys.append({item: key for item, key in found if key is not None})
             later = [b[loader] for w in windows if w.serial > self.entry.serial for b in w.batches if loader in b]
-            own = set((np.concatenate([np.arange(0), *later]) & NUMBER).tolist()) - fit.job.excluded
+            own = set((np.concatenate([np.arange(0), *later]) & NUMBER).tolist()) - fit.excluded
             needed, missing = needed | own, missing | (own - known.keys())
             if reloads:
                 self.compare_reloaded(fit, loader, source, windows)
         self.outcome.missing |= missing
         if not reloads:
-            fit.job.changes.notices += missing_notices(fit.job, len(missing), len(needed), "a fit to replay")
+            fit.report_missing(len(missing), len(needed), "a fit to replay")
 
     def _add_epochs(self, fit: Fit, coming: list[list[Window]]) -> None:
         fewest = 1 + any(is_batch_norm(part) and part.training for part in fit.module.modules())
@@ -265,7 +262,7 @@ class Replay(Rerun):
                 total = (self.entry.point or self.entry.carried or {}).get("total_batches", index)
                 for _ in range(self._turn if self.workers else 0):  # which moves the workers' generators on
                     fit_loop.drop_batch(trainer)
-                    fit.pass_over()
+                    fit.skip_batch()
                 fit_loop.set_batch(trainer, index, total)
             self.take_over(fit, with_optimizers=True)
             if not self.comparison.own:
@@ -311,7 +308,7 @@ class Replay(Rerun):
 
     def _holds_the_samples(self, fit: Fit, serial: int) -> bool:
         windows = (window for window in self.script.windows if window.serial == serial)
-        return any(np.isin(window.numbers(), fit.job.samples.numbers).any() for window in windows)
+        return any(np.isin(window.numbers(), fit.record.samples.numbers).any() for window in windows)
 
     def after_batch(self, fit: Fit) -> None:
         epoch = self.epoch(fit)

@@ -20,7 +20,6 @@ from lightning_amnesia.training.doubts import order_doubt
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.rerun import Entry, Rerun
 from lightning_amnesia.training.replay.script import Script
-from lightning_amnesia.training.restoring import missing_notices
 from lightning_amnesia.training.start import check_start
 from lightning_amnesia.weights import tensors_of
 
@@ -39,8 +38,8 @@ class _Draws(Scripted):
 
     def __init__(self, fit: Fit, keys: list[Hashable], settings: LoaderSettings, seed: list[int], lists: bool) -> None:
         self.fit, self.keys, self.settings, self.seed, self.lists = fit, keys, settings, seed, lists
-        size = (settings.batch_size or fit.job.batch_size) if lists else 1
-        self.size = size if fit.job.fixed_batches else min(size, len(keys))
+        size = (settings.batch_size or fit.record.batch_size) if lists else 1
+        self.size = size if fit.record.fixed_batches else min(size, len(keys))
         share = len(keys) / self.size / fit.trainer.world_size
         self.length = max(1, math.floor(share) if settings.drop_last else math.ceil(share))
         self.weights: np.ndarray | None = None
@@ -95,16 +94,15 @@ class Redraw(Rerun):
         super().setup(fit)
         windows = self.script.windows
         if self.limits is None and windows:
-            fit_loop.set_epoch(fit.trainer, windows[0].epoch)
-            fit_loop.set_global_step(fit.trainer, windows[0].global_step)
+            fit_loop.set_position(fit.trainer, windows[0].epoch, windows[0].global_step)
             self._most = math.inf if self.stops_itself and not self._lacks_validation else len(windows)
         for callback in fit.trainer.early_stopping_callbacks if self.limits is not None else ():
             fit.patches.enter_context(fit_loop.without_early_stop(callback))
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
-        wanted = np.setdiff1d(self.seen, list(fit.job.excluded))
+        wanted = np.setdiff1d(self.seen, list(fit.excluded))
         if not len(wanted):
-            if not len(np.setdiff1d(fit.job.seen.nonzero()[0], list(fit.job.excluded))):
+            if not len(np.setdiff1d(fit.record.seen.nonzero()[0], list(fit.excluded))):
                 raise RequestError(NOTHING_LEFT)
             self.steps = 0
             return [source.original for source in fit.sources]
@@ -112,18 +110,18 @@ class Redraw(Rerun):
         loaders = [self._loader(fit, number, source, wanted, found) for number, source in enumerate(fit.sources)]
         if found and not fit_loop.reloads_every(fit.trainer):
             self.outcome.missing = set(wanted.tolist()) - found
-        fit.job.changes.notices += missing_notices(fit.job, len(self.outcome.missing), len(wanted), "a recorded fit")
+        fit.report_missing(len(self.outcome.missing), len(wanted), "a recorded fit")
         return loaders
 
     def _loader(self, fit: Fit, number: int, source: Source, wanted: np.ndarray, found: set[int]) -> Iterable[Batch]:
         given, seed, loaders = (
             describe_loader(source.original),
-            [fit.job.seed, self.seed_offset, number],
+            [fit.options.seed, self.seed_offset, number],
             self.stage.loaders,
         )
         recorded = loaders[number] if self.script.fit.complete and number < len(loaders) else given
         if given.order == Order.STREAM:
-            return source.loader(None, *fit.place, fit.job.seed + number)
+            return source.loader(None, *fit.place, fit.options.seed + number)
         assert isinstance(source.original, DataLoader)
         if not self.script.fit.complete and loaders[0].order == Order.WEIGHTED:
             recorded = replace(recorded, order=Order.WEIGHTED)
@@ -138,7 +136,7 @@ class Redraw(Rerun):
         if given.order == Order.CUSTOM and recorded.order == Order.CUSTOM and isinstance(source, Indexed):
             self._doubt(fit, order_doubt(given.sampler))
             source.allowed &= np.isin(source.numbers, np.array(list(keys)) & NUMBER)
-            return source.loader(None, *fit.place, fit.job.seed + 100 * self.seed_offset + number)
+            return source.loader(None, *fit.place, fit.options.seed + 100 * self.seed_offset + number)
         order = recorded.order if recorded.order != Order.STREAM else Order.RANDOM
         settings = replace(recorded, order=order, rows=len(keys))
         draws = _Draws(fit, [keys[n] for n in sorted(keys)], settings, seed, draws_lists(source.original))
@@ -198,7 +196,11 @@ class Redraw(Rerun):
         if not self._begun:
             self._begun = True
             self.take_over(fit, with_optimizers=self.resumes)
-            if fit.job.manifest.head < 0 and self.entry.own_settings and not any(map(is_lazy, fit.module.parameters())):
+            if (
+                fit.record.manifest.head < 0
+                and self.entry.own_settings
+                and not any(map(is_lazy, fit.module.parameters()))
+            ):
                 check_start(fit, {name: t.detach().to("cpu", copy=True) for name, t in tensors_of(fit.module).items()})
             self._seed(fit)
         serials = [window.serial for window in self.script.windows[fit.steps : fit.steps + 1]]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_amnesia.internals import fit_loop, generators, request_fit, trainers
 from lightning_amnesia.internals.frameworks import seed_device, seed_generators
+from lightning_amnesia.internals.kernels import using_kernels
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.callbacks import by_key
 from lightning_amnesia.recording.fit_log import platform_of
@@ -23,13 +24,13 @@ from lightning_amnesia.samples.source import Source
 from lightning_amnesia.store.fits import LoaderSettings, Options, When
 from lightning_amnesia.store.format import NUMBER, TRAINING
 from lightning_amnesia.store.restore_points import State
-from lightning_amnesia.training.fit import Fit
+from lightning_amnesia.training.fit import Fit, Hooks
 from lightning_amnesia.training.held_out import samples_in
-from lightning_amnesia.training.hooks import Hooks
 from lightning_amnesia.training.replay.rates import RecordedRates
 from lightning_amnesia.training.replay.script import Script, Window
 from lightning_amnesia.weights import load_tensors, tensors_of
 
+_SEED_WORKERS = "PL_SEED_WORKERS"  # set by `seed_everything(workers=True)`
 _NO_VALIDATION = "the record, as a request lacked the validation data that had steered them"
 _OTHER_RATES = "the record, as the module chose other ones"
 _OTHER_ROWS = (
@@ -66,7 +67,6 @@ class Outcome:
 
 class Rerun(Hooks[Outcome]):
     kind = TRAINING
-    keeps_weights = False  # a fresh module may make its layers in `setup`
     hands_on = False  # whether the next fit resumes from it
     seed_offset = 0  # so that no two fits draw the same numbers
 
@@ -76,11 +76,10 @@ class Rerun(Hooks[Outcome]):
         self.resumes = self.continues or script.fit.resumes
 
     def trainer_options(self) -> Options:
-        return dict(self.script.setup.trainer)
-
-    def configure(self, fit: Fit) -> None:
-        if not self.script.fit.validated and "limit_val_batches" not in fit.job.settings.trainer_kwargs:
-            fit.trainer.limit_val_batches = 0
+        options = dict(self.script.setup.trainer)
+        if not self.script.fit.validated:
+            options["limit_val_batches"] = 0
+        return options
 
     def setup(self, fit: Fit) -> None:
         setup, present = self.script.setup, by_key(trainers.callbacks_of(fit.trainer))
@@ -91,7 +90,7 @@ class Rerun(Hooks[Outcome]):
         self._seed(fit)
 
     def _seed(self, fit: Fit) -> None:
-        seed = fit.job.seed + self.seed_offset * fit.trainer.world_size + fit.trainer.global_rank
+        seed = fit.options.seed + self.seed_offset * fit.trainer.world_size + fit.trainer.global_rank
         seed_generators(seed)
         seed_device(fit.trainer.strategy.root_device, seed)
 
@@ -102,9 +101,9 @@ class Rerun(Hooks[Outcome]):
 
     def loader_for(self, fit: Fit, source: Source, draws: Iterable[object], recorded: LoaderSettings) -> DataLoader:
         """With as many workers as in training, since each has random numbers of its own."""
-        seed = np.random.default_rng([fit.job.seed, self.seed_offset, *fit.place, fit.trainer.current_epoch]).integers(
-            2**62
-        )
+        seed = np.random.default_rng(
+            [fit.options.seed, self.seed_offset, *fit.place, fit.trainer.current_epoch]
+        ).integers(2**62)
         own: dict[str, object] = {"generator": torch.Generator().manual_seed(int(seed))}
         if self.script.fit.complete:
             own |= {"num_workers": recorded.workers, "persistent_workers": recorded.persistent}
@@ -113,7 +112,7 @@ class Rerun(Hooks[Outcome]):
     def compare_reloaded(self, fit: Fit, number: int, source: Source, windows: list[Window]) -> None:
         """Doubt the result unless a reloaded loader has the rows from which these recorded steps drew, and no more."""
         drawn = [batch[number] for window in windows for batch in window.batches if number in batch]
-        excluded, present = list(fit.job.excluded), source.present()
+        excluded, present = list(fit.excluded), source.present()
         missing = np.setdiff1d(np.concatenate([np.arange(0), *drawn]) & NUMBER, [*excluded, *present])
         rows = self.script.stages[windows[0].stage].loaders[number].rows or np.inf
         if len(missing) or len(np.setdiff1d(present, excluded)) > rows:
@@ -150,8 +149,7 @@ class Rerun(Hooks[Outcome]):
         fit.patches.enter_context(request_fit.holding_schedulers(waiting))
         for callback in trainer.early_stopping_callbacks:
             fit.patches.enter_context(fit_loop.without_early_stop(callback))
-        for name in fit.run.metrics:  # hooks may read them
-            trainers.finished_metrics(trainer).setdefault(name, torch.tensor(1.0))
+        trainers.set_default_metrics(trainer, dict.fromkeys(fit.run.metrics, 1.0))
 
     def snapshot_schedule(self, fit: Fit) -> SnapshotSchedule:
         return replace(schedule_of(fit.trainer), total=min(self.steps, schedule_of(fit.trainer).total or self.steps))
@@ -195,30 +193,33 @@ def _validates_on_samples(fit: Fit) -> bool:
     loaders = (
         list(given.values()) if isinstance(given, dict) else given if isinstance(given, (list, tuple)) else [given]
     )
-    return any(np.isin(samples_in(loader, fit.sources[0])[1], fit.job.samples.numbers).any() for loader in loaders)
+    return any(np.isin(samples_in(loader, fit.sources[0])[1], fit.record.samples.numbers).any() for loader in loaders)
 
 
 @contextmanager
 def _platform(recorded: Mapping[str, object], trainer: Trainer) -> Iterator[None]:
-    """The global switches that decide how numbers are rounded and workers are seeded, as they stood in training."""
-    threads, strict = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    lenient, benchmark = torch.is_deterministic_algorithms_warn_only_enabled(), torch.backends.cudnn.benchmark
-    seeds = os.environ.get("PL_SEED_WORKERS")
-    wanted = recorded.get("threads") if recorded.get("processes") == trainer.world_size else None
+    """Set the global switches that decide how numbers are rounded and workers are seeded, as they stood in the fit."""
+    threads = recorded.get("threads") if recorded.get("processes") == trainer.world_size else None
     if fit_loop.start_method(trainer) == "fork":  # OpenMP's threads can hang in a forked process
-        wanted = 1
-    try:
-        if isinstance(wanted, int) and wanted != threads and wanted <= (os.cpu_count() or 1):
-            torch.set_num_threads(wanted)
-        if recorded.get("deterministic") and not strict:
-            torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.backends.cudnn.benchmark = bool(recorded.get("benchmark", benchmark))
-        os.environ["PL_SEED_WORKERS"] = str(int(bool(recorded.get("seeds_workers", seeds == "1"))))
-        yield
-    finally:
-        if torch.get_num_threads() != threads:
+        threads = 1
+    kernels: dict[str, bool | str] = {}
+    if "benchmark" in recorded:
+        kernels["benchmark"] = bool(recorded["benchmark"])
+    if recorded.get("deterministic") and not torch.are_deterministic_algorithms_enabled():
+        kernels |= {"deterministic": True, "warn_only": True}
+    with ExitStack() as stack:
+        stack.enter_context(using_kernels(kernels))
+        if isinstance(threads, int) and threads != torch.get_num_threads() and threads <= (os.cpu_count() or 1):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if torch.are_deterministic_algorithms_enabled() != strict:
-            torch.use_deterministic_algorithms(strict, warn_only=lenient)
-        torch.backends.cudnn.benchmark = benchmark
-        os.environ.pop("PL_SEED_WORKERS", None) if seeds is None else os.environ.update(PL_SEED_WORKERS=seeds)
+        if "seeds_workers" in recorded:
+            stack.callback(_set_worker_seeding, os.environ.get(_SEED_WORKERS))
+            _set_worker_seeding(str(int(bool(recorded["seeds_workers"]))))
+        yield
+
+
+def _set_worker_seeding(value: str | None) -> None:
+    if value is None:
+        os.environ.pop(_SEED_WORKERS, None)
+    else:
+        os.environ[_SEED_WORKERS] = value

@@ -1,23 +1,21 @@
 """An exact method's run: train fresh objects without the samples, say what was verified, and hand over the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from lightning.pytorch import LightningModule
 
 from lightning_amnesia.errors import Notice, RequestError
-from lightning_amnesia.recording import fit_state
-from lightning_amnesia.recording.attributes import hand_over
 from lightning_amnesia.store.fits import Options, Order, When
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.receipt import Verification
 from lightning_amnesia.training import doubts
 from lightning_amnesia.training.doubts import NEW_MODEL, History
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.given import GivenModel
+from lightning_amnesia.training.launch import Launcher
 from lightning_amnesia.training.replay import factory, verify
 from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.recipe import Factory, Objects, Recipe
@@ -27,7 +25,7 @@ from lightning_amnesia.training.replay.rerun import Entry, Outcome, Rerun
 from lightning_amnesia.training.replay.script import Script, read_scripts
 from lightning_amnesia.training.replay.sequence import Fits
 from lightning_amnesia.training.trainer import LENGTHS
-from lightning_amnesia.weights import saved_buffers, tensor_digest, tensors_of
+from lightning_amnesia.weights import saved_buffers, tensor_digest
 
 _START = "The starting weights had not been trained on this data before the recording."
 _TESTED = f"{_START} Tests found no sign of such training, but they cannot prove that there was none."
@@ -40,37 +38,40 @@ _OUTSIDE = (
 _STREAM = "The stream's order does not go by what its samples hold."
 
 
-@dataclass
 class ExactRun:
-    """`undo` gains what puts back the model's state, apart from its tensors, should the request fail."""
+    """Runs recorded fits again on fresh objects. The user's model receives only the result."""
 
-    job: Job
-    model: LightningModule
-    undo: list[Callable[[], None]]
-
-    def __post_init__(self) -> None:
-        self.history = History(self.job.manifest, self.job.index, self.job.samples, self.job.settings.unrelated)
+    def __init__(self, launcher: Launcher, given: GivenModel) -> None:
+        self.launcher = launcher
+        self.given = given
+        self.model = given.module
+        self.record = record = launcher.record
+        self.changes = launcher.changes
+        self.unrelated = launcher.options.unrelated
+        self.history = History(record.manifest, record.index, record.samples, self.unrelated)
         self.history.fits = [(replace(fit), serials) for fit, serials in self.history.fits]  # going back changes them
         self._doubts: list[str] = []
 
     def stay(self) -> None:
         """For weights that no step has trained on the samples."""
-        job = self.job
-        job.changes.doubts += self.history.unreplayed_doubts()
-        job.transaction.drop_abandoned_models()
-        if len(job.samples.lineage) < job.manifest.steps:  # they may be from an abandoned branch
-            job.transaction.drop_metrics({})
-        job.changes.scrubbed = True
-        job.changes.verification = Verification("fresh", 0, [], self._assumptions())
+        record = self.record
+        self.changes.doubts += self.history.unreplayed_doubts()
+        record.transaction.drop_abandoned_models()
+        if len(record.samples.lineage) < record.manifest.steps:  # they may be from an abandoned branch
+            record.transaction.drop_metrics({})
+        self.changes.scrubbed = True
+        self.changes.verification = Verification("fresh", 0, [], self._assumptions())
 
     def rewind(self, point: RestorePoint, make: Factory | None) -> tuple[RestorePoint, int]:
         """Returns the point that it went back to, and how many samples the data lacked."""
-        job, history = self.job, self.history
+        record, history = self.record, self.history
         if make:
-            factory.check_new(job, self.model, make())
-        start = verify.best(job, verify.starts(job, self.model, history, point, make))
-        job.changes.doubts += history.doubts(start.point)
-        comparison = verify.new_comparison(job, start.point)
+            factory.check_new(record, self.given, make())
+        start = verify.best(
+            self.launcher, self.given.original, verify.starts(self.launcher, self.model, history, point, make)
+        )
+        self.changes.doubts += history.doubts(start.point)
+        comparison = verify.new_comparison(record, start.point)
         comparison.compares, redrawn = start.level == "bitwise", history.first_redrawn
         seen = self._seen([script for script in start.scripts if redrawn and script.fit.first >= redrawn.first])
 
@@ -81,8 +82,8 @@ class ExactRun:
                 return Redraw(script, entry, seen[script.fit.first], history.shuffles_by_the_samples(script.fit))
             return Replay(script, entry, comparison, start.needs_full_batches)
 
-        fits, outcomes = start.fits(job, throwaway=False), list[Outcome]()
-        job.transaction.go_back_to(start.point)
+        fits, outcomes = start.fits(self.launcher, throwaway=False), list[Outcome]()
+        record.transaction.go_back_to(start.point)
         for outcome in fits.run(hooks_for):
             outcomes.append(outcome)
             comparison = outcome.comparison if isinstance(outcome, Replayed) else comparison
@@ -90,16 +91,16 @@ class ExactRun:
 
     def retrain(self, source: RestorePoint | Factory) -> int:
         """Each recorded fit on its own samples, or one on all where `_limits` says so. Returns how many were absent."""
-        job, history, limits = self.job, self.history, self._limits()
-        own_length = bool({"max_epochs", "max_steps"} & job.settings.trainer_kwargs.keys())
+        record, history, limits = self.record, self.history, self._limits()
+        own_length = bool({"max_epochs", "max_steps"} & self.launcher.trainers.given.keys())
         fits, start = (
             self._from_point(source) if isinstance(source, RestorePoint) else (self._from_factory(source), None)
         )
-        job.changes.doubts += history.doubts(start.point if start else None, redraws=True, own_length=own_length)
+        self.changes.doubts += history.doubts(start.point if start else None, redraws=True, own_length=own_length)
         seen = self._seen(fits.scripts)
         if limits is not None:
             fits.scripts = [max(fits.scripts, key=lambda script: len(script.serials))]
-            seen = {fits.scripts[0].fit.first: job.seen.nonzero()[0]}
+            seen = {fits.scripts[0].fit.first: record.seen.nonzero()[0]}
             if not own_length and any("EarlyStopping" in fit.steering for fit, _ in history.fits):
                 self._doubts.append(doubts.STOPPED_EARLY)
 
@@ -107,7 +108,7 @@ class ExactRun:
             entry = entry if own_length else self._inheriting(script, entry)
             return Redraw(script, entry, seen[script.fit.first], history.shuffles_by_the_samples(script.fit), limits)
 
-        job.transaction.go_back_to(start.point if start else None)
+        record.transaction.go_back_to(start.point if start else None)
         outcomes = list(fits.run(hooks_for))
         for script, outcome in zip(fits.scripts, outcomes, strict=True):
             if not start and script.fit.complete and script.fit.rates_from and outcome.same_rates:
@@ -116,31 +117,33 @@ class ExactRun:
 
     def _limits(self) -> Options | None:
         """The length of one fit that stands for all: the user's own, or as recorded if they cannot be told apart."""
-        job, fits = self.job, self.history.fits
-        given = {name: value for name, value in job.settings.trainer_kwargs.items() if name in LENGTHS}
+        record, fits = self.record, self.history.fits
+        given = {name: value for name, value in self.launcher.trainers.given.items() if name in LENGTHS}
         if {"max_epochs", "max_steps"} & given.keys():
             return given
         streams = len(fits) > 1 and any(Order.STREAM in self.history.orders(fit) for fit, _ in fits)
         if streams or (not all(fit.complete for fit, _ in fits) and len(fits) == 1):
-            return given | {"max_epochs": max(1, job.run.epochs), "max_steps": len(job.samples.training)}
+            return given | {"max_epochs": max(1, record.run.epochs), "max_steps": len(record.samples.training)}
         return None
 
     def _from_point(self, point: RestorePoint) -> tuple[Fits, verify.Start]:
-        job, history = self.job, self.history
+        history = self.history
         first = history.fits[0][0]
         start = None
         if first.complete and Order.STREAM not in history.orders(first):
-            with suppress(RequestError) if job.settings.ids.ids_from_batch is not None else nullcontext():
-                start = verify.best(job, verify.starts(job, self.model, history, point))
-        start = start or next(verify.starts(job, self.model, history, point))
-        return start.fits(job, throwaway=False), start
+            with suppress(RequestError) if self.launcher.data.ids.ids_from_batch is not None else nullcontext():
+                start = verify.best(
+                    self.launcher, self.given.original, verify.starts(self.launcher, self.model, history, point)
+                )
+        start = start or next(verify.starts(self.launcher, self.model, history, point))
+        return start.fits(self.launcher, throwaway=False), start
 
     def _from_factory(self, make: Factory) -> Fits:
-        job, new = self.job, make()
-        factory.check_new(job, self.model, new)
-        scripts = read_scripts(job.index, self.history.fits)
-        recipe, entry = Recipe(job, self.model, [scripts[0].setup], make), Entry(own_settings=True)
-        return Fits(job, recipe, recipe.with_data(Objects(new, None, False)), scripts, entry)
+        record, new = self.record, make()
+        factory.check_new(record, self.given, new)
+        scripts = read_scripts(record.index, self.history.fits)
+        recipe, entry = Recipe(self.launcher, self.model, [scripts[0].setup], make), Entry(own_settings=True)
+        return Fits(self.launcher, recipe, recipe.with_data(Objects(new, None, False)), scripts, entry)
 
     def _seen(self, scripts: Sequence[Script]) -> dict[int, np.ndarray]:
         """By each fit's first serial."""
@@ -153,30 +156,31 @@ class ExactRun:
     def _finish(
         self, fits: Fits, outcomes: list[Outcome], start: verify.Start | None, prefix: Comparison | None
     ) -> int:
-        job, module = self.job, fits.objects.module
+        record, module = self.record, fits.objects.module
         factory.check_shapes(self.model, module, complete=True)
-        extra_state = fit_state.extra_state_of(self.model)
-        self.undo.append(partial(fit_state.load_weights, self.model, {}, extra_state))
-        self.undo.append(hand_over(module, self.model, job.run.changing))
-        fit_state.load_weights(self.model, tensors_of(module), fit_state.extra_state_of(module))
+        self.given.receive(module)
         found = [*self._doubts, *self._replay_doubts(fits, outcomes, start, prefix)]
         if left := self._not_replaced(module):
             found.append(f"The replay could not replace the model's {listed(left)}. Keep that state in buffers.")
         for outcome in outcomes:
-            unrelated, is_last = job.settings.unrelated, outcome is outcomes[-1]
-            found += [*outcome.doubts, *doubts.change_doubts(job.manifest, outcome.changed, unrelated, is_last)]
-            job.changes.replayed |= {name for name, times in outcome.changed.items() if times != [When.AFTER]}
+            unrelated, is_last = self.unrelated, outcome is outcomes[-1]
+            found += [*outcome.doubts, *doubts.change_doubts(record.manifest, outcome.changed, unrelated, is_last)]
+            self.changes.replayed |= {name for name, times in outcome.changed.items() if times != [When.AFTER]}
         level, steps = _level(start, prefix)
-        if level == "unverified" and not found and not job.changes.doubts:
+        if level == "unverified" and not found and not self.changes.doubts:
             found.append(doubts.NOTHING_COMPARED)
-        job.changes.doubts += map(doubts.doubt, found)
-        job.changes.verification = Verification(level, steps, [], self._assumptions())
+        self.changes.doubts += map(doubts.doubt, found)
+        self.changes.verification = Verification(level, steps, [], self._assumptions())
         return len(set[int]().union(*(outcome.missing for outcome in outcomes)))
 
     def _not_replaced(self, module: LightningModule) -> list[str]:
         """Return the saved tensors in which the user's model still differs from the replay's, as a metric's may."""
-        own, made, job = saved_buffers(self.model), saved_buffers(module), self.job
-        names = [name for name in own if name not in job.late and not doubts.is_named(name, job.settings.unrelated)]
+        own, made = saved_buffers(self.model), saved_buffers(module)
+        names = [
+            name
+            for name in own
+            if name not in self.given.set_after_training and not doubts.is_named(name, self.unrelated)
+        ]
         return [name for name in names if name not in made or tensor_digest(own[name]) != tensor_digest(made[name])]
 
     def _replay_doubts(
@@ -186,8 +190,9 @@ class ExactRun:
         if difference:
             hint = "Its data, or their random numbers," if difference.in_batch else "The module or a callback"
             yield (
-                f"A replay with the samples {verify.difference_text(self.job, difference)}. {hint} must have changed "
-                f"since training, or keep a state that we cannot see. Pass them as they were, or use {NEW_MODEL}."
+                f"A replay with the samples {verify.difference_text(self.record, difference)}. {hint} must have "
+                f"changed since training, or keep a state that we cannot see. Pass them as they were, or use "
+                f"{NEW_MODEL}."
             )
         left_out = list(dict.fromkeys(name for outcome in outcomes for name in outcome.left_out))
         if left_out and not (start and start.is_whole):
@@ -206,13 +211,13 @@ class ExactRun:
             yield f"Training had other values of {listed(later)} than the model has. Set them back, or use {NEW_MODEL}."
         elif others:
             text = f"The fits had different values of {listed(others)}. The model's present ones served for all."
-            self.job.changes.notices.append(Notice("not-carried-over", text))
+            self.changes.notices.append(Notice("not-carried-over", text))
         if (steering := self.history.steering()) and any(outcome.validates_on_samples for outcome in outcomes):
             yield doubts.validation_doubt(steering)
 
     def _assumptions(self) -> list[str]:
         streams = any(Order.STREAM in self.history.orders(fit) for fit, _ in self.history.fits)
-        start = _ADOPTED if self.job.manifest.adoption else _DECLARED if self.job.run.start else _TESTED
+        start = _ADOPTED if self.record.manifest.adoption else _DECLARED if self.record.run.start else _TESTED
         return [start, _OUTSIDE] + [_STREAM] * streams
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from lightning_amnesia.errors import AmnesiaError, RequestError
 from lightning_amnesia.store.fits import FitSetup
@@ -15,7 +16,8 @@ from lightning_amnesia.store.manifest import RestorePoint
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.cost import control_steps
 from lightning_amnesia.training.doubts import History
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.launch import Launcher
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.training.replay.comparison import Comparison, Difference
 from lightning_amnesia.training.replay.control import Control
 from lightning_amnesia.training.replay.recipe import Factory, Objects, Recipe
@@ -23,7 +25,6 @@ from lightning_amnesia.training.replay.recorded import Replayed
 from lightning_amnesia.training.replay.rerun import Entry
 from lightning_amnesia.training.replay.script import Script, read_scripts
 from lightning_amnesia.training.replay.sequence import Fits
-from lightning_amnesia.training.restoring import state_at
 from lightning_amnesia.weights import checksums, parameters_of
 
 _ROUNDS_BY = "torch", "device", "gpu", "cpu", "threads", "processes", "compiled"
@@ -48,36 +49,38 @@ class Start:
     needs_full_batches: bool = False
     error: Exception | None = None
 
-    def fits(self, job: Job, throwaway: bool) -> Fits:
+    def fits(self, launcher: Launcher, throwaway: bool) -> Fits:
         objects = self.recipe.objects(self.make, self.state, throwaway)
         later = parameters_of(self.recipe.model).keys() - parameters_of(objects.module).keys()
         known = self.recipe.frozen() | self.state["state_dict"]
         entry = Entry(
             self.state, self.point.serial, later={name: known[name].detach().cpu() for name in later if name in known}
         )
-        return Fits(job, self.recipe, objects, self.scripts, entry)
+        return Fits(launcher, self.recipe, objects, self.scripts, entry)
 
 
 def starts(
-    job: Job, model: LightningModule, history: History, point: RestorePoint, factory: Factory | None = None
+    launcher: Launcher, model: LightningModule, history: History, point: RestorePoint, factory: Factory | None = None
 ) -> Iterator[Start]:
     """If a fit cannot go on from the middle, as when an attribute keeps a state, it starts again."""
-    fit = history.after(point)[0][0]
+    record, fit = launcher.record, history.after(point)[0][0]
     earlier = [each for each in history.points() if each.serial < fit.first <= point.serial and fit.complete]
     for each in (point, *earlier[-1:]):
-        scripts, state = read_scripts(job.index, history.after(each)), state_at(job, each)
-        setups = [job.manifest.setups[other.setup] for other, _ in history.fits if other.first <= scripts[0].fit.first]
-        recipe = Recipe(job, model, setups, factory)
+        scripts, state = read_scripts(record.index, history.after(each)), record.state_at(each)
+        setups = [
+            record.manifest.setups[other.setup] for other, _ in history.fits if other.first <= scripts[0].fit.first
+        ]
+        recipe = Recipe(launcher, model, setups, factory)
         for make in recipe.ways():
             yield Start(each, state, scripts, recipe, make)
 
 
-def best(job: Job, candidates: Iterator[Start]) -> Start:
+def best(launcher: Launcher, original: Mapping[str, Tensor], candidates: Iterator[Start]) -> Start:
     """The first that repeats the record, or else the one that does so longest."""
     tried: list[Start] = []
     for start in candidates:
         try:
-            _control(job, start)
+            _control(launcher, original, start)
         except AmnesiaError:
             if tried and start.make == start.recipe.copy:  # the last resort is not at hand
                 continue
@@ -89,7 +92,11 @@ def best(job: Job, candidates: Iterator[Start]) -> Start:
         tried.append(start)
     start = max(tried, key=lambda each: (each.error is None, each.comparison.equal))
     if start.left_out:
-        what = f"fails with {start.error!r}" if start.error else difference_text(job, start.comparison.difference)
+        what = (
+            f"fails with {start.error!r}"
+            if start.error
+            else difference_text(launcher.record, start.comparison.difference)
+        )
         raise RequestError(
             f"Training had the callback {listed(start.left_out)}, which the store does not hold. Without it, a replay "
             f"{what}. Pass a new one in trainer_kwargs={{'callbacks': [...]}}."
@@ -99,37 +106,41 @@ def best(job: Job, candidates: Iterator[Start]) -> Start:
     return start
 
 
-def difference_text(job: Job, difference: Difference | None) -> str:
+def difference_text(record: Record, difference: Difference | None) -> str:
     if difference is None:
         return "ends with other weights than training did"
-    step = int(np.searchsorted(job.samples.lineage, difference.serial))
+    step = int(np.searchsorted(record.samples.lineage, difference.serial))
     return f"differs from the record at step {step:,}, in its {'batch' if difference.in_batch else 'weights'}"
 
 
-def new_comparison(job: Job, point: RestorePoint) -> Comparison:
+def new_comparison(record: Record, point: RestorePoint) -> Comparison:
     """A replay leaves out the repairs of earlier requests, so it cannot repeat what followed one."""
-    repairs = job.samples.lineage[(job.samples.steps["kind"] != TRAINING) & (job.samples.lineage > point.serial)]
+    repairs = record.samples.lineage[
+        (record.samples.steps["kind"] != TRAINING) & (record.samples.lineage > point.serial)
+    ]
     return Comparison(float(repairs[0]) if len(repairs) else math.inf)
 
 
-def _control(job: Job, start: Start) -> None:
-    outcomes, objects = _run(job, start, new_comparison(job, start.point))
+def _control(launcher: Launcher, original: Mapping[str, Tensor], start: Start) -> None:
+    outcomes, objects = _run(launcher, start, new_comparison(launcher.record, start.point))
     first, last = outcomes[0], outcomes[-1]
     comparison = start.comparison = last.comparison
     start.needs_full_batches = first.needs_full_batches
     start.left_out = list(dict.fromkeys(name for outcome in outcomes for name in outcome.left_out))
     if comparison.difference:
-        is_close = _is_rounding(job, start, last, start.scripts[len(outcomes) - 1].setup)
+        is_close = _is_rounding(launcher, start, last, start.scripts[len(outcomes) - 1].setup)
         start.level = "close" if is_close else None
     elif start.left_out and not comparison.over and len(outcomes) == len(start.scripts) and math.isinf(comparison.last):
-        own = {name: p for name, p in parameters_of(objects.module).items() if name in job.original}
-        start.is_whole = checksums(own.values()) == checksums(job.original[name] for name in own)
+        own = {
+            name: p.to(original[name].dtype) for name, p in parameters_of(objects.module).items() if name in original
+        }
+        start.is_whole = checksums(own.values()) == checksums(original[name] for name in own)
         start.level = "bitwise" if start.is_whole else None
     else:
         start.level = "bitwise"
 
 
-def _is_rounding(job: Job, start: Start, outcome: Replayed, recorded: FitSetup) -> bool:
+def _is_rounding(launcher: Launcher, start: Start, outcome: Replayed, recorded: FitSetup) -> bool:
     """Return whether the control differs from the record by no more than rounding makes further controls differ.
 
     A second control shows kernels that are not deterministic. On other hardware, a third has its weights changed in
@@ -139,7 +150,9 @@ def _is_rounding(job: Job, start: Start, outcome: Replayed, recorded: FitSetup) 
     changed = {key for key in _ROUNDS_BY if recorded.platform.get(key) != platform[key]}
 
     def again(nudge: float) -> Comparison:
-        return _run(job, start, replace(new_comparison(job, start.point), most=first.steps), nudge)[0][-1].comparison
+        return _run(launcher, start, replace(new_comparison(launcher.record, start.point), most=first.steps), nudge)[0][
+            -1
+        ].comparison
 
     if first.error() > _MOST or (first.difference and first.difference.in_batch and not changed):
         return False
@@ -166,12 +179,11 @@ def _last_bit(recorded: FitSetup, platform: Mapping[str, object]) -> float:
     )
 
 
-def _run(job: Job, start: Start, comparison: Comparison, nudge: float = 0) -> tuple[Sequence[Replayed], Objects]:
-    """Run one control. It records and logs nothing, and leaves no trace in `job`."""
-    given = {name: value for name, value in job.settings.trainer_kwargs.items() if name != "logger"}
-    settings = replace(job.settings, commit=False, metrics=None, trainer_kwargs=given)
-    quiet = replace(job, settings=settings, loggers=[], changes=replace(job.changes, notices=[], doubts=[]))
-    fits = start.fits(quiet, throwaway=True)
+def _run(
+    launcher: Launcher, start: Start, comparison: Comparison, nudge: float = 0
+) -> tuple[Sequence[Replayed], Objects]:
+    """Run one control. It records and logs nothing, and adds nothing to the request's changes."""
+    fits = start.fits(launcher.without_trace(), throwaway=True)
     start.left_out = start.recipe.lacking(fits.objects, [script.setup for script in start.scripts])
     steps = sum(window.serial > start.point.serial for script in start.scripts for window in script.windows)
     most = None if start.left_out else control_steps(steps)

@@ -21,7 +21,6 @@ from lightning_amnesia.store import restore_points
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training.passes import Passes
-from lightning_amnesia.training.restoring import tensors_at
 from lightning_amnesia.weights import parameters_of
 
 Masks = dict[str, Tensor]  # by table: a bool for each row
@@ -70,12 +69,12 @@ class OwnRows:
 
 def find_own_rows(passes: Passes) -> OwnRows:
     """Search the data for the rows that only the request's samples look up, and find their values before training."""
-    found, tables, notices = OwnRows(), tables_of(passes.module, passes.run), passes.job.changes.notices
+    found, tables, notices = OwnRows(), tables_of(passes.module, passes.run), passes.changes.notices
     if not tables:
         return found
     search = _Search(passes, tables)
     try:
-        with isolate_rng(passes.job.seed):
+        with isolate_rng(passes.options.seed):
             masks = search.run()
     except Exception as error:
         notices.append(not_reset(tables, f"training_step failed as we looked for them ({error!r})."))
@@ -85,7 +84,7 @@ def find_own_rows(passes: Passes) -> OwnRows:
         if first is not None:
             found.rows[name], found.values[name] = rows, first[rows]
         elif search.retained.seen[name].float().mean() >= 1 / 2:  # so the table was made for this data
-            found.rows[name], found.values[name] = rows, passes.job.original[name].mean(0).expand(len(rows), -1)
+            found.rows[name], found.values[name] = rows, passes.original[name].mean(0).expand(len(rows), -1)
             text = f"The store lacks the initial values of {name}, so the samples' own rows got the mean row."
             notices.append(Notice("no-initial-values", text))
         else:
@@ -134,8 +133,9 @@ class _Search:
     """The rows that the samples look up, less those that any retained sample does."""
 
     def __init__(self, passes: Passes, tables: dict[str, Tensor]) -> None:
-        self.passes, self.job, self.tables = passes, passes.job, tables
-        self.notices = passes.job.changes.notices
+        self.passes = passes
+        self.tables = tables
+        self.notices = passes.changes.notices
         self.retained = _Lookups(tables)
         self._initial: dict[str, Tensor] | None = None
         self._looks = 0
@@ -143,13 +143,15 @@ class _Search:
     def initial(self) -> dict[str, Tensor]:
         """Return the tables from before the samples: a restore point's, or an adopted model's pretrained ones."""
         if self._initial is None:
-            job, values = self.job, dict[str, Tensor]()
-            if job.samples.points:
-                values = tensors_at(job, job.samples.points[0])
-            elif job.samples.adoption and job.samples.adoption.start:
-                start = restore_points.read(job.transaction.folder, job.samples.adoption.start)["state_dict"]
+            record, values = self.passes.record, dict[str, Tensor]()
+            if record.samples.points:
+                values = record.tensors_at(record.samples.points[0])
+            elif record.samples.adoption and record.samples.adoption.start:
+                start = restore_points.read(record.folder, record.samples.adoption.start)["state_dict"]
                 known = (name for name in self.tables if name in start)
-                values = {name: start[name] for name in known if has_grown_from(job.original[name], start[name])}
+                values = {
+                    name: start[name] for name in known if has_grown_from(self.passes.original[name], start[name])
+                }
             self._initial = {name: values[name] for name in self.tables if name in values}
         return self._initial
 
@@ -163,7 +165,7 @@ class _Search:
         masks = {name: mask for name, mask in masks.items() if name not in opaque}
         varying = self._varying() if masks else set()
         masks = self._pass(masks, retained)
-        for _ in range(min(self.job.run.epochs, _MOST_PASSES) - 1 if known else 0):
+        for _ in range(min(self.passes.record.run.epochs, _MOST_PASSES) - 1 if known else 0):
             masks = self._pass(masks, retained) if varying & masks.keys() else masks
         if not known and (unsure := varying & masks.keys()):
             self.notices.append(not_reset(sorted(unsure), "they have left the data, and lookups are random."))
@@ -210,7 +212,7 @@ class _Search:
         """Rows that some sample has trained. Weight decay alone keeps a row's direction."""
         masks = {}
         for name in self.tables:
-            now, first = self.job.original[name].float(), self.initial().get(name)
+            now, first = self.passes.original[name].float(), self.initial().get(name)
             if first is None:
                 self.notices.append(not_reset([name], "they have left the data, and there is no restore point."))
             else:
@@ -220,13 +222,13 @@ class _Search:
 
     def _untied(self, masks: Masks, lookups: _Lookups) -> Masks:
         """Every sample trains every row of a table that is also an output layer. A norm penalty does not count."""
-        batch = next(self.passes.draw(1, self.job.seed))
+        batch = next(self.passes.draw(1, self.passes.options.seed))
         self.passes.scorer.watch(batch, lookups)  # with the random numbers of the gradient below
         masks = _without(masks, lookups.seen)
         gradients = self.passes.scorer.loss_gradients(Held(batch)) if masks else {}
         tied = []
         for name in (name for name in masks if name in gradients):
-            pushes, rows = gradients[name].cpu()[masks[name]], self.job.original[name][masks[name]].float()
+            pushes, rows = gradients[name].cpu()[masks[name]], self.passes.original[name][masks[name]].float()
             along = functional.cosine_similarity(pushes, rows, eps=1e-30).abs() > _PARALLEL
             if (pushes.any(1) & ~along).any():
                 tied.append(name)
@@ -244,7 +246,7 @@ class _Search:
 
     def _lacking(self) -> int:
         """How many retained samples were trained on, and are not in the data."""
-        lacking = np.setdiff1d(self.job.seen.nonzero()[0], list(self.job.excluded))
+        lacking = np.setdiff1d(self.passes.record.seen.nonzero()[0], list(self.passes.excluded))
         for source in self.passes.sources:
             lacking = np.setdiff1d(lacking, source.present())
         return len(lacking)

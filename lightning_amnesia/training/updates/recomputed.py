@@ -29,16 +29,19 @@ class RecomputedUpdates:
         self, passes: Passes, visits: tuple[np.ndarray, np.ndarray], at: list[Snapshot], tick: Callable[[], object]
     ) -> None:
         """`visits` has serials and sample numbers, and `at` the snapshots to use. `tick` is called for each."""
-        self.passes, self.job, self.at, self.tick = passes, passes.job, at, tick
-        job, (serials, samples) = passes.job, visits
+        self.passes = passes
+        self.record = record = passes.record
+        self.at = at
+        self.tick = tick
+        serials, samples = visits
         self.numbers, sample_places = np.unique(samples, return_inverse=True)
         taken = np.array([snapshot.serial for snapshot in at])
         nearest = np.searchsorted((taken[1:] + taken[:-1]) / 2, serials)
         places = nearest, (serials > taken[nearest]).astype(int), sample_places
 
-        reach = reach_of(job.index, job.samples.lineage, serials, job.start.averaged)
-        rows, steps = np.searchsorted(reach.serials, serials), job.samples.steps
-        sizes = steps["batches" if self._loss_is_a_sum else "samples"][np.searchsorted(job.samples.lineage, serials)]
+        reach = reach_of(record.index, record.samples.lineage, serials, record.start.averaged)
+        rows, steps = np.searchsorted(reach.serials, serials), record.samples.steps
+        sizes = steps["batches" if self._loss_is_a_sum else "samples"][np.searchsorted(record.samples.lineage, serials)]
         self.runs, self.step_size = reach.runs, float(sizes.mean())
         # By snapshot, side and sample: the number of visits, and their summed weight for each run of slots.
         self.counts = np.zeros((len(at), 2, len(self.numbers)))
@@ -49,10 +52,10 @@ class RecomputedUpdates:
     def total(self) -> Sums:
         """Return the sum of the updates, as far as it is left in the request's weights."""
         total: Sums = {}
-        with borrowing(self.passes.module, self.job.original):
+        with borrowing(self.passes.module, self.passes.original):
             for place, snapshot in enumerate(self.at):
                 if self.counts[place].any():
-                    self._add(place, self._read(snapshot), total, total)
+                    self._add(place, self.record.read_snapshot(snapshot), total, total)
                 self.tick()
         if not all(each.isfinite().all() for each in total.values()):
             raise RequestError("The recomputed gradients are not finite. Use an exact method.")
@@ -62,30 +65,27 @@ class RecomputedUpdates:
 
     def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
         """Yield each snapshot with the sum as it stood then, before weight decay shrank it."""
-        job, total = self.job, Sums()
-        left = reach_of(job.index, job.samples.lineage, np.array([each.serial for each in kept]), averaged=None)
-        with borrowing(self.passes.module, job.original):
+        record, total = self.record, Sums()
+        left = reach_of(record.index, record.samples.lineage, np.array([each.serial for each in kept]), averaged=None)
+        with borrowing(self.passes.module, self.passes.original):
             for snapshot, survival in zip(kept, left.survival, strict=True):
-                state, later = self._read(snapshot), Sums()
+                state, later = self.record.read_snapshot(snapshot), Sums()
                 if snapshot in self.at and self.counts[self.at.index(snapshot)].any():
                     self._add(self.at.index(snapshot), state, total, later)
                 shares = {
-                    name: float(survival[run]) for (_, name), run in zip(job.manifest.slots, left.runs, strict=True)
+                    name: float(survival[run]) for (_, name), run in zip(record.manifest.slots, left.runs, strict=True)
                 }
                 updates = {name: each / shares[name] for name, each in total.items() if abs(shares[name]) > _VANISHED}
                 yield OldModel(snapshot, state, updates)
                 for name, update in later.items():
                     _accumulate(total, name, update, 1)
 
-    def _read(self, snapshot: Snapshot) -> snapshots.State:
-        return snapshots.read(self.job.transaction.folder, self.job.manifest, snapshot)
-
     def _add(self, place: int, state: snapshots.State, before: Sums, after: Sums) -> None:
         """Add the updates of the visits on either side of a snapshot. Samples with about as many share their passes."""
         load_tensors(self.passes.module, state.weights | state.buffers)
         counts = self.counts[place].sum(0)
         sizes = np.floor(np.log2(counts.clip(min=0.5) / counts.max()) + 1 - 1e-9)  # within a factor of two
-        with isolate_rng(self.job.seed + place):
+        with isolate_rng(self.passes.options.seed + place):
             for size in np.unique(sizes[counts > 0]):
                 members, start = np.flatnonzero((sizes == size) & (counts > 0)), 0
                 for count, held in self.passes.parts_of(self.numbers[members].tolist()):
@@ -97,7 +97,7 @@ class RecomputedUpdates:
         self, gradients: Sums, count: int, weights: np.ndarray, state: snapshots.State, sums: tuple[Sums, Sums]
     ) -> None:
         factor = 1 if self._loss_is_a_sum else count  # from the batch's gradient to the sum of its samples'
-        for slot, (_, name) in enumerate(self.job.manifest.slots):
+        for slot, (_, name) in enumerate(self.record.manifest.slots):
             if name not in gradients or not weights[:, self.runs[slot]].any():
                 continue
             update = gradients[name].cpu()

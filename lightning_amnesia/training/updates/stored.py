@@ -11,7 +11,7 @@ from lightning_amnesia.store import snapshots
 from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.store.reach import reach_of
 from lightning_amnesia.store.updates import sum_updates
-from lightning_amnesia.training.job import Job
+from lightning_amnesia.training.record import Record
 
 Sums = dict[str, Tensor]  # by parameter name, on the host
 
@@ -27,22 +27,23 @@ class OldModel(NamedTuple):
 class StoredUpdates:
     """The whole steps that held the samples, batch-mates included."""
 
-    def __init__(self, job: Job, serials: np.ndarray) -> None:
-        self.job, self.serials = job, serials
+    def __init__(self, record: Record, serials: np.ndarray, progress: bool = False) -> None:
+        self.record = record
+        self.serials = serials
+        self.progress = progress
 
     def total(self) -> Sums:
         """Return their sum, as far as it is left in the request's weights."""
-        job = self.job
-        return self._sum(job.samples.lineage, job.start.averaged, job.settings.progress)
+        return self._sum(self.record.samples.lineage, self.record.start.averaged, self.progress)
 
     def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
-        job, lineage = self.job, self.job.samples.lineage
+        lineage = self.record.samples.lineage
         for snapshot in kept:
-            state = snapshots.read(job.transaction.folder, job.manifest, snapshot)
-            yield OldModel(snapshot, state, self._sum(lineage[lineage <= snapshot.serial], False, False))
+            updates = self._sum(lineage[lineage <= snapshot.serial], averaged=False, progress=False)
+            yield OldModel(snapshot, self.record.read_snapshot(snapshot), updates)
 
     def _sum(self, lineage: np.ndarray, averaged: bool, progress: bool) -> Sums:
-        job = self.job
-        reach = reach_of(job.index, lineage, self.serials, averaged)
+        record = self.record
+        reach = reach_of(record.index, lineage, self.serials, averaged)
         bar = tqdm(reach.by_slot(), "Reading", len(reach.serials), unit="step", delay=1, disable=not progress)
-        return sum_updates(job.transaction.folder, job.manifest, job.index.updates(reach.serials), bar)
+        return sum_updates(record.folder, record.manifest, record.index.updates(reach.serials), bar)
