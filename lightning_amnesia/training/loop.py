@@ -136,8 +136,8 @@ class RequestLoop(Callback, Generic[Report]):
         admitted = set(fit.samples) if hooks.trains_on_samples else set()
         self._tracker = BatchSamples(fit.data.ids, transaction, self._loader_hook, fit.ranks, fit.excluded - admitted)
         fit.skip_batch = self._tracker.pass_over
-        checks.refuse(list(checks.problems_of(trainer, pl_module, transaction.manifest.keep)))
         hooks.on_start(fit)
+        checks.refuse(list(checks.problems_of(trainer, pl_module, transaction.manifest.keep)))
         self._epoch = trainer.current_epoch
         if not hooks.steps:
             trainer.should_stop = True

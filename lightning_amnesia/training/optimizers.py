@@ -1,5 +1,6 @@
 """Giving a request the optimisers that the run ended with, whatever `configure_optimizers` makes today."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals.frameworks import namespace_of
@@ -68,6 +68,7 @@ def match_the_run(trainer: Trainer, run: TrainingRun) -> None:
         trainer.optimizers = matched
         replaced = {id(old): new for old, new in zip(built, matched, strict=False)}
         for config in trainer.lr_scheduler_configs:
+            config.scheduler = copy.copy(config.scheduler)  # a closure may have handed over the user's own
             config.scheduler.optimizer = replaced.get(id(config.scheduler.optimizer), matched[0])
     for _ in range(run.schedulers - len(trainer.lr_scheduler_configs)):
         constant = torch.optim.lr_scheduler.ConstantLR(matched[0], 1.0)
@@ -94,6 +95,8 @@ def _matched(
     class_name = settings.kind.rpartition(".")[2]  # a script's own classes change their module when it is imported
     if built and (type(built).__name__, kind_of(built).startswith(_TORCH)) != (class_name, from_torch):
         built = None
+    if built and any(id(p) not in names for group in built.param_groups for p in group["params"]):
+        built = None  # a closure has returned the optimiser of the user's model, and this is a copy
     if built is None and not (from_torch and hasattr(torch.optim, class_name)):
         raise RequestError(
             f"The run trained with {settings.kind}, which configure_optimizers does not return and we cannot build. "
@@ -152,19 +155,14 @@ class Rates:
         self.trainer, self._factor = trainer, 1.0
         names = {id(parameter): name for name, parameter in parameters_of(trainer.lightning_module).items()}
         self._bases: list[tuple[dict[str, Any], float]] = []
-        self._hooks: list[RemovableHandle] = []
         for number, optimizer in enumerate(stepping_optimizers(trainer)):
             rates = recorded.get(str(number), {})
             for group in optimizer.param_groups:
                 found = max((rates.get(names.get(id(p), ""), 0.0) for p in group["params"]), default=0.0)
                 if base := found or float(group.get("lr") or 0):
                     self._bases.append((group, base))
-            self._hooks.append(optimizer.register_step_pre_hook(lambda *_: self._apply()))
+            optimizer.register_step_pre_hook(lambda *_: self._apply())
         self.scale(1.0)
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
     def scale(self, factor: float) -> None:
         self._factor = factor

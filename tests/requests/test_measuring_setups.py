@@ -191,11 +191,13 @@ def test_hooks_that_sum_up_validation_get_all_of_it(path, method):
     assert counter.batches == (6 if method == "finetune" else 12)
 
 
-def test_other_modules_validate_on_a_few_batches(path):
+@pytest.mark.parametrize(("limit", "batches"), [(1.0, 2 + 48), (5, 2 + 5)])
+def test_a_repair_validates_as_the_training_did(path, limit, batches):
     model, counter = Validated(), Counter()
-    L.Trainer(max_epochs=2, callbacks=[AmnesiacCallback(path)], **QUIET).fit(model, loader(), loader(batch_size=1))
+    trainer = L.Trainer(max_epochs=2, limit_val_batches=limit, callbacks=[AmnesiacCallback(path)], **QUIET)
+    trainer.fit(model, loader(), loader(batch_size=1))
     Unlearner(path).unlearn(model, 3, repair=1, accept=NAMES, trainer_kwargs={"callbacks": [counter]})
-    assert 0 < counter.batches < 8
+    assert counter.batches == batches
 
 
 class Cached(Net):

@@ -1,5 +1,7 @@
 """To the module's hooks and steps, a repair looks like the end of the recorded run, in a new process too."""
 
+import builtins
+import io
 import os
 import shutil
 from pathlib import Path
@@ -375,3 +377,87 @@ def test_relabelling_a_stream_warns_that_it_ignores_copies(path):
     assert "ignored-option" in receipt.warning_codes
     codes = [warning.message.code for warning in caught if warning.category is AmnesiaWarning]
     assert codes == ["ignored-option", "not-validated"]
+
+
+class Watch(L.Callback):
+    """Keeps the module that a request trains, and checks at each step that the user's model is as it was given."""
+
+    def __init__(self, model):
+        self.model, self.trainer, self.steps = model, model._trainer, 0
+
+    def on_train_start(self, trainer, module):
+        self.given = weights(self.model)
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.module, self.steps = module, self.steps + 1
+        assert module is not self.model and self.model._trainer is self.trainer
+        assert_same(self.model, self.given)
+
+
+@reports_checks
+@pytest.mark.parametrize("method", ["amnesiac", "relabel", "finetune", "rewind", "retrain"])
+def test_every_method_trains_another_module_and_the_model_receives_the_result(path, method):
+    fit(model := Net(), loader(), AmnesiacCallback(path))
+    options = {"trainer_kwargs": {"callbacks": [watch := Watch(model)]}, "accept": ("retained", "forgetting")}
+    repair = {} if method in ("rewind", "retrain") else {"repair": 1}
+    receipt = Unlearner(path).unlearn(model, 3, method=method, **options, **repair)
+    assert watch.steps == receipt.repair_steps == 12
+    assert_same(model, weights(watch.module))
+
+
+def test_a_repair_shares_a_frozen_base_with_the_model(path):
+    (model := Backboned()).backbone.requires_grad_(False)
+    fit(model, loader(), exact(path))
+    Unlearner(path).unlearn(model, 3, trainer_kwargs={"callbacks": [watch := Watch(model)]})
+    assert watch.module.backbone.weight.data_ptr() == model.backbone.weight.data_ptr()
+    assert torch.equal(model.backbone.weight, Net().layers[0].weight)
+
+
+def test_a_repair_starts_from_the_weights_though_setup_makes_new_layers(tmp_path):
+    class Rebuilding(Net):
+        def setup(self, stage):
+            self.layers = Net().layers
+
+    found = []
+    for kind in (Net, Rebuilding):
+        fit(model := kind(), loader(), exact(tmp_path / kind.__name__))
+        Unlearner(tmp_path / kind.__name__).unlearn(model, 3)
+        found.append(weights(model))
+    assert_same(*found)
+
+
+def test_a_module_that_cannot_be_copied_is_refused_a_repair(path):
+    model = Net()
+    model.layers.register_forward_hook(lambda layer, inputs, outputs: outputs * model.layers[2].bias.numel())
+    fit(model, loader(), exact(path))
+    before = weights(model)
+    with pytest.raises(RequestError, match="closure over the model itself. Make that a method"):
+        Unlearner(path).unlearn(model, 3, method="finetune")
+    assert_same(model, before)
+
+
+@reports_checks
+def test_a_default_request_leaves_pythons_functions_alone_and_still_overwrites_no_weights(path, tmp_path):
+    def functions():
+        return builtins.open, io.open, os.remove, os.unlink, os.rename, os.replace, shutil.rmtree, np.memmap.__new__
+
+    found = set()
+
+    class Exporting(Net):
+        def training_step(self, batch, batch_idx):
+            found.add(functions())
+            return super().training_step(batch, batch_idx)
+
+        def on_save_checkpoint(self, checkpoint):
+            found.add(functions())
+            torch.save(self.state_dict(), "export.pt")
+
+        def teardown(self, stage):
+            self.trainer.save_checkpoint("final.ckpt")
+
+    fit(model := Exporting(), loader(), AmnesiacCallback(path))
+    before = users_files(tmp_path)
+    receipt = Unlearner(path).unlearn(model, 3, accept=("retained", "forgetting"))
+    assert receipt.repair_steps == 0 and found == {functions()}
+    assert users_files(tmp_path) == before
+    assert "export.pt" in str(receipt) and "final.ckpt" in str(receipt)
