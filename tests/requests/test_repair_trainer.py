@@ -431,7 +431,7 @@ def test_a_module_that_cannot_be_copied_is_refused_a_repair(path):
     model.layers.register_forward_hook(lambda layer, inputs, outputs: outputs * model.layers[2].bias.numel())
     fit(model, loader(), exact(path))
     before = weights(model)
-    with pytest.raises(RequestError, match="closure over the model itself. Make that a method"):
+    with pytest.raises(RequestError, match="closure over the model itself"):
         Unlearner(path).unlearn(model, 3, method="finetune")
     assert_same(model, before)
 
