@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.setup import Setup
+from lightning_amnesia.evaluation.setup import QUIET_TRAINER, Setup
 from lightning_amnesia.internals.attributes import with_hooks_of, without_own_callbacks
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import (
@@ -23,20 +23,10 @@ from lightning_amnesia.internals.frameworks import (
 from lightning_amnesia.internals.trainers import set_root_folder, transfer_hooks
 from lightning_amnesia.samples.batches import Batch
 
-_QUIET = {
-    "devices": 1,
-    "enable_checkpointing": False,
-    "enable_model_summary": False,
-    "enable_progress_bar": False,
-    "limit_val_batches": 0,
-    "logger": False,
-    "num_sanity_val_steps": 0,
-}
-
 
 @dataclass
 class _Batches:
-    """Lightning would take a bare list of batches for a list of loaders."""
+    """Wraps a list of batches, which Lightning would otherwise take for a list of loaders."""
 
     batches: Sequence[Batch]
 
@@ -47,8 +37,8 @@ class _Batches:
         return len(self.batches)
 
 
-class _Preparation(Callback):
-    """Seeds the accelerator as the CPU was, and lets a scheduler that watches a validation metric go without it."""
+class _PrepareFit(Callback):
+    """Gives the accelerator the CPU's seed, and lets a scheduler run without the validation metric that it monitors."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         seed_device(trainer.strategy.root_device, torch.initial_seed())
@@ -60,9 +50,10 @@ def fit_quietly(model: nn.Module, batches: Iterable[Batch], trainer_kwargs: Mapp
     """Train `model` with its own `training_step` and optimisers, and without its `configure_callbacks`."""
     if not is_lightning_module(model):
         raise AmnesiaError(f"{type(model).__name__} cannot be trained in a Trainer. Pass a LightningModule.")
-    options = {**_QUIET, **trainer_kwargs}
+    options = {**QUIET_TRAINER, "limit_val_batches": 0, "num_sanity_val_steps": 0, **trainer_kwargs}
     callbacks = options.get("callbacks") or []
-    options["callbacks"] = [*deepcopy(callbacks if isinstance(callbacks, list) else [callbacks]), _Preparation()]
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    options["callbacks"] = [*deepcopy(callbacks), _PrepareFit()]
     if not model.training:
         model.train()
     with quiet_lightning(), without_own_callbacks(model), TemporaryDirectory() as scratch:
@@ -76,7 +67,7 @@ def fit_quietly(model: nn.Module, batches: Iterable[Batch], trainer_kwargs: Mapp
 def fine_tuned_copy(
     model: nn.Module, batches: Iterable[Batch], epochs: int, trainer_kwargs: Mapping[str, object], setup: Setup
 ) -> nn.Module:
-    """A copy of `model`, trained on for `epochs` on the device that it is on."""
+    """Return a copy of `model` that was trained for `epochs` more, by default on the model's device."""
     device = next(model.parameters()).device
     try:
         copy = copy_of(model)
@@ -84,9 +75,10 @@ def fine_tuned_copy(
         raise AmnesiaError(
             f"The comeback test cannot copy the model: {error}. Audit a model freshly loaded from its checkpoint."
         ) from error
-    place = {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
-    if "accelerator" in trainer_kwargs:
-        place = {}
+    options = {"max_epochs": epochs, **trainer_kwargs}
+    if "accelerator" not in options:
+        options["accelerator"] = device.type
+        options.setdefault("devices", [device.index] if device.type == "cuda" else 1)
     with with_hooks_of(copy, setup.datamodule, transfer_hooks(setup.datamodule)):
-        fit_quietly(copy, batches, {**place, "max_epochs": epochs, **trainer_kwargs})
+        fit_quietly(copy, batches, options)
     return copy.to(device)

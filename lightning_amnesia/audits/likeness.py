@@ -14,13 +14,16 @@ from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.samples.batches import Batch
 
-_SHIFT = 2  # pixels each way
-_OUTSIDE = 0.1  # of the bounds' width; examples that are further outside on average have another scale
-_CALIBRATION = 300  # examples of the class, and as many of the others, that are compared with the class
+_SHIFT = 2  # images are compared at shifts of up to this many pixels each way
+_MOST_OUTSIDE = 0.1  # examples whose mean distance from the bounds exceeds this share of their width are refused
+_CALIBRATION = 300  # this many examples of the class, and of the other classes, set the bars for likeness
 
 
 class Examples:
-    """Real, labelled inputs, and how near they are to those of class `target`."""
+    """Real, labelled inputs, with which an inversion of class `target` is compared.
+
+    `background` is their median value. `likeness` is what real examples of the class reach among themselves.
+    """
 
     def __init__(
         self, batches: Iterable[Batch], target: int, shape: Sequence[int], bounds: tuple[float, float]
@@ -32,41 +35,43 @@ class Examples:
                 "number each. Pass such a DataLoader, or a list of batches."
             )
         inputs = torch.cat([batch[0].float().cpu() for batch in held])
-        self.members = torch.cat([batch[1].flatten().cpu() for batch in held]) == target
-        if self.members.sum() < 10 or self.members.all():
+        self._in_class = torch.cat([batch[1].flatten().cpu() for batch in held]) == target
+        if self._in_class.sum() < 10 or self._in_class.all():
             raise AmnesiaError(
-                f"`examples` holds {int(self.members.sum())} inputs of class {target} among {len(inputs)}. "
+                f"`examples` holds {int(self._in_class.sum())} inputs of class {target} among {len(inputs)}. "
                 "Pass at least 10 of that class, and some of the others."
             )
         if not inputs.isfinite().all():
             raise AmnesiaError("`examples` holds NaN or infinite inputs. Leave those out.")
-        if (inputs - inputs.clamp(*bounds)).abs().mean() > _OUTSIDE * (bounds[1] - bounds[0]):
+        if (inputs - inputs.clamp(*bounds)).abs().mean() > _MOST_OUTSIDE * (bounds[1] - bounds[0]):
             raise AmnesiaError(
                 f"`examples` range from {inputs.min():.3g} to {inputs.max():.3g}, far outside {bounds=}. Pass them as "
                 "the model takes them, and their range as `bounds`."
             )
-        if (inputs[self.members] == inputs[self.members][0]).all():
+        if (inputs[self._in_class] == inputs[self._in_class][0]).all():
             raise AmnesiaError(f"All `examples` of class {target} are the same input. Pass different ones.")
         self.background = float(inputs.median())
         self._average = functional.normalize(_centred(inputs).mean(0), dim=0)
-        self._units = self._views(inputs)
-        own = self._units[:, self.members]
-        among = self._correlations(inputs[self.members][:_CALIBRATION], own)
-        nearest = among.masked_fill(among > 1 - 1e-4, -1).amax(1)  # not itself, nor a copy
-        self.typical = float(nearest.mean())
-        others = (~self.members).nonzero()[:, 0]
+        self._example_views = self._views(inputs)
+        class_views = self._example_views[:, self._in_class]
+        within_class = self._correlations(inputs[self._in_class][:_CALIBRATION], class_views)
+        nearest = within_class.masked_fill(within_class > 1 - 1e-4, -1).amax(1)  # other than itself or a copy
+        self.likeness = float(nearest.mean())
+        others = (~self._in_class).nonzero()[:, 0]
         others = others[:: math.ceil(len(others) / _CALIBRATION)]  # spread out, since they may be sorted by class
         # Even noise is nearest to some class, so a lookalike must also be as near as the other classes typically are.
-        self._least = float(self._correlations(inputs[others], own).amax(1).median())
+        self._lookalike_bar = float(self._correlations(inputs[others], class_views).amax(1).median())
 
     def compare(self, inputs: Tensor) -> tuple[float, Estimate]:
-        """The mean correlation with the nearest example of the class, and the share of inputs that resemble one."""
-        correlations = self._correlations(inputs, self._units)
-        own, other = correlations[:, self.members].amax(1), correlations[:, ~self.members].amax(1)
-        return float(own.mean()), proportion(int(((own > other) & (own >= self._least)).sum()), len(inputs))
+        """Return the inputs' mean correlation with the nearest example of the class, and their share of lookalikes."""
+        correlations = self._correlations(inputs, self._example_views)
+        own = correlations[:, self._in_class].amax(1)
+        other = correlations[:, ~self._in_class].amax(1)
+        is_lookalike = (own > other) & (own >= self._lookalike_bar)
+        return float(own.mean()), proportion(int(is_lookalike.sum()), len(inputs))
 
     def _views(self, inputs: Tensor) -> Tensor:
-        """Unit vectors of the inputs as they are, and without the part that all classes share.
+        """Return two unit vectors for each input: as it is, and without the part that all classes share.
 
         By the first alone, any bright blob would be like a digit; by the second alone, so would the blotches where it
         differs from other digits.
@@ -74,15 +79,15 @@ class Examples:
         flat = _centred(inputs)
         return functional.normalize(torch.stack([flat, flat - torch.outer(flat @ self._average, self._average)]), dim=2)
 
-    def _correlations(self, inputs: Tensor, units: Tensor) -> Tensor:
-        """Of each input with each example: the lower of the two views', at an image's best small shift."""
+    def _correlations(self, inputs: Tensor, example_views: Tensor) -> Tensor:
+        """Return each input's correlation with each example: the lower of the two views', at the best small shift."""
         shifted = [inputs]
         if inputs.ndim > 2:
             height, width = inputs.shape[-2:]
             padded = functional.pad(inputs, (_SHIFT,) * 4, "replicate")
             corners = product(range(2 * _SHIFT + 1), repeat=2)
             shifted = [padded[..., top : top + height, left : left + width] for top, left in corners]
-        return reduce(torch.maximum, ((self._views(each) @ units.mT).amin(0) for each in shifted))
+        return reduce(torch.maximum, ((self._views(each) @ example_views.mT).amin(0) for each in shifted))
 
 
 def _is_labelled(batch: Batch, shape: Sequence[int]) -> bool:

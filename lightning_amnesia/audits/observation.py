@@ -1,8 +1,8 @@
 """Reading a set of samples once, and scoring it with several models."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,37 +13,40 @@ from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.sets import scoring
+from lightning_amnesia.evaluation.batches import Predict, Scores
+from lightning_amnesia.evaluation.predictions import class_logits
+from lightning_amnesia.evaluation.sets import as_held, scoring
 from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.evaluation.terms import Kind
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.trainers import attached_trainer
 from lightning_amnesia.samples.batches import Batch, copy_tensors, leaves
-from lightning_amnesia.samples.rebatching import Held
 
-SKETCH_SIZE = 256
-_Columns = tuple[Tensor | None, ...]  # one batch's part of each field of Samples or Outputs
+_SKETCH_SIZE = 256
+_Columns = dict[str, Tensor | None]  # one batch's part of each field of Samples or Outputs
 
 
 @dataclass(frozen=True)
 class Samples:
-    """What is known of the samples whatever the model. Each field is None where the batches do not give it."""
+    """What a set's batches say about its samples, a row per sample. A field is None if the batches do not give it."""
 
-    keys: np.ndarray | None  # a hash of each sample's content
-    labels: np.ndarray | None  # one class per sample
-    sketches: np.ndarray | None  # the inputs, averaged down to a short vector
-    values: np.ndarray | None  # the mean of each sample's floating-point targets
+    keys: np.ndarray | None = None  # a hash of each sample's content
+    labels: np.ndarray | None = None  # one class per sample
+    sketches: np.ndarray | None = None  # the inputs, averaged down to a short vector
+    values: np.ndarray | None = None  # the mean of each sample's floating-point targets
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """One model's results, a row per sample."""
+    """One model's results on a set, a row per sample. The last two are None for a task without classes."""
 
     loss: np.ndarray
     margin: np.ndarray
-    correct: np.ndarray | None
-    softmax: np.ndarray | None
+    correct: np.ndarray | None = None
+    softmax: np.ndarray | None = None
+
+
+Results = dict[str, Outputs]  # one model's, by the name of the set: "forget", "retain" or "unseen"
 
 
 def check_batches(name: str, batches: object) -> None:
@@ -57,11 +60,15 @@ def check_model(name: str, model: object) -> None:
 
 
 def device_for(model: nn.Module, given: str | torch.device | None) -> torch.device | None:
-    """`given`, or else the accelerator that last trained `model`: Lightning has moved it back to the CPU since."""
+    """Return the device on which to score `model`, or None to leave it where it is.
+
+    The default is the accelerator that last trained it, since Lightning moves a model to the CPU after a fit.
+    """
     if given is None:
         trainer = attached_trainer(model)
-        device = trainer.strategy.root_device if trainer and next(model.parameters()).is_cpu else None
-        return device if device and device.type != "cpu" else None
+        if trainer and next(model.parameters()).is_cpu and trainer.strategy.root_device.type != "cpu":
+            return trainer.strategy.root_device
+        return None
     try:
         return torch.empty(0, device=given).device
     except (RuntimeError, AssertionError, TypeError) as error:
@@ -69,10 +76,35 @@ def device_for(model: nn.Module, given: str | torch.device | None) -> torch.devi
 
 
 def hold(name: str, batches: Iterable[Batch]) -> list[Batch]:
-    """The batches in memory, so that later passes see the same samples in the same order."""
+    """Return copies of the batches, so that later passes see the same samples in the same order."""
     check_batches(name, batches)
     with isolate_rng(0, batches):
         return [copy_tensors(batch) for batch in batches]
+
+
+def observe_sets(
+    sets: Mapping[str, Iterable[Batch]],
+    models: Mapping[str, nn.Module],
+    predict: Predict | None,
+    setup: Setup,
+    *,
+    softmax: bool = False,
+    progress: bool = False,
+) -> tuple[dict[str, Samples], dict[str, Results]]:
+    """Score every set with every model. Return the samples by the set's name, and the results by the model's name.
+
+    With `softmax`, the probabilities that the paper's attack reads are kept: those of "model", except on "retain".
+    """
+    samples: dict[str, Samples] = {}
+    results: dict[str, Results] = {model_name: {} for model_name in models}
+    for name, batches in sets.items():
+        with_softmax = softmax and name != "retain"
+        samples[name], by_model = observe(
+            name, batches, list(models.values()), predict, softmax=with_softmax, progress=progress, setup=setup
+        )
+        for model_name, outputs in zip(models, by_model, strict=True):
+            results[model_name][name] = outputs if model_name == "model" else replace(outputs, softmax=None)
+    return samples, results
 
 
 def observe(
@@ -85,57 +117,77 @@ def observe(
     progress: bool = False,
     setup: Setup | None = None,
 ) -> tuple[Samples, list[Outputs]]:
-    """One pass, in which every model sees every batch in eval mode. `setup` defaults to their last Trainer's."""
+    """Read the batches once, and return their samples and each model's outputs on them.
+
+    `name` is the set's, for messages. `setup` defaults to that of the models' last Trainer.
+    """
     check_batches(name, batches)
-    described: list[_Columns] = []
-    results: list[list[_Columns]] = [[] for _ in models]
+    sample_columns: list[_Columns] = []
+    output_columns: list[list[_Columns]] = [[] for _ in models]
     with ExitStack() as stack:
         stack.enter_context(isolate_rng(0, batches))
         setup = setup or Setup.of(*models)
         scorers = [stack.enter_context(scoring(model, predict, setup)) for model in models]
-        for item in tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False):
-            held = item if isinstance(item, Held) else Held(item)
-            for scorer, batch_results in zip(scorers, results, strict=True):
-                scores = scorer(held.batch)
-                term = scores.term
-                has_classes = term is not None and term.kind is not Kind.VALUES
-                probabilities = _softmax(term.logits()) if softmax and term and has_classes else None
-                loss, margin = scores.loss.cpu().double(), scores.margin.cpu().double()
-                batch_results.append(_cut((loss, margin, scores.correct, probabilities), held.own))
-            size, labels, values = len(scores.loss), None, None
-            if term and has_classes:
-                labels = term.labels().reshape(size)
-            elif term:
-                values = term.targets.reshape(size, -1).mean(1)
-            facts = keys_of(held.batch, size), labels, _sketch(held.batch, size), values
-            described.append(_cut(facts, held.own))
-    if not described:
+        for held in map(as_held, tqdm(batches, f"Scoring {name}", disable=not progress, delay=2, leave=False)):
+            for score, columns in zip(scorers, output_columns, strict=True):
+                scores = score(held.batch)
+                columns.append(_first_rows(_output_columns(scores, softmax), held.own))
+            sample_columns.append(_first_rows(_sample_columns(held.batch, scores), held.own))
+    if not sample_columns:
         raise AmnesiaError(f"`{name}` gave no batch. Give it at least one sample.")
-    outputs = []
-    for batch_results in results:
-        losses, margins, correct, softmaxes = _joined(batch_results)
-        assert losses is not None and margins is not None
-        outputs.append(Outputs(losses, margins, correct, softmaxes))
-    return Samples(*_joined(described)), outputs
+    return Samples(**_joined(sample_columns)), [Outputs(**_joined(columns)) for columns in output_columns]
 
 
-def _cut(columns: _Columns, count: int | None) -> _Columns:
-    return tuple(None if column is None else column[:count] for column in columns)
+def _output_columns(scores: Scores, softmax: bool) -> _Columns:
+    probabilities = None
+    if softmax and scores.term and scores.term.kind is not Kind.VALUES:
+        probabilities = class_logits(scores.term.logits()).softmax(1)
+    return {
+        "loss": scores.loss.cpu().double(),
+        "margin": scores.margin.cpu().double(),
+        "correct": scores.correct,
+        "softmax": probabilities,
+    }
+
+
+def _sample_columns(batch: Batch, scores: Scores) -> _Columns:
+    size = len(scores.loss)
+    columns = {"keys": keys_of(batch, size), "sketches": _sketch(batch, size), "labels": None, "values": None}
+    if scores.term and scores.term.kind is Kind.VALUES:
+        columns["values"] = scores.term.targets.reshape(size, -1).mean(1)
+    elif scores.term:
+        columns["labels"] = scores.term.labels().reshape(size)
+    return columns
+
+
+def _first_rows(columns: _Columns, count: int | None) -> _Columns:
+    return {name: None if column is None else column[:count] for name, column in columns.items()}
+
+
+def _joined(batches: list[_Columns]) -> dict[str, np.ndarray]:
+    """Concatenate each column over the batches. Leave it out if some batch lacks it, or gives it another shape."""
+    joined = {}
+    for name in batches[0]:
+        parts = [part for columns in batches if (part := columns[name]) is not None]
+        if len(parts) == len(batches) and len({part.shape[1:] for part in parts}) == 1:
+            joined[name] = torch.cat([part.cpu() for part in parts]).numpy()
+    return joined
 
 
 def keys_of(batch: Batch, size: int) -> Tensor | None:
-    """A hash of each sample's tensors, the same in any batch: padding under an attention mask is left out."""
+    """Return a hash of each sample's tensors, without the padding that an attention mask shows."""
     tensors = [tensor.cpu() for tensor in _per_sample_tensors(batch, size)]
     if not tensors:
         return None
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     digests = [xxhash.xxh3_64() for _ in range(size)]
     for tensor in tensors:
-        rows = (tensor.detach().float() if tensor.is_floating_point() else tensor.long()).numpy()
-        real = mask.cpu().bool().numpy() if isinstance(mask, Tensor) and mask.shape == tensor.shape else None
-        for index, digest in enumerate(digests):
-            digest.update((rows[index] if real is None else rows[index][real[index]]).tobytes())
-    return torch.tensor([digest.intdigest() >> 1 for digest in digests])
+        rows = list((tensor.detach().float() if tensor.is_floating_point() else tensor.long()).numpy())
+        if isinstance(mask, Tensor) and mask.shape == tensor.shape:
+            rows = [row[attended] for row, attended in zip(rows, mask.cpu().bool().numpy(), strict=True)]
+        for digest, row in zip(digests, rows, strict=True):
+            digest.update(row.tobytes())
+    return torch.tensor([digest.intdigest() >> 1 for digest in digests])  # the shift fits them into int64
 
 
 def _per_sample_tensors(batch: Batch, size: int) -> list[Tensor]:
@@ -143,6 +195,7 @@ def _per_sample_tensors(batch: Batch, size: int) -> list[Tensor]:
 
 
 def _sketch(batch: Batch, size: int) -> Tensor | None:
+    """Return the batch's largest floating-point input, averaged down to a short vector for each sample."""
     if isinstance(batch, Mapping):
         batch = {key: value for key, value in batch.items() if key not in ("label", "labels")}
     elif isinstance(batch, (tuple, list)):
@@ -151,16 +204,4 @@ def _sketch(batch: Batch, size: int) -> Tensor | None:
     if not inputs:
         return None
     flat = max(inputs, key=Tensor.numel).reshape(size, 1, -1).float().cpu()
-    return functional.adaptive_avg_pool1d(flat, min(SKETCH_SIZE, flat.shape[-1]))[:, 0]
-
-
-def _softmax(logits: Tensor) -> Tensor:
-    logits = logits.float().reshape(len(logits), -1)
-    return (functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits).softmax(1)
-
-
-def _joined(batches: list[_Columns]) -> Iterator[np.ndarray | None]:
-    """Each column over all batches, or None if a batch lacks it or gives it another shape."""
-    for column in zip(*batches, strict=True):
-        whole = all(part is not None and part.shape[1:] == column[0].shape[1:] for part in column)
-        yield torch.cat([part.cpu() for part in column]).numpy() if whole else None
+    return functional.adaptive_avg_pool1d(flat, min(_SKETCH_SIZE, flat.shape[-1]))[:, 0]

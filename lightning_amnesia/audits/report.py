@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AuditReport:
-    """What `audit()` found."""
+    """The verdict of `audit()`, with its reasons and measurements."""
 
     title: str
     verdict: Verdict
@@ -55,39 +55,44 @@ class AuditReport:
         return f"AuditReport(verdict={self.verdict.value!r}, membership_auc={self.membership_auc:.3f})"
 
     def __str__(self) -> str:
-        lines = [f"Verdict: {self.verdict}", *(f"  - {reason}" for reason in self.reasons), ""]
         sizes = ", ".join(f"{size} {name}" for name, size in self.sizes.items())
-        lines.append(f"Weights {self.weights_hash[:12]}, audited {self.time}.")
-        lines.append(f"Samples: {sizes}. Intervals: {self.confidence * 100:g}%.")
-        lines.append(f"{'Attack':<11}{'AUC':<23}{'Recall':<23}at false-positive rate")
+        lines = [
+            f"Verdict: {self.verdict}",
+            *(f"  - {reason}" for reason in self.reasons),
+            "",
+            f"Weights {self.weights_hash[:12]}, audited {self.time}.",
+            f"Samples: {sizes}. Intervals: {self.confidence * 100:g}%.",
+            f"{'Attack':<11}{'AUC':<23}{'Recall':<23}at false-positive rate",
+        ]
         for name, attack in self.attacks.items():
             lines.append(f"{name:<11}{attack.auc!s:<23}{attack.recall!s:<23}{attack.false_positive_rate}")
-            lines += [f"{'':<34}{found!s:<23}{rate:g}" for rate, found in attack.tpr_at_fpr.items()]
+            lines += [f"{'':<34}{tpr!s:<23}{fpr:g}" for fpr, tpr in attack.tpr_at_fpr.items()]
         if self.residual is not None:
             lines.append(f"Residual: {self.residual} (1 is nothing forgotten, 0 is retraining)")
             lines.append(f"  standardised: {self.standardised_residual}")
         if self.distance is not None:
             lines.append(f"Distance: {self.distance} (1 is as close as another retraining)")
             lines.append(f"  standardised: {self.standardised_distance}")
-        ours = self.performance["model"]
-        measure = "accuracy" if "forget_accuracy" in ours else "loss"
-        lines.append(f"{measure.title()}: " + ", ".join(f"{n} {ours[f'{n}_{measure}']:.3f}" for n in self.sizes))
+        performance = self.performance["model"]
+        measure = "accuracy" if "forget_accuracy" in performance else "loss"
+        by_set = ", ".join(f"{name} {performance[f'{name}_{measure}']:.3f}" for name in self.sizes)
+        lines.append(f"{measure.title()}: {by_set}")
         for number, checks in enumerate(self.checks, 1):
             lines.append(f"Checks of request {number}:")
             lines += [f"  {name:<12}{printable(check)}" for name, check in checks.items()]
-        for caption, found in self.inversions.items():
-            title = f"Inversion of class {found.target} ({caption}):"
-            if found.lookalikes is not None:
+        for caption, inversion in self.inversions.items():
+            title = f"Inversion of class {inversion.target} ({caption}):"
+            if inversion.lookalikes is not None:
                 lines.append(
-                    f"{title} lookalikes {found.lookalikes}, likeness {found.likeness:.2f}, "
-                    f"real examples {found.real_likeness:.2f}"
+                    f"{title} lookalikes {inversion.lookalikes}, likeness {inversion.likeness:.2f}, "
+                    f"real examples {inversion.real_likeness:.2f}"
                 )
-            if found.score is not None:
-                lines.append(f"{title} score {found.score:.3f}, noise {found.noise_score:.3f}")
+            if inversion.score is not None:
+                lines.append(f"{title} score {inversion.score:.3f}, noise {inversion.noise_score:.3f}")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types, without per-sample scores or images. NaN and infinity become None."""
+        """Return the report in plain JSON types, without per-sample scores or images. NaN and infinity become None."""
         attacks = {
             name: {
                 "auc": attack.auc,
@@ -99,12 +104,12 @@ class AuditReport:
             for name, attack in self.attacks.items()
         }
         inversions = {
-            caption: {key: value for key, value in vars(found).items() if key != "images"}
-            for caption, found in self.inversions.items()
+            caption: {key: value for key, value in vars(inversion).items() if key != "images"}
+            for caption, inversion in self.inversions.items()
         }
         fields = {key: value for key, value in vars(self).items() if key != "controls"}
         fields |= {"verdict": self.verdict.value, "attacks": attacks, "inversions": inversions}
-        return {key: _plain(value) for key, value in {"membership_auc": self.membership_auc, **fields}.items()}
+        return {key: _as_json(value) for key, value in {"membership_auc": self.membership_auc, **fields}.items()}
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a self-contained .html page or a .json file."""
@@ -126,12 +131,12 @@ class AuditReport:
     def to_tensorboard(
         self, where: "str | os.PathLike[str] | TensorBoardLogger | SummaryWriter", step: int = 0
     ) -> None:
-        """Write under `audit/` to a folder, a TensorBoardLogger or a SummaryWriter."""
+        """Write the report under the tag `audit/` to a folder, a TensorBoardLogger or a SummaryWriter."""
         from torch.utils.tensorboard import SummaryWriter
 
         if isinstance(where, (str, os.PathLike)):
-            with SummaryWriter(os.fspath(where)) as own:
-                return self.to_tensorboard(own, step)
+            with SummaryWriter(os.fspath(where)) as new_writer:
+                return self.to_tensorboard(new_writer, step)
         writer = where.experiment if hasattr(where, "experiment") else where
         if not hasattr(writer, "add_histogram"):
             raise AmnesiaError(f"Cannot write to a {type(where).__name__}. Pass a folder or a TensorBoardLogger.")
@@ -141,7 +146,7 @@ class AuditReport:
         for name, attack in self.attacks.items():
             scalars |= {f"{name}/{key}": getattr(attack, key) for key in ("auc", "recall", "false_positive_rate")}
             scalars |= {f"{name}/auc_low": attack.auc.low, f"{name}/auc_high": attack.auc.high}
-            scalars |= {f"{name}/tpr_at_fpr_{rate:g}": found for rate, found in attack.tpr_at_fpr.items()}
+            scalars |= {f"{name}/tpr_at_fpr_{fpr:g}": tpr for fpr, tpr in attack.tpr_at_fpr.items()}
             if all_finite([attack.forget_scores, attack.unseen_scores]):
                 writer.add_histogram(f"audit/{name}/forget_scores", attack.forget_scores, step)
                 writer.add_histogram(f"audit/{name}/unseen_scores", attack.unseen_scores, step)
@@ -157,11 +162,11 @@ class AuditReport:
         writer.flush()
 
 
-def _plain(value: object) -> object:
+def _as_json(value: object) -> object:
     if isinstance(value, (Estimate, Check)):
         value = asdict(value)
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, float):
         return float(value) if isfinite(value) else None
-    return list(map(_plain, value)) if isinstance(value, list) else value
+    return list(map(_as_json, value)) if isinstance(value, list) else value

@@ -1,7 +1,12 @@
-"""The folder that keeps shadow models, and the description of the recipe that it belongs to."""
+"""The folder that keeps shadow models, and the description of the recipe that they were trained with.
+
+The description covers texts and source code, and is shown to the user when it differs. The digests of
+`recording/attributes.py` cannot serve here, since they cover only numbers.
+"""
 
 import inspect
 import json
+import math
 import os
 import pickle
 import re
@@ -20,11 +25,12 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 class ShadowCache:
-    """Files of tensors that appear whole or not at all, in a folder that serves one recipe."""
+    """A folder of tensor files, each written atomically. It refuses any recipe but the one that it was made for."""
 
     def __init__(self, path: Path, recipe: Mapping[str, object]) -> None:
         self.path = path
-        wanted, manifest = json.loads(json.dumps(recipe)), path / "shadows.json"
+        wanted = json.loads(json.dumps(recipe))
+        manifest = path / "shadows.json"
         try:
             path.mkdir(parents=True, exist_ok=True)
             if not manifest.exists():
@@ -33,11 +39,11 @@ class ShadowCache:
                 temporary = path / f"shadows.{os.getpid()}.tmp"
                 temporary.write_text(json.dumps(wanted, indent=1), encoding="utf-8")
                 temporary.replace(manifest)
-            found = dict(json.loads(manifest.read_text(encoding="utf-8")))
+            cached = dict(json.loads(manifest.read_text(encoding="utf-8")))
         except (OSError, TypeError, ValueError) as error:
             raise AmnesiaError(f"Cannot use {path} as a shadow cache: {error}. Pass another folder.") from error
         changes = [
-            f"{key}: cached {found.get(key)}, now {value}" for key, value in wanted.items() if found.get(key) != value
+            f"{key}: cached {cached.get(key)}, now {value}" for key, value in wanted.items() if cached.get(key) != value
         ]
         if changes:
             raise AmnesiaError(
@@ -70,11 +76,12 @@ class ShadowCache:
 
 
 def digest(data: object) -> str:
+    """Return a short hash of bytes, or of a value that JSON can hold."""
     return xxhash.xxh3_64_hexdigest(data if isinstance(data, bytes) else json.dumps(data).encode())
 
 
 def describe_model(model: nn.Module) -> dict[str, object]:
-    """What shapes a new model's training: its initial weights, its settings and the code of its main hooks."""
+    """Describe what shapes a new model's training: its initial weights, its settings and its main hooks' code."""
     weights = [
         [name, list(tensor.shape), digest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())]
         for name, tensor in model.state_dict().items()
@@ -91,9 +98,9 @@ def describe_model(model: nn.Module) -> dict[str, object]:
 
 
 def describe(thing: object) -> object:
-    """A description in JSON that is the same in every process."""
+    """Return a description in JSON types that is the same in every process."""
     if isinstance(thing, _PLAIN):
-        return thing if thing == thing else "nan"
+        return "nan" if isinstance(thing, float) and math.isnan(thing) else thing
     if isinstance(thing, Mapping):
         return {str(key): describe(thing[key]) for key in sorted(thing, key=str)}
     if isinstance(thing, (list, tuple)):
@@ -109,6 +116,7 @@ def describe(thing: object) -> object:
 
 
 def _settings(thing: object) -> object:
+    """Describe an object's public attributes that are numbers, texts or tuples."""
     fields = getattr(thing, "__dict__", {}).items()
     plain = {key: value for key, value in fields if isinstance(value, (*_PLAIN, tuple)) and not key.startswith("_")}
     return describe(plain)

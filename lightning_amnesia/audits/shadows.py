@@ -11,11 +11,17 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
-from lightning_amnesia.audits import lira
 from lightning_amnesia.audits.fitting import fit_quietly
-from lightning_amnesia.audits.membership import Attack, rate_attack
+from lightning_amnesia.audits.membership import (
+    OFFLINE_THRESHOLD,
+    Attack,
+    attack_network,
+    fit_attack_network,
+    offline_lira,
+    online_lira,
+    rate_attack,
+)
 from lightning_amnesia.audits.observation import Outputs, Samples, check_model, device_for, hold, keys_of, observe
-from lightning_amnesia.audits.shadow_attack import attack_network, fit_attack_network
 from lightning_amnesia.audits.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict
@@ -26,29 +32,29 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.store.disk import local_path
 
 Model = TypeVar("Model", bound=nn.Module)
+# Changing these Trainer options does not invalidate the cache.
 _NOT_RECIPE = ("accelerator", "default_root_dir", "enable_model_summary", "enable_progress_bar", "logger")
-OFFLINE_THRESHOLD = 1.645  # one in twenty non-members, if margins are Gaussian
 
 
 class ShadowModels:
     """Models trained like the audited one, each on a random half of a pool of samples.
 
     They come in pairs with opposite halves, so every sample is in exactly half of them. They are trained on first
-    use, or by `fit()`, and an interrupted run resumes at the next model. They know the pool's samples: delete the
-    cache when the audit is done.
+    use, or by `fit()`, and an interrupted run resumes at the next model. They have learnt the pool's samples, so
+    delete the cache when the audit is done.
 
     Args:
         make_model: returns a new, untrained model.
         data: the pool, without random augmentation: a Dataset, or a DataLoader whose dataset, batch size and
             `collate_fn` are used. LiRA is strongest when the pool holds the forget and the unseen samples.
         cache: a folder for this pool and recipe alone.
-        count: how many; even, and at least 4. It can be raised later.
-        trainer_kwargs: for each shadow's Trainer, with `max_epochs` or `max_steps`.
+        count: the number of shadows: even, and at least 4. It can be raised later.
+        trainer_kwargs: arguments for each shadow's Trainer, with `max_epochs` or `max_steps`.
         train: `train(model, loader)`, which trains in place, instead of `trainer_kwargs`.
         augmented: the pool's samples in the same order, as training should see them.
         batch_size: by default that of `data`, or 64.
         predict: as for `audit`.
-        recipe: any text. Change it with settings that the cache cannot see, such as global variables.
+        recipe: any text. Change it whenever you change a setting that the cache cannot see, such as a global variable.
     """
 
     def __init__(
@@ -79,19 +85,25 @@ class ShadowModels:
         pool = data.dataset if isinstance(data, DataLoader) else data
         if isinstance(pool, IterableDataset) or not isinstance(pool, Sized) or len(pool) < 4:
             raise AmnesiaError("`data` cannot be split in halves. Pass a map-style Dataset of 4 or more samples.")
-        self._pool: Dataset = pool
-        self._size, self._training_pool = len(pool), self._pool if augmented is None else augmented
-        if isinstance(augmented, Sized) and len(augmented) != self._size:
+        if isinstance(augmented, Sized) and len(augmented) != len(pool):
             raise AmnesiaError("`augmented` and `data` differ in length. Pass the same samples in the same order.")
+        self._pool: Dataset = pool
+        self._size = len(pool)
+        self._training_pool = self._pool if augmented is None else augmented
         self._batch_size = batch_size or getattr(loader, "batch_size", None) or 64
         self._collate = loader.collate_fn if loader is not None and loader.batch_sampler is not None else None
-        self._drop_last, self._workers = getattr(loader, "drop_last", False), getattr(loader, "num_workers", 0)
-        self.path, self.count, self.predict = local_path(cache, AmnesiaError), count, predict
+        self._drop_last = getattr(loader, "drop_last", False)
+        self._workers = getattr(loader, "num_workers", 0)
+        self.path = local_path(cache, AmnesiaError)
+        self.count = count
+        self.predict = predict
         self.make_model: Callable[[], nn.Module] = make_model
         self.train: Callable[..., object] | None = train
         self.trainer_kwargs = dict(trainer_kwargs or {})
-        self.recipe, self.seed, self.progress = recipe, seed, progress
-        self._networks: dict[int, nn.Module] = {}
+        self.recipe = recipe
+        self.seed = seed
+        self.progress = progress
+        self._networks: dict[int, nn.Module] = {}  # the attack network of each class
         self._outside_pool: dict[int, np.ndarray] = {}  # by a sample's key, every shadow's margin on it
 
     def fit(self) -> "ShadowModels":
@@ -102,18 +114,17 @@ class ShadowModels:
             model = self.model(index) if cache.has(f"weights-{index}") else self._train(index)
             pool = DataLoader(self._pool, self._batch_size, collate_fn=self._collate)
             setup = Setup.of(model, device=device_for(model, None))
-            samples, (outputs,) = observe(
-                "the pool", pool, [model], self.predict, softmax=True, progress=self.progress, setup=setup
-            )
+            samples, outputs = self._observe("the pool", pool, model, softmax=True, setup=setup)
             if not all_finite([outputs.margin]):
                 raise AmnesiaError(f"Shadow model {index} gives NaN or infinite scores. Check the data and the recipe.")
-            found = {"margin": outputs.margin, "softmax": outputs.softmax, "labels": samples.labels}
+            arrays = {"margin": outputs.margin, "softmax": outputs.softmax, "labels": samples.labels}
+            tensors = {name: torch.from_numpy(array) for name, array in arrays.items() if array is not None}
             cache.save(f"weights-{index}", model.state_dict())
-            cache.save(f"outputs-{index}", {k: torch.from_numpy(v) for k, v in found.items() if v is not None})
+            cache.save(f"outputs-{index}", tensors)
         return self
 
     def model(self, index: int) -> nn.Module:
-        """A trained shadow, loaded from the cache."""
+        """Return a trained shadow, loaded from the cache."""
         if not 0 <= index < self.count:
             raise AmnesiaError(f"There is no shadow {index}. Pass 0 to {self.count - 1}.")
         if not self._cache.has(f"weights-{index}"):
@@ -133,48 +144,59 @@ class ShadowModels:
     def shadow_attack(
         self, model: nn.Module, *, forget: Iterable[Batch], unseen: Iterable[Batch], confidence: float = 0.95
     ) -> Attack:
-        """The paper's attack on `model`. After the first call it costs one pass over `forget` and `unseen`."""
+        """Run the paper's attack on `model`. After the first call it costs one pass over `forget` and `unseen`."""
         check_model("model", model)
-        scores = []
-        for name, batches in (("forget", forget), ("unseen", unseen)):
-            samples, (outputs,) = observe(name, batches, [model], self.predict, softmax=True, progress=self.progress)
-            scores.append(self.shadow_scores(samples, outputs))
-        return rate_attack("shadow", scores[0], scores[1], 0.0, 1 - confidence)
+        forget_scores = self.shadow_scores(*self._observe("forget", forget, model, softmax=True))
+        unseen_scores = self.shadow_scores(*self._observe("unseen", unseen, model, softmax=True))
+        return rate_attack("shadow", forget_scores, unseen_scores, threshold=0.0, alpha=1 - confidence)
 
     def lira(
         self, model: nn.Module, *, forget: Iterable[Batch], unseen: Iterable[Batch], confidence: float = 0.95
     ) -> Attack:
-        """LiRA on `model`. After the first call it costs one pass over `forget` and `unseen`."""
+        """Run LiRA on `model`. After the first call it costs one pass over `forget` and `unseen`."""
         check_model("model", model)
-        held = {"forget": hold("forget", forget), "unseen": hold("unseen", unseen)}
-        seen = [observe(name, batches, [model], self.predict, progress=self.progress) for name, batches in held.items()]
-        keys = self.prepare(held["forget"] + held["unseen"], [samples for samples, _ in seen])
+        forget = hold("forget", forget)
+        unseen = hold("unseen", unseen)
+        forget_samples, forget_outputs = self._observe("forget", forget, model)
+        unseen_samples, unseen_outputs = self._observe("unseen", unseen, model)
+        keys = self.prepare(forget + unseen, [forget_samples, unseen_samples])
         online = bool(self.holds(keys).all())
-        scores = self.lira_scores(keys, np.concatenate([outputs[0].margin for _, outputs in seen]), online)
-        size = len(seen[0][1][0].margin)
+        scores = self.lira_scores(keys, np.concatenate([forget_outputs.margin, unseen_outputs.margin]), online)
+        size = len(forget_outputs.margin)
         return rate_attack("lira", scores[:size], scores[size:], 0.0 if online else OFFLINE_THRESHOLD, 1 - confidence)
 
+    def _observe(
+        self, name: str, batches: Iterable[Batch], model: nn.Module, softmax: bool = False, setup: Setup | None = None
+    ) -> tuple[Samples, Outputs]:
+        samples, (outputs,) = observe(
+            name, batches, [model], self.predict, softmax=softmax, progress=self.progress, setup=setup
+        )
+        return samples, outputs
+
     def holds(self, keys: np.ndarray) -> np.ndarray:
-        """Which of the samples with these content hashes are in the pool."""
+        """Return a mask of the samples that are in the pool, given their content hashes."""
         return np.isin(keys, self._keys)
 
     def prepare(self, batches: list[Batch], samples: list[Samples]) -> np.ndarray:
-        """The samples' content hashes. The shadows score those that are outside the pool, once."""
-        known = [found.keys for found in samples if found.keys is not None]
+        """Return the samples' content hashes, and have the shadows score any new samples from outside the pool."""
+        known = [each.keys for each in samples if each.keys is not None]
         if len(known) < len(samples):
             raise AmnesiaError("LiRA recognises samples by their tensors, and a batch has none. Collate to tensors.")
         keys = np.concatenate(known)
         self.fit()
         if any(key not in self._outside_pool for key in keys[~self.holds(keys)].tolist()):
-            margins = [
-                observe("samples", batches, [self.model(index)], self.predict)[1][0].margin
-                for index in tqdm(range(self.count), "Scoring with shadow models", disable=not self.progress, delay=2)
-            ]
+            margins = []
+            for index in tqdm(range(self.count), "Scoring with shadow models", disable=not self.progress, delay=2):
+                _, (outputs,) = observe("samples", batches, [self.model(index)], self.predict)
+                margins.append(outputs.margin)
             self._outside_pool.update(zip(keys.tolist(), np.stack(margins, 1), strict=True))
         return keys
 
     def lira_scores(self, keys: np.ndarray, margin: np.ndarray, online: bool) -> np.ndarray:
-        """Scores of prepared samples. Each is judged by one shadow of every pair, in the pool or not."""
+        """Return LiRA's scores for samples that `prepare` has seen.
+
+        For each sample, one shadow of every pair counts as trained on it, and the other as not.
+        """
         row_of = {key: row for row, key in enumerate(self._keys.tolist())}
         pool = self._outputs["margin"]
         margins = np.stack([pool[:, row_of[k]] if k in row_of else self._outside_pool[k] for k in keys.tolist()], 1)
@@ -183,10 +205,10 @@ class ShadowModels:
         first_has = self.membership[::2][:, rows]
         inside = np.where(first_has, margins[::2], margins[1::2])
         outside = np.where(first_has, margins[1::2], margins[::2])
-        return lira.online_scores(margin, inside, outside) if online else lira.offline_scores(margin, outside)
+        return online_lira(margin, inside, outside) if online else offline_lira(margin, outside)
 
     def shadow_scores(self, samples: Samples, outputs: Outputs) -> np.ndarray:
-        """The attack networks' logits."""
+        """Return each sample's logit from the attack network of its class."""
         if samples.labels is None or outputs.softmax is None or "softmax" not in self._outputs:
             raise AmnesiaError("The paper's attack needs logits and one class per sample. Use lira() for other tasks.")
         if outputs.softmax.shape[1] != self._outputs["softmax"].shape[2]:
@@ -201,8 +223,10 @@ class ShadowModels:
         return scores
 
     def _network(self, label: int) -> nn.Module:
+        """Return the attack network of a class. It is trained on first use, and cached."""
         if label not in self._networks:
-            name, softmax = f"attack-{self.count}-{label}", self._outputs["softmax"]
+            name = f"attack-{self.count}-{label}"
+            softmax = self._outputs["softmax"]
             rows = self._outputs["labels"][0] == label
             if not rows.any():
                 raise AmnesiaError(f"The shadows' pool has no sample of class {label}. Add some to `data`.")
@@ -219,16 +243,17 @@ class ShadowModels:
 
     def _train(self, index: int) -> nn.Module:
         half = Subset(self._training_pool, np.flatnonzero(self.membership[index]).tolist())
-        drop_last = self._drop_last or (len(half) > 1 and len(half) % self._batch_size == 1)  # BatchNorm
-        # Far from the small seeds that people choose: with the audited model's seed, a shadow would resemble it.
-        with isolate_rng(int(np.random.default_rng([self.seed, index, 1]).integers(2**31))), torch.enable_grad():
+        ends_with_one = len(half) > 1 and len(half) % self._batch_size == 1  # BatchNorm cannot train on one sample
+        # Avoid the small seeds that people choose: with the audited model's seed, a shadow would resemble it.
+        seed = int(np.random.default_rng([self.seed, index, 1]).integers(2**31))
+        with isolate_rng(seed), torch.enable_grad():
             model = self.make_model()
             loader = DataLoader(
                 half,
                 self._batch_size,
                 shuffle=True,
                 collate_fn=self._collate,
-                drop_last=drop_last,
+                drop_last=self._drop_last or ends_with_one,
                 num_workers=self._workers,
             )
             if self.train is None:
@@ -239,12 +264,14 @@ class ShadowModels:
 
     @cached_property
     def _outputs(self) -> dict[str, np.ndarray]:
+        """The shadows' "margin", and for classifiers "softmax" and "labels", each of shape (shadows, pool, ...)."""
         self.fit()
         files = [self._cache.load(f"outputs-{index}") for index in range(self.count)]
         return {name: np.stack([file[name].numpy() for file in files]) for name in files[0]}
 
     @cached_property
     def _keys(self) -> np.ndarray:
+        """The content hash of each sample in the pool."""
         keys = self._read_keys(self._pool, self._size, seed=0)
         head = Subset(self._pool, range(min(len(keys), 32)))
         if not np.array_equal(self._read_keys(head, len(head), seed=0), self._read_keys(head, len(head), seed=1)):
@@ -255,15 +282,15 @@ class ShadowModels:
         return keys
 
     def _read_keys(self, data: Dataset, size: int, seed: int) -> np.ndarray:
-        keys, step = [], self._batch_size
+        keys = []
         with isolate_rng(seed):
-            loader = DataLoader(data, step, collate_fn=self._collate)
+            loader = DataLoader(data, self._batch_size, collate_fn=self._collate)
             batches = tqdm(loader, "Reading", disable=not self.progress, delay=2, leave=False)
             for index, batch in enumerate(batches):
-                found = keys_of(batch, min(step, size - index * step))
-                if found is None:
+                batch_keys = keys_of(batch, min(self._batch_size, size - index * self._batch_size))
+                if batch_keys is None:
                     raise AmnesiaError("A batch of `data` has no tensor with a row per sample. Collate to tensors.")
-                keys.append(found)
+                keys.append(batch_keys)
         return torch.cat(keys).numpy()
 
     @cached_property
@@ -273,12 +300,11 @@ class ShadowModels:
             check_model("make_model()", model)
             if self.make_model() is model:
                 raise AmnesiaError("`make_model` returns the same model each time. Make it build a new one.")
-        augmented = self._training_pool is not self._pool
         recipe = {
             "format": 1,
             "samples": len(self._keys),
             "data": digest(self._keys.tobytes()),
-            "augmented": augmented,
+            "augmented": self._training_pool is not self._pool,
             "batches": [self._batch_size, self._drop_last],
             "trainer_kwargs": describe({k: v for k, v in self.trainer_kwargs.items() if k not in _NOT_RECIPE}),
             "train": describe(self.train),

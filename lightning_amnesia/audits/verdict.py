@@ -4,16 +4,17 @@ An alarm needs one significant test. "Consistent" needs far more: no alarm, no r
 interval inside the band, and proof that the test would have noticed samples that the model does remember.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal
 
 import numpy as np
 
 from lightning_amnesia.audits.shift import DistributionShift
 from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
 
-TAILS = (0.02, 0.1)
+_TAILS = (0.02, 0.1)  # the shares of the most extreme scores in which a few exposed samples are looked for
 
 
 class Verdict(str, Enum):
@@ -37,6 +38,7 @@ class Evidence:
     forget: np.ndarray
     unseen: np.ndarray
     control: Estimate | None = None  # the same attack's AUC on samples that are known to be remembered
+    threshold: float = 0.0  # the attack calls a sample with a higher score a member
     calibrated: bool = False  # measured against references, so fair to samples unlike the unseen ones
     alarm_only: bool = False  # it can lead to "still remembered", and to no other verdict
     monotone: bool = True  # whether a lower margin always gives a lower score, so that the direction can be trusted
@@ -52,13 +54,14 @@ def decide(
     alpha: float = 0.05,
     unused: Sequence[str] = (),
 ) -> tuple[Verdict, list[str]]:
-    """The verdict and its reasons. `caveats` rule out "consistent"; `remembered` are alarms found elsewhere.
+    """Return the verdict and its reasons.
 
-    `unused` are the arguments of `audit` that would make the test stronger, and were not given.
+    Args:
+        caveats: reasons to distrust the attacks. Any of them rules out "consistent".
+        remembered: alarms that were found elsewhere.
+        unused: the arguments of `audit` that would make the test stronger, and were not given.
     """
-    options = ", ".join(f"`{name}`" for name in unused)
-    if not all_finite(scores for item in evidence for scores in (item.forget, item.unseen)):
-        broken = [item.name for item in evidence if not all_finite([item.forget, item.unseen])]
+    if broken := [item.name for item in evidence if not all_finite([item.forget, item.unseen])]:
         return Verdict.CANNOT_TELL, [
             f"Some scores are NaN or infinite ({', '.join(broken)}). Check the models' weights and the inputs."
         ]
@@ -73,7 +76,9 @@ def decide(
     fair = [item for item in evidence if not item.alarm_only and (item.calibrated or not shift.unlike)]
     calibrated = any(item.calibrated for item in fair)
     weights = shift.unseen_weights
-    caveats = [*caveats, *_unfair(shift, calibrated, unused)]
+    caveats = list(caveats)
+    if not calibrated and (shift_caveat := _shift_caveat(shift, unused)):
+        caveats.append(shift_caveat)
     for item in fair:
         spread = spread_auc(item.forget, item.unseen, alpha / 5 / len(fair), weights)
         if spread.low > 0.5 or spread.high < 0.5:
@@ -85,7 +90,7 @@ def decide(
         return Verdict.CANNOT_TELL, caveats
 
     band = f"the band {0.5 - tolerance:.2f} to {0.5 + tolerance:.2f}"
-    aucs = {item.name: auc(item.forget, item.unseen, alpha, None, weights) for item in fair}
+    aucs = {item.name: auc(item.forget, item.unseen, alpha, other_weights=weights) for item in fair}
     checks = {f"{name}: AUC": estimate for name, estimate in aucs.items()}
     checks |= {f"{item.name}: spread AUC": spread_auc(item.forget, item.unseen, alpha, weights) for item in fair}
     outside = [
@@ -103,6 +108,7 @@ def decide(
             return Verdict.CONSISTENT, [*reasons, f"{name}: remembered samples would show, with AUC {control}."]
     if calibrated and (shift.removed_classes or (shift.harder and not controls)):
         return Verdict.CONSISTENT, [*reasons, "The model treats these unusual samples as the references do."]
+    options = ", ".join(f"`{name}`" for name in unused)
     for name, control in controls.items():
         if control.low > 0.5:
             also = f", and so would {options}" if unused else ""
@@ -110,52 +116,55 @@ def decide(
                 f"{name}: AUC {aucs[name]} cannot be told from that of remembered samples, {control}. "
                 f"More samples would sharpen the test{also}."
             ]
-    reason = (
-        "The attacks do not find samples that are known to be trained on either, so finding nothing proves nothing."
-    )
+    reason = "The attacks miss even samples that are known to be trained on, so finding nothing proves nothing."
     if unused:
         reason += f" For a stronger test, pass {options}."
     return Verdict.CANNOT_TELL, [reason]
 
 
 def _alarms(evidence: Sequence[Evidence], shift: DistributionShift, alpha: float) -> tuple[list[str], list[str]]:
-    """Findings of scores that are too high, and too low. Each attack spends `alpha`: 60% on its AUC, 40% on tails."""
+    """Return the alarms for scores that are too high, and those for scores that are too low.
+
+    Without references, an easy forget set may score high and a hard one low, as they would if never trained on.
+    """
     high: list[str] = []
     low: list[str] = []
-    weights = shift.unseen_weights
     for item in evidence:
-        estimate = auc(item.forget, item.unseen, 0.6 * alpha, None, weights)
-        # Samples that are easy anyway score high, and hard ones low, in a model that never saw them.
-        for sign, found, excused, word in ((1, high, shift.easier, "high"), (-1, low, shift.harder, "low")):
-            if (excused and not item.calibrated) or (item.alarm_only and sign < 0):
-                continue
-            if estimate.low > 0.5 if sign > 0 else estimate.high < 0.5:
-                found.append(
-                    f"{item.name}: the forget set scores {word}er than unseen samples (AUC {estimate.value:.3f})."
-                )
-            elif not shift.unlike:
-                ours, theirs, chance = min(
-                    (tail_excess(sign * item.forget, sign * item.unseen, fraction, weights) for fraction in TAILS),
-                    key=lambda result: result[2],
-                )
-                if chance < 0.2 * alpha / len(TAILS):
-                    found.append(
-                        f"{item.name}: {ours:.1%} of the forget set has the very {word}est scores, "
-                        f"against {theirs:.1%} of unseen samples."
-                    )
+        if item.calibrated or not shift.easier:
+            high += _alarm(item, shift, alpha, "high")
+        if not item.alarm_only and (item.calibrated or not shift.harder):
+            low += _alarm(item, shift, alpha, "low")
     return high, low
 
 
-def _unfair(shift: DistributionShift, calibrated: bool, unused: Sequence[str]) -> list[str]:
-    remedy = "Pass `reference`, a model retrained without the forget set."
-    remedy = remedy if "reference" in unused else "Use unseen samples that were drawn as the forget set was."
-    if calibrated:
-        return []
+def _alarm(item: Evidence, shift: DistributionShift, alpha: float, side: Literal["high", "low"]) -> Iterator[str]:
+    """Yield an alarm if the forget set scores too far to one side. The AUC spends 60% of `alpha`, and the tails 40%."""
+    weights = shift.unseen_weights
+    estimate = auc(item.forget, item.unseen, 0.6 * alpha, other_weights=weights)
+    is_significant = estimate.low > 0.5 if side == "high" else estimate.high < 0.5
+    if is_significant:
+        yield f"{item.name}: the forget set scores {side}er than unseen samples (AUC {estimate.value:.3f})."
+    elif not shift.unlike:
+        sign = 1 if side == "high" else -1
+        tails = [tail_excess(sign * item.forget, sign * item.unseen, fraction, weights) for fraction in _TAILS]
+        tail = min(tails, key=lambda each: each.p_value)
+        if tail.p_value < 0.2 * alpha / len(_TAILS):
+            yield (
+                f"{item.name}: {tail.members:.1%} of the forget set has the very {side}est scores, "
+                f"against {tail.others:.1%} of unseen samples."
+            )
+
+
+def _shift_caveat(shift: DistributionShift, unused: Sequence[str]) -> str | None:
+    """Return why the unseen samples are no fair comparison for the forget set, or None if they are."""
+    remedy = "Use unseen samples that were drawn as the forget set was."
+    if "reference" in unused:
+        remedy = "Pass `reference`, a model retrained without the forget set."
     if shift.removed_classes:
-        return [f"Classes {list(shift.removed_classes)} are removed whole, which unseen samples cannot judge. {remedy}"]
+        return f"Classes {list(shift.removed_classes)} are removed whole, which unseen samples cannot judge. {remedy}"
     if shift.unmatched_classes:
-        return [f"`unseen` has no sample of classes {list(shift.unmatched_classes)}. Add some. Or: {remedy}"]
+        return f"`unseen` has no sample of classes {list(shift.unmatched_classes)}. Add some. Or: {remedy}"
     if shift.unlike:
         kind = "mislabelled or unusual" if shift.harder else "unusually easy"
-        return [f"The forget set looks {kind} beside the unseen samples, so they are no fair comparison. {remedy}"]
-    return []
+        return f"The forget set looks {kind} beside the unseen samples, so they are no fair comparison. {remedy}"
+    return None

@@ -16,15 +16,16 @@ class Advantage(NamedTuple):
     """The samples' mean margin above that of comparable unseen samples, in those samples' standard deviations."""
 
     value: float
-    interval: float  # either way; a membership test cannot tell a smaller advantage from none
+    interval: float  # the half-width; a membership test cannot tell a smaller advantage from none
 
     @property
     def singles_out(self) -> bool:
+        """Whether a membership test can tell the samples from unseen ones."""
         return self.value > self.interval
 
 
 def advantage_of(own: Predictions, probes: Predictions, matching: Matching, lost: np.ndarray) -> Advantage:
-    """Measure the advantage from one model's predictions. `lost` marks the targets whose whole class leaves."""
+    """Measure the advantage from one model's predictions. `lost` marks the targets whose whole class is removed."""
     expected = matching.expected(probes)
     lead = float((own.margin - with_wrong_labels(expected.mean, lost, probes)).mean())
     error = math.hypot(expected.error / expected.deviation, defaults.MATCHING_ERROR)
@@ -32,30 +33,37 @@ def advantage_of(own: Predictions, probes: Predictions, matching: Matching, lost
 
 
 def forgetting_check(before: Advantage, after: Advantage, why_lower: str | None) -> Check:
-    """Judge the change of the advantage. `why_lower` excuses samples that end below the unseen ones."""
+    """Return the check `forgetting`. `why_lower` is a reason why the samples may end below the unseen ones."""
     if not math.isfinite(before.value):
         return Check.unknown("the samples' margins before the request are not finite")
-    whole = max(before.value, 0)
-    clear_part = defaults.MOST_LEFT * whole + after.interval
-    highest = max(after.interval, min(clear_part, whole / 2))
-    lowest = min(before.value, 0) - clear_part
-    passed, finding, text = _seen(before, after, highest, why_lower)
-    if after.value < lowest and why_lower is None:
-        passed, finding, text = False, "overshoot", "they now score so low that it marks them as deleted"
+    initial = max(before.value, 0)
+    tolerance = defaults.MOST_LEFT * initial + after.interval
+    highest = max(after.interval, min(tolerance, initial / 2))
+    lowest = min(before.value, 0) - tolerance
+    passed, finding, text = _judge(before, after, lowest, highest, why_lower)
     reason = (
         f"their advantage over comparable unseen samples was {with_interval(*before)} standard deviations, and is "
         f"{with_interval(*after)}: {text}"
     )
-    limit = lowest if finding == "overshoot" else highest
-    intervals = {"interval_before": before.interval, "interval_after": after.interval}
-    return Check(before.value, after.value, limit, passed, reason, finding=finding, **intervals)
+    return Check(
+        before=before.value,
+        after=after.value,
+        limit=lowest if finding == "overshoot" else highest,
+        passed=passed,
+        reason=reason,
+        finding=finding,
+        interval_before=before.interval,
+        interval_after=after.interval,
+    )
 
 
-def _seen(
-    before: Advantage, after: Advantage, highest: float, why_lower: str | None
+def _judge(
+    before: Advantage, after: Advantage, lowest: float, highest: float, why_lower: str | None
 ) -> tuple[bool | None, Finding, str]:
-    """Return the verdict, the finding and its words, apart from any overshoot."""
-    if not after.value <= highest:
+    """Return whether the check passes, its finding, and that finding in words."""
+    if after.value < lowest and why_lower is None:
+        return False, "overshoot", "they now score so low that it marks them as deleted"
+    if not after.value <= highest:  # also if it is NaN
         return False, "left", "a membership test can still single them out"
     if after.singles_out:
         return True, "reduced", f"{after.value / before.value:.0%} of it is left, which a membership test could notice"

@@ -1,4 +1,4 @@
-"""Scoring whole samples, and finding a batch's labels and outputs through `forward`."""
+"""Finding a batch's outputs and labels through `forward`, and giving each of its samples one score."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,25 +12,26 @@ from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.predictions import margins_of
 from lightning_amnesia.evaluation.terms import IGNORED, Kind, Term
 from lightning_amnesia.samples.batches import Batch, leaves
+from lightning_amnesia.samples.rebatching import size_of
 
 Prediction = tuple[Tensor, Tensor] | Tensor  # (outputs, targets), or one loss per sample
-Predict = Callable[[Any, Batch], Prediction]  # predict(model, batch), for the user's own class of model
+Predict = Callable[[Any, Batch], Prediction]  # predict(model, batch); Any lets users annotate their own class of model
 _REMEDY = "Pass `predict`, a function of the model and a batch that returns (outputs, targets) or one loss per sample."
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One value per sample. `correct` is None unless the task has classes."""
+    """A batch's loss, margin and accuracy, each with one value per sample."""
 
     loss: Tensor
     margin: Tensor  # the label's logit minus the log-sum-exp of the others; otherwise minus the loss
-    correct: Tensor | None = None
-    term: Term | None = None  # the outputs and targets behind them, as far as those describe single samples
-    in_batch: bool = False  # each sample had to be told from the others of its batch
+    correct: Tensor | None = None  # the share of its targets that are classified correctly; None without classes
+    term: Term | None = None  # the outputs and targets, if each sample has one label or is a regression
+    in_batch: bool = False  # the classes are the batch's own samples, as with in-batch negatives
 
 
 def labels_of(batch: Batch) -> Tensor:
-    """The labels of `(inputs, labels, ...)` or of a Hugging Face style dict."""
+    """Return the labels of `(inputs, labels, ...)` or of a Hugging Face style dict."""
     labels = None
     if isinstance(batch, Mapping):
         labels = batch.get("labels", batch.get("label"))
@@ -45,29 +46,30 @@ def labels_of(batch: Batch) -> Tensor:
 
 
 def default_predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Call the model on a batch of a known shape."""
+    """Return the model's outputs, with classes along dimension 1, and the labels of a tuple or dict batch."""
     labels = labels_of(batch)
+    inputs = batch if isinstance(batch, Mapping) else batch[0]
     try:
-        if isinstance(batch, Mapping):
-            outputs = _call_with_dict(model, batch)
-        else:
-            outputs = _call_with_dict(model, batch[0]) if isinstance(batch[0], Mapping) else model(batch[0])
+        outputs = _call_with_dict(model, inputs) if isinstance(inputs, Mapping) else model(inputs)
     except NotImplementedError as error:
         raise AmnesiaError(f"{type(model).__name__} has no forward(). Add one. Or: {_REMEDY}") from error
     except (TypeError, AttributeError, KeyError) as error:
         raise AmnesiaError(f"{type(model).__name__}.forward() does not take this batch ({error}). {_REMEDY}") from error
-    outputs = outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        outputs = outputs["logits"]
     outputs = getattr(outputs, "logits", outputs)
     if not isinstance(outputs, Tensor):
         raise AmnesiaError(f"The model returned a {type(outputs).__name__}, not logits. {_REMEDY}")
-    if outputs.ndim == 3 and outputs.shape[:2] == labels.shape and not labels.is_floating_point():
+    if outputs.ndim == 3 and outputs.shape[:2] == labels.shape and not labels.is_floating_point():  # tokens
         if isinstance(batch, Mapping) and _is_causal(batch, labels):
-            outputs, labels = outputs[:, :-1], labels[:, 1:]
+            outputs = outputs[:, :-1]
+            labels = labels[:, 1:]
         outputs = outputs.transpose(1, 2)
     return outputs, labels
 
 
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Batch]) -> object:
+    """Pass the entries that `forward` takes as keyword arguments. If it takes none, pass the dict itself."""
     accepted = signature(model.forward).parameters
     if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in accepted.values()):
         return model(**batch)
@@ -76,15 +78,18 @@ def _call_with_dict(model: nn.Module, batch: Mapping[str, Batch]) -> object:
 
 
 def _is_causal(batch: Mapping[str, Batch], labels: Tensor) -> bool:
-    """Causal language models are given their inputs as labels, and shift them inside."""
+    """Return whether the labels are the input tokens, as for a causal language model, which shifts them itself."""
     tokens = batch.get("input_ids")
     if tokens is None or tokens.shape != labels.shape:
         return False
     return bool((tokens == labels)[labels != IGNORED].all())
 
 
-def readings_of(predicted: Prediction) -> list[Term]:
-    """Return each way to read what a `Predict` function returned. One output for each target may have several."""
+def possible_terms(predicted: Prediction) -> list[Term]:
+    """Return a term for each `Kind` that the result of a `Predict` function could be.
+
+    There are several only if outputs and targets have the same size, and the targets lie between 0 and 1.
+    """
     if isinstance(predicted, Tensor):
         if predicted.ndim != 1:
             raise AmnesiaError(f"`predict` returned a tensor of shape {tuple(predicted.shape)}. {_REMEDY}")
@@ -97,24 +102,24 @@ def readings_of(predicted: Prediction) -> list[Term]:
                 f"{tuple(targets.shape)}. {_REMEDY}"
             )
         return [Term(Kind.CLASSES, outputs, targets)]
-    outputs, kinds = outputs.reshape(targets.shape), [Kind.VALUES]
+    outputs = outputs.reshape(targets.shape)
+    terms = [Term(Kind.VALUES, outputs, targets.float())]
     if _is_within(targets, 0, 1):
-        kinds.append(Kind.LOGITS)
+        terms.append(Term(Kind.LOGITS, outputs, targets))
         if _is_within(outputs, 0, 1):
-            kinds.append(Kind.PROBABILITIES)
+            terms.append(Term(Kind.PROBABILITIES, outputs, targets))
         if targets.is_floating_point() and targets.ndim > 1:
-            kinds.append(Kind.CLASSES)
-    return [Term(kind, outputs, targets.float() if kind is Kind.VALUES else targets) for kind in kinds]
+            terms.append(Term(Kind.CLASSES, outputs, targets))
+    return terms
 
 
-def guess_kind(predicted: tuple[Tensor, Tensor], is_given: bool) -> Kind:
-    """Choose among several readings by the values alone. `is_given` says that `predict` is the user's own."""
-    outputs, targets = predicted
-    if not _is_hard(targets):
+def guess_kind(outputs: Tensor, targets: Tensor, from_predict: bool) -> Kind:
+    """Choose among several possible kinds by the values alone. `from_predict` says that they come from `predict`."""
+    if not _is_binary(targets):
         return Kind.VALUES
     if not targets.is_floating_point() or not _is_within(outputs, -1, 2):  # only logits lie so far from 0 and 1
         return Kind.LOGITS
-    if is_given:
+    if from_predict:
         return Kind.VALUES
     raise AmnesiaError(
         "The targets are zeros and ones as floats, and we cannot tell whether the outputs are logits, "
@@ -127,7 +132,7 @@ def _is_within(values: Tensor, low: float, high: float) -> bool:
     return bool(((values >= low) & (values <= high)).all())
 
 
-def _is_hard(targets: Tensor) -> bool:
+def _is_binary(targets: Tensor) -> bool:
     return bool(((targets == 0) | (targets == 1)).all())
 
 
@@ -139,9 +144,9 @@ def scores_of(terms: list[Term], batch: Batch) -> Scores:
         return parts[0]
     correct = [part.correct for part in parts if part.correct is not None]
     return Scores(
-        torch.stack([part.loss for part in parts]).mean(0),
-        torch.stack([part.margin for part in parts]).mean(0),
-        torch.stack(correct).mean(0) if correct else None,
+        loss=torch.stack([part.loss for part in parts]).mean(0),
+        margin=torch.stack([part.margin for part in parts]).mean(0),
+        correct=torch.stack(correct).mean(0) if correct else None,
         in_batch=any(part.in_batch for part in parts),
     )
 
@@ -149,30 +154,35 @@ def scores_of(terms: list[Term], batch: Batch) -> Scores:
 def _scores_of(term: Term, batch: Batch) -> Scores:
     loss = term.losses()
     if term.kind is Kind.VALUES:
-        return Scores(loss, -loss, None, term)
-    if term.kind is Kind.LOSSES or (term.targets.is_floating_point() and not _is_hard(term.targets)):
+        return Scores(loss, -loss, term=term)
+    if term.kind is Kind.LOSSES or (term.targets.is_floating_point() and not _is_binary(term.targets)):
         return Scores(loss, -loss)
     labels = term.labels().reshape(len(term), -1)
     chosen = term.outputs.argmax(1) if term.kind is Kind.CLASSES else (term.logits() > 0).long()
     correct = (chosen.reshape(labels.shape) == labels).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
     if labels.shape[1] > 1 or bool((labels == IGNORED).any()):
         return Scores(loss, -loss, correct)
-    if _are_places(labels[:, 0], batch):
-        return Scores(loss, margins_of(term, most=len(term)), correct, in_batch=True)
-    return Scores(loss, margins_of(term, most=len(term)), correct, term)
+    margin = margins_of(term, most=len(term))
+    if _are_row_numbers(labels[:, 0], batch):
+        return Scores(loss, margin, correct, in_batch=True)
+    return Scores(loss, margin, correct, term)
 
 
-def _are_places(targets: Tensor, batch: Batch) -> bool:
-    """Return whether the targets name the batch's samples and not classes: they count up, and it did not bring them."""
-    places = list(range(len(targets)))
-    if targets.tolist() != places:
+def _are_row_numbers(targets: Tensor, batch: Batch) -> bool:
+    """Return whether the targets are an `arange` that the step made, as for in-batch negatives, and not labels."""
+    rows = list(range(len(targets)))
+    if targets.tolist() != rows:
         return False
-    columns = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.numel() == len(places))
-    return not any(column.flatten().tolist() == places for column in columns)
+    columns = (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.numel() == len(rows))
+    return not any(column.flatten().tolist() == rows for column in columns)
 
 
-def by_sample(term: Term, batch: Batch, size: int | None) -> Term | None:
-    """Return the term with a row for each sample. Flattened tokens are folded back if the batch shows their rows."""
+def with_row_per_sample(term: Term, batch: Batch) -> Term | None:
+    """Return the term with one row for each sample of the batch, or None if its rows cannot be assigned to samples.
+
+    Flattened tokens are folded back if the folded targets match a tensor of the batch, as it is or shifted by one.
+    """
+    size = size_of(batch)
     if size is None or len(term) == size:
         return term
     if term.targets.ndim != 1 or term.outputs.ndim != 2 or len(term) % size:
@@ -180,8 +190,8 @@ def by_sample(term: Term, batch: Batch, size: int | None) -> Term | None:
     rows = term.targets.reshape(size, -1)
     for tokens in (leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim > 1 and len(leaf) == size):
         for shift in (0, 1):
-            theirs = tokens.flatten(1)[:, shift : shift + rows.shape[1]]
-            ours = rows[:, : theirs.shape[1]]
-            if ours.numel() and bool(((ours == theirs) | (ours == IGNORED)).all()):
+            shifted = tokens.flatten(1)[:, shift : shift + rows.shape[1]]
+            targets = rows[:, : shifted.shape[1]]
+            if targets.numel() and bool(((targets == shifted) | (targets == IGNORED)).all()):
                 return Term(term.kind, term.outputs.reshape(size, rows.shape[1], -1).transpose(1, 2), rows)
     return None

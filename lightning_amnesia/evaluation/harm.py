@@ -1,32 +1,31 @@
-"""Whether a request has harmed the model on samples that it should keep, or has only cost what their loss must."""
+"""Whether a request has harmed the model on samples that it should keep, beyond what losing the data must cost."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import Check
-from lightning_amnesia.evaluation.intervals import percentiles
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 
-_WRECKED = 0.5  # of the way to the early model's loss
+_WRECKED = 0.5  # a model is wrecked once its loss has gone this share of the way to that of the early model
 
 
 class Points(NamedTuple):
-    """What some requests lost, as in a `Check`."""
+    """The percentage points of quality that some requests lost, as in a `Check`."""
 
     points: float = 0
     auc_points: float = 0
 
 
-class _Loss(NamedTuple):
-    """The points that one measure of quality has lost."""
+class _Drop(NamedTuple):
+    """The percentage points by which one measure of quality has fallen."""
 
     measure: str
     points: float
-    error: float  # the standard error
+    error: float  # the standard error of `points`
+    earlier: float  # the points that earlier requests lost
 
 
 def harm_check(
@@ -37,88 +36,107 @@ def harm_check(
     earlier: Points | None = None,
     retrained: bool = False,
 ) -> Check:
-    """Judge whether the model got worse. Targets that are not `counted` may.
+    """Return a check that fails if the model got worse.
 
-    `far` is the loss of a model that has learnt little. The points that `earlier` requests lost count too, or many
-    small losses would add up unseen. A model that was `retrained` also differs from the old one as two seeds do, so it
-    takes more to show that it is worse.
+    A loss moves with a model's confidence as much as with its quality. So accuracy, AUC or explained variance decide
+    where they can be measured, and the loss only has to stay well below `far`.
 
-    A loss moves with a model's confidence as much as with its quality. So where we can count points of accuracy, AUC
-    or explained variance, they decide, and the loss only has to stay far from that of a wreck.
+    Args:
+        far: the loss of a model that has learnt little.
+        counted: a mask over the targets. Those that it leaves out may get worse.
+        earlier: what earlier requests lost. It counts too, or many small losses would add up unseen.
+        retrained: the new model also differs from the old one as two seeds do, so it takes more to show harm.
     """
     if not math.isfinite(before.loss):
         return Check.unknown("the loss before the request is not finite")
-    way = max(abs(before.loss), 0 if far is None or not math.isfinite(far) else far - before.loss)
+    loss_range = abs(before.loss)
+    if far is not None and math.isfinite(far):
+        loss_range = max(loss_range, far - before.loss)
     old, new = before.predictions, after.predictions
     if old is not None and new is not None and np.isnan(new.loss).sum() > np.isnan(old.loss).sum():
         return Check(before.loss, math.nan, before.loss, False, "some samples' losses are no longer numbers")
     if old is None or new is None or len(old) != len(new) or np.isnan(old.error).any():
-        limit = before.loss + defaults.LOSS_COST * way
+        limit = before.loss + defaults.LOSS_COST * loss_range
         return Check(before.loss, after.loss, limit, after.loss <= limit, "by the loss alone")
+
     counted = np.ones(len(old), bool) if counted is None else counted
     excused = max(0.0, float((new.loss - old.loss)[~counted].sum())) / len(old)
-    limit = before.loss + _WRECKED * way + excused
-    losses = list(_losses(old[counted], new[counted]))
-    verdicts: list[bool | None] = [bool(after.loss <= limit)]
-    texts = []
-    for loss, lost_earlier in zip(losses, earlier or Points(), strict=False):
-        verdicts.append(_verdict(loss.points + max(lost_earlier, 0), loss.error, retrained))
-        texts.append(_describe(loss, lost_earlier))
-    reason = ", and ".join(texts)
+    limit = before.loss + _WRECKED * loss_range + excused
+    drops = _drops(old[counted], new[counted], earlier or Points())
+    verdicts = [bool(after.loss <= limit), *(_is_harmless(drop, retrained) for drop in drops)]
+    passed: bool | None = True
+    if False in verdicts:
+        passed = False
+    elif None in verdicts:
+        passed = None
+    reason = ", and ".join(map(_describe, drops))
     if not counted.all():
-        reason += f". {1 - counted.mean():.0%} of the targets were left out, since the forgotten data stood for them"
-    passed = False if False in verdicts else None if None in verdicts else True
-    auc_points = losses[1].points if len(losses) > 1 else None
-    return Check(before.loss, after.loss, limit, passed, reason, losses[0].points, auc_points)
+        reason += f". {1 - counted.mean():.0%} of the targets were left out, since the forgotten data taught them"
+    auc_points = drops[1].points if len(drops) > 1 else None
+    return Check(before.loss, after.loss, limit, passed, reason, drops[0].points, auc_points)
 
 
-def _losses(old: Predictions, new: Predictions) -> Iterator[_Loss]:
-    """Yield the loss of accuracy or explained variance, and for binary targets that of the AUC."""
-    scale, measure = (1, "accuracy") if old.classes.any() else (_variance(old), "explained variance")
-    lost = 100 * (new.error - old.error) / scale
-    yield _Loss(measure, float(lost.mean()), float(lost.std()) / math.sqrt(len(lost)))
+def _drops(old: Predictions, new: Predictions, earlier: Points) -> list[_Drop]:
+    """Return the drop in accuracy or explained variance, followed for binary targets by the drop in AUC."""
+    lost = 100 * (new.error - old.error)
+    measure = "accuracy"
+    if not old.classes.any():
+        lost = lost / _target_variance(old)
+        measure = "explained variance"
+    drops = [_Drop(measure, float(lost.mean()), float(lost.std()) / math.sqrt(len(lost)), earlier.points)]
     positive = old.target == 1
     if (old.classes == 2).all() and positive.any() and not positive.all():  # accuracy overlooks a rare class
-        sides = [100 * (_ranks(old, side) - _ranks(new, side)) for side in (positive, ~positive)]
-        yield _Loss("AUC", float(sides[0].mean()), math.sqrt(sum(each.var() / len(each) for each in sides)))
+        by_class = [100 * (_auc_by_target(old, rows) - _auc_by_target(new, rows)) for rows in (positive, ~positive)]
+        error = math.sqrt(sum(each.var() / len(each) for each in by_class))
+        drops.append(_Drop("AUC", float(by_class[0].mean()), error, earlier.auc_points))
+    return drops
 
 
-def _ranks(found: Predictions, side: np.ndarray) -> np.ndarray:
-    """Return for each target of one class the share of the other class that is ranked on the right side of it."""
-    return percentiles(found.margin[side], -found.margin[~side])
+def _auc_by_target(predictions: Predictions, rows: np.ndarray) -> np.ndarray:
+    """Return, for each target of one class, the share of the other class that it outranks. Ties count as half."""
+    own = predictions.margin[rows]
+    others = np.sort(-predictions.margin[~rows])
+    return (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))
 
 
-def _verdict(points: float, error: float, retrained: bool) -> bool | None:
+def _is_harmless(drop: _Drop, retrained: bool) -> bool | None:
+    """Return whether the drop is within the limit, or None if it is above the limit but could be chance."""
+    points = drop.points + max(drop.earlier, 0)
     if points <= defaults.MOST_POINTS:
         return True
-    by_chance = defaults.MOST_POINTS + math.sqrt(2) * defaults.SURE * error if retrained else defaults.SURE * error
+    by_chance = defaults.SURE * drop.error
+    if retrained:
+        by_chance = defaults.MOST_POINTS + math.sqrt(2) * by_chance
     return None if points <= by_chance else False
 
 
-def _describe(loss: _Loss, earlier: float) -> str:
-    change = "is unchanged"
-    if round(loss.points, 1):
-        change = f"{'fell' if loss.points > 0 else 'rose'} by {abs(loss.points):.1f} points"
-        change += f" (± {defaults.SURE * loss.error:.1f})"
-    return f"{loss.measure} {change}" + (f", after {earlier:.1f} lost by earlier requests" if earlier >= 0.05 else "")
+def _describe(drop: _Drop) -> str:
+    text = f"{drop.measure} is unchanged"
+    if round(drop.points, 1):
+        direction = "fell" if drop.points > 0 else "rose"
+        text = f"{drop.measure} {direction} by {abs(drop.points):.1f} points (± {defaults.SURE * drop.error:.1f})"
+    if drop.earlier >= 0.05:
+        text += f", after {drop.earlier:.1f} lost by earlier requests"
+    return text
 
 
-def _variance(found: Predictions) -> float:
-    """Of the targets: two samples' differ by twice that."""
-    return max(float(np.square(found.swapped).mean()) / 2, float(found.target.var()), 1e-30)
+def _target_variance(predictions: Predictions) -> float:
+    """Estimate the variance of a regression's targets. The squared error against another sample's is twice that."""
+    return max(float(np.square(predictions.swapped).mean()) / 2, float(predictions.target.var()), 1e-30)
 
 
 def still_taught(
     old: Predictions, new: Predictions, forgotten: Predictions | None, retained: Predictions | None, share: float
 ) -> np.ndarray:
-    """Which unseen targets the retained data can still teach, after `share` of the data has gone.
+    """Return a mask of the unseen targets that the retained data can still teach, once `share` of the data has gone.
 
-    Those of a class that only the forgotten samples had cannot. A large request may have taken any other part of the
-    distribution with it, so there the same share of the targets, those that got worst, is excused.
+    It leaves out the classes that only the forgotten samples had. A large request may also have removed another part
+    of the distribution, so there it leaves out the same share of the targets: those whose loss rose most.
     """
     counted = np.ones(len(old), bool)
     if forgotten is not None and retained is not None and old.classes.any():
         counted = ~np.isin(old.target, np.setdiff1d(forgotten.target, retained.target))
     if counted.all() and share > defaults.LARGE_REQUEST:
-        counted[np.argsort(old.loss - new.loss)[: math.ceil(share * len(old))]] = False
-    return counted if counted.any() else ~counted
+        worst_first = np.argsort(old.loss - new.loss)
+        counted[worst_first[: math.ceil(share * len(old))]] = False
+    return counted if counted.any() else np.ones(len(old), bool)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil, isfinite, nan, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
@@ -27,15 +28,16 @@ UNKNOWN = Estimate(nan, nan, nan)
 
 
 def normalised(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """Weights that sum to 1; equal ones by default."""
+    """Return the values' weights, scaled to sum to 1. They are equal by default."""
     return np.full(len(values), 1 / len(values)) if weights is None else weights / weights.sum()
 
 
 def percentiles(values: np.ndarray, among: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """The fraction of `among` that lies below each value, with ties counted as half."""
+    """Return the fraction of `among` that lies below each value, with ties counted as half."""
     order = np.argsort(among)
     below = np.concatenate([[0.0], np.cumsum(normalised(among, weights)[order])])
-    left, right = np.searchsorted(among[order], values, "left"), np.searchsorted(among[order], values, "right")
+    left = np.searchsorted(among[order], values, "left")
+    right = np.searchsorted(among[order], values, "right")
     return (below[left] + below[right]) / 2
 
 
@@ -43,10 +45,11 @@ def auc(
     members: np.ndarray,
     others: np.ndarray,
     alpha: float = 0.05,
+    *,
     member_weights: np.ndarray | None = None,
     other_weights: np.ndarray | None = None,
 ) -> Estimate:
-    """The chance that a member outscores another sample.
+    """Return the chance that a member outscores another sample.
 
     The interval covers two score intervals. One has DeLong's variance, with Student's t for its few degrees of freedom:
     it follows the data's shape, but shrinks to a point on tied or separated samples. The other assumes sets of one
@@ -54,55 +57,68 @@ def auc(
     """
     if np.isnan(members).any() or np.isnan(others).any():
         return UNKNOWN
-    p, q = normalised(members, member_weights), normalised(others, other_weights)
-    above, below = percentiles(members, others, q), 1 - percentiles(others, members, p)
+    p = normalised(members, member_weights)
+    q = normalised(others, other_weights)
+    above = percentiles(members, others, q)
+    below = 1 - percentiles(others, members, p)
     value = round(float(np.clip(p @ above, 0, 1)), 10)
-    m, n = 1 / (p @ p), 1 / (q @ q)
+    m, n = 1 / (p @ p), 1 / (q @ q)  # the two sets' effective sizes
     z = stats.norm.isf(alpha / 2)
-    free = np.maximum([m - 1, n - 1], 1)
-    parts = np.array([p**2 @ (above - value) ** 2 * m, q**2 @ (below - value) ** 2 * n]) / free
+    freedom = np.maximum([m - 1, n - 1], 1)
+    parts = np.array([p**2 @ (above - value) ** 2 * m, q**2 @ (below - value) ** 2 * n]) / freedom
     delong = 0.0  # the squared half-width, over theta (1 - theta)
     if parts.sum() > 0 and 0 < value < 1:
-        t = stats.t.isf(alpha / 2, parts.sum() ** 2 / (parts**2 / free).sum())
+        t = stats.t.isf(alpha / 2, parts.sum() ** 2 / (parts**2 / freedom).sum())
         delong = t**2 * parts.sum() / (value * (1 - value))
     slack = 0.5 / (m * n)  # continuity correction
 
     def excess(theta: float) -> float:
+        """Return how far `value` lies outside the range that a true AUC of `theta` would give."""
         spread = 1 + ((m + n) / 2 - 1) * ((1 - theta) / (2 - theta) + theta / (1 + theta))
         return abs(value - theta) - slack - sqrt(theta * (1 - theta) * max(z**2 * spread / (m * n), delong))
 
-    low, high = (end if excess(end) <= 0 else optimize.brentq(excess, value, end) for end in (0.0, 1.0))
+    low = 0.0 if excess(0.0) <= 0 else optimize.brentq(excess, value, 0.0)
+    high = 1.0 if excess(1.0) <= 0 else optimize.brentq(excess, value, 1.0)
     return Estimate(value, low, high)
 
 
 def spread_auc(members: np.ndarray, others: np.ndarray, alpha: float, weights: np.ndarray | None = None) -> Estimate:
-    """The chance that a member lies further from the middle. It sees high and low scores that cancel in the AUC."""
+    """Return the chance that a member lies further from the median. It sees extreme scores that cancel in the AUC."""
     pooled = np.concatenate([members, others])
     pooled_weights = np.concatenate([normalised(members, None), normalised(others, weights)])
     extremity = np.abs(percentiles(pooled, pooled, pooled_weights) - 0.5).round(12)
-    return auc(extremity[: len(members)], extremity[len(members) :], alpha, None, weights)
+    return auc(extremity[: len(members)], extremity[len(members) :], alpha, other_weights=weights)
 
 
-def tail_excess(
-    members: np.ndarray, others: np.ndarray, fraction: float, weights: np.ndarray | None = None
-) -> tuple[float, float, float]:
-    """The fractions of members and of others among the top `fraction` of all scores, and Fisher's one-sided p-value."""
+class Tail(NamedTuple):
+    """The fractions of two sets that have the highest scores."""
+
+    members: float
+    others: float
+    p_value: float  # of Fisher's one-sided test that the members' fraction is larger
+
+
+def tail_excess(members: np.ndarray, others: np.ndarray, fraction: float, weights: np.ndarray | None = None) -> Tail:
+    """Return how much of each set lies among the top `fraction` of all scores."""
     q = normalised(others, weights)
-    m, n = len(members), round(1 / (q @ q))
+    m = len(members)
+    n = round(1 / (q @ q))
     pooled = np.concatenate([members, others])
     top = percentiles(pooled, pooled, np.concatenate([np.ones(m), q * n])) >= 1 - fraction
-    hits, rate = int(top[:m].sum()), float(q @ top[m:])
-    return hits / m, rate, float(stats.hypergeom.sf(hits - 1, m + n, m, hits + ceil(rate * n - 1e-6)))
+    hits = int(top[:m].sum())
+    rate = float(q @ top[m:])
+    p_value = float(stats.hypergeom.sf(hits - 1, m + n, m, hits + ceil(rate * n - 1e-6)))
+    return Tail(hits / m, rate, p_value)
 
 
 def proportion(hits: int, total: int, alpha: float = 0.05) -> Estimate:
-    """A fraction with its exact (Clopper-Pearson) interval."""
+    """Return a fraction with its exact (Clopper-Pearson) interval."""
     low, high = stats.binomtest(hits, total).proportion_ci(1 - alpha)
     return Estimate(hits / total, float(low), float(high))
 
 
 def tpr_at(members: np.ndarray, others: np.ndarray, fpr: float, alpha: float = 0.05) -> Estimate:
-    """The fraction of members found while accusing at most `fpr` of the others.
+    """Return the fraction of members found while accusing at most `fpr` of the others.
 
     Half of `alpha` goes to not knowing the threshold, and half to counting the members above it.
     """
@@ -119,13 +135,14 @@ def tpr_at(members: np.ndarray, others: np.ndarray, fpr: float, alpha: float = 0
 
 
 def ratio_of_means(top: np.ndarray, bottom: np.ndarray, alpha: float = 0.05) -> Estimate:
-    """Paired means' ratio with Fieller's interval, which is unbounded when the bottom mean may be 0."""
+    """Return the ratio of paired means with Fieller's interval, which is unbounded when the bottom mean may be 0."""
     if not all_finite([top, bottom]) or bottom.mean() == 0:
         return UNKNOWN
-    x, y, n = float(top.mean()), float(bottom.mean()), len(top)
+    x, y = float(top.mean()), float(bottom.mean())
+    n = len(top)
     if n > 1:
         (xx, xy), (_, yy) = np.cov(top, bottom) / n * stats.t.isf(alpha / 2, n - 1) ** 2
-        a, b, c = y * y - yy, x * y - xy, x * x - xx
+        a, b, c = y * y - yy, x * y - xy, x * x - xx  # the ends solve a r² − 2 b r + c = 0
         if a > 0:
             root = sqrt(max(b * b - a * c, 0.0))
             return Estimate(x / y, float((b - root) / a), float((b + root) / a))

@@ -3,19 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torchmetrics import MeanMetric
 
 from lightning_amnesia.errors import AmnesiaError, Check
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.sets import batched_alike, scoring
+from lightning_amnesia.evaluation.sets import as_held, comparable_sets, scoring
 from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.frameworks import Callback, isolate_rng
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.rebatching import Held
 
 
 class ForgettingMetrics(Callback):
@@ -48,29 +47,30 @@ class ForgettingMetrics(Callback):
         self._logged_step = -1
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        """`forget_loss` and `retain_loss`, and for tasks with classes `forget_accuracy` and `retain_accuracy`."""
+        """Return `forget_loss` and `retain_loss`, and for classifiers `forget_accuracy` and `retain_accuracy`."""
         return self._evaluate(model, Setup.of(model))
 
     def _evaluate(self, model: nn.Module, setup: Setup) -> dict[str, float]:
         values: dict[str, float] = {}
-        for name, batches in batched_alike(self.sets, model, self.predict, setup)[0].items():
-            values |= {f"{name}_{key}": value for key, value in self._measure(model, name, batches, setup).items()}
+        sets, _ = comparable_sets(self.sets, model, self.predict, setup)
+        for name, batches in sets.items():
+            values |= self._measure(model, name, batches, setup)
         return values
 
     def _measure(self, model: nn.Module, name: str, batches: Iterable[Batch], setup: Setup) -> dict[str, float]:
-        means: dict[str, MeanMetric] = {}
+        """Return one set's mean accuracy and loss. A sample whose loss is NaN makes the mean infinite."""
+        correct, losses = [], []
         # The loader may share its generator with the training loader, or be that loader.
-        with isolate_rng(0, batches), scoring(model, self.predict, setup) as scorer:
-            for held in (item if isinstance(item, Held) else Held(item) for item in batches):
-                scores = scorer(held.batch)
-                for key, values in (("accuracy", scores.correct), ("loss", scores.loss)):
-                    if values is not None:
-                        if key not in means:
-                            means[key] = MeanMetric(sync_on_compute=False)
-                        means[key].update(values[: held.own].nan_to_num(nan=float("inf"), posinf=float("inf")).cpu())
-        if not means:
+        with isolate_rng(0, batches), scoring(model, self.predict, setup) as score:
+            for held in map(as_held, batches):
+                scores = score(held.batch)
+                losses.append(scores.loss[: held.own].nan_to_num(nan=torch.inf, posinf=torch.inf).cpu())
+                if scores.correct is not None:
+                    correct.append(scores.correct[: held.own].cpu())
+        if not losses:
             raise AmnesiaError(f"The `{name}` loader gave no batch. Give it at least one sample.")
-        return {key: float(mean.compute()) for key, mean in means.items()}
+        columns = {f"{name}_accuracy": correct, f"{name}_loss": losses}
+        return {key: float(torch.cat(parts).double().mean()) for key, parts in columns.items() if parts}
 
     def log_to(
         self, loggers: Iterable[Logger], model: nn.Module, step: int, setup: Setup | None = None
@@ -89,15 +89,19 @@ class ForgettingMetrics(Callback):
             for key in ("before", "after", "limit", "points", "passed")
             if (value := getattr(check, key)) is not None
         }
-        for logger in loggers if values else ():
-            logger.log_metrics(values, step=step)
+        if values:
+            for logger in loggers:
+                logger.log_metrics(values, step=step)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.loggers, self._logged_step = list(trainer.loggers), trainer.global_step
-        # A batch that we cannot read must show now, and not after an epoch. But that would initialise lazy weights.
+        self.loggers = list(trainer.loggers)
+        self._logged_step = trainer.global_step
+        # Score one batch of each set, so that a wrong format fails now and not after an epoch. A model with lazy
+        # weights is skipped, since that call would initialise them.
         if self.loggers and not any(map(is_lazy, pl_module.parameters())):
             setup = Setup.of(pl_module)
-            for name, batches in batched_alike(self.sets, pl_module, self.predict, setup)[0].items():
+            sets, _ = comparable_sets(self.sets, pl_module, self.predict, setup)
+            for name, batches in sets.items():
                 with isolate_rng(0, batches):
                     first = list(islice(batches, 1))
                 self._measure(pl_module, name, first, setup)

@@ -14,20 +14,20 @@ from torch.nn import functional
 
 from lightning_amnesia.evaluation.terms import IGNORED, Kind, Term
 
-_MOST_TARGETS = 1 << 13  # of one term; of more, as of pixels, a fixed random choice is read
-_SMALL_LOSS = 1e-3
+_MOST_TARGETS = 1 << 13  # a term with more targets, such as pixels, is read on a fixed random subset
+_SMALL_LOSS = 1e-3  # above this, the margin of a loss has a logarithmic part
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry for each target."""
+    """A model's results on some batches, as arrays with one entry for each target."""
 
     loss: np.ndarray
     margin: np.ndarray  # the label's logit minus the log-sum-exp of the others, or minus the distance or the loss
     swapped: np.ndarray  # the margin for another target of the batch
     error: np.ndarray  # 1 for a wrong class, or the squared error; NaN where only a loss is known
     target: np.ndarray  # the class, or the mean value
-    classes: np.ndarray  # how many it chose among; 0 without classes
+    classes: np.ndarray  # the number of classes; 0 for a task without them
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -46,19 +46,21 @@ class Predictions:
         outputs, targets = _by_target(term)
         margin = _margins(term.kind, outputs, targets)
         swapped = _margins(term.kind, outputs, targets[_shuffle(len(targets))])
-        none = torch.zeros_like(margin)
+        zeros = torch.zeros_like(margin)
+        columns = {"margin": margin, "swapped": swapped, "target": zeros, "classes": zeros}
         if term.kind is Kind.LOSSES:
-            columns = outputs[:, 0], margin, swapped, none + torch.nan, none, none
+            columns.update(loss=outputs[:, 0], error=zeros + torch.nan)
         elif term.kind is Kind.VALUES:
-            columns = margin.square(), margin, swapped, margin.square(), targets.mean(1), none
+            columns.update(loss=margin.square(), error=margin.square(), target=targets.mean(1))
         else:
             wrong = outputs.argmax(1) != targets
-            columns = functional.softplus(-margin), margin, swapped, wrong, targets, none + outputs.shape[1]
-        return cls(*(column.cpu().double().numpy() for column in columns))
+            columns.update(loss=functional.softplus(-margin), error=wrong, target=targets)
+            columns.update(classes=zeros + outputs.shape[1])
+        return cls(**{name: column.cpu().double().numpy() for name, column in columns.items()})
 
 
 class Measurement(NamedTuple):
-    """How a model does on some batches."""
+    """A model's mean loss and its predictions on some batches."""
 
     loss: float
     predictions: Predictions | None  # None if the step gave no loss
@@ -71,8 +73,11 @@ class Measurement(NamedTuple):
     def joined(cls, parts: Iterable["Measurement"]) -> "Measurement":
         parts = list(parts)
         losses = [part.loss for part in parts if not math.isnan(part.loss)]
-        found = [part.predictions for part in parts if part.predictions is not None]
-        return cls(statistics.fmean(losses) if losses else math.nan, Predictions.joined(found) if found else None)
+        predictions = [part.predictions for part in parts if part.predictions is not None]
+        return cls(
+            loss=statistics.fmean(losses) if losses else math.nan,
+            predictions=Predictions.joined(predictions) if predictions else None,
+        )
 
 
 def margins_of(term: Term, most: int = _MOST_TARGETS) -> Tensor:
@@ -80,15 +85,21 @@ def margins_of(term: Term, most: int = _MOST_TARGETS) -> Tensor:
     return _margins(term.kind, *_by_target(term, most))
 
 
+def class_logits(logits: Tensor) -> Tensor:
+    """Return float32 logits of shape (rows, classes). A single logit becomes that of class 1, beside 0 for class 0."""
+    logits = logits.float().reshape(len(logits), -1)
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
 def _by_target(term: Term, most: int = _MOST_TARGETS) -> tuple[Tensor, Tensor]:
-    """Return outputs and targets with a row for each target that counts."""
+    """Return outputs and targets with a row for each target that is not ignored, and for at most `most` labels."""
     if term.kind in (Kind.LOSSES, Kind.VALUES):
         return term.outputs.float().reshape(len(term), -1), term.targets.reshape(len(term), -1)
     labels = term.labels().flatten()
     if term.kind is Kind.CLASSES:
         outputs = term.outputs.movedim(1, -1).flatten(0, -2)
     else:
-        outputs = functional.pad(term.logits().reshape(-1, 1), (1, 0))
+        outputs = class_logits(term.logits().reshape(-1, 1))
     counted = (labels != IGNORED).nonzero()[:, 0]
     if len(counted) > most:
         counted = counted[torch.randint(len(counted), (most,), generator=torch.Generator().manual_seed(0))]
@@ -99,7 +110,7 @@ def _by_target(term: Term, most: int = _MOST_TARGETS) -> tuple[Tensor, Tensor]:
 
 def _margins(kind: Kind, outputs: Tensor, targets: Tensor) -> Tensor:
     if kind is Kind.LOSSES:
-        # Like a logit, it goes on growing as a loss nears zero, so that well-learnt samples still have a gradient.
+        # Like a logit, this margin keeps growing as a loss nears zero, so well-learnt samples still have a gradient.
         return -outputs[:, 0] - (outputs[:, 0].relu() / _SMALL_LOSS).log1p()
     if kind is Kind.VALUES:
         return -torch.linalg.vector_norm(outputs - targets, dim=1) / math.sqrt(outputs.shape[1])
@@ -109,5 +120,6 @@ def _margins(kind: Kind, outputs: Tensor, targets: Tensor) -> Tensor:
 
 @lru_cache(64)
 def _shuffle(count: int) -> Tensor:
+    """Return a fixed permutation. It is cached, so it must not be an inference tensor."""
     with torch.inference_mode(False):
         return torch.randperm(count, generator=torch.Generator().manual_seed(0))

@@ -15,10 +15,18 @@ from lightning_amnesia.internals.frameworks import is_lightning_module, namespac
 from lightning_amnesia.internals.tensors import typical_weight
 from lightning_amnesia.samples.batches import Batch, copy_tensors, map_tensors
 
+QUIET_TRAINER = {  # the options of a Trainer that runs on one device, and prints and writes nothing
+    "devices": 1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "enable_progress_bar": False,
+    "logger": False,
+}
+
 
 @dataclass(frozen=True)
 class Setup:
-    """What the run put between a loader and the model."""
+    """The Trainer, DataModule, batch size and device with which a model is run outside a fit."""
 
     trainer: Trainer | None = None  # for its precision, and for hooks and steps that read it
     datamodule: LightningDataModule | None = None
@@ -34,7 +42,7 @@ class Setup:
         batch_size: int | None = None,
         device: torch.device | None = None,
     ) -> "Setup":
-        """What is not given comes from the last Trainer of the first model that has one."""
+        """Return a Setup whose missing values come from the last Trainer of the first model that has one."""
         trainer = next(filter(None, map(trainers.attached_trainer, models)), None)
         if trainer:
             datamodule = trainers.datamodule_of(trainer) if datamodule is None else datamodule
@@ -47,8 +55,9 @@ class Setup:
 
     def transferred(self, model: nn.Module, batch: Batch) -> Batch:
         """Return a copy of a loader's batch as `training_step` would get it."""
-        weight, batch = typical_weight(model), copy_tensors(batch)
-        hooks = {name: getattr(model, name) for name in trainers.TRANSFER_HOOKS if is_lightning_module(model)}
+        weight = typical_weight(model)
+        batch = copy_tensors(batch)
+        hooks = {name: getattr(model, name) for name in trainers.TRANSFER_HOOKS} if is_lightning_module(model) else {}
         hooks |= {name: getattr(self.datamodule, name) for name in trainers.transfer_hooks(self.datamodule)}
         before, transfer, after = map(hooks.get, trainers.TRANSFER_HOOKS)
         if weight.dtype != torch.float32:
@@ -71,10 +80,10 @@ class Setup:
 
 
 def _idle_trainer(model: nn.Module, precision: str | None, device: torch.device | None) -> Trainer:
+    """Return a Trainer that never fits. It supplies the precision, and a `self.trainer` for the module to read."""
     accelerator = "cuda" if (device or typical_weight(model).device).type == "cuda" else "cpu"
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     try:
         with quiet_lightning():
-            return namespace_of(model).Trainer(accelerator=accelerator, devices=1, precision=precision, **quiet)
+            return namespace_of(model).Trainer(accelerator=accelerator, precision=precision, **QUIET_TRAINER)
     except ValueError as error:
         raise AmnesiaError(f"Cannot score with `precision` {precision!r}: {error}") from error

@@ -16,21 +16,22 @@ from lightning_amnesia.internals.request_fit import capturing_logs, without_step
 from lightning_amnesia.internals.trainers import takes_batch_idx
 from lightning_amnesia.samples.batches import Batch
 
-_WHOLE_LOSS = {"loss", "total", "val", "valid", "validation", "eval", "dev", "step"}  # the words of its name
+# A logged name that has only these words, such as "val_loss", is the total loss and not a part of it.
+_TOTAL_LOSS_WORDS = {"loss", "total", "val", "valid", "validation", "eval", "dev", "step"}
 
 
 class Loss(NamedTuple):
-    """A loss that a step descends."""
+    """A loss that `training_step` returned, or passed to `manual_backward`."""
 
     value: Tensor
-    parameters: list[Tensor] | None = None  # under manual optimisation, those of the optimiser that descends it
+    parameters: list[Tensor] | None = None  # under manual optimisation, those of the optimiser that steps on it
 
 
 def training_losses(module: LightningModule, batch: Batch, batch_idx: int = 0) -> list[Loss]:
     """Run `training_step` and return its losses. No backward pass and no optimiser step takes place."""
     step: Callable[..., object] = module.training_step
     losses: list[Loss] = []
-    waiting: list[Tensor] = []
+    waiting: list[Tensor] = []  # passed to `manual_backward` since the last optimiser step
 
     def note_backward(loss: Tensor, *_: object, **__: object) -> None:
         waiting.append(loss)
@@ -39,7 +40,8 @@ def training_losses(module: LightningModule, batch: Batch, batch_idx: int = 0) -
         if closure:
             closure()
         groups = module.trainer.optimizers[number].param_groups
-        losses.extend(Loss(loss, [each for group in groups for each in group["params"]]) for loss in waiting)
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        losses.extend(Loss(loss, parameters) for loss in waiting)
         waiting.clear()
 
     # Gradients are always on, since some losses hold a gradient as a penalty.
@@ -47,7 +49,9 @@ def training_losses(module: LightningModule, batch: Batch, batch_idx: int = 0) -
         output = step(batch, batch_idx) if takes_batch_idx(step) else step(batch)
     losses.extend(map(Loss, waiting))
     returned = output.get("loss") if isinstance(output, Mapping) else output
-    return losses or ([Loss(returned)] if isinstance(returned, Tensor) else [])
+    if not losses and isinstance(returned, Tensor):
+        losses.append(Loss(returned))
+    return losses
 
 
 def total_of(losses: list[Loss]) -> float:
@@ -57,23 +61,28 @@ def total_of(losses: list[Loss]) -> float:
 
 def validation_loss(module: LightningModule, batch: Batch) -> float:
     """Run `validation_step` and return what it logs or returns as its loss, or NaN."""
-    indices = [0] * min(2, len(signature(module.validation_step).parameters) - 1)  # the batch's and the loader's
     with capturing_logs(module) as logged:
-        output = module.validation_step(batch, *indices)
-    found = logged | (dict(output) if isinstance(output, Mapping) else {})
-    losses = [name for name, value in found.items() if "loss" in str(name).lower() and _is_number(value)]
-    wholes = [name for name in losses if _WHOLE_LOSS.issuperset(re.findall("[a-z]+", name.lower()))]
-    if not wholes and len(losses) != 1:  # several parts, such as "kl_loss" and "reconstruction_loss"
+        output = _call_on_first_batch(module.validation_step, batch)
+    values = logged | (dict(output) if isinstance(output, Mapping) else {})
+    losses = [name for name, value in values.items() if "loss" in str(name).lower() and _is_number(value)]
+    totals = [name for name in losses if _TOTAL_LOSS_WORDS.issuperset(re.findall("[a-z]+", name.lower()))]
+    if not totals and len(losses) != 1:  # none, or several parts such as "kl_loss" and "reconstruction_loss"
         return torch.nan
-    return float(torch.as_tensor(found[(wholes or losses)[0]]))
+    name = totals[0] if totals else losses[0]
+    return float(torch.as_tensor(values[name]))
 
 
 def start_validation(module: LightningModule, batch: Batch) -> None:
     """Run the module's hooks that come before `validation_step`."""
     module.on_validation_start()
     module.on_validation_epoch_start()
-    indices = [0] * min(2, len(signature(module.on_validation_batch_start).parameters) - 1)
-    module.on_validation_batch_start(batch, *indices)
+    _call_on_first_batch(module.on_validation_batch_start, batch)
+
+
+def _call_on_first_batch(hook: Callable[..., object], batch: Batch) -> object:
+    """Call `hook(batch, batch_idx=0, dataloader_idx=0)`, with as many of those indices as it takes."""
+    indices = [0] * min(2, len(signature(hook).parameters) - 1)
+    return hook(batch, *indices)
 
 
 def _is_number(value: object) -> bool:
@@ -98,7 +107,7 @@ def step_modes(module: nn.Module, train_mode: bool) -> Iterator[None]:
     dropouts = [(part, part.dropout) for part, _ in modes if isinstance(part, nn.RNNBase)]
     try:
         if overrides(module, "on_validation_model_eval"):
-            module.train()  # as a fit hands it over
+            module.train()  # in a fit, the hook finds the module in train mode
             cast(LightningModule, module).on_validation_model_eval()
         else:
             module.eval()
@@ -106,7 +115,8 @@ def step_modes(module: nn.Module, train_mode: bool) -> Iterator[None]:
             if train_mode and not any(_is_torch_layer(kind) for kind in type(part).__mro__):
                 part.training = True
         for layer, _ in dropouts:
-            layer.training, layer.dropout = True, 0.0
+            layer.training = True
+            layer.dropout = 0.0
         yield
     finally:
         if overrides(module, "on_validation_model_train"):

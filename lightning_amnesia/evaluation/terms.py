@@ -1,7 +1,8 @@
 """Taking a step's loss apart, so that each sample or token has a margin of its own.
 
-A *term* is what one loss function was given. Reading it there needs no `forward`, and holds for shifted tokens and
-in-batch negatives too. A loss that is written by hand is read at its `mean` or `sum` over the batch instead.
+A *term* is the outputs and targets that the step passed to one of torch's loss functions. Catching them at that call
+needs no `forward`, and also works for shifted tokens and in-batch negatives. A loss that is written by hand is caught
+at its `mean` or `sum` over the batch instead.
 """
 
 from collections.abc import Callable
@@ -20,10 +21,10 @@ class Kind(Enum):
     """What a term's outputs are."""
 
     CLASSES = auto()  # logits along dimension 1; the targets are integers, or each class's probability
-    LOGITS = auto()  # one for each binary target
-    PROBABILITIES = auto()  # likewise
-    VALUES = auto()  # of a regression
-    LOSSES = auto()  # one for each sample, with no targets
+    LOGITS = auto()  # one logit for each binary target
+    PROBABILITIES = auto()  # one probability for each binary target
+    VALUES = auto()  # a regression's predictions
+    LOSSES = auto()  # one loss for each sample, with no targets
 
 
 _KINDS: dict[Callable[..., Tensor], Kind] = {
@@ -56,7 +57,10 @@ class Term:
         return len(self.outputs)
 
     def first_rows(self, count: int, size: int) -> "Term":
-        """Return the part that belongs to the first `count` samples of a batch of `size`, in each of their views."""
+        """Return the rows of the first `count` samples of a batch of `size`.
+
+        A longer term is taken for several views of the batch, one after the other.
+        """
         own = (torch.arange(len(self)) % size < count).nonzero()[:, 0]
         return Term(self.kind, self.outputs[own], self.targets[own])
 
@@ -73,7 +77,8 @@ class Term:
 
     def losses(self) -> Tensor:
         """Return each row's mean loss: the cross-entropy, or the squared error."""
-        outputs, targets = self.logits(), self.targets
+        outputs = self.logits()
+        targets = self.targets
         if self.kind is Kind.CLASSES and not targets.is_floating_point():
             each = functional.cross_entropy(outputs, targets.long(), reduction="none", ignore_index=IGNORED)
             counted = (targets != IGNORED).reshape(len(self), -1).sum(1).clamp(min=1)
@@ -82,14 +87,16 @@ class Term:
             each = functional.cross_entropy(outputs, targets.float(), reduction="none")
         elif self.kind in (Kind.LOGITS, Kind.PROBABILITIES):
             each = functional.binary_cross_entropy_with_logits(outputs, targets.float(), reduction="none")
+        elif self.kind is Kind.VALUES:
+            each = (outputs - targets).square()
         else:
-            each = outputs if self.kind is Kind.LOSSES else (outputs - targets).square()
+            each = outputs
         return each.reshape(len(self), -1).mean(1)
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """A `mean` or `sum` that a step took of some values."""
+    """One call of `mean` or `sum` in a step."""
 
     values: Tensor
     is_mean: bool
@@ -97,7 +104,7 @@ class Reduction:
 
 
 class LossReader(TorchFunctionMode):
-    """Notes what a step gives to torch's loss functions and, if asked, to `mean` and `sum`."""
+    """Records what a step passes to torch's loss functions and, if asked, to `mean` and `sum`."""
 
     def __init__(self, with_reductions: bool = False) -> None:
         super().__init__()
@@ -107,38 +114,41 @@ class LossReader(TorchFunctionMode):
 
     @property
     def terms(self) -> list[Term]:
-        """Return the loss functions' terms. Beside a loss over classes, a regression is taken for a penalty."""
+        """Return the loss functions' terms. A regression beside a classification is left out as a penalty."""
         return [term for term in self._terms if term.kind is not Kind.VALUES] or self._terms
 
     def __torch_function__(
         self, func: Callable[..., Tensor], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Tensor:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if func in _KINDS and len(args) >= 2 and args[0].ndim:
-            self._terms.append(_term(_KINDS[func], args[0], args[1], (kwargs or {}).get("ignore_index", IGNORED)))
+            self._terms.append(_term(_KINDS[func], args[0], args[1], kwargs.get("ignore_index", IGNORED)))
         elif self.with_reductions and (func in _MEANS or func in _SUMS) and args:
             self.reductions.append(Reduction(args[0], func in _MEANS, result))
         return result
 
 
-def _term(kind: Kind, outputs: Tensor, targets: Tensor, ignored: int) -> Term:
+def _term(kind: Kind, outputs: Tensor, targets: Tensor, ignore_index: int) -> Term:
+    """Return a loss function's arguments as a term: broadcast, batched, and with IGNORED as the ignored label."""
     if kind is Kind.VALUES:
         return Term(kind, *torch.broadcast_tensors(outputs, targets.float()))
     if kind is Kind.CLASSES and outputs.ndim == 1:  # a lone sample, with no batch dimension
         outputs, targets = outputs[None], targets[None]
     if kind is Kind.CLASSES and not targets.is_floating_point():
-        targets = targets.long().masked_fill(targets == ignored, IGNORED)
+        targets = targets.long().masked_fill(targets == ignore_index, IGNORED)
     return Term(kind, outputs, targets.detach())
 
 
-def weights_in(loss: Tensor, reductions: list[Reduction], size: int) -> dict[int, float]:
-    """Find the reductions over a batch of `size` of which the loss is a weighted sum. Return their weights by place.
+def reduction_weights(loss: Tensor, reductions: list[Reduction], size: int) -> dict[int, float]:
+    """Return the weight in `loss` of each reduction over the batch, by its index in `reductions`.
 
-    The first weight is 1 or -1, so that a sample's part does not depend on the size of its batch.
+    Only reductions in which the loss is linear count. The first weight is scaled to 1 or -1, so that a sample's part
+    does not depend on `size`, the size of its batch.
     """
     over_the_batch = {
-        place: each
-        for place, each in enumerate(reductions)
+        index: each
+        for index, each in enumerate(reductions)
         if each.values.requires_grad and each.values.shape[:1] == (size,) and each.result.shape[:1] != (size,)
     }
     if not over_the_batch or not loss.requires_grad:
@@ -147,18 +157,20 @@ def weights_in(loss: Tensor, reductions: list[Reduction], size: int) -> dict[int
     with torch.enable_grad():
         slopes = torch.autograd.grad(loss.sum(), values, create_graph=True, allow_unused=True)
     weights = {}
-    for (place, each), slope in zip(over_the_batch.items(), slopes, strict=True):
+    for (index, each), slope in zip(over_the_batch.items(), slopes, strict=True):
         if slope is not None and not slope.requires_grad and slope.any():  # a constant slope means a linear part
-            weights[place] = float(slope.float().mean()) * (each.values[0].numel() if each.is_mean else 1)
+            weights[index] = float(slope.float().mean())
+            if each.is_mean:
+                weights[index] *= each.values[0].numel()
     unit = abs(next(iter(weights.values()), 1))
-    return {place: weight / unit for place, weight in weights.items()}
+    return {index: weight / unit for index, weight in weights.items()}
 
 
-def parts_of_loss(reductions: list[Reduction], weights: dict[int, float]) -> Term:
-    """Return each sample's part of a hand-written loss, by the weights that `weights_in` found."""
+def per_sample_losses(reductions: list[Reduction], weights: dict[int, float]) -> Term:
+    """Return each sample's part of a hand-written loss, by the weights that `reduction_weights` found."""
     parts = []
-    for place, weight in weights.items():
-        values = reductions[place].values.float()
+    for index, weight in weights.items():
+        values = reductions[index].values.float()
         rows = values.reshape(len(values), -1)
-        parts.append(weight * (rows.mean(1) if reductions[place].is_mean else rows.sum(1)))
+        parts.append(weight * (rows.mean(1) if reductions[index].is_mean else rows.sum(1)))
     return Term.of_losses(torch.stack(parts).sum(0))

@@ -11,7 +11,7 @@ def test_auc_counts_pairs_with_ties_and_weights():
     rng = np.random.default_rng(0)
     members, others, weights = rng.integers(8, size=30), rng.integers(6, size=40), rng.integers(4, size=40)
     assert auc(members, others).value == pytest.approx(pairwise_auc(members, others))
-    assert auc(members, others, 0.05, None, weights).value == pytest.approx(
+    assert auc(members, others, 0.05, other_weights=weights).value == pytest.approx(
         pairwise_auc(members, others.repeat(weights))
     )
 

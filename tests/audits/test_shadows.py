@@ -7,9 +7,8 @@ from scipy import stats
 from torch.utils.data import TensorDataset
 
 from lightning_amnesia import AmnesiaError, ShadowModels, Verdict, audit
-from lightning_amnesia.audits import lira
+from lightning_amnesia.audits.membership import OFFLINE_THRESHOLD, offline_lira, online_lira
 from lightning_amnesia.audits.observation import keys_of
-from lightning_amnesia.audits.shadows import OFFLINE_THRESHOLD
 
 from .task import FORGET, RETAIN, UNSEEN, Classifier, ascend, draw, join, loader, retrained, sets, untouched
 
@@ -62,8 +61,8 @@ def test_lira_outside_the_pool(shadows):
 def test_lira_is_a_gaussian_likelihood_ratio():
     inside, outside, margin = np.array([[4.0], [6], [8]]), np.array([[-1.0], [1], [3]]), np.array([5.0])
     expected = stats.norm.logpdf(5, 6, 2) - stats.norm.logpdf(5, 1, 2)
-    assert lira.online_scores(margin, inside, outside) == pytest.approx(expected)
-    assert lira.offline_scores(margin, outside) == pytest.approx(2 / (1 + 1 / 3) ** 0.5)
+    assert online_lira(margin, inside, outside) == pytest.approx(expected)
+    assert offline_lira(margin, outside) == pytest.approx(2 / (1 + 1 / 3) ** 0.5)
 
 
 def test_an_interrupted_run_resumes_to_the_same_models(tmp_path):
@@ -153,4 +152,4 @@ def test_padding_does_not_change_a_samples_key():
 @pytest.mark.parametrize("outside", [2, 8])
 def test_offline_lira_accuses_one_in_twenty(outside):
     margins = np.random.default_rng(0).normal(size=(outside + 1, 20_000))
-    assert (lira.offline_scores(margins[0], margins[1:]) > OFFLINE_THRESHOLD).mean() == pytest.approx(0.05, abs=0.007)
+    assert (offline_lira(margins[0], margins[1:]) > OFFLINE_THRESHOLD).mean() == pytest.approx(0.05, abs=0.007)

@@ -6,11 +6,11 @@ from torch import nn
 
 from lightning_amnesia import AmnesiaError
 from lightning_amnesia.audits.observation import observe
-from lightning_amnesia.evaluation.batches import readings_of, scores_of
+from lightning_amnesia.evaluation.batches import possible_terms, scores_of
 
 
 def scores_from(predicted, reading=0):
-    return scores_of([readings_of(predicted)[reading]], [])
+    return scores_of([possible_terms(predicted)[reading]], [])
 
 
 def probability(logits, label):
