@@ -38,12 +38,14 @@ class FileGuard:
     """
 
     def __init__(self, scratch: str, store: Path) -> None:
-        self.scratch, self.store = scratch, os.path.realpath(store)
+        self.scratch = scratch
+        self.store = os.path.realpath(store)
         self.diverted: dict[str, str] = {}  # the user's file: the scratch file that replaces it
         self._started = os.stat(scratch).st_mtime_ns  # by the file system's clock, which lags behind Python's
         self._thread: int | None = None
 
     def _users_file(self, file: object) -> str | None:
+        """Return the real path if this is a file to protect: one that is older than the request."""
         if threading.get_ident() != self._thread or not isinstance(file, (str, os.PathLike)):
             return None
         path = os.path.realpath(file)
@@ -51,6 +53,7 @@ class FileGuard:
         return path if not ours and os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._started else None
 
     def _for_writing(self, file: _File, keeps_content: bool = False) -> _File | str:
+        """Return the scratch file that takes the place of a protected file, and any other file as it is."""
         if (path := self._users_file(file)) is None:
             return file
         if path not in self.diverted:
@@ -61,7 +64,7 @@ class FileGuard:
         return self.diverted[path]
 
     def _map(self, original: Callable[..., _Result], *args: object, **kwargs: object) -> _Result:
-        """A memory map is writable by default, and may be the whole dataset. Its changes stay in memory."""
+        """Open a writable memory map as copy-on-write. It may be the whole dataset, which must not be copied."""
         given = inspect.signature(original).bind(*args, **kwargs)
         given.apply_defaults()
         path = self._users_file(given.arguments["filename"])
@@ -96,10 +99,12 @@ class FileGuard:
         if not any(self._users_file(file) for file in Path(folder).rglob("*")):
             original(folder, *args, **kwargs)
 
-    def _save_first(self, original: Callable[..., _Result], file: object, *args: object, **kwargs: object) -> _Result:
+    def _save_to_first_argument(
+        self, original: Callable[..., _Result], file: object, *args: object, **kwargs: object
+    ) -> _Result:
         return original(self._for_writing(file), *args, **kwargs)
 
-    def _save_second(
+    def _save_to_second_argument(
         self, original: Callable[..., _Result], content: object, file: object, *args: object, **kwargs: object
     ) -> _Result:
         return original(content, self._for_writing(file), *args, **kwargs)
@@ -108,13 +113,13 @@ class FileGuard:
     def saved_weights(self) -> Iterator[None]:
         """Guard against `torch.save`, TorchScript, safetensors and `save_checkpoint`. Python itself is not patched."""
         patches: _Patches = [
-            (torch.serialization, "_open_zipfile_writer", self._save_first),
-            (torch.jit, "save", self._save_second),
-            (torch_io, "_atomic_save", self._save_second),
-            (classic_torch_io, "_atomic_save", self._save_second),
+            (torch.serialization, "_open_zipfile_writer", self._save_to_first_argument),
+            (torch.jit, "save", self._save_to_second_argument),
+            (torch_io, "_atomic_save", self._save_to_second_argument),
+            (classic_torch_io, "_atomic_save", self._save_to_second_argument),
         ]
         if "safetensors.torch" in sys.modules:
-            patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_second))
+            patches.append((sys.modules["safetensors.torch"], "serialize_file", self._save_to_second_argument))
         with _patched(patches):
             self._thread = threading.get_ident()
             try:

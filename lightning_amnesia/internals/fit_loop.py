@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from lightning.pytorch import Trainer
 
-from lightning_amnesia.internals.patch import MethodPatch, do_nothing, private
+from lightning_amnesia.internals.patch import MethodPatch, do_nothing, private, set_private
 
 
 class StopFit(Exception):
@@ -13,7 +13,7 @@ class StopFit(Exception):
 
 
 def before_fetch(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
-    """Between two batches: all hooks of the last one have run, and the next is not loaded yet."""
+    """Call `action` between two batches: all hooks of the last one have run, and the next is not loaded yet."""
 
     def advance(original: Callable[..., None], *args: object) -> None:
         action()
@@ -23,7 +23,7 @@ def before_fetch(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
 
 
 def after_training(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
-    """After the last `on_train_end`, or after `StopFit`, while the module is still on its device."""
+    """Call `action` after the last `on_train_end`, or after `StopFit`, while the module is still on its device."""
 
     def run(original: Callable[[], None]) -> None:
         with suppress(StopFit):
@@ -34,7 +34,7 @@ def after_training(trainer: Trainer, action: Callable[[], None]) -> MethodPatch:
 
 
 def around_steps(trainer: Trainer, replacement: Callable[..., object]) -> MethodPatch:
-    """`replacement(training_step, batch, ...)`, for the loop's own calls alone."""
+    """Make the loop call `replacement(training_step, batch, ...)`. Other callers of the step are not affected."""
     return MethodPatch(trainer.strategy, "training_step", replacement)
 
 
@@ -53,12 +53,12 @@ def without_early_stop(callback: object) -> MethodPatch:
 
 
 def reloads_every(trainer: Trainer) -> int:
-    """Epochs; 0 is never."""
+    """Return after how many epochs the Trainer reloads its data; 0 is never."""
     return private(trainer, "reload_dataloaders_every_n_epochs")
 
 
 def next_batch(trainer: Trainer) -> int:
-    """Its index in the epoch."""
+    """Return the next batch's index in the epoch."""
     return trainer.fit_loop.epoch_loop.batch_idx + 1
 
 
@@ -94,19 +94,19 @@ def drop_batch(trainer: Trainer) -> None:
 
 
 def set_batch(trainer: Trainer, index: int, total: int) -> None:
-    """In an epoch that has begun."""
-    fetcher, progress = private(trainer.fit_loop, "_data_fetcher"), trainer.fit_loop.epoch_loop.batch_progress
-    fetcher.fetched = index
+    """Set the next batch's index in an epoch that has begun, and the count of all batches so far."""
+    set_private(private(trainer.fit_loop, "_data_fetcher"), "fetched", index)
+    progress = trainer.fit_loop.epoch_loop.batch_progress
     for tracker, count in ((progress.current, index), (progress.total, total)):
         vars(tracker).update(dict.fromkeys(vars(tracker), count))
 
 
 def set_epoch_length(trainer: Trainer, batches: int) -> None:
-    """Lightning reads it only when it loads the data. It validates and steps its schedulers by it."""
+    """Change the number of batches in the epoch, by which Lightning validates and steps its schedulers."""
     loop, interval = trainer.fit_loop, trainer.val_check_interval
-    combined, fetcher = private(loop, "_combined_loader"), private(loop, "_data_fetcher")
-    combined.limits = batches
-    loop.max_batches = fetcher.length = batches
+    private(loop, "_combined_loader").limits = batches
+    set_private(private(loop, "_data_fetcher"), "length", batches)
+    loop.max_batches = batches
     if isinstance(interval, float):
         trainer.val_check_batch = max(1, int(batches * interval))
     elif isinstance(interval, int) and trainer.check_val_every_n_epoch is not None:
@@ -114,14 +114,17 @@ def set_epoch_length(trainer: Trainer, batches: int) -> None:
 
 
 def step_schedulers(trainer: Trainer) -> None:
-    """Those that follow each optimiser step."""
+    """Step the schedulers that follow each optimiser step."""
     private(trainer.fit_loop.epoch_loop, "_update_learning_rates")("step", update_plateau_schedulers=False)
 
 
 def stop_after_this_batch(trainer: Trainer) -> None:
-    trainer.should_stop, trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = True, 0, None
+    """End the fit with its usual end hooks, whatever its minimum length."""
+    trainer.should_stop = True
+    trainer.fit_loop.min_epochs = 0
+    trainer.fit_loop.epoch_loop.min_steps = None
 
 
 def start_method(trainer: Trainer) -> str | None:
-    """How its strategy starts further processes, if it does."""
+    """Return "popen", "spawn" or "fork" under DDP: how the Trainer starts further processes."""
     return getattr(trainer.strategy, "_start_method", None)

@@ -7,6 +7,7 @@ import torch
 
 
 def kernel_settings() -> dict[str, bool | str]:
+    """Return the switches as they stand."""
     found: dict[str, bool | str] = {
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -31,6 +32,7 @@ def _apply(settings: Mapping[str, bool | str]) -> None:
 
 @contextmanager
 def using_kernels(settings: Mapping[str, bool | str]) -> Iterator[None]:
+    """Set these switches for a while. Afterwards all are as before, whoever has changed them."""
     before = kernel_settings()
     try:
         _apply(settings)

@@ -1,4 +1,4 @@
-"""The patches and loop settings that turn a plain fit into a request's. Each patch ends with its context manager."""
+"""The patches that turn a plain fit into a request's. Each patch ends with its context manager."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -22,7 +22,7 @@ def _then(change: Callable[[T], T], original: Callable[[], T]) -> T:
 
 
 def changing_loaders(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
-    """The fit trains on `change(loaders)`."""
+    """Make the fit train on `change(loaders)`."""
     return MethodPatch(training_source(trainer), "dataloader", partial(_then, change))
 
 
@@ -31,7 +31,10 @@ def changing_validation(trainer: Trainer, change: Callable[[Any], Any]) -> Patch
 
 
 def changing_own_callbacks(module: LightningModule, change: Callable[[Any], list[Callback]]) -> Patch:
-    """It ends with the first call: a callback may then copy the module, and would copy the whole request with it."""
+    """Make `configure_callbacks` return `change(callbacks)`, for one call.
+
+    A callback may copy the module afterwards, and a patch that stayed would take the whole request along.
+    """
     patch = MethodPatch(module, "configure_callbacks", do_nothing)
     patch.replacement = partial(_once, patch, change)
     return patch
@@ -43,12 +46,12 @@ def _once(patch: MethodPatch, change: Callable[[T], T], original: Callable[[], T
 
 
 def changing_batches(trainer: Trainer, change: Callable[[Any], Any]) -> Patch:
-    """`training_step` gets `change(batch)`."""
+    """Make `training_step` get `change(batch)`."""
     return MethodPatch(trainer.strategy, "training_step", lambda step, batch, *args: step(change(batch), *args))
 
 
 def before_strategy_setup(trainer: Trainer, action: Callable[[], None]) -> Patch:
-    """That is after the module's `setup`, and before it is wrapped for DDP and asked for its optimisers."""
+    """Call `action` after the module's `setup`, and before it is wrapped for DDP and asked for its optimisers."""
 
     def setup(original: Callable[[Trainer], None], trainer: Trainer) -> None:
         action()
@@ -58,7 +61,7 @@ def before_strategy_setup(trainer: Trainer, action: Callable[[], None]) -> Patch
 
 
 def adding_only_new_parameters(optimizer: Optimizer) -> Patch:
-    """`add_param_group` passes over those that it has."""
+    """Make `add_param_group` skip the parameters that the optimiser already has."""
 
     def add(original: Callable[[dict], None], group: dict) -> None:
         held = {id(parameter) for each in optimizer.param_groups for parameter in each["params"]}
@@ -75,7 +78,7 @@ def skipping_setup(datamodule: LightningDataModule) -> Patch:
 
 @contextmanager
 def making_optimizers(module: LightningModule, make: "partial[list[Optimizer]]") -> Iterator[None]:
-    """For a module without `configure_optimizers`. Lightning takes a partial for an overridden hook."""
+    """Give a module a `configure_optimizers` that calls `make`. Lightning counts a partial as an overridden hook."""
     vars(module)["configure_optimizers"] = make
     try:
         yield
@@ -85,7 +88,7 @@ def making_optimizers(module: LightningModule, make: "partial[list[Optimizer]]")
 
 @contextmanager
 def holding_schedulers(configs: Iterable[LRSchedulerConfig]) -> Iterator[None]:
-    """The schedulers can be read and stepped, and change nothing. Some would fail past their last step."""
+    """Make the schedulers' `step` do nothing. Some would fail past their last step."""
     with ExitStack() as stack:
         for config in configs:
             config.strict = False
@@ -100,7 +103,7 @@ def _without_patches(state_dict: Callable[[], dict[str, object]]) -> dict[str, o
 
 @contextmanager
 def without_steps(module: LightningModule, backward: Callable[..., None], step: Callable[..., None]) -> Iterator[None]:
-    """Under manual optimisation, `backward(loss)` and `step(number, closure)` stand in for the real ones."""
+    """Under manual optimisation, call `backward(loss)` and `step(number, closure)` in place of the real ones."""
 
     def stepping(number: int, _: object, closure: Callable[[], object] | None = None, **__: object) -> None:
         step(number, closure)
@@ -118,7 +121,7 @@ def without_steps(module: LightningModule, backward: Callable[..., None], step: 
 
 @contextmanager
 def capturing_logs(module: LightningModule) -> Iterator[dict[str, object]]:
-    """What the module logs goes into this dict, and nowhere else."""
+    """Yield a dict that gets all that the module logs. No logger gets any of it."""
     logged: dict[str, object] = {}
 
     def log(_: object, name: str, value: object, *__: object, **___: object) -> None:
@@ -145,5 +148,5 @@ def start_ranks(trainer: Trainer) -> None:
 
 
 def spawns(trainer: Trainer) -> bool:
-    """Whether it trains in new processes, to which its model and callbacks are pickled."""
+    """Return whether the Trainer trains in new processes, to which its model and callbacks are pickled."""
     return "MultiProcessing" in type(trainer.strategy.launcher).__name__
