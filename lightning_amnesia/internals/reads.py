@@ -1,18 +1,17 @@
-"""Seeing each read of a dataset, whoever makes it, without changing what holds the dataset for longer than a fetch."""
+"""Intercepts each read of a dataset, whoever makes it, for the length of one fetch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from typing import Protocol
 
 from torch import Tensor
 
 Read = Callable[[object], object]
-Listener = Callable[[Read, object, bool], object]  # gets the real read, its key, and whether that is `__getitems__`
+Listener = Callable[[Read, object, bool], object]  # gets the real read, its key, and whether it is `__getitems__`
 # A place that refers to a dataset: an object and its attribute, or a list and an index. It names the object and not
 # its `__dict__`, which a pickle would copy apart from it on the way to a spawned worker.
 Holder = tuple[object, str | int]
-_LISTENERS: dict[int, Listener] = {}  # by the id of the dataset
+_LISTENERS: dict[int, Listener] = {}  # by the id of the dataset; empty outside `Listening`
 
 
 class Indexable(Protocol):
@@ -21,26 +20,29 @@ class Indexable(Protocol):
 
 
 @cache
-def _listening(kind: type) -> type:
-    def method(name: str, many: bool) -> Callable[[object, object], object]:
+def _listening_subclass(kind: type) -> type:
+    """Return a subclass of a dataset's class whose reads go through the instance's entry in `_LISTENERS`."""
+
+    def intercept(name: str) -> Callable[[object, object], object]:
         read = getattr(kind, name)
+        is_batch = name == "__getitems__"
 
         def listened(self: object, key: object) -> object:
             listener = _LISTENERS.get(id(self))
-            return listener(partial(read, self), key, many) if listener else read(self, key)
+            return listener(partial(read, self), key, is_batch) if listener else read(self, key)
 
         return listened
 
-    names = [name for name in ("__getitem__", "__getitems__") if getattr(kind, name, None)]
-    members = {name: method(name, name == "__getitems__") for name in names}
+    members = {name: intercept(name) for name in ("__getitem__", "__getitems__") if getattr(kind, name, None)}
     return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__module__": kind.__module__, **members})  # type: ignore[misc]
 
 
 class _StandIn:
-    """For a list or a tensor, whose class cannot be changed."""
+    """Takes the place of a dataset whose class cannot be changed, such as a list or a tensor."""
 
     def __init__(self, dataset: Indexable, listener: Listener) -> None:
-        self._dataset, self._listener = dataset, listener
+        self._dataset = dataset
+        self._listener = listener
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -53,32 +55,44 @@ class _StandIn:
 
 
 class Listening:
-    """Inside it, each dataset's reads go through its listener, those that it makes of itself included."""
+    """A context in which each dataset's reads go through its listener. It can be entered again once it has ended.
+
+    The dataset gets a subclass for that time, which also catches the reads that it makes of itself. If its class
+    cannot be changed, its holders get a stand-in.
+    """
 
     def __init__(self, datasets: Iterable[tuple[Indexable, Sequence[Holder], Listener]]) -> None:
         self.datasets = [(dataset, type(dataset), holders, listener) for dataset, holders, listener in datasets]
 
     def __enter__(self) -> None:
         for dataset, kind, holders, listener in self.datasets:
-            with suppress(TypeError):
-                if not isinstance(dataset, Tensor):
-                    object.__setattr__(dataset, "__class__", _listening(kind))
-                    _LISTENERS[id(dataset)] = listener
-                    continue
-            for holder, key in holders:
-                _put(holder, key, _StandIn(dataset, listener))
+            if _swap_class(dataset, kind):
+                _LISTENERS[id(dataset)] = listener
+            else:
+                _put(holders, _StandIn(dataset, listener))
 
     def __exit__(self, *_: object) -> None:
         for dataset, kind, holders, _listener in self.datasets:
             if _LISTENERS.pop(id(dataset), None):
                 object.__setattr__(dataset, "__class__", kind)
             else:
-                for holder, key in holders:
-                    _put(holder, key, dataset)
+                _put(holders, dataset)
 
 
-def _put(holder: object, key: str | int, dataset: object) -> None:
-    if isinstance(holder, list):
-        holder[int(key)] = dataset
-    else:
-        vars(holder)[str(key)] = dataset
+def _swap_class(dataset: Indexable, kind: type) -> bool:
+    """Give a dataset its listening subclass. Return whether that was possible."""
+    if isinstance(dataset, Tensor):  # its items would be of the subclass too
+        return False
+    try:
+        object.__setattr__(dataset, "__class__", _listening_subclass(kind))
+    except TypeError:
+        return False
+    return True
+
+
+def _put(holders: Sequence[Holder], dataset: object) -> None:
+    for holder, key in holders:
+        if isinstance(holder, list):
+            holder[int(key)] = dataset
+        else:
+            vars(holder)[str(key)] = dataset

@@ -1,4 +1,4 @@
-"""Which samples each training batch holds."""
+"""Finds the samples that each training batch holds, and stops training if one of them is forgotten."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
@@ -24,127 +24,150 @@ from lightning_amnesia.store.people import absent_samples
 from lightning_amnesia.store.standing import Standing, barred_samples
 from lightning_amnesia.store.transaction import Transaction
 
-_HIDDEN = (
-    "A wrapper both mixes rows and keeps its items, so we cannot see what a kept item holds. Put the cache beneath "
-    "track(), and the mixing above it."
+_CACHED_MIXING = (
+    "This dataset caches mixed samples, so their sources can't be tracked. Put the cache beneath track(), and the "
+    "mixing above it."
 )
+_NO_SAMPLES = np.arange(0)
 
 
-def _forgotten_text(ids: list[Id]) -> str:
+def _holds_forgotten(holder: str, ids: list[Id]) -> str:
     return (
-        f"forgotten samples, {listed(ids)}, so training stopped before learning from them. Train on "
+        f"{holder} holds forgotten samples, {listed(ids)}, so training stopped before learning from them. Train on "
         "callback.retained(dataset) or retained(dataset, deletions), which leave them out. If a forgotten group has "
         "come back, or this is somebody else with a like name, call Unlearner.readmit."
     )
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    """Concatenate, without a copy in the usual case of a single array."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-class _Part(NamedTuple):
-    """One rank's share of a batch."""
+class _RankBatch(NamedTuple):
+    """One rank's share of a batch, by sample number."""
 
     items: dict[int, np.ndarray]  # by loader
-    others: np.ndarray  # the samples that they read besides their own
-    refused: np.ndarray  # forgotten samples that the sampler drew
-    printed: np.ndarray
-    prints: np.ndarray
+    partners: np.ndarray = _NO_SAMPLES  # the further samples that were mixed into the items
+    replaced: np.ndarray = _NO_SAMPLES  # drawn by the sampler, but replaced since their items read a barred row
+    fingerprinted: np.ndarray = _NO_SAMPLES
+    fingerprints: np.ndarray = _NO_SAMPLES
 
 
 class BatchSamples:
-    """Numbers the samples of each batch, over all ranks. It raises if one is forgotten."""
+    """Finds the sample numbers of each batch, over all ranks, and raises if one is forgotten.
+
+    A request uses it as it is. The user's own fit uses `SampleTracker`.
+    """
 
     def __init__(
         self, ids: SampleIds, transaction: Transaction, loader_hook: LoaderHook, ranks: Ranks, forgotten: set[int]
     ) -> None:
-        self.ids, self.transaction, self.loader_hook, self.ranks = ids, transaction, loader_hook, ranks
+        self.ids = ids
+        self.transaction = transaction
+        self.loader_hook = loader_hook
+        self.ranks = ranks
         self.forgotten = forgotten
-        self.samples: SampleMap | None = None  # of the present loaders, unless the ids are in the batches
-        self.local = np.arange(0)  # this rank's part of the current batch
+        self.samples: SampleMap | None = None  # of the current loaders, unless the ids are in the batches
+        self.local = _NO_SAMPLES  # this rank's samples in the current batch
         self.parts: list[dict[int, np.ndarray]] = []  # the items of the current batch: each rank's, by loader
         self.rows_moved = False  # an index has come to mean another row under a running loader
-        self.standing: Standing | None = None  # of a list of deletions
-        self._hides = False
-        is_listed = transaction.manifest.deletions is not None  # then the list has them
-        if ids.ids_from_batch is not None and transaction.registry.keyed and not is_listed:
+        self.standing: Standing | None = None  # whom the list of deletions bars
+        self._has_cached_items = False
+        has_list = transaction.manifest.deletions is not None  # a list itself bars the ids that the store never met
+        if ids.ids_from_batch is not None and transaction.registry.keyed and not has_list:
             self.forgotten.update(transaction.registry.enrol(absent_samples(transaction.manifest)).tolist())
 
     def pass_over(self) -> None:
-        """A loader gave None instead of a batch."""
+        """Skip a batch for which a loader yielded None."""
         if self.ids.ids_from_batch is None:
             self.loader_hook.fetches()
 
     def numbers(self, batch: Batch) -> np.ndarray:
-        """The samples of the batch that is starting."""
-        registry, others, refused = self.transaction.registry, [np.arange(0)], [np.arange(0)]
-        if self.ids.ids_from_batch is not None:
-            named = self.ranks.gather(ids_in(batch, self.ids.ids_from_batch))
-            if self.standing and (
-                on_the_list := [key for ids in named for key in ids if self.standing.ids.keeps_out(key)]
-            ):
-                raise SetupError(f"A batch holds {_forgotten_text(on_the_list)}")
-            self.parts = [{0: registry.enrol(ids)} for ids in named]
+        """Return the samples of the batch that is starting, on all ranks. Raise if one is forgotten."""
+        if self.ids.ids_from_batch is None:
+            shares = self.ranks.gather(self._own_share())
         else:
-            found = self.ranks.gather(self._part())
-            self.parts, others, refused = (
-                [p.items for p in found],
-                [p.others for p in found],
-                [p.refused for p in found],
-            )
-            self._take_prints(found)
-        own = [numbers_of(_joined(list(loaders.values()))) for loaders in self.parts]
-        self.local, numbers = own[self.ranks.rank], _joined([*own, *filter(len, others)])
-        self.transaction.manifest.dataset.mixes |= any(map(len, others))
-        if self._hides and self.transaction.manifest.dataset.mixes:
-            raise SetupError(_HIDDEN)
-        if self.forgotten and (met := self.forgotten.intersection(np.concatenate([numbers, *refused]).tolist())):
-            raise SetupError(f"A batch holds {_forgotten_text(registry.ids(sorted(met)))}")
+            shares = self._shares_by_id(ids_in(batch, self.ids.ids_from_batch))
+        self._store_fingerprints(shares)
+        self.parts = [share.items for share in shares]
+        by_rank = [numbers_of(_joined(list(share.items.values()))) for share in shares]
+        self.local = by_rank[self.ranks.rank]
+        partners = [share.partners for share in shares if len(share.partners)]
+        numbers = _joined([*by_rank, *partners])
+
+        dataset = self.transaction.manifest.dataset
+        dataset.mixes |= bool(partners)
+        if dataset.mixes and self._has_cached_items:
+            raise SetupError(_CACHED_MIXING)
+        if self.forgotten:
+            met = self.forgotten.intersection(self._drawn(numbers, shares).tolist())
+            if met:
+                raise SetupError(_holds_forgotten("A batch", self.transaction.registry.ids(sorted(met))))
         return numbers
 
-    def _part(self) -> _Part:
-        samples, items = self._present_samples(), {}
-        others, refused, printed, prints = [], [np.arange(0)], [], []
+    def _shares_by_id(self, own_ids: list[Id]) -> list[_RankBatch]:
+        """Return each rank's share of a batch that holds its own ids."""
+        by_rank = self.ranks.gather(own_ids)
+        if self.standing:
+            on_the_list = [key for ids in by_rank for key in ids if self.standing.ids.keeps_out(key)]
+            if on_the_list:
+                raise SetupError(_holds_forgotten("A batch", on_the_list))
+        return [_RankBatch(items={0: self.transaction.registry.enrol(ids)}) for ids in by_rank]
+
+    def _own_share(self) -> _RankBatch:
+        """Return this rank's share of the current batch, from the notes of its loaders' readers."""
+        self._follow_reload()
+        samples = self.samples
+        assert samples
+        items = {}
+        partners = []
+        replaced = [_NO_SAMPLES]
+        fingerprinted = []
+        fingerprints = []
         for loader, notes in self.loader_hook.fetches():
             reads = cast(Reads, notes)
-            items[loader], read, moved = samples.of_batch(loader, reads)
-            self.rows_moved |= moved
-            self._hides |= len(reads.rows) < len(reads.indices)
-            others.append(read)
+            contents = samples.of_batch(loader, reads)
+            items[loader] = contents.items
+            partners.append(contents.partners)
+            self.rows_moved |= contents.rows_moved
+            self._has_cached_items |= len(reads.rows) < len(reads.indices)
             if reads.indices is not reads.drawn and not np.array_equal(reads.indices, reads.drawn):
-                refused.append(self._refused(samples.of_indices(loader, reads.drawn[reads.drawn != reads.indices])))
-            self._has_prints(loader, reads.printed)
-            printed.append(samples.of_rows(loader, reads.printed) if len(reads.printed) else reads.printed)
-            prints.append(reads.prints)
-        return _Part(items, *map(_joined, (others, refused, printed, prints)))
+                replaced.append(samples.of_indices(loader, reads.drawn[reads.drawn != reads.indices]))
+            if len(reads.printed):
+                self._mark_fingerprinted(loader, reads.printed)
+                fingerprinted.append(samples.of_rows(loader, reads.printed))
+            else:
+                fingerprinted.append(_NO_SAMPLES)
+            fingerprints.append(reads.prints)
+        return _RankBatch(items, _joined(partners), _joined(replaced), _joined(fingerprinted), _joined(fingerprints))
 
-    def _present_samples(self) -> SampleMap:
-        assert self.samples
-        return self.samples
+    def _follow_reload(self) -> None:
+        """Bring `samples` up to date if Lightning has reloaded the loaders. A request sets `samples` itself."""
 
-    def _refused(self, numbers: np.ndarray) -> np.ndarray:
-        """Of the samples whose items gave way. A request chose them, and has left the forgotten ones out."""
-        return numbers[:0]
+    def _drawn(self, numbers: np.ndarray, shares: Sequence[_RankBatch]) -> np.ndarray:
+        """Return the samples that must not be forgotten ones. In a request, a replaced item is no mistake."""
+        return numbers
 
-    def _has_prints(self, loader: int, rows: np.ndarray) -> None:
-        """A request's readers compare their fingerprints themselves."""
+    def _mark_fingerprinted(self, loader: int, rows: np.ndarray) -> None:
+        """Tell the loader's reader that these rows have fingerprints. A request's readers note that themselves."""
 
-    def _take_prints(self, parts: Sequence[_Part]) -> None:
-        """And so none is kept."""
+    def _store_fingerprints(self, shares: Sequence[_RankBatch]) -> None:
+        """Requests store no fingerprints."""
 
 
 class SampleTracker(BatchSamples):
-    """For the user's own fit: it also enrols the samples, and keeps their fingerprints."""
+    """Follows the user's own fit. It also enters the samples and their groups in the store, with their fingerprints."""
 
-    labelled = False  # whether the data says who owns its samples
+    labelled = False  # whether the data gives its samples' groups
     _loaders: Sequence[Iterable[Batch]] = ()
     _checks: RowChecks | None = None
-    _printed = np.zeros(0, bool)  # by sample: whether its fingerprint is from this fit
+    _fingerprinted = np.zeros(0, bool)  # by sample: whether its fingerprint is from this fit
 
     def start(self) -> list[str]:
-        """Every problem found."""
+        """Enter the loaders' samples in the store, and return a message for every problem found."""
         problems = []
-        for step in (self._follow, self._label, self._enrol_watched, self._check_list):
+        for step in (self._map_loaders, self._label, self._enrol_watched, self._check_list):
             try:
                 step()
             except AmnesiaError as error:
@@ -153,28 +176,56 @@ class SampleTracker(BatchSamples):
                     break
         return problems
 
-    def _follow(self) -> None:
+    def barred(self) -> set[int]:
+        """Return the samples that the store's ledger and the list of deletions bar."""
+        return barred_samples(self.transaction.manifest, self.transaction.registry, self.standing)
+
+    def bar(self, numbers: set[int]) -> None:
+        """Refuse batches that hold these samples, and keep the readers from mixing them into other items."""
+        self.forgotten |= numbers
+        if self.samples:
+            for loader, reader in enumerate(self._readers()):
+                reader.barred |= self.samples.barred_rows(loader, self.forgotten)
+
+    def foreseen(self) -> list[str]:
+        """Return a message if it is already clear that the loaders will draw a forgotten sample."""
+        if not self.samples or not self.forgotten:
+            return []
+        met: set[int] = set()
+        for place, loader in enumerate(self._loaders):
+            assert isinstance(loader, DataLoader)
+            met |= self.forgotten.intersection(self.samples.of_indices(place, surely_drawn(loader)).tolist())
+        return [_holds_forgotten("The data", self.transaction.registry.ids(sorted(met)))] if met else []
+
+    def finish(self) -> None:
+        """Check some fingerprints again at the end of the fit."""
+        if self._checks:
+            self._checks.after_fit(np.flatnonzero(self._fingerprinted))
+
+    def _map_loaders(self) -> None:
+        """Number the samples of the current training loaders, and check that their rows have not moved."""
         loaders = self._loaders = list(training_loaders(self.loader_hook.trainer))
-        transaction, ids = self.transaction, self.ids
-        if ids.ids_from_batch is not None:
+        transaction = self.transaction
+        registry = transaction.registry
+        if self.ids.ids_from_batch is not None:
             if any(is_tracked(getattr(loader, "dataset", None)) for loader in loaders):
                 raise SetupError("The dataset is tracked, and `ids_from_batch` names its samples again. Keep one.")
-            transaction.registry.enrol(ids.sample_ids if isinstance(ids.sample_ids, list) else [])
+            registry.enrol(self.ids.sample_ids if isinstance(self.ids.sample_ids, list) else [])
             return
         if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
             raise SetupError(
                 f"Cannot see which samples the loader draws: {'; '.join(opaque)}. Put an id in each sample and pass "
                 "`ids_from_batch` (a key, an index or a function of the batch)."
             )
-        pipelines = [reader.pipeline for reader in self.readers()]
-        self.samples = SampleMap(pipelines, ids, transaction.registry, transaction.manifest.dataset, SetupError)
-        self._printed = np.append(self._printed, np.zeros(transaction.registry.size - len(self._printed), bool))
-        if ids.check_data:
+        pipelines = [reader.pipeline for reader in self._readers()]
+        self.samples = SampleMap(pipelines, self.ids, registry, transaction.manifest.dataset, SetupError)
+        self._fingerprinted = np.pad(self._fingerprinted, (0, registry.size - len(self._fingerprinted)))
+        if self.ids.check_data:
             self._checks = RowChecks(self.samples, transaction)
             self._checks.before_fit(cast(DataLoader, loaders[0]))
-            transaction.fingerprints.reserve(transaction.registry.size)
+            transaction.fingerprints.reserve(registry.size)
 
-    def readers(self) -> list[Reader]:
+    def _readers(self) -> list[Reader]:
         return [cast(Reader, self.loader_hook.reader_of(cast(DataLoader, loader))) for loader in self._loaders]
 
     def _label(self) -> None:
@@ -184,68 +235,51 @@ class SampleTracker(BatchSamples):
             self.labelled = self.samples.label()
 
     def _check_list(self) -> None:
+        """Raise if somebody on the list of deletions could not be recognised in this data."""
         if self.standing and (self.samples or self.ids.ids_from_batch is not None):
             self.standing.check(self.transaction.registry, self.transaction.manifest)
 
     def _enrol_watched(self) -> None:
-        registry, watch = self.transaction.registry, self.ids.watch
-        streamed = self.ids.ids_from_batch is not None and self.ids.sample_ids is None
+        registry = self.transaction.registry
         try:
-            registry.watch(
-                None if watch is None else (registry.enrol if streamed else registry.numbers)(watch).tolist()
-            )
+            if self.ids.watch is None:
+                registry.watch(None)
+            elif self.ids.ids_from_batch is not None and self.ids.sample_ids is None:  # no id is known yet
+                registry.watch(registry.enrol(self.ids.watch).tolist())
+            else:
+                registry.watch(registry.numbers(self.ids.watch).tolist())
         except AmnesiaError as error:
             raise SetupError(f"watch: {error}") from error
 
-    def bar(self, numbers: set[int]) -> None:
-        self.forgotten |= numbers
-        for loader, reader in enumerate(self.readers() if self.samples else ()):
-            reader.barred |= self._known_samples().barred_rows(loader, self.forgotten)
-
-    def barred(self) -> set[int]:
-        """By the store's ledger and the list of deletions."""
-        return barred_samples(self.transaction.manifest, self.transaction.registry, self.standing)
-
-    def foreseen(self) -> list[str]:
-        """The problem, if it is plain before the first step that the loaders will draw a forgotten sample."""
-        met: set[int] = set()
-        for place, loader in enumerate(self._loaders if self.samples and self.forgotten else ()):
-            assert isinstance(loader, DataLoader)
-            met |= self.forgotten.intersection(self._known_samples().of_indices(place, surely_drawn(loader)).tolist())
-        return [f"The data holds {_forgotten_text(self.transaction.registry.ids(sorted(met)))}"] if met else []
-
-    def _known_samples(self) -> SampleMap:
-        return super()._present_samples()
-
-    def _present_samples(self) -> SampleMap:
-        if list(map(id, training_loaders(self.loader_hook.trainer))) != list(map(id, self._loaders)):  # reloaded
-            self._follow()
+    def _follow_reload(self) -> None:
+        if list(map(id, training_loaders(self.loader_hook.trainer))) != list(map(id, self._loaders)):
+            self._map_loaders()
             self._label()
             self._check_list()
             self.bar(self.barred())
-        return self._known_samples()
 
-    def _refused(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers
+    def _drawn(self, numbers: np.ndarray, shares: Sequence[_RankBatch]) -> np.ndarray:
+        """Count replaced items too: the user's sampler must not draw a forgotten sample."""
+        return np.concatenate([numbers, *(share.replaced for share in shares)])
 
-    def _has_prints(self, loader: int, rows: np.ndarray) -> None:
-        if len(rows):
-            self.readers()[loader].has_prints(rows)
+    def _mark_fingerprinted(self, loader: int, rows: np.ndarray) -> None:
+        self._readers()[loader].mark_fingerprinted(rows)
 
-    def _take_prints(self, parts: Sequence[_Part]) -> None:
-        for part in (part for part in parts if self._checks and len(part.printed)):
-            assert self._checks
-            again = self._printed[part.printed] & (part.printed >= 0)
-            new = ~again & (part.printed >= 0)
+    def _store_fingerprints(self, shares: Sequence[_RankBatch]) -> None:
+        """Store each sample's first fingerprint of this fit. Later ones only show which checksums vary."""
+        if not self._checks:
+            return
+        for share in shares:
+            numbers = share.fingerprinted
+            if not len(numbers):
+                continue
+            is_repeat = self._fingerprinted[numbers] & (numbers >= 0)
+            is_new = ~is_repeat & (numbers >= 0)
             if self.forgotten:
-                new &= [number not in self.forgotten for number in part.printed.tolist()]
-            if again.any():
-                self._checks.note_variation(part.printed[again], part.prints[again])
-            if new.any():
-                self._checks.refuse_moves(part.printed[new], part.prints[new])
-                self.transaction.fingerprints.update(part.printed[new], part.prints[new])
-                self._printed[part.printed[new]] = True
-
-    def finish(self) -> None:
-        if self._checks:
-            self._checks.after_fit(np.flatnonzero(self._printed))
+                is_new &= [number not in self.forgotten for number in numbers.tolist()]
+            if is_repeat.any():
+                self._checks.note_variation(numbers[is_repeat], share.fingerprints[is_repeat])
+            if is_new.any():
+                self._checks.refuse_moves(numbers[is_new], share.fingerprints[is_new])
+                self.transaction.fingerprints.update(numbers[is_new], share.fingerprints[is_new])
+                self._fingerprinted[numbers[is_new]] = True

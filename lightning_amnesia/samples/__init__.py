@@ -1,1 +1,1 @@
-"""Which sample is which: ids, positions, checksums of rows, and loaders without the forgotten samples."""
+"""Identifies the samples in a user's data: their ids, positions and fingerprints, and loaders that leave some out."""

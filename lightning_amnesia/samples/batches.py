@@ -1,4 +1,4 @@
-"""Walking a batch: nested tuples, lists, mappings and dataclasses."""
+"""Walks, copies and slices batches made of nested tuples, lists, mappings and dataclasses."""
 
 import copy
 import math
@@ -15,7 +15,7 @@ Batch = Any  # whatever a loader yields, or any part of that
 
 
 def parts_of(batch: Batch) -> list[Batch] | None:
-    """What a container holds, one level down. None if it is not a container."""
+    """Return the values directly inside a container, or None if `batch` is not a container."""
     if isinstance(batch, Mapping):
         return list(batch.values())
     if isinstance(batch, (tuple, list, deque)):
@@ -26,12 +26,12 @@ def parts_of(batch: Batch) -> list[Batch] | None:
 
 
 def sorted_parts_of(batch: Batch) -> list[Batch] | None:
-    """As `parts_of`, but independent of the order of a mapping's keys."""
+    """Return `parts_of(batch)`, with a mapping's values sorted by their keys."""
     return [batch[key] for key in sorted(batch, key=str)] if isinstance(batch, Mapping) else parts_of(batch)
 
 
 def rebuild(batch: Batch, parts: list[Batch]) -> Batch:
-    """A container like `batch` that holds `parts`, given in the order of `parts_of`."""
+    """Return a container like `batch` that holds `parts`, given in the order of `parts_of`."""
     if isinstance(batch, (tuple, list, deque)):
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     if isinstance(batch, (UserDict, defaultdict)):  # a copy keeps their other attributes
@@ -48,7 +48,7 @@ def rebuild(batch: Batch, parts: list[Batch]) -> Batch:
 
 
 def _attribute_names(batch: Batch) -> list[str]:
-    """A dataclass's fields, and attributes that it set itself, since those can hold samples too."""
+    """Return the names of a dataclass's fields and of its other attributes, which can hold samples too."""
     declared = [field.name for field in fields(batch) if hasattr(batch, field.name)]
     return list(dict.fromkeys([*declared, *getattr(batch, "__dict__", ())]))
 
@@ -56,11 +56,12 @@ def _attribute_names(batch: Batch) -> list[str]:
 def leaves(
     batch: Batch, open_level: Callable[[Batch], list[Batch] | None] = sorted_parts_of, depth: float = math.inf
 ) -> Iterator[Batch]:
-    """Everything in a batch that `open_level` does not open, or that lies `depth` levels down."""
+    """Yield the values in a nested batch: those for which `open_level` returns None, or that are `depth` deep."""
     parts = open_level(batch) if depth else None
     if parts is None:
         yield batch
-    for part in parts or ():
+        return
+    for part in parts:
         yield from leaves(part, open_level, depth - 1)
 
 
@@ -70,7 +71,7 @@ def form_of(batch: Batch) -> list[object]:
 
 
 def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
-    """The batch in new containers, with `change` applied to each tensor."""
+    """Return the batch in new containers, with `change` applied to each tensor."""
     if isinstance(batch, Tensor):
         return change(batch)
     parts = parts_of(batch)
@@ -78,16 +79,21 @@ def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
 
 
 def copy_tensors(batch: Batch) -> Batch:
-    """A copy that a step can change in place."""
+    """Return the batch with cloned tensors, which a step may change in place."""
     return map_tensors(batch, lambda tensor: tensor.detach().clone())
 
 
+def is_list_of_scalars(batch: Batch) -> bool:
+    """Return whether this is a field with one string or number for each sample, and not a container of fields."""
+    return isinstance(batch, (list, tuple)) and all(isinstance(item, (str, bytes, int, float)) for item in batch)
+
+
 def select_samples(batch: Batch, places: list[int], size: int) -> Batch | None:
-    """The samples at these places of a batch of `size`. None unless every field has one entry per sample."""
+    """Return the samples at `places` in a batch of `size`, or None unless each field has one entry per sample."""
     if isinstance(batch, (Tensor, np.ndarray)):
         index = torch.tensor(places) if isinstance(batch, Tensor) else places
         return batch[index] if batch.shape[:1] == (size,) else None
-    if isinstance(batch, (list, tuple)) and all(isinstance(item, (str, bytes, int, float)) for item in batch):
+    if is_list_of_scalars(batch):
         return rebuild(batch, [batch[place] for place in places]) if len(batch) == size else None
     if (parts := parts_of(batch)) is None:
         return None

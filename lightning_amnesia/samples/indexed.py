@@ -1,9 +1,9 @@
-"""A DataLoader over a dataset that can be indexed: we choose what it draws."""
+"""The Source for a DataLoader over a map-style dataset. Forgotten samples are left out by never drawing them."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,127 +23,145 @@ from lightning_amnesia.samples.source import (
     Selection,
     Source,
     draws_lists,
+    draws_of,
     filled,
     loader_like,
 )
 
-_COPIES = 4
-_MOST_OF_A_BATCH = 0.25
+_COPIES = 4  # how often an admitted sample is inserted, if there is room
+_MOST_ADMITTED_SHARE = 0.25  # of all that is drawn
 _Draw = int | list[int]  # the indices of one batch; a single one if the loader does not batch
 
 
-def copies_for(samples: int, drawn: int, dataset: int) -> int:
-    """How often each admitted sample is inserted: as often as any other is drawn, and a few times if there is room."""
-    return max(1, round(drawn / dataset), min(_COPIES, int(_MOST_OF_A_BATCH * drawn / samples)))
-
-
 class Indexed(Source):
+    """Draws from the user's DataLoader by index. `place` is the loader's number in the SampleMap."""
+
     original: DataLoader
 
     def __init__(
         self, loader: DataLoader, samples: SampleMap, place: int, reader: Reader, selection: Selection
     ) -> None:
         super().__init__(loader, selection.fixed_batches)
-        self.samples, self.place, self.reader = samples, place, reader
-        self.numbers = numbers = samples.of_indices(place)  # by the loader's own index
-        self._excluded, self._was_distributed = (
-            selection.excluded,
-            (selection.transaction.manifest.training.processes or 1) > 1,
-        )
+        self.samples = samples
+        self.place = place
+        self.reader = reader
         reader.barred = samples.barred_rows(place, selection.excluded)
-        self.allowed = ~np.isin(numbers, list(selection.excluded))
+        self.numbers = samples.of_indices(place)  # each index's sample
+        self.allowed = self._allowed_indices(selection)
+        self._excluded = selection.excluded
+        self._was_distributed = (selection.transaction.manifest.training.processes or 1) > 1
+        self._index_of: dict[int, int] = {}  # of the samples that `gather` has found
+        self._admitted: list[int] = []  # indices
+        self._copies: int | None = None
+
+    def _allowed_indices(self, selection: Selection) -> np.ndarray:
+        """Return a mask of the indices that may be drawn."""
+        allowed = ~np.isin(self.numbers, list(selection.excluded))
         if selection.known_safe is not None:
-            unlabelled = self.allowed & ~np.isin(numbers, selection.known_safe.nonzero()[0]) & (numbers >= 0)
-            self.allowed &= ~unlabelled
+            unlabelled = allowed & ~np.isin(self.numbers, selection.known_safe.nonzero()[0]) & (self.numbers >= 0)
+            allowed &= ~unlabelled
             if unlabelled.any():
                 self.notices.append(UNLABELLED)
-        trained = self.allowed & ~np.isin(numbers, selection.untrained)  # a split drawn anew holds validation samples
-        self.allowed = trained if trained.any() else self.allowed
-        self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
-        self._index_of: dict[int, int] = {}
-        self._admitted: list[int] = []
-        self._copies: int | None = None
+        trained = allowed & ~np.isin(self.numbers, selection.untrained)  # a split drawn anew holds validation samples
+        return trained if trained.any() else allowed
 
     def with_draws(self, draws: Iterable[object], **options: object) -> DataLoader:
         loader = loader_like(self.original, draws, self.reader, **options)
-        if self._was_distributed and not hasattr(loader.sampler, "set_epoch"):  # Lightning had put one in
-            show_sampler(loader, DistributedSampler(loader.dataset, 1, 0))
+        # In the recorded run Lightning added a DistributedSampler, on which the user's hooks may call `set_epoch`.
+        if self._was_distributed and not hasattr(loader.sampler, "set_epoch"):
+            show_sampler(loader, DistributedSampler(loader.dataset, num_replicas=1, rank=0))
         return loader
 
     def allow_reading(self, numbers: np.ndarray) -> None:
         self.reader.barred = self.samples.barred_rows(self.place, self._excluded.difference(numbers.tolist()))
 
-    def draws(self, count: int, seed: int) -> list[_Draw]:
-        """The first `count` index batches of the user's own sampling, without the excluded samples."""
-        passes = self._passes(np.random.default_rng(seed))
-        if type(self.original.batch_sampler) is BatchSampler:  # refill the batches, so that none is tiny
-            size = self.batch_size or 1
-            size = size if self.fixed else min(size, max(1, int(self.allowed.sum())))
-            return [list(islice(passes, size)) for _ in range(count)]
-        return list(islice(passes, count))
+    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
+        count = batches or max(1, math.ceil(self._epoch_length() / world))
 
-    def _passes(self, generator: np.random.Generator) -> Iterator[Any]:
+        def draw_epoch(epoch: int) -> list[_Draw]:
+            draws = self._draws(count * world, seed + 1000 * epoch)
+            if self._admitted:
+                self._insert_admitted(draws, seed)
+            return draws[rank::world]
+
+        return self.with_draws(Epochs(draw_epoch, count))
+
+    def _epoch_length(self) -> float:
+        """Return the number of batches in an epoch over the allowed samples, on all ranks together."""
+        return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
+
+    def _draws(self, count: int, seed: int) -> list[_Draw]:
+        """Return the indices of the first `count` batches of the user's own sampling, without the excluded samples."""
+        rng = np.random.default_rng(seed)
+        batch_sampler = self.original.batch_sampler
+        if type(batch_sampler) is not BatchSampler:
+            return list(islice(self._endless_draws(draws_of(self.original), rng), count))
+        # We batch the indices ourselves, so that leaving samples out makes no batch smaller.
+        indices = cast(Iterator[int], self._endless_draws(batch_sampler.sampler, rng))
+        size = batch_sampler.batch_size or 1
+        if not self.fixed_batches:
+            size = min(size, max(1, int(self.allowed.sum())))
+        return [list(islice(indices, size)) for _ in range(count)]
+
+    def _endless_draws(self, sampler: Iterable, rng: np.random.Generator) -> Iterator[_Draw]:
         """Yield the sampler's draws without the excluded samples, pass after pass. A pass may be endless."""
-        batcher = self.original.batch_sampler
-        sampler = self.original.sampler if batcher is None else batcher
-        sampler = batcher.sampler if type(batcher) is BatchSampler else sampler
-        sampler = own_sampler(sampler)  # we split the draws ourselves
+        sampler = own_sampler(sampler)  # we split the draws among the ranks ourselves
         is_uniform = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
         while True:
             if is_uniform:  # a few batches in a fixed order would see only the start of the data
-                kept: Iterator[Any] = map(int, generator.permutation(np.flatnonzero(self.allowed)))
+                kept: Iterator[_Draw] = map(int, rng.permutation(np.flatnonzero(self.allowed)))
             else:
-                kept = (draw for draw in map(self._filter, sampler) if draw is not None)
+                kept = (draw for draw in map(self._without_excluded, sampler) if draw is not None)
             if not self.allowed.any() or (first := next(kept, None)) is None:
                 raise RequestError(NOTHING_LEFT)
             yield first
             yield from kept
 
-    def _filter(self, drawn: ArrayLike) -> _Draw | None:
+    def _without_excluded(self, drawn: ArrayLike) -> _Draw | None:
+        """Return one draw without the excluded samples, or None if too little of it is left."""
         indices = as_indices(drawn)
         kept = indices[self.allowed[indices]].tolist()
+        if not kept:
+            return None
         if np.ndim(drawn) == 0:
-            return kept[0] if kept else None
-        if self.fixed and kept:
+            return kept[0]
+        if self.fixed_batches:
             return filled(kept, self.allowed[indices])
-        return kept if len(kept) >= min(2, len(indices)) and kept else None  # BatchNorm cannot train on one sample
+        return kept if len(kept) >= min(2, len(indices)) else None  # BatchNorm cannot train on one sample
 
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
         if missing := len(self.gather(numbers)):
             raise RequestError(f"This method trains on the samples, but `data` lacks {missing} of them. Put them back.")
-        self._admitted, self._copies = [self._index_of[number] for number in numbers.tolist()], copies
+        self._admitted = [self._index_of[number] for number in numbers.tolist()]
+        self._copies = copies
 
-    def _with_admitted(self, draws: list[_Draw], seed: int) -> list[_Draw]:
-        drawn = sum(np.size(draw) for draw in draws)
-        copies = self._copies or copies_for(len(self._admitted), drawn, len(self.numbers))
+    def _insert_admitted(self, draws: list[_Draw], seed: int) -> None:
+        """Spread copies of the admitted samples evenly over `draws`."""
+        copies = self._copies or self._default_copies(sum(np.size(draw) for draw in draws))
         admitted = np.random.default_rng(seed).permutation(self._admitted * copies).tolist()
         for number, index in enumerate(admitted):
             place = number * len(draws) // len(admitted)
             if isinstance(draw := draws[place], list):
                 draw.append(index)
-                if self.fixed:
+                if self.fixed_batches:
                     del draw[0]
             else:  # the loader does not batch, so replace a retained sample
                 draws[place] = index
-        return draws
 
-    def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
-        count = batches or max(1, math.ceil(self._epoch_length() / world))
+    def _default_copies(self, drawn: int) -> int:
+        """Return how often to insert each admitted sample: at least as often as any other is drawn."""
+        room = int(_MOST_ADMITTED_SHARE * drawn / len(self._admitted))
+        return max(1, round(drawn / len(self.numbers)), min(_COPIES, room))
 
-        def epoch(number: int) -> list[_Draw]:
-            draws = self.draws(count * world, seed + 1000 * number)
-            return (self._with_admitted(draws, seed) if self._admitted else draws)[rank::world]
-
-        return self.with_draws(Epochs(epoch, count))
-
-    def _size(self) -> int:
-        return self.batch_size or getattr(self.original.sampler, "batch_size", 1)
+    def _batch_size(self) -> int:
+        loader = self.original
+        return getattr(loader.batch_sampler, "batch_size", None) or getattr(loader.sampler, "batch_size", 1)
 
     def pass_length(self) -> int:
-        return math.ceil(self.allowed.sum() / self._size())
+        return math.ceil(self.allowed.sum() / self._batch_size())
 
     def whole_pass(self, batches: int) -> Iterable[Batch]:
-        indices = np.resize(np.flatnonzero(self.allowed), (batches, self._size()))
+        indices = np.resize(np.flatnonzero(self.allowed), (batches, self._batch_size()))
         return self.with_draws((indices if draws_lists(self.original) else indices[:, 0]).tolist())
 
     def present(self) -> np.ndarray:
@@ -152,28 +170,28 @@ class Indexed(Source):
     def keys_of(self, numbers: np.ndarray) -> dict[int, int]:
         if self.numbers.max(initial=0) < 0:
             raise RequestError(
-                "The dataset chooses all of an item's rows by chance, so no recorded batch can be made again. Let each "
+                "The dataset chooses all of an item's rows at random, so no recorded batch can be made again. Let each "
                 "item read the row of its index, or use an approximate method."
             )
-        places = np.flatnonzero(np.isin(self.numbers, numbers))
-        return dict(zip(self.samples.items_of(self.place, places).tolist(), places.tolist(), strict=True))
-
-    def _epoch_length(self) -> float:
-        return len(self.original) * getattr(self.original.sampler, "num_replicas", 1) * self.allowed.mean()
+        indices = np.flatnonzero(np.isin(self.numbers, numbers))
+        return dict(zip(self.samples.items_of(self.place, indices).tolist(), indices.tolist(), strict=True))
 
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        places = np.flatnonzero(np.isin(self.numbers, numbers))[::-1]
-        self._index_of |= zip(self.numbers[places].tolist(), places.tolist(), strict=True)
+        indices = np.flatnonzero(np.isin(self.numbers, numbers))[::-1]  # reversed, so that a sample's first item wins
+        self._index_of |= zip(self.numbers[indices].tolist(), indices.tolist(), strict=True)
         return np.setdiff1d(numbers, list(self._index_of))
 
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
-        loader, reader, indices = self.original, self.reader, [self._index_of[number] for number in numbers]
-        size = 0 if loader.batch_sampler is None and not isinstance(loader.sampler, BatchSampler) else self._size()
-        for start in range(0, len(indices), size or 1):
-            part, barred = indices[start : start + (size or 1)], reader.barred
-            reader.barred = barred.difference(reader.pipeline.rows[part].tolist()) if barred else barred
+        indices = [self._index_of[number] for number in numbers]
+        is_batched = self.original.batch_sampler is not None or isinstance(self.original.sampler, BatchSampler)
+        size = self._batch_size() if is_batched else 1
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            barred = self.reader.barred
+            if barred:  # these items may read their own rows, but no other barred one
+                self.reader.barred = barred.difference(self.reader.pipeline.rows[part].tolist())
             try:
-                batch = reader.batch(part if size else part[0])
+                batch = self.reader.batch(part if is_batched else part[0])
             finally:
-                reader.barred = barred
+                self.reader.barred = barred
             yield len(part), batch

@@ -1,4 +1,4 @@
-"""Opening the user's training data as sources, once we are sure which sample is which."""
+"""Opens the user's training loaders for a request, after checking that their samples are those of the store."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -28,12 +28,12 @@ _UNCHECKED = Notice(
 
 
 class WrongRows(RequestError):
-    """The request would forget other rows than it names, even if it needs no data."""
+    """The request's ids would select other rows than the user means. This stops even a method that needs no data."""
 
 
 @dataclass
 class _WholeBatches:
-    """A CombinedLoader's batches as `training_step` gets them, which is where `ids_from_batch` finds its ids."""
+    """Yields a CombinedLoader's batches as `training_step` gets them, which is where `ids_from_batch` finds its ids."""
 
     combined: Iterable[tuple[Batch, int, int]]
 
@@ -42,37 +42,42 @@ class _WholeBatches:
 
 
 def whole_batches(loader: Iterable[Batch]) -> Iterator[Batch]:
-    """The batches of what `recombine` made."""
+    """Iterate over the result of `recombine`, without the indices that a CombinedLoader adds to each batch."""
     return iter(_WholeBatches(loader) if hasattr(loader, "flattened") else loader)
 
 
 def recombine(combined: CombinedLoader, sources: list[Source], loaders: list[Iterable[Batch]]) -> Iterable[Batch]:
-    """The sources' new loaders, in the structure that the user's had."""
+    """Return `loaders`, one for each source, in the structure of the user's `combined` loader."""
     if isinstance(sources[0], Stream):
         return loaders[0]
     combined = copy.copy(combined)
-    combined.flattened, combined.limits = loaders, None
+    combined.flattened = loaders
+    combined.limits = None
     return combined
 
 
 def map_samples(loaders: list[DataLoader], selection: Selection) -> SampleMap:
-    """Refuses data whose samples we cannot name with certainty."""
+    """Return the loaders' SampleMap. Raise if their samples cannot be identified with certainty."""
     if opaque := [reason for reason in map(why_opaque, loaders) if reason]:
         raise RequestError(f"Cannot see into `data`: {opaque[0]}. Pass the training DataLoader, or `ids_from_batch`.")
-    registry, recorded = selection.transaction.registry, selection.transaction.manifest.dataset
-    known, pipelines = registry.size, [Pipeline(loader.dataset) for loader in loaders]
-    samples = SampleMap(pipelines, selection.ids, registry, recorded, RequestError)
+    transaction = selection.transaction
+    known = transaction.registry.size  # the SampleMap gives new samples the numbers from here on
+    pipelines = [Pipeline(loader.dataset) for loader in loaders]
+    samples = SampleMap(pipelines, selection.ids, transaction.registry, transaction.manifest.dataset, RequestError)
     if all((samples.of_rows(loader) >= known).all() for loader in range(len(loaders))):
         raise RequestError("The store knows none of the data's ids. Give ids of the type and form used at training.")
-    if samples.is_renumbered:
-        _refuse_positions(samples, selection.named)
+    if samples.ids_are_wrapper_positions:
+        _check_wrapper_positions(samples, selection.named)
     return samples
 
 
-def _refuse_positions(samples: SampleMap, named: list[Id]) -> None:
-    """Its groups are right, unless they fitted the base dataset too."""
-    translated = samples.wrappers_ids([int(key) for key in named])
-    if any(ids != [key] for key, ids in translated.items()) or (not named and samples.size == samples.registry.size):
+def _check_wrapper_positions(samples: SampleMap, named: list[Id]) -> None:
+    """Raise if an old store's ids index the wrapper, and the request may mean rows of the base dataset."""
+    translated = samples.to_wrapper_positions([int(key) for key in named])
+    ids_differ = any(ids != [key] for key, ids in translated.items())
+    # The store's groups are right, unless the list of labels was as long as the base dataset too.
+    groups_are_ambiguous = not named and samples.size == samples.registry.size
+    if ids_differ or groups_are_ambiguous:
         ids = sorted({key for found in translated.values() for key in found})
         rows = f" Rows {listed(named)} of the base dataset are its samples {listed(ids) or 'none'}." if named else ""
         raise WrongRows(
@@ -82,32 +87,33 @@ def _refuse_positions(samples: SampleMap, named: list[Id]) -> None:
 
 
 def open_sources(combined: CombinedLoader, selection: Selection, samples: SampleMap | None = None) -> list[Source]:
-    """One for each loader of a CombinedLoader."""
-    loaders, ids = combined.flattened, selection.ids
+    """Return a Source for each loader in `combined`, or one for them all if the ids are in the batches."""
+    loaders = combined.flattened
+    ids = selection.ids
     if ids.ids_from_batch is not None:
         whole = loaders[0] if combined.iterables is loaders[0] else _WholeBatches(combined)
         return [Stream(whole, ids.ids_from_batch, selection)]
     samples = samples or map_samples(loaders, selection)
     checks = RowChecks(samples, selection.transaction) if ids.check_data else None
-    checked = bool(checks and checks.before_request(selection.requested, loaders[0]))
+    was_compared = checks is not None and checks.before_request(selection.requested, loaders[0])
     sources: list[Source] = []
     for number, loader in enumerate(loaders):
         reader = Reader(loader, samples.pipelines[number], takes_prints=ids.check_data)
-        reader.listener = partial(_check, checks, number) if checks else None
+        reader.listener = partial(_check_batch, checks, number) if checks else None
         sources.append(Indexed(loader, samples, number, reader, selection))
-    if not checked and samples.keys is None:
+    if not was_compared and samples.keys is None:
         sources[0].notices.append(_UNCHECKED)
     return sources
 
 
-def _check(checks: RowChecks, loader: int, reads: Reads) -> None:
+def _check_batch(checks: RowChecks, loader: int, reads: Reads) -> None:
     if len(reads.printed):
         checks.refuse_changes(checks.samples.of_rows(loader, reads.printed), reads.prints)
 
 
 def rows_of(loaders: list[DataLoader], selection: Selection, numbers: np.ndarray) -> dict[int, object]:
-    """What the base datasets hold for these samples today, once that has been checked."""
+    """Return the base datasets' items for these samples, by number. Raise if they changed since training."""
     samples = map_samples(loaders, selection)
     if selection.ids.check_data:
         RowChecks(samples, selection.transaction).before_request(numbers, loaders[0])
-    return {number: base.dataset[row] for number, (base, row) in samples.rows_of(numbers).items()}
+    return {number: base.dataset[row] for number, (base, row) in samples.locate(numbers).items()}

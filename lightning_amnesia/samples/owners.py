@@ -1,44 +1,39 @@
-"""Whose the items of a dataset are, as far as it says so itself. It need not be one that the store has numbered."""
+"""Reads ids and group labels from a dataset that the store may never have numbered, such as the validation data."""
 
 from collections.abc import Collection
-from contextlib import suppress
 
 import numpy as np
 
-from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.samples.pipeline import Base, Pipeline
-from lightning_amnesia.samples.tracked import column_of
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.names import folded
 
 
-def _names(base: Base, own: object, column: str | None) -> list[Id] | None:
-    if isinstance(own, list):
-        return own
-    if isinstance(own, dict) and base.tracked is not None:
-        return [own.get(key, "") for key in base.tracked.tracked_ids or range(base.size)]
-    with suppress(AmnesiaError):
-        return None if column is None else column_of(base.dataset, column)
-    return None
-
-
 def names_in(pipeline: Pipeline, id_column: str | None, group_column: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """By index, each item's id and its label, as `as_texts` gives them. They are empty where they are not known."""
-    ids, labels = (np.full(pipeline.size + 1, "", object) for _ in range(2))
+    """Return each item's id and each item's group label, in the form of `as_texts`. Unknown ones are ""."""
+    ids = np.full(pipeline.size + 1, "", object)  # the extra entry is for items whose row is -1
+    labels = ids.copy()
     for base in pipeline.bases:
-        span, tracked = slice(base.first, base.first + base.size), base.tracked
-        own = (None, None) if tracked is None else (tracked.tracked_ids, tracked.tracked_groups)
-        for target, given, column in zip((ids, labels), own, (id_column, group_column), strict=True):
-            if (found := _names(base, given, column)) is not None:
-                target[span] = as_texts(found)
+        if (base_ids := base.ids(id_column)) is not None:
+            ids[base.span] = as_texts(base_ids)
+        if (base_labels := _labels_of(base, group_column)) is not None:
+            labels[base.span] = as_texts(base_labels)
     return ids[pipeline.rows], labels[pipeline.rows]
 
 
+def _labels_of(base: Base, column: str | None) -> list[Id] | None:
+    groups = base.tracked_groups
+    if isinstance(groups, dict):
+        return [groups.get(key, "") for key in base.tracked_ids or range(base.size)]
+    return base.column(column) if groups is None else groups
+
+
 def as_texts(names: Collection[Id]) -> list[Id]:
+    """Return ids or labels as strings that compare equal whatever their case and outer spaces."""
     return [folded(str(name)) for name in names]
 
 
 def named(texts: np.ndarray, names: Collection[Id]) -> np.ndarray:
-    """Which of the texts are among the names."""
+    """Return a mask of the `texts`, as `names_in` returns them, that are among `names`."""
     wanted = set(as_texts(names)) - {""}
     return np.fromiter((text in wanted for text in texts.tolist()), bool, len(texts))

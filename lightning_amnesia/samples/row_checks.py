@@ -1,4 +1,4 @@
-"""Comparing today's rows with their fingerprints: a request refuses any difference, and a fit only rows that moved."""
+"""Compares rows with their recorded fingerprints. A request refuses any change, and a fit only rows that moved."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -7,11 +7,19 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.errors import RequestError, SetupError
+from lightning_amnesia.errors import AmnesiaError, RequestError, SetupError
 from lightning_amnesia.internals.reads import Indexable
 from lightning_amnesia.samples.batches import leaves, parts_of
-from lightning_amnesia.samples.fingerprints import ARRAYS, SCALARS, STORED, Owners, Storage, differing, of_item
-from lightning_amnesia.samples.ids import NOT_CHECKED
+from lightning_amnesia.samples.fingerprints import (
+    ARRAYS,
+    SCALARS,
+    STORED,
+    FingerprintIndex,
+    Storage,
+    changed_rows,
+    mismatches,
+    of_item,
+)
 from lightning_amnesia.samples.reader import fetch_batch
 from lightning_amnesia.samples.sample_map import SampleMap
 from lightning_amnesia.samples.source import draws_lists
@@ -20,151 +28,193 @@ from lightning_amnesia.store import migrate
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.transaction import Transaction
 
-_SAMPLE = 64  # rows that are compared before the first step, besides those of a request
+_SPOT_CHECKS = 64  # rows that are compared before the first step, besides those that a request names
+_TOLERATED_SHARE = 0.25  # of the rows, whose labels may differ by chance
 
 
-def _item(dataset: Indexable, row: int) -> object:
+class RowChecks:
+    """Checks the samples of a SampleMap against the fingerprints in the store. Samples go by their numbers."""
+
+    def __init__(self, samples: SampleMap, transaction: Transaction) -> None:
+        self.samples = samples
+        self.transaction = transaction
+        self.dataset_record = transaction.manifest.dataset
+        self.recorded = transaction.fingerprints
+        self.is_random = self.dataset_record.random  # the dataset draws random numbers as it reads a row
+        self._moved: set[int] = set()  # samples whose row has another sample's fingerprint
+
+    def before_request(self, requested: np.ndarray, loader: DataLoader) -> bool:
+        """Raise if the requested rows, or a few others, have changed. Return whether any row could be compared."""
+        others, other_fingerprints = self._read(self._spot_checks(excluding=requested))
+        own, own_fingerprints = self._read(requested[self.recorded.has(requested)], trust_storage=True)
+        self.refuse_changes(own, own_fingerprints)  # first, so that the message names the request's rows
+        self.refuse_changes(others, other_fingerprints)
+        self.refuse_moves(others, other_fingerprints, RequestError)
+        if self.is_random and self._labels_differ(others, other_fingerprints):
+            relabelled = self.recorded.of(others)[:, SCALARS] != other_fingerprints[:, SCALARS]
+            raise RequestError(self._refusal(others[relabelled].tolist(), "have other labels"))
+        had_old_checksums = self._check_old_checksums(loader, RequestError)
+        return bool(own_fingerprints.any() or other_fingerprints.any() or had_old_checksums)
+
+    def before_fit(self, loader: DataLoader) -> None:
+        """Raise if rows have moved, or if samples go by position and most rows differ.
+
+        Other changes are allowed, since rows may be edited between fits, or be preprocessed in another way.
+        """
+        self._check_old_checksums(loader, SetupError)
+        numbers, fingerprints = self._read(self._spot_checks(excluding=np.arange(0)))
+        self.refuse_moves(numbers, fingerprints)
+        changed = self._changed(numbers, fingerprints)
+        labels_match = self._labels_differ(numbers, fingerprints) is False
+        if self.samples.keys is None and 2 * changed.sum() > len(numbers) and not labels_match:
+            refusal = self._refusal(numbers[changed].tolist(), "differ")
+            raise SetupError(f"This is not the dataset that the store numbered. {refusal}")
+
+    def after_fit(self, numbers: np.ndarray) -> None:
+        """Read some of these samples again, since a hook may have changed the dataset.
+
+        Rows that were only ever read as whole batches have no fingerprint yet, and these few get one now.
+        """
+        numbers, fingerprints = self._read(_evenly_spaced(numbers), trust_storage=True)
+        self.note_variation(numbers, fingerprints)
+        is_new = ~self.recorded.has(numbers) & fingerprints.any(1)
+        if is_new.any():
+            self.recorded.update(numbers[is_new], fingerprints[is_new])
+        self.dataset_record.random = self.is_random
+
+    def refuse_changes(self, numbers: np.ndarray, fingerprints: np.ndarray) -> None:
+        """Raise if any of these samples' rows is not the one that was trained on."""
+        changed = self._changed(numbers, fingerprints)
+        if changed.any():
+            raise RequestError(self._refusal(numbers[changed].tolist(), "have moved or changed"))
+
+    def refuse_moves(
+        self, numbers: np.ndarray, fingerprints: np.ndarray, error: type[AmnesiaError] = SetupError
+    ) -> None:
+        """Raise once two samples, in this call or in earlier ones, have the fingerprints of other samples."""
+        recorded = self.recorded.of(numbers)
+        for column in (STORED, ARRAYS):
+            differs = mismatches(recorded[:, column], fingerprints[:, column])
+            if differs.any():
+                suspects = numbers[differs]
+                matches = self._index.find(fingerprints[differs], column)
+                self._moved.update(suspects[(matches >= 0) & (matches != suspects)].tolist())
+        if len(self._moved) > 1:
+            raise error(self._refusal(sorted(self._moved), "have moved"))
+
+    def note_variation(self, numbers: np.ndarray, fingerprints: np.ndarray) -> None:
+        """Record which checksums differ between two reads in one fit. Those cannot show that a row has changed."""
+        varies = mismatches(self.recorded.of(numbers), fingerprints).any(0)
+        self.dataset_record.varies = sorted({*self.dataset_record.varies, *np.flatnonzero(varies).tolist()})
+
+    @cached_property
+    def _index(self) -> FingerprintIndex:
+        return FingerprintIndex(self.recorded.of(np.arange(self.transaction.registry.size)))
+
+    def _spot_checks(self, excluding: np.ndarray) -> np.ndarray:
+        """Return a few samples of the data that have a recorded fingerprint."""
+        if not self.recorded.count:
+            return np.arange(0)
+        present = np.concatenate([self.samples.of_rows(loader) for loader in range(len(self.samples.pipelines))])
+        present = present[present >= 0]
+        return _evenly_spaced(np.setdiff1d(present[self.recorded.has(present)], excluding))
+
+    def _read(self, numbers: np.ndarray, trust_storage: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of the samples that the data has, and their current fingerprints.
+
+        With `trust_storage`, an item is not loaded if its raw storage is unchanged.
+        """
+        located = self.samples.locate(numbers)
+        numbers = np.array(list(located), np.int64)
+        fingerprints = np.zeros((len(numbers), 3), np.uint32)
+        recorded_storage = self.recorded.of(numbers)[:, STORED]
+        trust_storage = trust_storage and STORED not in self.dataset_record.varies
+        for base in {id(base): base for base, _ in located.values()}.values():
+            rows = {place: row for place, (owner, row) in enumerate(located.values()) if owner is base}
+            storage = Storage(base.dataset)
+            fingerprints[list(rows), STORED] = storage.checksums(list(rows.values()))
+            with looking(base.dataset) as drew_random_numbers:
+                for place, row in rows.items():
+                    if trust_storage and 0 != fingerprints[place, STORED] == recorded_storage[place]:
+                        continue
+                    # The user's dataset may work only inside a worker. If it is broken, training will show that.
+                    with suppress(Exception):
+                        item_checksums = of_item(_read_row(base.dataset, row))
+                        stored = storage.checksums([row])  # again, since the read may have filled a cache
+                        fingerprints[place] = [*item_checksums, *stored]
+                self.is_random |= drew_random_numbers()
+        return numbers, fingerprints
+
+    def _changed(self, numbers: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
+        """Return a mask of the samples whose rows have changed."""
+        varying = set(self.dataset_record.varies)
+        if self.is_random:  # an augmentation may be so rare that training never showed it
+            varying |= {ARRAYS, SCALARS}
+        return changed_rows(self.recorded.of(numbers), fingerprints, varying)
+
+    def _labels_differ(self, numbers: np.ndarray, fingerprints: np.ndarray) -> bool | None:
+        """Return whether many of these samples' scalars have changed, or None if scalars cannot tell rows apart."""
+        recorded = self.recorded.of(numbers)[:, SCALARS]
+        current = fingerprints[:, SCALARS]
+        in_both = (recorded != 0) & (current != 0)
+        if SCALARS in self.dataset_record.varies or len(np.unique(recorded[in_both])) < 2:
+            return None
+        return bool((recorded != current)[in_both].mean() > _TOLERATED_SHARE)
+
+    def _refusal(self, numbers: list[int], what_happened: str) -> str:
+        if self.samples.keys is not None:
+            remedy = "Give the ids in the order of the rows as they are today."
+        else:
+            remedy = (
+                "If rows were deleted or moved, positions have shifted. Pass `sample_ids` with each row's original "
+                "position, or the dataset as it was."
+            )
+        names = listed(self.transaction.registry.ids(numbers))
+        return (
+            f"The rows of samples {names} are not those that were trained on: they {what_happened}. {remedy} "
+            "If the rows are right and only their contents differ, for instance by preprocessing, pass "
+            "check_data=False (--no-check-data)."
+        )
+
+    def _check_old_checksums(self, loader: DataLoader, error: type[AmnesiaError]) -> bool:
+        """Raise if many rows differ from the checksums that format 3 kept. Return whether any could be compared."""
+        recorded = dict(self.dataset_record.checksums)
+        if not recorded:
+            return False
+        numbers = self.samples.of_indices(0)
+        changed = []
+        compared = 0
+        with looking(loader.dataset), suppress(Exception):  # the user's dataset may work only inside a worker
+            batched = draws_lists(loader)
+            for index in np.flatnonzero(np.isin(numbers, list(recorded)))[:_SPOT_CHECKS].tolist():
+                number = int(numbers[index])
+                matches = _match_old_checksums(loader, index, batched, recorded[number])
+                compared += bool(matches)
+                if not all(matches):
+                    changed.append(number)
+        if len(changed) > compared // 4:
+            raise error(self._refusal(changed, "have moved or changed"))
+        return compared > 0
+
+
+def _match_old_checksums(loader: DataLoader, index: int, batched: bool, recorded: list) -> list[bool]:
+    """Return whether each tensor of an item matches its [shape, checksum]. Random and reshaped ones are left out."""
+
+    def read() -> list[list]:
+        batch = fetch_batch(loader, [index] if batched else index)
+        return [migrate.row_checksum(leaf, batched) for leaf in leaves(batch, parts_of) if isinstance(leaf, Tensor)]
+
+    fields = zip(read(), read(), recorded, strict=False)
+    return [first == old for first, second, old in fields if first == second and first[0] == old[0]]
+
+
+def _evenly_spaced(numbers: np.ndarray) -> np.ndarray:
+    return numbers[:: len(numbers) // _SPOT_CHECKS + 1]
+
+
+def _read_row(dataset: Indexable, row: int) -> object:
     """Read one row, also from a dataset that is indexed only by whole batches."""
     try:
         return dataset[row]
     except (TypeError, AttributeError):
         return dataset[[row]]  # type: ignore[index]
-
-
-class RowChecks:
-    def __init__(self, samples: SampleMap, transaction: Transaction) -> None:
-        self.samples, self.transaction, self.recorded = samples, transaction, transaction.manifest.dataset
-        self.table = transaction.fingerprints
-        self.is_random = self.recorded.random  # the dataset draws random numbers as it reads a row
-        self._moved: set[int] = set()
-
-    def _some(self, but: np.ndarray) -> np.ndarray:
-        """Samples of today's data that have a fingerprint, evenly spaced."""
-        present = np.concatenate([self.samples.of_rows(loader) for loader in range(len(self.samples.pipelines))])
-        present = present[present >= 0] if self.table.count else present[:0]
-        known = np.setdiff1d(present[self.table.has(present)], but)
-        return known[:: len(known) // _SAMPLE + 1]
-
-    def _read(self, numbers: np.ndarray, lazily: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Those that today's data has, and their fingerprints. `lazily`, only storage that differs needs its item."""
-        places = self.samples.rows_of(numbers)
-        numbers, prints = np.array(list(places), np.int64), np.zeros((len(places), 3), np.uint32)
-        recorded, trusted = self.table.of(numbers)[:, STORED], lazily and STORED not in self.recorded.varies
-        for base in {id(base): base for base, _ in places.values()}.values():
-            own = [(at, row) for at, (other, row) in enumerate(places.values()) if other is base]
-            storage = Storage(base.dataset)
-            prints[[at for at, _ in own], STORED] = storage.of_rows([row for _, row in own])
-            with looking(base.dataset) as is_random:
-                for at, row in own:
-                    with suppress(Exception):  # it may work only inside a worker; if it is broken, training will say so
-                        if not (trusted and 0 != prints[at, STORED] == recorded[at]):
-                            prints[at] = *of_item(_item(base.dataset, row)), *storage.of_rows([row])  # it may cache
-                self.is_random |= is_random()
-        return numbers, prints
-
-    def _differing(self, numbers: np.ndarray, prints: np.ndarray) -> np.ndarray:
-        """However rare an augmentation is, one item of a random dataset proves nothing."""
-        varies = {*self.recorded.varies, *((ARRAYS, SCALARS) if self.is_random else ())}
-        return differing(self.table.of(numbers), prints, varies)
-
-    @cached_property
-    def _owners(self) -> Owners:
-        return Owners(self.table.of(np.arange(self.transaction.registry.size)))
-
-    def _note_moves(self, numbers: np.ndarray, prints: np.ndarray) -> None:
-        for part in (STORED, ARRAYS):
-            recorded = self.table.of(numbers)[:, part]
-            if (other := (recorded != prints[:, part]) & (recorded != 0) & (prints[:, part] != 0)).any():
-                owners = self._owners.of(prints[other], part)
-                self._moved.update(numbers[other][(owners >= 0) & (owners != numbers[other])].tolist())
-
-    def _mostly_differ(self, numbers: np.ndarray, prints: np.ndarray, part: int) -> bool | None:
-        """None if that part cannot tell."""
-        recorded, today = self.table.of(numbers)[:, part], prints[:, part]
-        usable = (recorded != 0) & (today != 0)
-        if part in self.recorded.varies or len(np.unique(recorded[usable])) < 2:
-            return None
-        return bool((recorded != today)[usable].mean() > 0.25)
-
-    def _refusal(self, numbers: list[int], what: str) -> str:
-        remedy = (
-            "Give the ids in the order of the rows as they are today."
-            if self.samples.keys is not None
-            else "If rows were deleted or moved, positions have shifted. Pass `sample_ids` with each row's original "
-            "position, or the dataset as it was."
-        )
-        names = listed(self.transaction.registry.ids(numbers))
-        return f"The rows of samples {names} are not those that were trained on: they {what}. {remedy} {NOT_CHECKED}"
-
-    def before_request(self, named: np.ndarray, loader: DataLoader) -> bool:
-        """The request's own rows first. Returns whether any row could be compared."""
-        others = self._read(self._some(named))
-        own = self._read(named[self.table.has(named)], lazily=True)
-        for numbers, prints in (own, others):
-            self.refuse_changes(numbers, prints)
-        self._note_moves(*others)
-        if len(self._moved) > 1:
-            raise RequestError(self._refusal(sorted(self._moved), "have moved"))
-        if self.is_random and self._mostly_differ(*others, SCALARS):
-            other = self.table.of(others[0])[:, SCALARS] != others[1][:, SCALARS]
-            raise RequestError(self._refusal(others[0][other].tolist(), "have other labels"))
-        return bool(own[1].any() or others[1].any()) | self._compare_old_checksums(loader, RequestError)
-
-    def refuse_changes(self, numbers: np.ndarray, prints: np.ndarray) -> None:
-        if (other := self._differing(numbers, prints)).any():
-            raise RequestError(self._refusal(numbers[other].tolist(), "have moved or changed"))
-
-    def before_fit(self, loader: DataLoader) -> None:
-        """Rows may be edited between fits, or be prepared in another way. By position, most must be as they were."""
-        self._compare_old_checksums(loader, SetupError)
-        numbers, prints = self._read(self._some(np.arange(0)))
-        self.refuse_moves(numbers, prints)
-        other, labels = self._differing(numbers, prints), self._mostly_differ(numbers, prints, SCALARS)
-        if self.samples.keys is None and 2 * other.sum() > len(numbers) and labels is not False:
-            refusal = self._refusal(numbers[other].tolist(), "differ")
-            raise SetupError(f"This is not the dataset that the store numbered. {refusal}")
-
-    def refuse_moves(self, numbers: np.ndarray, prints: np.ndarray) -> None:
-        self._note_moves(numbers, prints)
-        if len(self._moved) > 1:
-            raise SetupError(self._refusal(sorted(self._moved), "have moved"))
-
-    def note_variation(self, numbers: np.ndarray, prints: np.ndarray) -> None:
-        """These samples got their fingerprints in this fit, so whatever differs now is no mark of a row."""
-        recorded = self.table.of(numbers)
-        varies = ((recorded != prints) & (recorded != 0) & (prints != 0)).any(0)
-        self.recorded.varies = sorted({*self.recorded.varies, *np.flatnonzero(varies).tolist()})
-
-    def after_fit(self, numbers: np.ndarray) -> None:
-        """Read some rows again, since a hook may have changed the dataset.
-
-        Rows that were only ever read as whole batches have no fingerprint yet, and these few get one now.
-        """
-        numbers, prints = self._read(numbers[:: len(numbers) // _SAMPLE + 1], lazily=True)
-        self.note_variation(numbers, prints)
-        if (new := ~self.table.has(numbers) & prints.any(1)).any():
-            self.table.update(numbers[new], prints[new])
-        self.recorded.random = self.is_random
-
-    def _compare_old_checksums(self, loader: DataLoader, error: type[SetupError] | type[RequestError]) -> bool:
-        """Format 3 kept some rows' checksums, for each tensor of a batch. One that reads alike twice must match."""
-        if not (old := dict(self.recorded.checksums)):
-            return False
-        numbers, other, count = self.samples.of_indices(0), list[int](), 0
-        with looking(loader.dataset), suppress(Exception):
-            lists = draws_lists(loader)
-            for index in np.flatnonzero(np.isin(numbers, list(old)))[:_SAMPLE].tolist():
-                batches = (fetch_batch(loader, [index] if lists else index) for _ in range(2))
-                first, again = (
-                    [leaf for leaf in leaves(each, parts_of) if isinstance(leaf, Tensor)] for each in batches
-                )
-                today = [
-                    (migrate.row_checksum(a, lists), migrate.row_checksum(b, lists))
-                    for a, b in zip(first, again, strict=True)
-                ]
-                fields = zip(today, old[int(numbers[index])], strict=False)
-                same = [now == then for (now, twice), then in fields if now == twice and now[0] == then[0]]
-                other, count = other + [int(numbers[index])] * (not all(same)), count + bool(same)
-        if len(other) > count // 4:
-            raise error(self._refusal(other, "have moved or changed"))
-        return count > 0

@@ -1,4 +1,4 @@
-"""One training loader, seen by sample number: without the forgotten samples, or only them."""
+"""`Source`: a user's training loader, from which a request draws retained samples or fetches forgotten ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from lightning_amnesia.samples.ids import SampleIds
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.transaction import Transaction
 
-SHOWN = "dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "num_workers", "drop_last"  # to hooks
+_SHOWN_TO_HOOKS = "dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "num_workers", "drop_last"
 Key = TypeVar("Key")
 NOTHING_LEFT = (
     "No training sample is left once the forgotten ones are out. Pass `data` with others, or set `repair` to 0."
@@ -30,54 +30,56 @@ UNLABELLED = Notice(
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of the user's samples may be trained on."""
+    """Says which of the user's samples a request may train on. Samples are given by their numbers in the store."""
 
     ids: SampleIds
     transaction: Transaction
-    excluded: set[int]
+    excluded: set[int]  # forgotten by this request or an earlier one
     untrained: np.ndarray  # samples that no step trained on, which a repair leaves out
-    known_safe: np.ndarray | None  # once a group is forgotten: by sample, whether we know that it is in no such group
-    fixed_batches: bool
-    requested: np.ndarray  # the request's own samples
-    named: list[Id]  # those that it named by id, and not by their group
+    known_safe: np.ndarray | None  # once a group is forgotten: a mask of the samples known to be in no such group
+    fixed_batches: bool  # whether every batch must keep its size
+    requested: np.ndarray  # the samples that this request forgets
+    named: list[Id]  # the ids that the request named one by one, and not through a group
 
 
 class Source(ABC):
-    def __init__(self, loader: Iterable[Batch], fixed: bool) -> None:
+    """One of the user's training loaders, opened for a request."""
+
+    def __init__(self, loader: Iterable[Batch], fixed_batches: bool) -> None:
         self.original = loader
-        self.fixed = fixed  # a batch that loses samples is filled up again with its other ones
+        self.fixed_batches = fixed_batches  # if so, a batch that loses samples is padded with its other ones
         self.notices: list[Notice] = []
 
     def with_draws(self, draws: Iterable[object], **options: object) -> DataLoader:
-        """The user's DataLoader, drawing these."""
+        """Return a DataLoader like the user's that makes one batch from each of `draws`."""
         assert isinstance(self.original, DataLoader)
         return loader_like(self.original, draws, None, **options)
 
     def allow_reading(self, numbers: np.ndarray) -> None:
-        """Let this fit's items read these excluded samples."""
+        """Let the dataset's items read these samples, though they are excluded."""
 
     def confirm(self) -> None:
-        """After training: raises if it has become clear that the samples were not named as in the store."""
+        """Raise if the batches so far have shown that the data's ids are not those of the store."""
 
     @abstractmethod
     def loader(self, batches: int | None, rank: int, world: int, seed: int) -> Iterable[Batch]:
-        """This rank's loader of retained samples: `batches` batches of them, or with None an epoch."""
+        """Return this rank's loader of retained samples, which yields `batches` batches, or one epoch for None."""
 
     @abstractmethod
     def pass_length(self) -> int | None:
-        """How many batches hold every retained sample, if that is known."""
+        """Return how many batches it takes to hold every retained sample, if that is known."""
 
     @abstractmethod
     def whole_pass(self, batches: int) -> Iterable[Batch]:
-        """A loader of at most this many batches, that goes through the retained samples in order."""
+        """Return a loader of at most this many batches, which goes through the retained samples in order."""
 
     @abstractmethod
     def present(self) -> np.ndarray:
-        """The samples that the data is known to hold."""
+        """Return the samples that the data is known to hold."""
 
     @abstractmethod
     def keys_of(self, numbers: np.ndarray) -> Mapping[int, Hashable]:
-        """The dataset's index of each item of these samples, as far as it has them. Raises if it has no indices."""
+        """Return the dataset's index for each item of these samples that it has. Raise if it cannot be indexed."""
 
     @abstractmethod
     def admit(self, numbers: np.ndarray, copies: int | None) -> None:
@@ -85,19 +87,19 @@ class Source(ABC):
 
     @abstractmethod
     def gather(self, numbers: np.ndarray) -> np.ndarray:
-        """Get these samples ready for `batches_of`. Returns those that the data no longer has."""
+        """Find these samples for `batches_of`, and return those that the data no longer has."""
 
     @abstractmethod
     def batches_of(self, numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
-        """(size, batch) pairs that hold just these samples, in order."""
+        """Yield (size, batch) pairs that hold just these samples, in order."""
 
 
 def loader_like(
-    original: DataLoader, draws: Iterable[object], reader: BatchReader | None = None, **own: object
+    original: DataLoader, draws: Iterable[object], reader: BatchReader | None = None, **overrides: object
 ) -> DataLoader:
-    """The user's loader with our draws: lists of indices, or single ones if it makes no batches itself."""
+    """Return a DataLoader like `original` over `draws`: lists of indices, or single ones if it does not batch."""
     shared = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
-    options: dict = {name: getattr(original, name) for name in shared} | own
+    options: dict = {name: getattr(original, name) for name in shared} | overrides
     if not options["num_workers"]:
         options |= {"timeout": 0, "multiprocessing_context": None}
     return RequestLoader(original, draws, reader, options)
@@ -109,21 +111,41 @@ def draws_of(loader: DataLoader) -> Iterable:
 
 
 def draws_lists(loader: DataLoader) -> bool:
-    """Whether it makes a batch from a list of indices, and not from one."""
+    """Return whether the loader makes each batch from a list of indices, and not from a single index."""
     return loader.batch_sampler is not None or isinstance(next(iter(loader.sampler), None), (list, np.ndarray, Tensor))
 
 
 def filled(kept: list[Key], places: Iterable[bool]) -> list[Key]:
-    """`kept` where `places` is True, and repeats of it elsewhere. A recurrent model needs samples to stay in place."""
-    own, spare = iter(kept), cycle(kept)
-    return [next(own if place else spare) for place in places]
+    """Return `kept` at the places that are True, padded with repeats of it at the others.
+
+    The kept samples do not move, since a recurrent model carries a state for each place in the batch.
+    """
+    remaining = iter(kept)
+    padding = cycle(kept)
+    return [next(remaining if is_kept else padding) for is_kept in places]
 
 
-class Epochs:
-    """An iterable of known length that is made anew for each epoch."""
+class LoaderStandIn:
+    """Base class of iterables that replace a loader. Hooks can still read `trainer.train_dataloader.dataset`."""
 
-    def __init__(self, make: Callable[[int], Iterable[Batch]], length: int, original: object = None) -> None:
-        self.make, self.length, self.original, self.epoch = make, length, original, 0
+    original: Iterable[Batch] | None
+
+    def __getattr__(self, name: str) -> object:
+        if name in _SHOWN_TO_HOOKS:
+            return getattr(self.original, name)
+        raise AttributeError(name)
+
+
+class Epochs(LoaderStandIn):
+    """An iterable of known length that calls `make(epoch)` for each pass. Epochs count from 1."""
+
+    def __init__(
+        self, make: Callable[[int], Iterable[Batch]], length: int, original: Iterable[Batch] | None = None
+    ) -> None:
+        self.make = make
+        self.length = length
+        self.original = original
+        self.epoch = 0
 
     def __len__(self) -> int:
         return self.length
@@ -131,9 +153,3 @@ class Epochs:
     def __iter__(self) -> Iterator[Batch]:
         self.epoch += 1
         yield from self.make(self.epoch)
-
-    def __getattr__(self, name: str) -> object:
-        """Hooks read `trainer.train_dataloader.dataset` and the like."""
-        if name in SHOWN:
-            return getattr(self.original, name)
-        raise AttributeError(name)

@@ -1,5 +1,7 @@
 """The store names the rows that were really read, and a request never reads the forgotten ones."""
 
+import functools
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -10,8 +12,10 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, SetupError, Unlearner, track
+from lightning_amnesia.internals import reads
+from lightning_amnesia.samples.reader import Reader
 from tests import warm
-from tests.kit import Net, Seen, Witness, assert_same, dataset, fit, weights
+from tests.kit import Net, Seen, Witness, assert_same, dataset, fit, reloaded, weights
 from tests.samples import wrappers
 from tests.samples.wrappers import (
     LAYERS,
@@ -116,6 +120,78 @@ def test_a_wrapper_with_a_state_trains_as_without_the_callback_and_is_served(pat
     model, row = trained(path, loader(wrap(part(Base()))))
     assert_same(model, weights(plain))
     assert forget(path, model, row, method="rewind", data=loader(wrap(part(Base())))).exact
+
+
+class CachesInAList(Wrapper):
+    def __init__(self, inner):
+        self.inner, self.kept = inner, [None] * len(inner)
+
+    def __getitem__(self, index):
+        if self.kept[index] is None:
+            self.kept[index] = self.inner[index]
+        return self.kept[index]
+
+
+class CachesInLru(Wrapper):
+    @functools.cache  # noqa: B019
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+class CachesInFiles(Wrapper):
+    def __getitem__(self, index):
+        if not (file := Path(f"{index:d}.pt")).exists():
+            torch.save(self.inner[index], file)
+        return torch.load(file)
+
+
+@pytest.mark.parametrize("wrap", [Caches, CachesInAList, CachesInLru])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_filled_cache_is_served_as_a_new_one(path, wrap, tracked):
+    def make():
+        return loader(wrap(part(track(Base()) if tracked else Base())))
+
+    model, row = trained(path, data := make())
+    results = []
+    for given in (data, loader(pickle.loads(pickle.dumps(data.dataset))), make()):
+        twin = reloaded(model)
+        assert forget(path, twin, row, method="rewind", data=given, commit=False).exact
+        results.append(weights(twin))
+        assert_same(twin, results[0])
+
+
+def test_items_that_were_cached_before_the_fit_are_recorded(path):
+    data = Caches(part(Base()))
+    cached = {index: data[index] for index in (0, 7)}
+    trained(path, loader(data))
+    assert all(data.kept[index] is item for index, item in cached.items())
+
+
+@pytest.mark.parametrize("emptied", [0, 38], ids=["full", "in part"])
+def test_a_cache_that_cannot_be_set_aside_is_refused_in_any_process(path, emptied):
+    model, row = trained(path, data := loader(CachesInFiles(part(Base()))))
+    for given in (data, loader(CachesInFiles(part(Base())))):
+        for index in range(emptied):
+            Path(f"{index}.pt").unlink(missing_ok=True)
+        with pytest.raises(RequestError, match=r"caches rows, track it instead: track\(CachesInFiles"):
+            forget(path, model, row, data=given)
+    rows = part(Base())
+    forget(path, model, row, data=loader(track(CachesInFiles(rows), ids=rows.indices)), check_data=False)
+
+
+def test_a_cache_of_mixed_items_is_refused(path):
+    with pytest.raises(SetupError, match="caches mixed samples"):
+        trained(path, loader(data := Caches(Mixup(Base()))))
+    with pytest.raises(SetupError, match="caches rows"):
+        trained("filled", loader(data))
+
+
+def test_a_fetch_that_fails_leaves_no_listener():
+    reader = Reader(loader(base := Base()))
+    with pytest.raises(IndexError):
+        reader.fetch([1000])
+    assert type(base) is Base
+    assert not reads._LISTENERS
 
 
 def test_a_later_fit_mixes_no_forgotten_row_in(path):
