@@ -1,4 +1,4 @@
-"""Everything that the package raises or warns, and the checks that a refusal carries."""
+"""The package's errors and warnings, and the `Check` results that a refusal carries."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -54,7 +54,7 @@ class Notice:
 
     code: str
     text: str
-    loud: bool = field(default=False, compare=False)  # `unlearn()` also issues it as an AmnesiaWarning
+    loud: bool = field(default=False, compare=False)  # if so, `unlearn()` also issues it as an AmnesiaWarning
 
 
 # What the check `forgetting` saw. Its `reason` says the same in words.
@@ -67,18 +67,19 @@ class Check:
 
     before: float | None
     after: float | None
-    limit: float | None  # for `after`
+    limit: float | None  # the most that `after` may be
     passed: bool | None  # None if it can't tell
     reason: str  # what was found, or why it can't tell
-    points: float | None = None  # of accuracy or explained variance that were lost, if the loss tells that
-    auc_points: float | None = None  # likewise of the AUC, for binary targets
+    points: float | None = None  # how many points of accuracy or explained variance were lost, if that is known
+    auc_points: float | None = None  # how many points of AUC were lost, for binary targets
     interval_before: float | None = None  # for `forgetting`: `before` is uncertain by this much either way
     interval_after: float | None = None
     finding: Finding | None = None  # for `forgetting`
 
     @classmethod
     def unknown(cls, reason: str) -> "Check":
-        return cls(None, None, None, None, reason)
+        """Return a check that could not be made."""
+        return cls(before=None, after=None, limit=None, passed=None, reason=reason)
 
     def __str__(self) -> str:
         verdict = {True: "passed", False: "FAILED", None: "can't tell"}[self.passed]
