@@ -1,1 +1,1 @@
-"""The files on disk. The only h5py, and no Lightning."""
+"""The files on disk, as docs/format.md specifies them. Nothing here imports Lightning, and only this uses h5py."""

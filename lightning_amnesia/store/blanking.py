@@ -1,10 +1,11 @@
-"""Zeroing some rows of embedding tables in every stored update.
+"""Zeroes some rows of embedding tables in every stored update.
 
-Momentum and weight decay carry a row's values into steps that never looked it up.
+Every update needs it, since momentum and weight decay carry a row's values into steps that never looked it up.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,77 +15,99 @@ from lightning_amnesia.store.format import BLOCK, BLOCK_BYTES, ROW_NUMBER, SPARS
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.manifest import Manifest, Segment
 
-_ZERO = {"int8": 0, "int4": 8}  # a byte whose values are zero
+_ZERO_BYTE = {"int8": 0, "int4": 8}  # by codec, the byte that decodes to zeros
 
 
 class Blanker:
+    """Zeroes the embedding rows in `manifest.blanking`: the new checksums before the commit, and the files after it."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        self._places = [_places(manifest, layout, manifest.blanking) for layout in manifest.layouts]
+        self.folder = folder
+        self.manifest = manifest
+        self._offsets = [_offsets_to_zero(manifest, layout) for layout in manifest.layouts]
         self._erased = set(manifest.erased)
 
-    def checksum(self, serial: int, segment: int, place: int, before: int) -> int:
-        """The checksum that an update will have once it is blanked."""
-        found = self.manifest.segments[segment]
-        if serial in self._erased or not len(self._places[found.layout]):
-            return before
-        return disk.checksum(self._blanked(found, place, before)[1])
-
-    def finish(self) -> None:
-        """Blank the updates on disk. It is safe to repeat this after an interruption."""
-        by_segment: dict[int, list[int]] = {}
-        for chunk in Index(self.folder, self.manifest):
-            for serial, number, place, _ in chunk.updates.tolist():
-                if serial not in self._erased and len(self._places[self.manifest.segments[number].layout]):
-                    by_segment.setdefault(number, []).append(place)
-        for number, places in by_segment.items():
+    def new_checksums(self, updates: np.ndarray) -> np.ndarray:
+        """Return the checksums that these UPDATE entries will have once they are blanked."""
+        checksums = updates["checksum"].copy()
+        for place, (serial, number, row, checksum) in enumerate(updates.tolist()):
             segment = self.manifest.segments[number]
-            disk.overwrite(self.folder / segment.name, self._changes(segment, places))
+            if self._affects(serial, segment):
+                blanked = self._blanked(segment, segment.read_update(self.folder, row, checksum))
+                checksums[place] = disk.checksum(blanked)
+        return checksums
 
-    def _changes(self, segment: Segment, places: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        for place in places:
-            old, new = self._blanked(segment, place, None)
-            if len(changed := np.flatnonzero(old != new)):
-                yield segment.offset(place) + int(changed[0]), new[changed[0] : changed[-1] + 1]
+    def blank_files(self) -> None:
+        """Blank the updates on disk. It is safe to repeat this after an interruption."""
+        rows_by_segment = defaultdict(list)
+        for chunk in Index(self.folder, self.manifest):
+            for serial, number, row, _ in chunk.updates.tolist():
+                if self._affects(serial, self.manifest.segments[number]):
+                    rows_by_segment[number].append(row)
+        for number, rows in rows_by_segment.items():
+            segment = self.manifest.segments[number]
+            disk.overwrite(self.folder / segment.name, self._changes(segment, rows))
 
-    def _blanked(self, segment: Segment, position: int, checksum: int | None) -> tuple[np.ndarray, np.ndarray]:
-        span = segment.offset(position), segment.update_bytes
-        old = np.frombuffer(disk.read_span(self.folder / segment.name, segment.size, *span, checksum), "u1")
-        whole, places, codec = old.copy(), self._places[segment.layout], self.manifest.codec
-        new = whole[: len(whole) - self.manifest.row_numbers(segment.layout) * ROW_NUMBER.itemsize]
-        if len(numbers := whole[len(new) :].view(ROW_NUMBER)):
-            name = self.manifest.slots[self.manifest.layouts[segment.layout][0][0]][1]
-            places = np.flatnonzero(
-                np.repeat(np.isin(numbers, self.manifest.blanking[name]), self.manifest.parameters[name][1])
-            )
-        if codec == "float32":
-            new.view("<f4")[places] = 0
-            return old, whole
-        count = len(new) // BLOCK_BYTES[codec]
-        scales, codes = new[: 4 * count].view("<f4"), new[4 * count :].reshape(count, -1)
-        block, place = np.divmod(places, BLOCK)
-        if codec == "int8":
-            codes[block, place] = 0
-        else:
-            high = place < BLOCK // 2
-            codes[block[high], place[high]] &= 0x0F
-            low = block[~high], place[~high] - BLOCK // 2
-            codes[low] = codes[low] & 0xF0 | _ZERO[codec]
-        touched = np.unique(block)
-        scales[touched[(codes[touched] == _ZERO[codec]).all(1)]] = 0
-        return old, whole
+    def _affects(self, serial: int, segment: Segment) -> bool:
+        return serial not in self._erased and len(self._offsets[segment.layout]) > 0
+
+    def _changes(self, segment: Segment, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield (file offset, bytes) for the part of each of these updates that blanking changes."""
+        for row in rows:
+            old = segment.read_update(self.folder, row, None)  # unchecked, since it may be partly blanked already
+            new = self._blanked(segment, old)
+            changed = np.flatnonzero(np.frombuffer(old, "u1") != new)
+            if len(changed):
+                yield segment.offset(row) + int(changed[0]), new[changed[0] : changed[-1] + 1]
+
+    def _blanked(self, segment: Segment, data: bytearray) -> np.ndarray:
+        """Return a blanked copy of an update's bytes."""
+        manifest = self.manifest
+        update = np.frombuffer(data, "u1").copy()
+        end = len(update) - manifest.sparse_rows(segment.layout) * ROW_NUMBER.itemsize
+        offsets = self._offsets[segment.layout]
+        if end < len(update):  # a sparse update ends with the numbers of the embedding rows that it holds
+            ((slot, _, _),) = manifest.layouts[segment.layout]
+            name = manifest.parameter_of(slot)
+            is_blanked = np.isin(update[end:].view(ROW_NUMBER), manifest.blanking[name])
+            offsets = np.flatnonzero(np.repeat(is_blanked, manifest.parameters[name][1]))
+        _zero_values(update[:end], offsets, manifest.codec)
+        return update
 
 
-def _places(manifest: Manifest, layout: list[list[int]], rows: Mapping[str, Sequence[int]]) -> np.ndarray:
-    """Where the rows' values stand among an update's."""
-    found, first = [np.arange(0)], 0
+def _zero_values(encoded: np.ndarray, offsets: np.ndarray, codec: str) -> None:
+    """Set these of an update's values to zero in place, and the scale of any block that has no other value left."""
+    if codec == "float32":
+        encoded.view("<f4")[offsets] = 0
+        return
+    count = len(encoded) // BLOCK_BYTES[codec]
+    scales = encoded[: 4 * count].view("<f4")
+    codes = encoded[4 * count :].reshape(count, -1)
+    block, place = np.divmod(offsets, BLOCK)
+    if codec == "int8":
+        codes[block, place] = 0
+    else:
+        is_high = place < BLOCK // 2  # a block's first half is in the high nibbles
+        codes[block[is_high], place[is_high]] &= 0x0F
+        low = block[~is_high], place[~is_high] - BLOCK // 2
+        codes[low] = (codes[low] & 0xF0) | _ZERO_BYTE[codec]
+    touched = np.unique(block)
+    is_empty = (codes[touched] == _ZERO_BYTE[codec]).all(1)
+    scales[touched[is_empty]] = 0
+
+
+def _offsets_to_zero(manifest: Manifest, layout: list[list[int]]) -> np.ndarray:
+    """Return which values of an update with this layout belong to the blanked embedding rows."""
+    found = [np.arange(0)]
+    piece_offset = 0
     for slot, start, count in layout:
-        name = manifest.slots[slot][1]
-        if name in rows and start == SPARSE:
-            return np.arange(count)  # any of them; each update says which
-        if name in rows:
+        name = manifest.parameter_of(slot)
+        if name in manifest.blanking:
+            if start == SPARSE:
+                return np.arange(count)  # any of them may; each update says which
             width = math.prod(manifest.parameters[name][1:])
-            values = (np.array(rows[name])[:, None] * width + np.arange(width)).ravel() - start
-            found.append(first + values[(values >= 0) & (values < count)])
-        first += blocks(count) * BLOCK
+            in_parameter = np.array(manifest.blanking[name])[:, None] * width + np.arange(width)
+            in_piece = in_parameter.ravel() - start
+            found.append(piece_offset + in_piece[(in_piece >= 0) & (in_piece < count)])
+        piece_offset += blocks(count) * BLOCK
     return np.concatenate(found)

@@ -1,4 +1,4 @@
-"""Files that `torch.save` writes: restore points, and the checkpoint that a request leaves."""
+"""Writes and reads files of `torch.save`: restore points, and the checkpoint that a request or a fit leaves."""
 
 import io
 import os
@@ -11,14 +11,16 @@ from xxhash import xxh3_64
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import disk
-from lightning_amnesia.store.manifest import File
+from lightning_amnesia.store.disk import File
 
 
 class _Sink:
-    """torch.save hides a failed write behind errors of its own, so the cause is kept here."""
+    """A file for torch.save that checksums what it gets. It keeps a write's error, which torch.save would hide."""
 
     def __init__(self, descriptor: int) -> None:
-        self.descriptor, self.size, self.digest = descriptor, 0, xxh3_64()
+        self.descriptor = descriptor
+        self.size = 0
+        self.digest = xxh3_64()
         self.error: BaseException | None = None
 
     def write(self, data: bytes) -> int:
@@ -27,7 +29,7 @@ class _Sink:
             if length and not self.error:
                 disk.write_at(self.descriptor, self.size, data)
                 self.digest.update(data)
-        except BaseException as error:
+        except BaseException as error:  # `write` below raises it
             self.error = error
         self.size += length
         return length
@@ -37,15 +39,12 @@ class _Sink:
 
 
 def write(path: Path, checkpoint: Mapping[str, object]) -> File:
-    with disk.writing(path):
-        sink = _Sink(disk.create(path))
-        try:
-            torch.save(checkpoint, sink)  # type: ignore[arg-type]
-            if sink.error:
-                raise sink.error
-            os.fsync(sink.descriptor)
-        finally:
-            os.close(sink.descriptor)
+    """Save and fsync a checkpoint, and return its entry for the manifest."""
+    with disk.writing(path), disk.syncing(disk.create(path)) as descriptor:
+        sink = _Sink(descriptor)
+        torch.save(checkpoint, sink)  # type: ignore[arg-type]
+        if sink.error:
+            raise sink.error
     return File(path.name, sink.size, sink.digest.intdigest())
 
 
@@ -57,7 +56,7 @@ def read(folder: Path, file: File) -> dict:
 
 
 def read_users(path: str | Path) -> dict:
-    """A checkpoint from outside the store."""
+    """Load a checkpoint that the user gave us. Like the store's own, it may hold only tensors and plain values."""
     if os.path.isdir(path):
         raise RequestError(
             f"{path} is a folder. If it is a sharded checkpoint, make one file of it with "

@@ -1,6 +1,7 @@
 """Durable writes and checked reads. Every byte that enters or leaves a store passes here."""
 
 import errno
+import hashlib
 import mmap
 import os
 import re
@@ -9,8 +10,10 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from io import BufferedReader
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -18,11 +21,34 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from lightning_amnesia.errors import AmnesiaError, DamagedStoreError, StoreError
 
 Bytes = bytes | bytearray | memoryview | np.ndarray  # contiguous
-_BLOCK, _TRIES = 1 << 22, 200
-_PAGE, _SMALLEST_DIRECT = 1 << 12, 1 << 19  # bytes
-_aligned = threading.local()  # each thread's buffer for direct writes
+MAX_JSON_BYTES = 1 << 28
+CHUNK_BYTES = 1 << 22  # how much is read or written at once
+_PAGE_BYTES = 1 << 12
+_SMALLEST_DIRECT_WRITE = 1 << 19  # bytes
+_WINDOWS_RETRIES = 200
 _URL = re.compile(r"[A-Za-z][\w+.-]+:[:/]")
-_FLAGS = getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
+_WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
+_aligned = threading.local()  # each thread's buffer for direct writes
+
+
+@dataclass
+class File:
+    """A file of the store, as the manifest lists it."""
+
+    name: str
+    size: int
+    checksum: int  # of the whole file; for a segment, of its header
+    datasets: dict[str, list[int]] = field(default_factory=dict)  # [offset, length] of each HDF5 dataset
+
+    def read(self, folder: Path) -> bytearray:
+        """Return the file's bytes. Raise if they fail the checksum."""
+        return read_span(folder / self.name, self.size, 0, self.size, self.checksum)
+
+    def verify(self, folder: Path) -> None:
+        """Raise if the file fails its checksum, without holding all of it in memory."""
+        _, found = size_and_checksum(folder / self.name, self.size)
+        if found != self.checksum:
+            raise damaged(folder / self.name, "it fails its checksum")
 
 
 def _view(data: Bytes) -> memoryview:
@@ -40,12 +66,16 @@ def damaged(path: Path, cause: str) -> DamagedStoreError:
     )
 
 
+def _unreadable(path: Path, error: OSError) -> StoreError:
+    return StoreError(f"Could not read {path}: {error}. Check its permissions.")
+
+
 def local_path(path: str | os.PathLike[str], error: type[AmnesiaError] = StoreError) -> Path:
-    """An absolute path. URLs are refused: `Path` would silently take one for a local folder."""
+    """Return the absolute path. Raise for a URL, which `Path` would silently take for a local folder."""
     if _URL.match(os.fspath(path)):
         raise error(
-            f"{os.fspath(path)} is a URL, and only local or mounted folders can be used. Pass one, and copy it to or "
-            "from object storage while nothing writes to it."
+            f"{os.fspath(path)} is a URL, and only local or mounted folders can be used. Pass such a folder, and copy "
+            "it to or from object storage while nothing writes to it."
         )
     return Path(path).expanduser().absolute()
 
@@ -56,23 +86,35 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = "the disk is full. Free some space" if full else f"{error}. Remove the cause"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "the disk is full. Free some space" if is_full else f"{error}. Remove the cause"
         raise StoreError(
             f"Could not write {path}: {cause} and try again. What was committed before is intact."
         ) from error
 
 
 def create(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _FLAGS, 0o666)
+    """Create an empty file, and return its descriptor."""
+    return os.open(path, _WRITE_FLAGS | os.O_CREAT | os.O_TRUNC, 0o666)
+
+
+@contextmanager
+def syncing(descriptor: int) -> Iterator[int]:
+    """Close the file after the block. If the block succeeds, fsync the file first."""
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_at(descriptor: int, offset: int, data: Bytes) -> None:
     os.lseek(descriptor, offset, os.SEEK_SET)
     view = _view(data).cast("B")
-    if len(view) >= _SMALLEST_DIRECT and hasattr(os, "O_DIRECT"):
-        _write_all(descriptor, view[: -offset % _PAGE])
-        view = _write_directly(descriptor, view[-offset % _PAGE :])
+    if len(view) >= _SMALLEST_DIRECT_WRITE and hasattr(os, "O_DIRECT"):
+        to_page_end = -offset % _PAGE_BYTES
+        _write_all(descriptor, view[:to_page_end])
+        view = _write_directly(descriptor, view[to_page_end:])
     _write_all(descriptor, view)
 
 
@@ -82,42 +124,47 @@ def _write_all(descriptor: int, view: memoryview) -> None:
 
 
 def _write_directly(descriptor: int, view: memoryview) -> memoryview:
-    """Write whole pages past Linux's page cache, and return what is left.
+    """Write whole pages without Linux's page cache, and return the bytes that are left.
 
     Filling that cache takes several times the processor time of a step's encoding, and evicts the training data.
     """
     import fcntl
 
     if not hasattr(_aligned, "pages"):
-        _aligned.pages = memoryview(mmap.mmap(-1, _BLOCK, mmap.MAP_PRIVATE))
+        _aligned.pages = memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        while size := min(len(view), _BLOCK) // _PAGE * _PAGE:
+        while size := min(len(view), CHUNK_BYTES) // _PAGE_BYTES * _PAGE_BYTES:
             _aligned.pages[:size] = view[:size]
             view = view[os.write(descriptor, _aligned.pages[:size]) :]
     except OSError as error:
-        if error.errno != errno.EINVAL:  # which says that this file system cannot
+        if error.errno != errno.EINVAL:  # EINVAL means that this file system has no direct writes
             raise
     finally:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     return view
 
 
-def write_file(path: Path, parts: Iterable[Bytes]) -> tuple[int, int]:
-    """Write and fsync a file that no manifest names yet. Returns its size and checksum."""
-    digest, size = xxh3_64(), 0
+def write_file(path: Path, parts: Iterable[Bytes]) -> File:
+    """Write and fsync a new file, and return its entry for the manifest."""
+    digest = xxh3_64()
+    size = 0
+    with writing(path), syncing(create(path)) as descriptor:
+        for part in map(_view, parts):
+            write_at(descriptor, size, part)
+            digest.update(part)
+            size += part.nbytes
+    return File(path.name, size, digest.intdigest())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Write or replace a file by one rename, so that a reader never sees a part of it."""
+    staged = path.with_name(f".staged-{uuid4().hex}")
+    write_file(staged, [data])
     with writing(path):
-        descriptor = create(path)
-        try:
-            for part in map(_view, parts):
-                write_at(descriptor, size, part)
-                digest.update(part)
-                size += part.nbytes
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    return size, digest.intdigest()
+        replace(staged, path)
+    sync_folder(path.parent)
 
 
 def sync_folder(path: Path) -> None:
@@ -135,35 +182,41 @@ def sync_folder(path: Path) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
-    """Windows refuses while a reader has `target` open, which is seldom for long."""
-    for _ in range(_TRIES if os.name == "nt" else 0):
-        with suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(0.05)
+    """Rename `source` to `target`. Windows refuses while a reader has `target` open, so there we retry for a while."""
+    if os.name == "nt":
+        for _ in range(_WINDOWS_RETRIES):
+            with suppress(PermissionError):
+                return os.replace(source, target)
+            time.sleep(0.05)
     return os.replace(source, target)
 
 
 def zero(path: Path, spans: Iterable[tuple[int, int]]) -> None:
-    """Overwrite (offset, length) spans in place, so that open readers and hard links lose them too."""
-    zeros = memoryview(bytes(_BLOCK))
-    overwrite(path, ((at + start, zeros[: size - start]) for at, size in spans for start in range(0, size, _BLOCK)))
+    """Overwrite (offset, length) spans with zeros in place, so that open readers and hard links lose them too."""
+    zeros = memoryview(bytes(CHUNK_BYTES))
+    pieces = (
+        (offset + start, zeros[: length - start]) for offset, length in spans for start in range(0, length, CHUNK_BYTES)
+    )
+    overwrite(path, pieces)
 
 
 def overwrite(path: Path, pieces: Iterable[tuple[int, Bytes]]) -> None:
     """Write (offset, data) pieces in place."""
-    with writing(path):
-        descriptor = os.open(path, os.O_WRONLY | _FLAGS)
-        try:
-            for offset, data in pieces:
-                write_at(descriptor, offset, data)
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with writing(path), syncing(os.open(path, _WRITE_FLAGS)) as descriptor:
+        for offset, data in pieces:
+            write_at(descriptor, offset, data)
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise _unreadable(folder, error) from error
 
 
 @contextmanager
 def reading(path: Path, size: int | None = None) -> Iterator[BufferedReader]:
-    """Open a plain file of the expected size."""
+    """Open a file. Raise if it is missing, is no plain file, or does not have the given size."""
     try:
         found = os.lstat(path)
         if not stat.S_ISREG(found.st_mode):
@@ -175,11 +228,11 @@ def reading(path: Path, size: int | None = None) -> Iterator[BufferedReader]:
     except FileNotFoundError:
         raise damaged(path, "it is missing") from None
     except OSError as error:
-        raise StoreError(f"Could not read {path}: {error}. Check its permissions.") from error
+        raise _unreadable(path, error) from error
 
 
 def read_span(path: Path, size: int, offset: int, length: int, expected: int | None) -> bytearray:
-    """Part of a file, refused unless it has the `expected` checksum."""
+    """Return `length` bytes of a file of `size` bytes. Raise if they fail the `expected` checksum."""
     with reading(path, size) as file:
         if offset + length > size:
             raise damaged(path, "it is smaller than its declared contents")
@@ -191,10 +244,18 @@ def read_span(path: Path, size: int, offset: int, length: int, expected: int | N
     return data
 
 
-def measure(path: Path, size: int | None = None) -> tuple[int, int]:
-    """Size and checksum of a file, read block by block."""
+def read_receipt(path: Path, sha256: str) -> bytes:
+    """Return a receipt's bytes. Raise unless they have the hash that the manifest lists."""
+    with reading(path) as file:
+        data = file.read(MAX_JSON_BYTES)
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise damaged(path, "it is not the receipt that the ledger recorded")
+    return data
+
+
+def size_and_checksum(path: Path, size: int | None = None) -> tuple[int, int]:
     digest = xxh3_64()
     with reading(path, size) as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
+        while chunk := file.read(CHUNK_BYTES):
+            digest.update(chunk)
         return file.tell(), digest.intdigest()

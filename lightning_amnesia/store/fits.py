@@ -11,6 +11,7 @@ Arguments: TypeAlias = dict[str, object]  # of a callback, as plain data
 
 
 def check_start(start: object, error: type[AmnesiaError]) -> str:
+    """Return the user's `start` argument, or raise `error` if it is not "unrelated"."""
     if start != "unrelated":
         raise error(
             f"`start` is {start!r}. Pass 'unrelated' if the first weights never met this data, or leave it out."
@@ -25,7 +26,7 @@ class Order(str, Enum):
     RANDOM = "random"
     WEIGHTED = "weighted"
     CUSTOM = "custom"  # by a rule that we do not know
-    STREAM = "stream"  # by itself; we cannot ask it for a given sample
+    STREAM = "stream"  # an iterable chose them, and we cannot ask it for a given sample
 
 
 class When(str, Enum):
@@ -33,19 +34,21 @@ class When(str, Enum):
 
     START = "start"  # before the fit's first step
     STEP = "step"  # inside `training_step`
-    BETWEEN = "between"  # in a hook or in validation, between two of its steps
+    BETWEEN = "between"  # in a hook or in validation, between two of the fit's steps
     AFTER = "after"  # after the fit's last step
 
 
 @dataclass
 class LoaderSettings:
+    """The arguments of a training DataLoader."""
+
     order: Order
     sampler: str = ""  # its class, if the order is custom
-    rows: int | None = None  # that it draws from
+    rows: int | None = None  # how many it draws from
     batch_size: int | None = None
     drop_last: bool = False
     workers: int = 0
-    persistent: bool = False
+    persistent: bool = False  # its workers
 
     def __post_init__(self) -> None:
         self.order = Order(self.order)
@@ -53,10 +56,10 @@ class LoaderSettings:
 
 @dataclass
 class Stage:
-    """What can change from one epoch to the next."""
+    """The settings that can change from one epoch to the next. Epochs that are alike share one Stage."""
 
-    accumulate: int
-    batches: int | None  # that the Trainer expected of one rank
+    accumulate: int  # accumulate_grad_batches
+    batches: int | None  # how many the Trainer expected of one rank in an epoch
     loaders: list[LoaderSettings]
 
     def __post_init__(self) -> None:
@@ -65,7 +68,7 @@ class Stage:
 
 @dataclass
 class FitSetup:
-    """The objects as a fit was given them. Fits that began alike share one."""
+    """The Trainer, callbacks and module as they were when a fit began. Fits that began alike share one FitSetup."""
 
     trainer: Options  # its arguments
     callbacks: dict[str, Arguments | None] = field(default_factory=dict)  # by key; only Lightning's own have arguments
@@ -77,22 +80,24 @@ class FitSetup:
 
 @dataclass
 class RecordedFit:
-    first: int  # serials
+    """One call of `Trainer.fit`."""
+
+    first: int  # the serials of its first and last step
     last: int
-    setup: int
-    resumes: bool = False  # with the optimiser state of the steps before it
-    first_batch: int = 0  # its index in the epoch
+    setup: int  # an index into Manifest.setups
+    resumes: bool = False  # it began with the optimiser state of the steps before it
+    first_batch: int = 0  # that batch's index in its epoch
     validated: bool = False
-    stages: list[int] = field(default_factory=list)
-    steering: list[str] = field(default_factory=list)  # what went by the model's scores, such as EarlyStopping
-    picks_best: bool = False  # it saved checkpoints by a score
-    stopped_by_hook: bool = False
+    stages: list[int] = field(default_factory=list)  # indices into Manifest.stages
+    steering: list[str] = field(default_factory=list)  # what reacted to the model's scores, such as EarlyStopping
+    picks_best: bool = False  # it saved checkpoints by a monitored score
+    stopped_by_hook: bool = False  # the user's code set `trainer.should_stop`
     ended: bool = True  # False while it runs, and for good if it died
-    rates_from: str | None = None  # what chose its rates, if a replay cannot choose them again
-    changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor
-    dates_changes: bool = False  # whether `changed` is all of them. An earlier release noted only some
-    last_shuffle: int = -1  # the serial of the step with which its loaders last shuffled by the global generator
-    draws: bool = False  # more than its loaders drew from the generator that seeds their shuffles
+    rates_from: str | None = None  # what chose its learning rates, if a replay cannot choose them again
+    changed: dict[str, list[When]] = field(default_factory=dict)  # by tensor: when it changed outside an optimiser
+    dates_changes: bool = False  # `changed` is complete; if not, it has only some of the changes
+    last_shuffle: int = -1  # the serial of the step with which its loaders last shuffled by torch's global generator
+    draws: bool = False  # something besides its loaders drew from that generator
     doubts: list[str] = field(default_factory=list)  # why it may depend on samples that its steps never held
     complete: bool = True  # False if its callbacks and attributes were not recorded
 

@@ -1,7 +1,7 @@
-"""Where some samples are in a store's history, worked out from the index alone."""
+"""Finds where some samples are in a store's history, without reading a tensor."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,18 +18,18 @@ from lightning_amnesia.store.reader import DeltaStore
 class Footprint:
     """The samples of a request, and the steps that led to the weights that it starts from."""
 
-    numbers: np.ndarray  # the store's own, sorted
-    known: int  # how many samples the store has
+    numbers: np.ndarray  # the samples' numbers in the store, sorted
+    known: int  # how many samples the store has in all
     ids: list[Id]
     groups: list[Id]
-    lineage: np.ndarray  # the serials of those steps
-    steps: np.ndarray  # the index's entry for each of them
-    optimizers: int  # each one's step has a serial of its own
-    first_use: int | None  # the first of those serials that trained on a sample
+    lineage: np.ndarray  # the serials of the steps that led to the weights
+    steps: np.ndarray  # the STEP entry of each of those
+    optimizers: int  # how many; each one's step has a serial of its own
+    first_use: int | None  # the first serial of `lineage` that trained on one of the samples
     points: list[RestorePoint]  # all that lead to the weights and never saw the samples, oldest first
-    coverage: Coverage  # by the best way that the store offers
-    stored: Coverage | None  # by its stored updates, for samples that cannot be recomputed; None if it keeps none
-    adoption: Adoption | None  # if the weights descend from it
+    coverage: Coverage  # by recomputed gradients if the store allows that, and otherwise by stored updates
+    stored: Coverage | None  # by stored updates, for samples that cannot be recomputed; None if the store keeps none
+    adoption: Adoption | None  # if the weights descend from an adopted model
     snapshots: list[Snapshot]  # those on `lineage`, oldest first
     combines: bool  # a batch has come from several loaders, so that no sample has a gradient of its own
     scrubbed: bool  # an earlier request has already taken the samples out of the store's old models
@@ -41,7 +41,7 @@ class Footprint:
 
     @property
     def training_steps(self) -> float:
-        """As a Trainer would count them with one optimiser."""
+        """The number of training steps, counting the steps of several optimisers on one batch as one."""
         return len(self.training) / self.optimizers
 
     @property
@@ -70,21 +70,22 @@ class Footprint:
 
 
 def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], start: KnownWeights | None) -> Footprint:
-    """In the weights `start`, or in the newest."""
+    """Return the samples' footprint in the weights `start`, or with None in the newest weights."""
     manifest = store.manifest
     lineage = lineage_of(manifest, start.serial if start else manifest.head)
     first_use = store.index.first_use(lineage, numbers)
-    points = [
-        point
-        for point in manifest.restore_points
-        if (point.serial < 0 or point.serial in lineage) and (first_use is None or point.serial < first_use)
-        if (store.path / point.name).exists()
-    ]
-    scrubbed = {number for request in manifest.requests if request.scrubbed for number in manifest.still_out(request)}
-    where = store, numbers, groups, lineage, bool(start and start.altered)
-    stored = find_coverage(*where, recomputes=False) if manifest.keep == "steps" else None
+
+    def is_usable(point: RestorePoint) -> bool:
+        leads_to_weights = point.serial < 0 or point.serial in lineage
+        is_before_samples = first_use is None or point.serial < first_use
+        return leads_to_weights and is_before_samples and (store.path / point.name).exists()
+
+    altered = start is not None and start.altered
+    coverage_by = partial(find_coverage, store, numbers, groups, lineage, altered)
+    stored = coverage_by(recomputes=False) if manifest.keep == "steps" else None
     combines = any(chunk.batches["loader"].any() for chunk in store.index)
-    recomputes = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not combines
+    can_recompute = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not combines
+    scrubbed = {number for request in manifest.requests if request.scrubbed for number in manifest.still_out(request)}
     return Footprint(
         numbers=numbers,
         known=store.registry.size,
@@ -94,8 +95,8 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
         steps=store.index.steps()[lineage],
         optimizers=max(1, len({optimizer for optimizer, _ in manifest.slots})),
         first_use=first_use,
-        points=points,
-        coverage=stored if stored and not recomputes else find_coverage(*where, recomputes=True),
+        points=list(filter(is_usable, manifest.restore_points)),
+        coverage=stored if stored and not can_recompute else coverage_by(recomputes=True),
         stored=stored,
         combines=combines,
         adoption=manifest.adoption if manifest.is_adopted(lineage) else None,

@@ -1,4 +1,4 @@
-"""Numbering ids in their order of arrival. Millions of them are kept in arrays, and not as Python objects."""
+"""Numbers ids in their order of arrival. Millions of them are kept in arrays, and not as Python objects."""
 
 import unicodedata
 from bisect import bisect_right
@@ -10,19 +10,26 @@ from xxhash import xxh3_64_intdigest
 
 Id = str | int  # in this order, or LightningCLI would read the id "007" as 7
 BULK = 1 << 15  # from this many on, ids go into a table
+# The arrays of a table: the encoded ids end to end, where each one ends, their sorted hashes, and each hash's id.
 TABLE = {"text": "u1", "ends": "<u4", "hashes": "<u8", "places": "<u4"}
-_MOST_INDEXES = 16  # that a lookup of a few ids searches
+Table = Mapping[str, np.ndarray]
+_MOST_INDEXES = 16  # `join_indexes` merges them if there are more
 
 
 def forms_of(key: Id) -> list[Id]:
-    """It, and the usual Unicode forms of the same text."""
+    """Return an id, followed by the other usual Unicode forms of the same text."""
     if not isinstance(key, str) or key.isascii():
         return [key]
     return list(dict.fromkeys([key, unicodedata.normalize("NFC", key), unicodedata.normalize("NFD", key)]))
 
 
-def _encode(key: Id) -> bytes:
+def encode(key: Id) -> bytes:
+    """Return an id as a table holds it: "s" and UTF-8, or "i" and digits."""
     return b"s" + key.encode("utf-8", "surrogatepass") if isinstance(key, str) else b"i%d" % key
+
+
+def _decode(data: bytes) -> Id:
+    return data[1:].decode("utf-8", "surrogatepass") if data[:1] == b"s" else int(data[1:])
 
 
 def _hashes(encoded: Sequence[bytes]) -> np.ndarray:
@@ -30,27 +37,38 @@ def _hashes(encoded: Sequence[bytes]) -> np.ndarray:
 
 
 def table_of(keys: Sequence[Id]) -> dict[str, np.ndarray]:
-    """The ids end to end, where each one ends, their hashes in order, and the place of each of those."""
-    encoded = list(map(_encode, keys))
+    encoded = list(map(encode, keys))
     hashes = _hashes(encoded)
-    places, ends = np.argsort(hashes), np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)))
-    arrays = np.frombuffer(b"".join(encoded), "u1"), ends, hashes[places], places
-    return {name: array.astype(dtype, copy=False) for (name, dtype), array in zip(TABLE.items(), arrays, strict=True)}
+    places = np.argsort(hashes)
+    arrays = {
+        "text": np.frombuffer(b"".join(encoded), "u1"),
+        "ends": np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded))),
+        "hashes": hashes[places],
+        "places": places,
+    }
+    return {name: array.astype(TABLE[name], copy=False) for name, array in arrays.items()}
 
 
-class _Index(NamedTuple):
-    hashes: np.ndarray
-    places: np.ndarray
-    first: int  # the number of place 0
+def starts_of(table: Table) -> np.ndarray:
+    """Return where each id starts in a table's `text`."""
+    return np.concatenate([[0], table["ends"][:-1]]).astype(np.int64)
+
+
+class _HashIndex(NamedTuple):
+    hashes: np.ndarray  # sorted
+    places: np.ndarray  # by hash; plus `first`, it is the id's number
+    first: int
 
 
 class Keys:
+    """A list of distinct ids that can also find an id's number. It consists of parts: Python lists, and tables."""
+
     def __init__(self) -> None:
         self._size = 0
-        self._firsts: list[int] = []
-        self._parts: list[list[Id] | Mapping[str, np.ndarray]] = []
-        self._numbers: dict[Id, int] = {}  # of the ids that are in no table
-        self._indexes: list[_Index] = []
+        self._parts: list[list[Id] | Table] = []
+        self._firsts: list[int] = []  # by part, the number of its first id
+        self._numbers: dict[Id, int] = {}  # finds the ids in lists
+        self._indexes: list[_HashIndex] = []  # find those in tables
 
     def __len__(self) -> int:
         return self._size
@@ -60,51 +78,63 @@ class Keys:
 
     def __getitem__(self, number: int) -> Id:
         at = bisect_right(self._firsts, number) - 1
-        part, place = self._parts[at], number - self._firsts[at]
+        part = self._parts[at]
+        place = number - self._firsts[at]
         if isinstance(part, list):
             return part[place]
-        data = part["text"][part["ends"][place - 1] if place else 0 : part["ends"][place]].tobytes()
-        return data[1:].decode("utf-8", "surrogatepass") if data[:1] == b"s" else int(data[1:])
+        start = part["ends"][place - 1] if place else 0
+        return _decode(part["text"][start : part["ends"][place]].tobytes())
 
     def __contains__(self, key: object) -> bool:
-        if key in self._numbers or not isinstance(key, (int, str)):
-            return key in self._numbers
-        return (bool(self._indexes) or len(forms_of(key)) > 1) and self.find([key])[0] >= 0
+        if key in self._numbers:
+            return True
+        if not isinstance(key, (int, str)):
+            return False
+        may_be_elsewhere = bool(self._indexes) or len(forms_of(key)) > 1
+        return may_be_elsewhere and self.find([key])[0] >= 0
 
-    def parts(self) -> Iterator[tuple[int, list[Id] | Mapping[str, np.ndarray]]]:
-        """Each list or table, with the number of its first id."""
+    def parts(self) -> Iterator[tuple[int, list[Id] | Table]]:
+        """Yield the number of each part's first id, and the part."""
         return zip(self._firsts, self._parts, strict=True)
 
     def kinds(self) -> set[type]:
+        """Return the ids' types: int, str or both."""
         found: set[type] = set(map(type, self._numbers))
-        for part in (part for part in self._parts if not isinstance(part, list)):
-            tags = part["text"][np.concatenate([[0], part["ends"][:-1]])]
-            found |= {str if tag == ord("s") else int for tag in np.unique(tags)}
+        for part in self._parts:
+            if not isinstance(part, list):
+                found |= {str if tag == ord("s") else int for tag in np.unique(part["text"][starts_of(part)])}
         return found
 
     def find(self, keys: Sequence[Id], as_written: bool = False) -> np.ndarray:
-        """Each id's number, in whichever Unicode form it came first, or -1."""
-        numbers = self._find(keys)
-        lacking = np.flatnonzero(numbers < 0).tolist() if self._size and not as_written else []
-        others = [(at, form) for at in lacking if not str(keys[at]).isascii() for form in forms_of(keys[at])[1:]]
-        for (at, _), number in zip(others, self._find([form for _, form in others]).tolist(), strict=True):
+        """Return each id's number, or -1. Unless `as_written`, an id is also found in its other Unicode forms."""
+        numbers = self._find_as_written(keys)
+        if as_written or not self._size:
+            return numbers
+        missing = [at for at in np.flatnonzero(numbers < 0).tolist() if not str(keys[at]).isascii()]
+        other_forms = [(at, form) for at in missing for form in forms_of(keys[at])[1:]]
+        found = self._find_as_written([form for _, form in other_forms])
+        for (at, _), number in zip(other_forms, found.tolist(), strict=True):
             numbers[at] = max(numbers[at], number)
         return numbers
 
-    def _find(self, keys: Sequence[Id]) -> np.ndarray:
+    def _find_as_written(self, keys: Sequence[Id]) -> np.ndarray:
         numbers = np.array([self._numbers.get(key, -1) for key in keys], np.int64)
-        if self._indexes and len(lacking := np.flatnonzero(numbers < 0)):
-            hashes = _hashes([_encode(keys[place]) for place in lacking.tolist()])
-            order = np.argsort(hashes)  # a search in order stays in the cache
-            hashes, lacking = hashes[order], lacking[order]
-            for index in self._indexes:
-                starts = np.searchsorted(index.hashes, hashes)
-                for hit in np.flatnonzero(index.hashes[starts.clip(max=len(index.hashes) - 1)] == hashes).tolist():
-                    at = starts[hit]
-                    while at < len(index.hashes) and index.hashes[at] == hashes[hit]:  # two ids may share a hash
-                        if self[number := index.first + int(index.places[at])] == keys[lacking[hit]]:
-                            numbers[lacking[hit]] = number
-                        at += 1
+        if not self._indexes or not len(missing := np.flatnonzero(numbers < 0)):
+            return numbers
+        hashes = _hashes([encode(keys[place]) for place in missing.tolist()])
+        order = np.argsort(hashes)  # a search in order stays in the processor's cache
+        hashes = hashes[order]
+        missing = missing[order]
+        for index in self._indexes:
+            starts = np.searchsorted(index.hashes, hashes)
+            is_hit = index.hashes[starts.clip(max=len(index.hashes) - 1)] == hashes
+            for hit in np.flatnonzero(is_hit).tolist():
+                at = starts[hit]
+                while at < len(index.hashes) and index.hashes[at] == hashes[hit]:  # two ids may share a hash
+                    number = index.first + int(index.places[at])
+                    if self[number] == keys[missing[hit]]:
+                        numbers[missing[hit]] = number
+                    at += 1
         return numbers
 
     def append(self, key: Id) -> int:
@@ -114,17 +144,19 @@ class Keys:
         else:
             self._firsts.append(self._size)
             self._parts.append([key])
-        self._numbers[key], self._size = self._size, self._size + 1
+        self._numbers[key] = self._size
+        self._size += 1
         return self._size - 1
 
-    def append_table(self, table: Mapping[str, np.ndarray]) -> None:
+    def append_table(self, table: Table) -> None:
+        """Add a table of ids that are new."""
         self._firsts.append(self._size)
         self._parts.append(table)
-        self._indexes.append(_Index(table["hashes"], table["places"], self._size))
+        self._indexes.append(_HashIndex(table["hashes"], table["places"], self._size))
         self._size += len(table["ends"])
 
     def pack_last(self, count: int) -> dict[str, np.ndarray]:
-        """Move the last ids, which were appended one by one, into a table."""
+        """Move the last ids, which were appended one by one, into a table, and return it."""
         last = self._parts[-1]
         assert isinstance(last, list)
         table = table_of(last[-count:])
@@ -141,4 +173,4 @@ class Keys:
             hashes = np.concatenate([index.hashes for index in self._indexes])
             numbers = np.concatenate([index.places + np.uint32(index.first) for index in self._indexes])
             order = np.argsort(hashes, kind="stable")
-            self._indexes = [_Index(hashes[order], numbers[order], 0)]
+            self._indexes = [_HashIndex(hashes[order], numbers[order], 0)]

@@ -7,9 +7,9 @@ from filelock import BaseFileLock, FileLock, SoftFileLock
 
 
 def acquire(path: Path) -> BaseFileLock:
-    """Raises filelock's Timeout if another process holds it.
+    """Take the lock, or raise filelock's Timeout if another process holds it.
 
-    Without `flock`, the lock is that a second file exists. A kill can leave that behind.
+    Without `flock`, a second file exists for as long as the lock is held. A kill can leave that file behind.
     """
     lock: BaseFileLock = FileLock(path, thread_local=False)
     try:

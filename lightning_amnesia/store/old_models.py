@@ -1,4 +1,4 @@
-"""Choosing among a store's snapshots: the few that it keeps, and the early model."""
+"""Chooses among a store's snapshots: the few that it keeps, and the early model."""
 
 import math
 

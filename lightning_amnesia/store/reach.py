@@ -1,4 +1,4 @@
-"""How far each step's update has moved the weights by the end of a lineage.
+"""Computes a step's reach: how far one unit of its stored update has moved the weights by the end of a lineage.
 
 A step moves the weights by `lead * w + carry * u` and leaves the momentum `beta * u + w`, where w is its stored update
 and u the momentum before it. Going back from the end, we follow how much is left there of a change in the weights, in
@@ -18,7 +18,7 @@ WEIGHTS, AVERAGE, MOMENTUM = range(3)
 
 @dataclass(frozen=True)
 class Reach:
-    """A row for each of some steps, and a column for each run of slots that every step has treated alike."""
+    """Arrays with a row for each step, and a column for each run of neighbouring slots that all steps treat alike."""
 
     serials: np.ndarray  # ascending
     reach: np.ndarray  # how far one unit of the step's update has moved the weights, or their average
@@ -34,36 +34,45 @@ class Reach:
 def reach_of(index: Index, lineage: np.ndarray, serials: np.ndarray, averaged: bool | None = False) -> Reach:
     """Return the reach of these steps of `lineage` into the weights at its end, or if `averaged`, into their average.
 
-    With None, it is the reach into the raw weights even where the average replaced them.
+    With `averaged=None`, it is the reach into the raw weights, even where the average replaced them.
     """
-    wanted, edges = np.intersect1d(serials, lineage), _edges(index, lineage)
-    found = np.zeros((3, len(wanted), len(edges) - 1))
-    state = np.zeros((len(edges) - 1, 3))
+    wanted = np.intersect1d(serials, lineage)
+    edges = _run_edges(index, lineage)
+    runs = len(edges) - 1
+    reach, intake, survival = np.zeros((3, len(wanted), runs))
+    state = np.zeros((runs, 3))
     state[:, AVERAGE if averaged else WEIGHTS] = 1
-    events = _Events(index, lineage, edges, with_averages=averaged is not None)
+    between_steps = _BetweenSteps(index, lineage, edges, with_averages=averaged is not None)
     for number in reversed(range(len(index.manifest.indexes))):
-        first, end = np.searchsorted(lineage, index.firsts[number : number + 2])
         if not len(wanted) or index.firsts[number + 1] <= wanted[0]:
             break
+        first, end = np.searchsorted(lineage, index.firsts[number : number + 2])
         if first == end:
             continue
         steps = lineage[first:end]
-        after, (step, lead, intake) = events.after(first, end), _steps(index.chunk(number), steps, edges)
-        states, state = _scan((step @ after)[::-1], state)
-        own = np.isin(steps, wanted)
-        left = (after[own] @ states[::-1][own][..., None])[..., 0]
-        reach = np.where(np.isnan(lead[own]), 0, lead[own] * left[..., WEIGHTS] + left[..., MOMENTUM])
-        found[:, np.searchsorted(wanted, steps[own])] = reach, intake[own], left[..., WEIGHTS]
-    return Reach(wanted, *found, np.repeat(np.arange(len(edges) - 1), np.diff(edges)))  # type: ignore[call-arg]
+        after_step = between_steps.matrices(first, end)
+        in_step, leads, intakes = _step_matrices(index.chunk(number), steps, edges)
+        states, state = _scan((in_step @ after_step)[::-1], state)
+        is_wanted = np.isin(steps, wanted)
+        left = (after_step[is_wanted] @ states[::-1][is_wanted][..., None])[..., 0]  # of a change just after the step
+        lead = leads[is_wanted]
+        rows = np.searchsorted(wanted, steps[is_wanted])
+        reach[rows] = np.where(np.isnan(lead), 0, lead * left[..., WEIGHTS] + left[..., MOMENTUM])
+        intake[rows] = intakes[is_wanted]
+        survival[rows] = left[..., WEIGHTS]
+    return Reach(wanted, reach, intake, survival, runs=np.repeat(np.arange(runs), np.diff(edges)))
 
 
-def _edges(index: Index, lineage: np.ndarray) -> np.ndarray:
-    """Return the bounds of the runs of neighbouring slots that every step has treated alike. Most models have one."""
-    slots, scalings = len(index.manifest.slots), index.events("scalings", lineage)
-    marks = np.bincount(scalings["slot"], scalings["factor"] * np.sqrt(scalings["serial"] + 2.0), slots)
-    is_edge = np.concatenate([[True], np.diff(marks) != 0, [True]])[: slots + 1]
+def _run_edges(index: Index, lineage: np.ndarray) -> np.ndarray:
+    """Return the bounds of the runs of neighbouring slots that all steps treat alike. Most models have one run."""
+    slots = len(index.manifest.slots)
+    scalings = index.events("scalings", lineage)
+    # Two slots get the same sum only if they were scaled by the same factors at the same steps.
+    signatures = np.bincount(scalings["slot"], scalings["factor"] * np.sqrt(scalings["serial"] + 2.0), slots)
+    is_edge = np.concatenate([[True], np.diff(signatures) != 0, [True]])[: slots + 1]
     for chunk in index:
-        is_edge[chunk.terms["first"]] = is_edge[chunk.terms["first"] + chunk.terms["count"]] = True
+        is_edge[chunk.terms["first"]] = True
+        is_edge[chunk.terms["first"] + chunk.terms["count"]] = True
     return np.flatnonzero(is_edge)
 
 
@@ -71,39 +80,45 @@ def _identities(steps: int, runs: int) -> np.ndarray:
     return np.tile(np.eye(3), (steps, runs, 1, 1))
 
 
-def _steps(chunk: Chunk, steps: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each step's matrix, lead and intake by run. The lead is NaN where it left a run alone."""
+def _step_matrices(chunk: Chunk, steps: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the matrix, lead and intake of each step and run. The lead is NaN where a step did not update a run."""
     chosen = np.flatnonzero(np.isin(chunk.terms["serial"], steps))
     terms = chunk.terms[chosen]
-    firsts = np.searchsorted(edges, terms["first"])
-    counts = np.searchsorted(edges, terms["first"] + terms["count"]) - firsts
-    runs = np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-    terms, rates = np.repeat(terms, counts), np.repeat(chunk.rates[chosen], counts)
+    # A term may cover several runs, so it is repeated for each of them.
+    first_runs = np.searchsorted(edges, terms["first"])
+    counts = np.searchsorted(edges, terms["first"] + terms["count"]) - first_runs
+    runs = np.repeat(first_runs - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    terms = np.repeat(terms, counts)
+    rates = np.repeat(chunk.rates[chosen], counts)
     rows = np.searchsorted(steps, terms["serial"])
     matrices = _identities(len(steps), len(edges) - 1)
     matrices[rows, runs, WEIGHTS, WEIGHTS] = 1 - rates["decoupled"] - rates["coupled"] * terms["lead"]
     matrices[rows, runs, WEIGHTS, MOMENTUM] = -rates["coupled"]
     matrices[rows, runs, MOMENTUM, WEIGHTS] = terms["carry"]
     matrices[rows, runs, MOMENTUM, MOMENTUM] = terms["beta"]
-    lead, intake = np.full(matrices.shape[:2], np.nan), np.zeros(matrices.shape[:2])
-    lead[rows, runs], intake[rows, runs] = terms["lead"], terms["intake"]
+    lead = np.full(matrices.shape[:2], np.nan)
+    lead[rows, runs] = terms["lead"]
+    intake = np.zeros(matrices.shape[:2])
+    intake[rows, runs] = terms["intake"]
     return matrices, lead, intake
 
 
-class _Events:
-    """What happened between two steps: averaging, the average replacing the weights, and older releases' scaling."""
+class _BetweenSteps:
+    """What can happen between steps: a parameter is scaled, the average replaces the weights, or it follows them."""
 
     def __init__(self, index: Index, lineage: np.ndarray, edges: np.ndarray, with_averages: bool) -> None:
-        self.lineage, self.edges = lineage, edges
+        self.lineage = lineage
+        self.edges = edges
         scalings = index.events("scalings", lineage)
         self.scalings = scalings[np.isin(scalings["slot"], edges)]
         self.averaging = index.events("averaging", lineage if with_averages else lineage[:0])
         self.replacements = np.intersect1d(index.manifest.averaged if with_averages else [], lineage)
 
-    def after(self, first: int, end: int) -> np.ndarray:
-        """Return the matrices of what followed the steps from place `first` of the lineage up to `end`."""
+    def matrices(self, first: int, end: int) -> np.ndarray:
+        """Return for each step of `lineage[first:end]` and each run the matrix of what happened after that step."""
 
         def rows_of(serials: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
+            """Return the rows of the events in this range, and their mask. `shift` is -1 for events before a step."""
             rows = np.searchsorted(self.lineage, serials) + shift - first
             inside = (rows >= 0) & (rows < end - first)
             return rows[inside], inside
@@ -111,12 +126,15 @@ class _Events:
         matrices = _identities(end - first, len(self.edges) - 1)
         rows, inside = rows_of(self.scalings["serial"], -1)
         runs = np.searchsorted(self.edges, self.scalings["slot"][inside])
-        np.multiply.at(matrices[:, :, WEIGHTS, WEIGHTS], (rows, runs), self.scalings["factor"][inside])  # type: ignore[arg-type]
+        factors = self.scalings["factor"][inside]
+        np.multiply.at(matrices[:, :, WEIGHTS, WEIGHTS], (rows, runs), factors)  # type: ignore[arg-type]
+
         rows, _ = rows_of(self.replacements, -1)
         matrices[rows, :, AVERAGE] += matrices[rows, :, WEIGHTS]
         matrices[rows, :, WEIGHTS] = 0
+
         rows, inside = rows_of(self.averaging["serial"], 0)
-        kept = np.ones((end - first, 1, 1))  # of the average
+        kept = np.ones((end - first, 1, 1))  # the share of the average that stays
         np.multiply.at(kept[:, 0, 0], rows, 1 - self.averaging["fraction"][inside])
         matrices[:, :, WEIGHTS] += (1 - kept) * matrices[:, :, AVERAGE]
         matrices[:, :, AVERAGE] *= kept
@@ -126,7 +144,8 @@ class _Events:
 def _scan(matrices: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Apply the matrices to `state` in turn. Return the state before each one, and the last state.
 
-    Blocks of matrices are multiplied up side by side, so that Python loops over only the root of their number.
+    The matrices are cut into blocks whose running products are computed side by side. So for n matrices, Python
+    loops only about 2 * sqrt(n) times.
     """
     count, runs = matrices.shape[:2]
     width = math.isqrt(count - 1) + 1

@@ -1,4 +1,4 @@
-"""What a request applied, and what its checks measured."""
+"""The Receipt: what a request did and what its checks measured, as an object, as JSON and as text."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from lightning_amnesia.errors import Check, Notice
 from lightning_amnesia.store import disk, migrate
 from lightning_amnesia.store.ids import Id, listed
-from lightning_amnesia.store.manifest import MAX_BYTES, Manifest, Ticket
+from lightning_amnesia.store.manifest import Manifest, Ticket
 from lightning_amnesia.text import counted, table, with_interval
 
 
@@ -33,7 +33,7 @@ class Change:
 
     weights_before: str = ""
     weights_after: str = ""
-    total_steps: int = 0  # that were recorded before the request
+    total_steps: int = 0  # how many were recorded before the request
     coverage: dict[Id, float] = field(default_factory=dict)
     repair_steps: int = 0
     seconds: float = 0.0
@@ -46,7 +46,7 @@ class Change:
 
 @dataclass
 class Erasure:
-    """What the store lost, and what still holds the samples."""
+    """What was erased from the store, and what still holds the samples."""
 
     erased_rows: int = 0  # stored updates
     remaining_rows: int = 0
@@ -60,8 +60,8 @@ class Erasure:
 class Verification:
     """What an exact method checked, and so whether its result is exact."""
 
-    level: str  # "bitwise" or "close" by a control, "fresh" where none is needed, or "unverified"
-    steps: int  # recorded ones that a replay repeated, and that matched their witnesses
+    level: str  # "bitwise" or "close" by a control replay, "fresh" where none is needed, or "unverified"
+    steps: int  # how many recorded steps the control repeated with the recorded result
     reasons: list[str]  # why it is unverified
     assumptions: list[str]  # what no check can show
 
@@ -74,8 +74,8 @@ class Verification:
         return f"yes: a replay repeated {counted(self.steps, 'recorded step')} {how}"
 
 
-GROUPS = {"subject": Subject, "change": Change, "erasure": Erasure}
-# The details that every receipt answers, with their values under a method that does not report them.
+_PARTS = {"subject": Subject, "change": Change, "erasure": Erasure}
+# The details that can be read from every receipt, with their values for a method that does not report them.
 COMMON_DETAILS: dict[str, object] = {
     "steps": [],
     "batch_mates": 0,
@@ -114,11 +114,12 @@ class Receipt:
     repeated: bool = False
 
     def __getattr__(self, name: str) -> Any:
-        if "details" in vars(self) and name in (grouped := self._grouped()):  # there is none while it is unpickled
-            return grouped[name]
+        is_initialised = "details" in vars(self)  # pickle looks up attributes before it sets any
+        if is_initialised and name in (flat := self._flattened()):
+            return flat[name]
         raise AttributeError(f"A Receipt has no {name!r}")
 
-    def _grouped(self) -> dict[str, Any]:
+    def _flattened(self) -> dict[str, object]:
         return COMMON_DETAILS | self.details | vars(self.subject) | vars(self.change) | vars(self.erasure)
 
     @property
@@ -138,49 +139,52 @@ class Receipt:
 
     @property
     def evidence(self) -> str:
-        """What the check `forgetting` is worth where the method aimed at it, and what was measured besides."""
+        """A caveat if the method optimised what the check `forgetting` measures, with any independent measurement."""
         if not self.corrections or self.checks["forgetting"].after is None:
             return ""
         text = "The method aims at the very scores that the check reads, so that is no independent evidence."
         if not (tried := self.stand_ins):
             return f"{text} There is no other."
-        before, after = (with_interval(tried[when], tried["interval"]) for when in ("before", "after"))
+        before = with_interval(tried["before"], tried["interval"])
+        after = with_interval(tried["after"], tried["interval"])
         return (
             f"{text} The subtraction alone was also tried on {counted(tried['count'], 'other training sample')}, which "
             f"did not set its strength. It took their advantage from {before} to {after}."
         )
 
     def note_unfinished_erasure(self, cause: str = "") -> None:
+        """Count the erased updates as remaining, and add a warning."""
         text = (
             f"Request {self.number} is applied, but its erasure is unfinished, so the store may still hold the "
             f"samples' updates. Repeat the request, or run `amnesia verify --finish`. {cause}"
         )
         self.erasure.remaining_rows += self.erasure.erased_rows
-        self.erasure.erased_rows, self.erasure.unfinished = 0, True
+        self.erasure.erased_rows = 0
+        self.erasure.unfinished = True
         self.notices.append(Notice("erasure-unfinished", text.strip(), loud=True))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON types, without groups. `coverage` is a list beside `samples`: JSON keys would lose their type."""
-        own = {name: value for name, value in asdict(self).items() if name not in (*GROUPS, "notices")}
-        plain: dict[str, object] = {
+        """Return one flat dict of JSON types. `coverage` is a list beside `samples`, as JSON has only string keys."""
+        own = {name: value for name, value in asdict(self).items() if name not in (*_PARTS, "notices")}
+        converted = {
             "coverage": list(self.coverage.values()),
             "checkpoint": self.checkpoint and str(self.checkpoint),
             "exact": self.exact,
+            "checks": {name: asdict(check) for name, check in self.checks.items()},
+            "warnings": self.warnings,
+            "warning_codes": self.warning_codes,
         }
-        plain["checks"] = {name: asdict(check) for name, check in self.checks.items()}
-        return self._grouped() | own | plain | {"warnings": self.warnings, "warning_codes": self.warning_codes}
+        return self._flattened() | own | converted
 
     def to_bytes(self) -> bytes:
-        """As stored: the checkpoint goes by its name, so that the store can be moved."""
+        """Return the receipt's file. It has only the checkpoint's name, so that the store can be moved."""
         return json.dumps(self.to_dict() | {"checkpoint": self.checkpoint and self.checkpoint.name}, indent=1).encode()
 
     def __str__(self) -> str:
         subject = self.subject
+        absent_title = "not in the data" if "not-recorded" in self.warning_codes else "not trained on"
         absent = [
-            (
-                "not in the data" if "not-recorded" in self.warning_codes else "not trained on",
-                listed([*subject.absent_groups, *subject.absent_samples]),
-            ),
+            (absent_title, listed([*subject.absent_groups, *subject.absent_samples])),
             ("in validation", listed(subject.in_validation or ())),
             ("note", subject.note),
         ]
@@ -188,7 +192,9 @@ class Receipt:
         if not subject.samples:
             return table(f"Nothing to unlearn, {self.time}", absent + warnings)
         title = "Trial request, not committed" if self.number is None else f"Request {self.number}"
-        title += f", {self.time} (already applied: nothing changed)" if self.repeated else f", {self.time}"
+        title += f", {self.time}"
+        if self.repeated:
+            title += " (already applied: nothing changed)"
         lines = [
             ("method", self.method),
             ("samples", f"{len(subject.samples):,}: {listed(subject.samples)}"),
@@ -253,6 +259,7 @@ class Receipt:
 
 
 def describe_record(steps: int, warning_codes: list[str]) -> str:
+    """Return a line that says which part of the model's training the store has recorded."""
     if "estimated" in warning_codes:
         return f"{steps:,} steps; those before the adoption were not recorded"
     return f"{steps:,} steps; it does not cover any training before them"
@@ -268,18 +275,17 @@ def digest(data: bytes) -> str:
 
 
 def read_chain(folder: Path, manifest: Manifest) -> list[Receipt]:
-    """Every receipt, oldest first, each checked against the manifest and the one before it."""
-    receipts, previous = [], None
+    """Return every receipt, oldest first. Raise if one contradicts the manifest or the receipt before it."""
+    receipts = []
+    previous_hash = None
     for request in manifest.requests:
         path = folder / request.receipt
-        with disk.reading(path) as file:
-            data = file.read(MAX_BYTES)
-        if digest(data) != request.receipt_hash:
-            raise disk.damaged(path, "it is not the receipt that the ledger recorded")
-        receipts.append(_parse(migrate.receipt(json.loads(data)), folder))
-        if receipts[-1].previous != previous:
+        stored = json.loads(disk.read_receipt(path, request.receipt_hash))
+        receipt = _parse(migrate.receipt(stored), folder)
+        if receipt.previous != previous_hash:
             raise disk.damaged(path, "it does not follow from the receipt before it")
-        previous = request.receipt_hash
+        receipts.append(receipt)
+        previous_hash = request.receipt_hash
     if receipts and manifest.erasing is not None:
         receipts[-1].note_unfinished_erasure()
     return receipts
@@ -291,6 +297,6 @@ def _parse(stored: dict[str, Any], folder: Path) -> Receipt:
     stored["checks"] = {name: Check(**check) for name, check in stored["checks"].items()}
     stored["verification"] = stored["verification"] and Verification(**stored["verification"])
     stored["notices"] = list(map(Notice, stored["warning_codes"], stored["warnings"]))
-    for name, group in GROUPS.items():
-        stored[name] = group(**{each.name: stored[each.name] for each in fields(group)})
+    for name, part in _PARTS.items():
+        stored[name] = part(**{each.name: stored[each.name] for each in fields(part)})
     return Receipt(**{each.name: stored[each.name] for each in fields(Receipt)})

@@ -1,4 +1,7 @@
-"""The numbers that the index knows the samples by, their groups, and which of them are watched."""
+"""Maps users' sample ids to the numbers that the index uses, and keeps the samples' groups and which are watched.
+
+On disk, each roster file holds the changes since the one before: as JSON, or for many ids as arrays.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,28 +13,34 @@ import numpy as np
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store import disk, hdf5
+from lightning_amnesia.store.disk import File
 from lightning_amnesia.store.ids import listed
-from lightning_amnesia.store.keys import BULK, TABLE, Id, Keys, table_of
-from lightning_amnesia.store.manifest import File, Manifest
+from lightning_amnesia.store.keys import BULK, TABLE, Id, Keys, Table, table_of
+from lightning_amnesia.store.manifest import Manifest
 
-MAX_POSITION = 2**32 - 1
+_MAX_POSITION = 2**32 - 1
 _SLICE = 1 << 17  # ids that are handled at once
-_MEMBERS = {"groups": "<u4", "samples": "<u4"}  # pairs, in order of group
+_MEMBERS = {"groups": "<u4", "samples": "<u4"}  # the arrays of (label's number, sample number) pairs, sorted by label
 _Change = dict[str, Any]  # the content of a roster file: JSON, or arrays
 
 
+def has_arrays(change: _Change) -> bool:
+    """Return whether a change goes into an HDF5 file, and not into JSON."""
+    return any(isinstance(value, np.ndarray) for value in change.values())
+
+
 def _kinds(keys: Keys) -> str:
-    """The ids' types, for a message. Examples would reveal other people's ids."""
+    """Return the ids' types, for a message. Examples would reveal other people's ids."""
     return " and ".join(sorted("strings" if kind is str else "integers" for kind in keys.kinds()))
 
 
 class Groups(Mapping[Id, set[int]]):
-    """Each label's sample numbers."""
+    """Maps each label to its sample numbers."""
 
     def __init__(self) -> None:
         self.labels = Keys()
-        self.few: dict[int, set[int]] = {}  # by the label's number
-        self.tables: list[Mapping[str, np.ndarray]] = []
+        self.sets: dict[int, set[int]] = {}  # members that came a few at a time, by the label's number
+        self.tables: list[Table] = []  # members that came in bulk, as _MEMBERS
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -46,26 +55,30 @@ class Groups(Mapping[Id, set[int]]):
         number = int(self.labels.find([label])[0])
         if number < 0:
             raise KeyError(label)
-        ends = np.array([number, number + 1], _MEMBERS["groups"])
-        spans = (table["samples"][slice(*np.searchsorted(table["groups"], ends))].tolist() for table in self.tables)
-        return set(self.few.get(number, ())).union(*spans)
+        members = set(self.sets.get(number, ()))
+        bounds = np.array([number, number + 1], _MEMBERS["groups"])
+        for table in self.tables:
+            start, end = np.searchsorted(table["groups"], bounds)
+            members.update(table["samples"][start:end].tolist())
+        return members
 
     @cached_property
     def has_only_strings(self) -> bool:
         return self.labels.kinds() == {str}
 
     def of_samples(self, size: int) -> np.ndarray:
-        """By sample, the number of one of its groups, or -1."""
+        """Return for each of the first `size` samples the number of one of its groups, or -1."""
         numbers = np.full(size, -1, np.int32)
-        for group, members in self.few.items():
+        for group, members in self.sets.items():
             numbers[list(members)] = group
         for table in self.tables:
             numbers[table["samples"]] = table["groups"]
         return numbers
 
     def typical_size(self) -> int:
+        """Return the median number of samples in a group, and at least 1."""
         sizes = np.zeros(max(len(self), 1), np.int64)
-        sizes[list(self.few)] = list(map(len, self.few.values()))
+        sizes[list(self.sets)] = list(map(len, self.sets.values()))
         for table in self.tables:
             np.add.at(sizes, table["groups"], 1)
         return max(1, int(np.median(sizes)))
@@ -75,10 +88,11 @@ class SampleRegistry:
     """Numbers every sample of a store. Under position numbering, a sample's number is its id."""
 
     def __init__(self, numbering: str) -> None:
-        self.keyed = numbering == "key"
+        self.keyed = numbering == "key"  # the user gave ids; if not, positions in the dataset are the ids
         self.size = 0
-        self.keys, self.groups = Keys(), Groups()
-        self.watched: set[int] = set()
+        self.keys = Keys()
+        self.groups = Groups()
+        self.watched: set[int] = set()  # the samples whose steps are stored
         self.watch_all = False
         self._unsaved: list[_Change] = []
 
@@ -87,17 +101,19 @@ class SampleRegistry:
         registry = cls(manifest.numbering)
         for file in manifest.rosters:
             if file.datasets:
-                registry._add_tables(_mapped(folder, file))
-                continue
-            change = json.loads(file.read(folder))
-            for key in change.get("keys", []):
-                registry.keys.append(key)
-            registry.size = max(change.get("size", 0), registry.size, len(registry.keys))
-            registry._label_few(change.get("groups", []), as_written=True)
-            registry.watched.update(change.get("watched", []))
-            registry.watch_all |= change.get("watch_all", False)
+                registry._add_tables(_memory_mapped(folder, file))
+            else:
+                registry._add_json(json.loads(file.read(folder)))
         registry._unsaved = []
         return registry
+
+    def _add_json(self, change: _Change) -> None:
+        for key in change.get("keys", []):
+            self.keys.append(key)
+        self.size = max(change.get("size", 0), self.size, len(self.keys))
+        self._label_few(change.get("groups", []), as_written=True)
+        self.watched.update(change.get("watched", []))
+        self.watch_all |= change.get("watch_all", False)
 
     def _add_tables(self, arrays: dict[str, np.ndarray]) -> None:
         for prefix, keys in (("id", self.keys), ("label", self.groups.labels)):
@@ -107,8 +123,13 @@ class SampleRegistry:
             self.groups.tables.append(arrays)
         self.size = max(self.size, len(self.keys))
 
+    def _add_new_tables(self, arrays: dict[str, np.ndarray]) -> None:
+        self._add_tables(arrays)
+        self._unsaved.append(arrays)
+
     def _note(self, field: str, value: object) -> None:
-        if not self._unsaved or any(isinstance(each, np.ndarray) for each in self._unsaved[-1].values()):
+        """Add to the next JSON roster. A list extends the field, and any other value replaces it."""
+        if not self._unsaved or has_arrays(self._unsaved[-1]):
             self._unsaved.append({})
         change = self._unsaved[-1]
         if isinstance(value, list):
@@ -117,23 +138,25 @@ class SampleRegistry:
             change[field] = value
 
     def take_changes(self) -> list[_Change]:
-        """What is new since the last call, as the next roster files."""
-        changes, self._unsaved = self._unsaved, []
-        if changes and len(changes[-1].get("keys", ())) >= BULK:  # from batches
+        """Return what is new since the last call, as the contents of the next roster files."""
+        changes = self._unsaved
+        self._unsaved = []
+        if changes and len(changes[-1].get("keys", ())) >= BULK:  # many ids came with batches, a few at a time
             table = self.keys.pack_last(len(changes[-1].pop("keys")))
             changes.insert(-1, {f"id_{name}": array for name, array in table.items()})
             self.keys.join_indexes()
         return [change for change in changes if change]
 
     def grow(self, size: int) -> None:
+        """Make sure that a store numbered by position has at least `size` samples."""
         if size > self.size:
             self.size = size
             self._note("size", size)
 
     def enrol(self, ids: Sequence[Id]) -> np.ndarray:
-        """The numbers of these ids, giving new ones the next free numbers."""
+        """Return the numbers of these ids. New ids get the next free numbers."""
         if not self.keyed:
-            wrong = [key for key in ids if not isinstance(key, int) or not 0 <= key < MAX_POSITION]
+            wrong = [key for key in ids if not isinstance(key, int) or not 0 <= key < _MAX_POSITION]
             if wrong:
                 raise RequestError(
                     f"This store knows samples by their position in the dataset that it first recorded, so "
@@ -144,7 +167,8 @@ class SampleRegistry:
         if len(ids) >= BULK:
             return self._enrol_many(self.keys, "id", ids)
         self.keys.join_indexes()
-        numbers, new = self.keys.find(ids), dict[Id, int]()
+        numbers = self.keys.find(ids)
+        new: dict[Id, int] = {}
         for place in np.flatnonzero(numbers < 0).tolist():
             if ids[place] not in new:
                 new[ids[place]] = self.keys.append(ids[place])
@@ -155,51 +179,53 @@ class SampleRegistry:
         return numbers
 
     def _enrol_many(self, keys: Keys, prefix: str, ids: Sequence[Id]) -> np.ndarray:
+        """Return the numbers of many ids or labels, and add the new ones to `keys` as tables."""
         numbers = np.empty(len(ids), np.int64)
         for start in range(0, len(ids), _SLICE):
             part = ids[start : start + _SLICE]
             distinct = list(dict.fromkeys(part))
             found = keys.find(distinct)
-            if len(lacking := np.flatnonzero(found < 0)):
-                found[lacking] = len(keys) + np.arange(len(lacking))
-                table = table_of([distinct[place] for place in lacking.tolist()])
-                self._unsaved.append({f"{prefix}_{name}": array for name, array in table.items()})
-                self._add_tables(self._unsaved[-1])
+            if len(new := np.flatnonzero(found < 0)):
+                found[new] = len(keys) + np.arange(len(new))
+                table = table_of([distinct[place] for place in new.tolist()])
+                self._add_new_tables({f"{prefix}_{name}": array for name, array in table.items()})
             if len(distinct) < len(part):
-                found = np.fromiter(
-                    map(dict(zip(distinct, found.tolist(), strict=True)).get, part), np.int64, len(part)
-                )
+                number_of = dict(zip(distinct, found.tolist(), strict=True))
+                found = np.fromiter(map(number_of.get, part), np.int64, len(part))
             numbers[start : start + _SLICE] = found
         return numbers
 
     def label(self, numbers: np.ndarray, labels: Sequence[Id]) -> None:
-        """A sample may be in several groups."""
+        """Add each sample to the group with its label. A sample may be in several groups."""
         if len(labels) < BULK:
             self._label_few(zip(numbers.tolist(), labels, strict=True))
             return
-        known = self.groups.of_samples(self.size)
+        old_groups = self.groups.of_samples(self.size)
         for start in range(0, len(labels), 8 * _SLICE):
-            samples = numbers[start : start + 8 * _SLICE]
-            groups = self._enrol_many(self.groups.labels, "label", labels[start : start + 8 * _SLICE])
-            if len(new := np.flatnonzero(known[samples] != groups)):
+            span = slice(start, start + 8 * _SLICE)
+            samples = numbers[span]
+            groups = self._enrol_many(self.groups.labels, "label", labels[span])
+            if len(new := np.flatnonzero(old_groups[samples] != groups)):
                 new = new[np.argsort(groups[new], kind="stable")]
-                self._unsaved.append({"groups": groups[new].astype("<u4"), "samples": samples[new].astype("<u4")})
-                self._add_tables(self._unsaved[-1])
+                self._add_new_tables({"groups": groups[new].astype("<u4"), "samples": samples[new].astype("<u4")})
 
     def _label_few(self, pairs: Iterable[tuple[int, Id]], as_written: bool = False) -> None:
-        groups, numbers, new = self.groups, dict[Id, int](), []
+        labels = self.groups.labels
+        number_of: dict[Id, int] = {}
+        new = []
         for sample, label in pairs:
-            if label not in numbers:
-                found = int(groups.labels.find([label], as_written)[0])
-                numbers[label] = groups.labels.append(label) if found < 0 else found
-            members = groups.few.setdefault(numbers[label], set())
+            if label not in number_of:
+                found = int(labels.find([label], as_written)[0])
+                number_of[label] = labels.append(label) if found < 0 else found
+            members = self.groups.sets.setdefault(number_of[label], set())
             if sample not in members:
                 members.add(sample)
-                new.append((sample, groups.labels[numbers[label]]))
+                new.append((sample, labels[number_of[label]]))
         if new:
             self._note("groups", new)
 
     def watch(self, numbers: Iterable[int] | None) -> None:
+        """Store the steps of these samples from now on, or with None those of all samples."""
         if numbers is None:
             if not self.watch_all:
                 self.watch_all = True
@@ -209,20 +235,24 @@ class SampleRegistry:
             self._note("watched", new)
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys if self.keyed else isinstance(key, int) and 0 <= key < self.size
+        if self.keyed:
+            return key in self.keys
+        return isinstance(key, int) and 0 <= key < self.size
 
     def find(self, ids: Sequence[Id]) -> np.ndarray:
-        """Each one's number, or -1."""
-        return self.keys.find(ids) if self.keyed else np.array([key if key in self else -1 for key in ids], np.int64)
+        """Return each id's number, or -1."""
+        if self.keyed:
+            return self.keys.find(ids)
+        return np.array([key if key in self else -1 for key in ids], np.int64)
 
     def numbers(self, ids: list[Id]) -> np.ndarray:
+        """Return each id's number. Raise if one is unknown."""
         found = self.find(ids)
         if unknown := [ids[place] for place in np.flatnonzero(found < 0).tolist()]:
-            known = (
-                f"the ids given at training, which are {_kinds(self.keys)}"
-                if self.keyed
-                else f"positions in the training dataset, from 0 to {self.size - 1}"
-            )
+            if self.keyed:
+                known = f"the ids given at training, which are {_kinds(self.keys)}"
+            else:
+                known = f"positions in the training dataset, from 0 to {self.size - 1}"
             raise RequestError(f"Unknown samples: {listed(unknown)}. This store's samples are {known}.")
         return found
 
@@ -237,23 +267,23 @@ class SampleRegistry:
         return self.keys if self.keyed else range(self.size)
 
     def members(self, group: Id) -> set[int]:
-        if group not in self.groups:
-            known = (
-                f"Its labels are {_kinds(self.groups.labels)}. If this person was never in the data, "
-                "set `record_unknown`"
-                if self.groups
-                else "It was recorded without groups, so name the samples"
-            )
-            raise RequestError(f"Unknown group: this store has no group {group!r}. {known}.")
-        return self.groups[group]
+        """Return a group's sample numbers. Raise if the group is unknown."""
+        if group in self.groups:
+            return self.groups[group]
+        if self.groups:
+            kinds = _kinds(self.groups.labels)
+            advice = f"Its labels are {kinds}. If this person was never in the data, set `record_unknown`"
+        else:
+            advice = "It was recorded without groups, so name the samples"
+        raise RequestError(f"Unknown group: this store has no group {group!r}. {advice}.")
 
 
-def _mapped(folder: Path, file: File) -> dict[str, np.ndarray]:
-    """A roster's arrays, of which only the pages that a lookup touches enter memory."""
+def _memory_mapped(folder: Path, file: File) -> dict[str, np.ndarray]:
+    """Return a roster's arrays. Only the pages that a lookup touches enter memory."""
+    file.verify(folder)
     path = folder / file.name
-    if disk.measure(path, file.size)[1] != file.checksum:
-        raise disk.damaged(path, "it fails its checksum")
-    data, types = np.memmap(path, mode="r"), TABLE | _MEMBERS
+    data = np.memmap(path, mode="r")
+    types = TABLE | _MEMBERS  # by a dataset's name, without its prefix "id_" or "label_"
     try:
         return {name: hdf5.unpack(data, place, types[name.rpartition("_")[2]]) for name, place in file.datasets.items()}
     except (ValueError, KeyError) as error:

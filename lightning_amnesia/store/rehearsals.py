@@ -1,9 +1,8 @@
-"""The latest rehearsal of each method on each model, for certificates to cite. It is no part of the store's history."""
+"""Keeps the latest rehearsal of each method on each model, for certificates to cite. The manifest does not list it."""
 
 import json
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from lightning_amnesia.errors import StoreError
 from lightning_amnesia.store import disk
@@ -12,6 +11,7 @@ NAME = "rehearsals.json"
 
 
 def read(folder: Path) -> dict[str, dict[str, Any]]:
+    """Return the rehearsals' summaries, by method, options and weights."""
     if not (folder / NAME).exists():
         return {}
     with disk.reading(folder / NAME) as file:
@@ -22,8 +22,6 @@ def read(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def add(folder: Path, summary: dict[str, Any]) -> None:
-    staged = folder / f".{uuid4().hex}-{NAME}"
+    """Save a rehearsal's summary, in place of an earlier one of the same method, options and weights."""
     key = "{method} {options} {weights_hash}".format(**summary)
-    disk.write_file(staged, [json.dumps(read(folder) | {key: summary}, indent=1).encode()])
-    with disk.writing(folder / NAME):
-        disk.replace(staged, folder / NAME)
+    disk.write_atomically(folder / NAME, json.dumps(read(folder) | {key: summary}, indent=1).encode())

@@ -1,12 +1,12 @@
-"""A restore point's file: a fit's state between two steps, under the keys of a Lightning checkpoint."""
+"""What a restore point holds: a fit's state between two steps, under the keys of a Lightning checkpoint."""
 
 from pathlib import Path
 from typing import TypedDict, cast
 
 from torch import Tensor
 
-from lightning_amnesia.store import checkpoints, migrate
-from lightning_amnesia.store.manifest import File
+from lightning_amnesia.store import migrate
+from lightning_amnesia.store.disk import File
 
 Generators = dict[str, Tensor]  # the global generators' states, by library or device
 
@@ -15,7 +15,7 @@ class State(TypedDict, total=False):
     state_dict: dict[str, Tensor]  # parameters that may change, and all buffers
     extra_state: dict[str, object]  # by submodule
     optimizer_states: list[dict]
-    moments: list[dict[str, dict]]  # in place of those: each optimiser's state by parameter name
+    moments: list[dict[str, dict]]  # if there are no `optimizer_states`: each optimiser's state by parameter name
     lr_schedulers: list[dict]
     callback_metrics: dict[str, Tensor]
     total_batches: int
@@ -28,6 +28,4 @@ class State(TypedDict, total=False):
 
 
 def read(folder: Path, file: File) -> State:
-    if migrate.is_old_restore_point(file.name):
-        return cast(State, migrate.restore_point(folder / file.name, file.read(folder), file.datasets))
-    return cast(State, migrate.without_attributes(checkpoints.read(folder, file)))
+    return cast(State, migrate.read_restore_point(folder, file))

@@ -12,13 +12,13 @@ class ParameterGroup:
 
 @dataclass
 class OptimizerSettings:
-    kind: str | None  # module.Class; None is whatever `configure_optimizers` makes
+    kind: str | None  # module.Class; None if it was not recorded, and then `configure_optimizers` decides
     groups: list[ParameterGroup]
 
 
 @dataclass
 class TrainingRun:
-    """docs/format.md describes each field."""
+    """The settings and state of the last fit, and a few totals over all fits. docs/format.md describes each field."""
 
     precision: str = "32-true"
     device: str = "cpu"
@@ -59,7 +59,7 @@ class TrainingRun:
     changing: list[str] = field(default_factory=list)
     buffers: dict[str, int] = field(default_factory=dict)
     buffers_at: int = -1
-    without_gradient: list[str] = field(default_factory=list)  # parameters that an optimiser has only held
+    without_gradient: list[str] = field(default_factory=list)  # parameters in an optimiser that never had a gradient
     unrelated: list[str] = field(default_factory=list)
     loss_scale: dict[str, float] = field(default_factory=dict)
     restore_points: int = 0
@@ -78,13 +78,14 @@ class TrainingRun:
         return run
 
     def note_ids(self, from_batch: object, sample_ids: object, groups: object) -> None:
-        """How the samples were named, as far as a request in another process can do the same."""
-        self.ids_from_batch = (
-            from_batch if from_batch is None or isinstance(from_batch, (str, int)) else {"function": True}
-        )
+        """Record how the samples were named, as far as a request in another process can do the same."""
+        if from_batch is None or isinstance(from_batch, (str, int)):
+            self.ids_from_batch = from_batch
+        else:
+            self.ids_from_batch = {"function": True}
         self.id_column = sample_ids if isinstance(sample_ids, str) else None
         self.group_column = groups if isinstance(groups, str) else None
 
     def trained(self) -> set[str]:
-        """The parameters that an optimiser has held while they were unfrozen."""
+        """Return the parameters that an optimiser has held while they were unfrozen."""
         return {name for rates in self.rates.values() for name in rates}

@@ -1,10 +1,12 @@
-"""Updates on their way to disk: a few reused buffers, one background thread, and segments sealed as they fill."""
+"""Writes each step's update to disk in a background thread, through a few reused buffers.
+
+Updates are appended to a segment file. Sealing a segment writes its HDF5 header and syncs it; it then stays as it is.
+"""
 
 import os
 import queue
 import threading
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from uuid import uuid4
 
@@ -23,21 +25,22 @@ Layout = tuple[tuple[int, str, int, int], ...]  # (optimiser, parameter, start, 
 
 
 @dataclass
-class Written:
+class WrittenSegment:
     """A segment that no manifest names yet."""
 
     name: str
     layout: Layout
-    header: int
+    header: int  # bytes
     size: int
-    checksum: int = 0
+    checksum: int = 0  # of the header
     rows: list[tuple[int, int]] = field(default_factory=list)  # each update's (serial, checksum)
 
 
-@lru_cache(64)
 def _header(updates: int, width: int, codec: str) -> bytes:
+    """Return the HDF5 header of a segment with this many updates of `width` bytes."""
     dtype = np.dtype("<f4" if codec == "float32" else "u1")
-    return hdf5.frame({"rows": ((updates, width // dtype.itemsize), dtype)})[0]
+    header, _ = hdf5.frame(("rows", (updates, width // dtype.itemsize), dtype))
+    return header
 
 
 class _Buffer:
@@ -51,28 +54,32 @@ class BufferPool:
     """The buffers and the open segment of one layout."""
 
     def __init__(self, layout: Layout, codec: str, pinned: bool, extra: int) -> None:
-        self.layout, self.pinned = layout, pinned
-        self.width = update_bytes((piece[3] for piece in layout), codec) + extra
+        self.layout = layout
+        self.pinned = pinned
+        self.width = update_bytes((count for *_, count in layout), codec) + extra
         self.free: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
-        self.made = 0
+        self.allocated = 0
         self.filling: _Buffer | None = None
-        self.open: tuple[int, Written] | None = None
+        self.open: tuple[int, WrittenSegment] | None = None  # with its file descriptor
 
     def take(self) -> _Buffer:
-        if self.free.empty() and self.made < BUFFERS:
-            self.made += 1
+        """Return an empty buffer. Waiting for one bounds the memory: a slow disk slows the training."""
+        if self.free.empty() and self.allocated < BUFFERS:
+            self.allocated += 1
             return _Buffer(self.width, self.pinned)
-        return self.free.get()  # this bounds the memory: training waits for a slow disk
+        return self.free.get()
 
 
 class UpdateWriter:
-    """Errors of the background thread are raised by the next call."""
+    """Owns the background thread. An error in that thread is raised by the next `next_update`, `flush` or `check`."""
 
     def __init__(self, folder: Path, codec: str) -> None:
-        self.folder, self.codec = folder, codec
+        self.folder = folder
+        self.codec = codec
         self._pools: list[BufferPool] = []
-        self._sealed: list[Written] = []
+        self._sealed: list[WrittenSegment] = []
         self._error: BaseException | None = None
+        # (pool, buffer) appends the buffer, (pool, None) seals the pool's segment, and None stops the thread.
         self._work: queue.Queue[tuple[BufferPool, _Buffer | None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name="amnesia-writer", daemon=True)
         self._thread.start()
@@ -83,18 +90,19 @@ class UpdateWriter:
         return self._pools[-1]
 
     def retire(self, pool: BufferPool) -> None:
-        """Seal a pool's segment and let its buffers go."""
+        """Seal a pool's segment, and free its buffers."""
         self._seal_soon(pool)
         self._pools.remove(pool)
 
     def next_update(self, pool: BufferPool) -> Tensor:
-        """Room for an update. It counts once `add` is called."""
+        """Return a uint8 tensor to encode the next update into. Call `add` once it is filled."""
         self.check()
         if pool.filling is None:
             pool.filling = pool.take()
         return pool.filling.updates[len(pool.filling.serials)]
 
     def add(self, pool: BufferPool, serial: int, copied: torch.cuda.Event | None = None) -> None:
+        """Queue the update from `next_update`. `copied` is the event that ends its copy from the GPU."""
         buffer = pool.filling
         assert buffer is not None
         buffer.serials.append(serial)
@@ -103,13 +111,14 @@ class UpdateWriter:
             pool.filling = None
             self._work.put((pool, buffer))
 
-    def flush(self) -> list[Written]:
-        """Make every update durable, and hand over the segments sealed since the last flush."""
+    def flush(self) -> list[WrittenSegment]:
+        """Make every update durable, and return the segments sealed since the last flush."""
         for pool in self._pools:
             self._seal_soon(pool)
         self._work.join()
         self.check()
-        sealed, self._sealed = self._sealed, []
+        sealed = self._sealed
+        self._sealed = []
         return sealed
 
     def close(self) -> None:
@@ -117,10 +126,12 @@ class UpdateWriter:
         self._thread.join()
         for pool in self._pools:
             if pool.open:
-                os.close(pool.open[0])
+                descriptor, _ = pool.open
+                os.close(descriptor)
         self._pools = []
 
     def check(self) -> None:
+        """Raise the background thread's error, if it had one."""
         if self._error:
             raise self._error
 
@@ -140,7 +151,7 @@ class UpdateWriter:
                             self._append(pool, buffer)
                         else:
                             self._seal(pool)
-            except BaseException as error:
+            except BaseException as error:  # the thread must go on freeing buffers, or training would hang
                 self._error = error
             if buffer:
                 buffer.serials = []
@@ -152,8 +163,9 @@ class UpdateWriter:
             buffer.copied.synchronize()
         if not pool.open:
             name = f"rows-{buffer.serials[0]:08d}-{uuid4().hex[:8]}.h5"
-            start = len(_header(1, pool.width, self.codec))
-            pool.open = disk.create(self.folder / name), Written(name, pool.layout, start, start)
+            header_bytes = len(_header(1, pool.width, self.codec))  # the same for any number of updates
+            segment = WrittenSegment(name, pool.layout, header=header_bytes, size=header_bytes)
+            pool.open = disk.create(self.folder / name), segment
         descriptor, segment = pool.open
         updates = buffer.updates[: len(buffer.serials)].numpy()
         disk.write_at(descriptor, segment.size, updates)
@@ -165,13 +177,11 @@ class UpdateWriter:
     def _seal(self, pool: BufferPool) -> None:
         if not pool.open:
             return
-        (descriptor, segment), pool.open = pool.open, None
-        try:
+        descriptor, segment = pool.open
+        pool.open = None
+        with disk.syncing(descriptor):
             header = _header(len(segment.rows), pool.width, self.codec)
             assert len(header) == segment.header
             disk.write_at(descriptor, 0, header)
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
         segment.checksum = disk.checksum(header)
         self._sealed.append(segment)

@@ -1,4 +1,4 @@
-"""A snapshot's file: weights, buffers and the optimiser's denominators, as flat tensors end to end."""
+"""Writes and reads a snapshot's file: the weights, buffers and optimiser's denominators after some step."""
 
 import math
 from collections.abc import Mapping
@@ -10,43 +10,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_amnesia.store import disk, hdf5, packing
+from lightning_amnesia.store import codecs, disk, hdf5
 from lightning_amnesia.store.format import BLOCK, SMALLEST_PACKED, blocks
 from lightning_amnesia.store.manifest import Manifest, Snapshot
 
-_TYPES = {"weights": "<f4", "buffers": "<f4", "denominators": "<i2"}  # the last is bfloat16's bit pattern
-_TYPES |= {"weights_codes": "<i2", "weights_scales": "<f4", "denominators_codes": "u1", "denominators_scales": "<f4"}
 _Key = TypeVar("_Key")
-_PACKERS = {"weights": packing.signed, "denominators": packing.positive}
+_DATASETS = {
+    "weights": "<f4",
+    "buffers": "<f4",
+    "denominators": "<i2",  # the bit pattern of bfloat16
+    "weights_codes": "<i2",
+    "weights_scales": "<f4",
+    "denominators_codes": "u1",
+    "denominators_scales": "<f4",
+}
+_PACKERS = {"weights": codecs.pack_signed, "denominators": codecs.pack_positive}
 
 
 @dataclass
 class State:
-    """Flat tensors."""
+    """The tensors of a snapshot. `read` returns them flattened."""
 
     weights: dict[str, Tensor]
     buffers: dict[str, Tensor]
-    denominators: dict[int, Tensor]  # by slot
+    denominators: dict[int, Tensor]  # by slot: what an optimiser such as Adam divides the gradient by
 
 
 def write(path: Path, serial: int, state: State) -> Snapshot:
-    pieces = {name: [np.empty(0, dtype)] for name, dtype in _TYPES.items()}
+    pieces = {name: [np.empty(0, dtype)] for name, dtype in _DATASETS.items()}
     for name, tensors in vars(state).items():
         for tensor in tensors.values():
-            if name in _PACKERS and packing.is_large(tensor):
-                codes, scales = _PACKERS[name](tensor)
+            flat = tensor.detach().cpu().reshape(-1)
+            if name in _PACKERS and len(flat) >= SMALLEST_PACKED:
+                codes, scales = _PACKERS[name](flat)
                 pieces[f"{name}_codes"].append(codes.numpy())
                 pieces[f"{name}_scales"].append(scales.numpy())
+            elif name == "denominators":
+                pieces[name].append(flat.bfloat16().view(torch.int16).numpy())
             else:
-                flat = tensor.detach().cpu().reshape(-1)
-                pieces[name].append(
-                    (flat.bfloat16().view(torch.int16) if name == "denominators" else flat.float()).numpy()
-                )
-    parts, datasets = hdf5.pack(pieces)
-    buffers = [(name, tensor.numel()) for name, tensor in state.buffers.items()]
-    about = serial, list(state.weights), buffers, list(state.denominators)
-    size, checksum = disk.write_file(path, parts)
-    return Snapshot(path.name, size, checksum, datasets, *about, packed=True)
+                pieces[name].append(flat.float().numpy())
+    return Snapshot(
+        **vars(hdf5.write(path, pieces)),
+        serial=serial,
+        weights=list(state.weights),
+        buffers=[(name, tensor.numel()) for name, tensor in state.buffers.items()],
+        denominators=list(state.denominators),
+    )
 
 
 def read(folder: Path, manifest: Manifest, snapshot: Snapshot) -> State:
@@ -55,26 +64,29 @@ def read(folder: Path, manifest: Manifest, snapshot: Snapshot) -> State:
     def split(dataset: str, sizes: list[int]) -> tuple[Tensor, ...]:
         if not sizes:
             return ()
-        flat = torch.from_numpy(hdf5.unpack(data, snapshot.datasets[dataset], _TYPES[dataset]))
-        return (flat.view(torch.bfloat16) if dataset == "denominators" else flat).split(sizes)
+        flat = torch.from_numpy(hdf5.unpack(data, snapshot.datasets[dataset], _DATASETS[dataset]))
+        if dataset == "denominators":
+            flat = flat.view(torch.bfloat16)
+        return flat.split(sizes)
 
     def tensors(name: str, sizes: Mapping[_Key, int]) -> dict[_Key, Tensor]:
-        packs = snapshot.packed and name in _PACKERS
-        large = {key: blocks(size) for key, size in sizes.items() if packs and size >= SMALLEST_PACKED}
-        small = {key: size for key, size in sizes.items() if key not in large}
-        found = dict(zip(small, split(name, [*small.values()]), strict=True))
-        codes = split(f"{name}_codes", [BLOCK * count for count in large.values()])
-        scales = split(f"{name}_scales", [(1 + (name == "denominators")) * count for count in large.values()])
-        for key, *packed in zip(large, codes, scales, strict=True):
-            found[key] = packing.unpack(packing.Packed(*packed), sizes[key])
+        is_packed = snapshot.packed and name in _PACKERS
+        large = [key for key, size in sizes.items() if is_packed and size >= SMALLEST_PACKED]
+        small = [key for key in sizes if key not in large]
+        found = dict(zip(small, split(name, [sizes[key] for key in small]), strict=True))
+        scales_per_block = 2 if name == "denominators" else 1
+        all_codes = split(f"{name}_codes", [BLOCK * blocks(sizes[key]) for key in large])
+        all_scales = split(f"{name}_scales", [scales_per_block * blocks(sizes[key]) for key in large])
+        for key, codes, scales in zip(large, all_codes, all_scales, strict=True):
+            found[key] = codecs.unpack(codecs.Packed(codes, scales), sizes[key])
         return found
 
-    size = {name: math.prod(shape) for name, shape in manifest.parameters.items()}
+    numel = {name: math.prod(shape) for name, shape in manifest.parameters.items()}
     try:
         return State(
-            tensors("weights", {name: size[name] for name in snapshot.weights}),
+            tensors("weights", {name: numel[name] for name in snapshot.weights}),
             tensors("buffers", dict(snapshot.buffers)),
-            tensors("denominators", {slot: size[manifest.slots[slot][1]] for slot in snapshot.denominators}),
+            tensors("denominators", {slot: numel[manifest.parameter_of(slot)] for slot in snapshot.denominators}),
         )
     except (ValueError, KeyError, IndexError, RuntimeError, OverflowError) as error:
         raise disk.damaged(folder / snapshot.name, "it does not hold its declared tensors") from error

@@ -3,28 +3,15 @@
 import gc
 import os
 import shutil
-import signal
 import sys
 from itertools import count
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_amnesia import Unlearner
-from lightning_amnesia.requests import checkpoint
-from lightning_amnesia.store import disk, segments, writer
+from lightning_amnesia.store import disk, writer
 from tests.kit import Net, dataset, exact, fit, loader
-
-
-class Killing:
-    def __init__(self, at):
-        self.left = at
-
-    def __getattr__(self, name):
-        if name in ("write", "fsync", "replace", "unlink"):
-            self.left -= 1
-            if not self.left:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return getattr(os, name)
+from tests.store.failures import KillingOS
 
 
 def record(folder):
@@ -43,7 +30,7 @@ for name, work in (("run", record), ("request", forget)):
     gc.freeze()
     for at in count(1, 5):
         if not os.fork():
-            disk.os = segments.os = writer.os = checkpoint.os = Killing(at)
+            disk.os = writer.os = KillingOS(at)
             work(f"{name}-{at}")
             os._exit(0)
         status = os.wait()[1]

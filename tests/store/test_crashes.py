@@ -4,7 +4,6 @@ import errno
 import os
 import shutil
 import signal
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -13,38 +12,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, StoreError, Unlearner
 from lightning_amnesia.cli import main
-from lightning_amnesia.store import checkpoints, disk, segments, writer
+from lightning_amnesia.store import disk, segments
 from tests import warm
-from tests.kit import Net, Witness, assert_close, assert_same, contents, dataset, exact, fit, loader, weights
+from tests.kit import Net, Witness, assert_close, assert_same, contents, dataset, exact, fit, loader, throw, weights
+from tests.store.failures import failing
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
-
-
-class FailingOS:
-    """The store's view of `os`: operation number `at` fails, and if `lasting`, so do all after it."""
-
-    def __init__(self, at, lasting):
-        self.at, self.lasting, self.count = at, lasting, 0
-
-    def __getattr__(self, name):
-        def operation(*args):
-            self.count += 1
-            if self.count == self.at or (self.lasting and self.count > self.at):
-                if name == "write" and self.count == self.at:
-                    os.write(args[0], args[1][: len(args[1]) // 2])
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return getattr(os, name)(*args)
-
-        return operation if name in ("write", "fsync", "replace", "unlink") else getattr(os, name)
-
-
-@contextmanager
-def failing(at, lasting):
-    fake = FailingOS(at, lasting)
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (disk, segments, writer, checkpoints):
-            patch.setattr(module, "os", fake)
-        yield fake
 
 
 def small():
@@ -102,11 +75,8 @@ def assert_all_or_nothing(path, clean, done):
             store.verify()
     assert main(["verify", "--finish", str(path)]) == 0
     if applied:
-        assert DeltaStore(path).summary() | {"path": 0, "checkpoint": 0, "bytes": 0} == done.summary() | {
-            "path": 0,
-            "checkpoint": 0,
-            "bytes": 0,
-        }
+        ignored = {"path": None, "checkpoint": None, "bytes": None}
+        assert DeltaStore(path).summary() | ignored == done.summary() | ignored
         assert len(contents(path)) == len(contents(done.path))
         assert_same(Net.load_from_checkpoint(store.checkpoint), weights(Net.load_from_checkpoint(done.checkpoint)))
     else:
@@ -160,7 +130,7 @@ def test_real_kills(path, tmp_path):
 
 def test_an_error_in_the_background_writer_stops_training_soon(path, monkeypatch):
     monkeypatch.setattr(segments, "BUFFER_BYTES", 1)
-    monkeypatch.setattr(segments, "os", FailingOS(1, True))
+    monkeypatch.setattr(segments, "_header", throw(OSError(errno.ENOSPC, "No space left on device")))
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     model = Net()
     with pytest.raises(StoreError, match="disk is full"):

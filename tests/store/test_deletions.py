@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -15,7 +14,7 @@ from lightning_amnesia import AmnesiacCallback, DeltaStore, SetupError, StoreErr
 from lightning_amnesia.cli import main
 from lightning_amnesia.store import deletions, disk
 from tests.kit import Net, Seen, dataset, fit, loader, reloaded, throw
-from tests.store.test_crashes import failing
+from tests.store.failures import KillingOS, failing
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
 
@@ -254,20 +253,8 @@ def test_two_writers_lose_nothing():
     assert listed() == sorted(f"{store}{number}" for store in "ab" for number in range(15))
 
 
-class Killing:
-    def __init__(self, at):
-        self.left = at
-
-    def __getattr__(self, name):
-        self.left -= name in ("write", "fsync", "replace", "unlink")
-        if not self.left:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return getattr(os, name)
-
-
 def fails(at, model):
-    with failing(at, lasting=True) as fake, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deletions, "os", fake)
+    with failing(at, lasting=True) as fake:
         try:
             forget("store", model, groups="p2")
         except StoreError as error:
@@ -278,7 +265,7 @@ def fails(at, model):
 def is_killed(at, model):
     if not os.fork():
         try:
-            deletions.os = disk.os = Killing(at)
+            disk.os = KillingOS(at)
             forget("store", model, groups="p2")
         finally:
             os._exit(0)

@@ -12,8 +12,7 @@ from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreE
 from lightning_amnesia.cli import main
 from lightning_amnesia.store import disk
 from tests.kit import Net, dataset, fit, loader
-from tests.store.test_crashes import failing
-from tests.store.test_deletions import Killing
+from tests.store.failures import KillingOS, failing
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_amnesia.AmnesiaWarning")
 PEOPLE = [f"p{number}" for number in range(4)]
@@ -100,7 +99,7 @@ class World:
         at = self.chance.randrange(1, most)
         if not os.fork():
             try:
-                disk.os = Killing(at)
+                disk.os = KillingOS(at)
                 action()
             finally:
                 os._exit(0)

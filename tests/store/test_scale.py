@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, Unlearner
-from lightning_amnesia.store import keys, packing, registry
+from lightning_amnesia.store import codecs, keys, registry
 from tests.kit import At, Net, Witness, assert_close, assert_same, dataset, exact, fit, loader, reports_checks, weights
 from tests.requests.test_embedding_rows import Factors, ratings
 from tests.requests.weekly import Diary
@@ -29,8 +29,8 @@ def test_a_sparse_table_is_stored_by_the_rows_that_moved(path, optimizer, option
 
 def test_packed_values_are_as_near_as_promised():
     values = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
-    assert (packing.unpack(packing.signed(values), 20_000) - values).abs().max() <= values.abs().max() / 65_000
-    assert (packing.unpack(packing.positive(values.exp()), 20_000) / values.exp() - 1).abs().max() < 0.02
+    assert (codecs.unpack(codecs.pack_signed(values), 20_000) - values).abs().max() <= values.abs().max() / 65_000
+    assert (codecs.unpack(codecs.pack_positive(values.exp()), 20_000) / values.exp() - 1).abs().max() < 0.02
 
 
 @pytest.mark.parametrize(("epochs", "size"), [(10, 200), (1, 800)])
