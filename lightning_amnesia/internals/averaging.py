@@ -23,7 +23,7 @@ def average_of(callback: Callback) -> AveragedModel:
 def patch_averaging(
     callback: Callback, update: Callable[..., None], swap: Callable[..., None], adopt: Callable[..., None]
 ) -> list[MethodPatch]:
-    """Wrap the three moments at which it updates the average, swaps it for validation, and copies it to the model."""
+    """Wrap the callback's methods that update the average, swap it in for validation, and copy it to the model."""
     return [
         MethodPatch(average_of(callback), "update_parameters", update),
         MethodPatch(callback, "_swap_models", swap),
@@ -32,7 +32,7 @@ def patch_averaging(
 
 
 def restart_averages(trainer: Trainer, model: nn.Module) -> None:
-    """Overwrite a Trainer's averages with `model`. It would validate with the old ones, and save them."""
+    """Overwrite a Trainer's averaged weights with those of `model`, so that it neither uses nor saves the old ones."""
     for average in filter(None, map(average_of, averaging_callbacks(trainer))):
         with torch.no_grad():
             for own, new in zip(average.module.state_dict().values(), model.state_dict().values(), strict=True):

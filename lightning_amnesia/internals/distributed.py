@@ -11,19 +11,23 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning_utilities import is_overridden
 from torch import distributed, nn
 
-from lightning_amnesia.internals.frameworks import namespace_of
+from lightning_amnesia.internals.frameworks import overrides
 
 _BARRIERS = count()
 _GLOO: "WeakKeyDictionary[distributed.ProcessGroup, distributed.ProcessGroup]" = WeakKeyDictionary()
 
 
 def all_ranks_arrive(seconds: float) -> bool:
-    """A barrier that can time out on any backend, and leaves the process group usable if it does."""
-    store, key = distributed.distributed_c10d._get_default_store(), f"amnesia-{next(_BARRIERS)}"
-    deadline, arrived = time.monotonic() + seconds, store.add(key, 1)
+    """Wait for the other ranks, and return whether all have called this in time.
+
+    Unlike torch's barrier, it can time out on any backend, and leaves the process group usable if it does.
+    """
+    store = distributed.distributed_c10d._get_default_store()
+    key = f"amnesia-{next(_BARRIERS)}"
+    deadline = time.monotonic() + seconds
+    arrived = store.add(key, 1)
     while arrived < distributed.get_world_size() and time.monotonic() < deadline:
         time.sleep(0.05)
         arrived = store.add(key, 0)
@@ -31,13 +35,16 @@ def all_ranks_arrive(seconds: float) -> bool:
 
 
 def gloo_group() -> "distributed.ProcessGroup | None":
-    """One beside the default group, with its timeout. Destroying that destroys this. None if that is gloo itself."""
+    """Return a gloo group of all ranks, or None if the default group uses gloo itself.
+
+    It has the default group's timeout, and is destroyed with that group.
+    """
     world = distributed.distributed_c10d._get_default_group()
     if distributed.get_backend() == "gloo":
         return None
     if world not in _GLOO:
         group = distributed.new_group(backend="gloo", timeout=_timeout_of(world))
-        assert not isinstance(group, int)  # which is for ranks outside the group
+        assert not isinstance(group, int)  # torch returns an int to ranks outside the group
         _GLOO[world] = group
     return _GLOO[world]
 
@@ -51,7 +58,8 @@ def _timeout_of(group: "distributed.ProcessGroup") -> timedelta | None:
 
 @contextmanager
 def _setting(owner: object, name: str, value: object) -> Iterator[None]:
-    old, vars(owner)[name] = vars(owner)[name], value
+    old = vars(owner)[name]
+    vars(owner)[name] = value
     try:
         yield
     finally:
@@ -60,20 +68,23 @@ def _setting(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Metrics, SyncBatchNorm and the user's steps ask `is_initialized` before they wait for the other ranks."""
+    """Hide the process group, so that this rank can run the model by itself.
+
+    Metrics, SyncBatchNorm and the user's steps ask `is_initialized` before they wait for the other ranks.
+    """
     with _setting(distributed, "is_initialized", lambda: False):
         yield
 
 
 def reshard(model: nn.Module) -> None:
-    """`fully_shard` leaves the root's parameters gathered after a forward pass that has no backward pass."""
+    """Shard the parameters again. `fully_shard` leaves the root's gathered after a forward pass with no backward."""
     for part in model.modules():
         if hasattr(type(part), "reshard") and hasattr(type(part), "_get_fsdp_state"):
             part.reshard()  # type: ignore[operator]
 
 
 class _OneDevice:
-    """A device mesh, as far as `configure_model` looks at one."""
+    """Stands in for a device mesh of one device, as far as `configure_model` usually reads one."""
 
     ndim = 1
 
@@ -87,19 +98,18 @@ class _OneDevice:
         return 0
 
 
-def _left_whole(module: nn.Module, *_: object, **__: object) -> nn.Module:
+def _leave_unsharded(module: nn.Module, *_: object, **__: object) -> nn.Module:
     return module
 
 
 @contextmanager
 def unsharded(module: LightningModule) -> Iterator[None]:
-    """Its `configure_model` does all but shard, without a strategy that gives it a mesh."""
-    base = namespace_of(module).LightningModule
+    """Turn `fully_shard` off, so that the module's `configure_model` can run without a parallel strategy."""
     with ExitStack() as stack:
-        if isinstance(module, base) and is_overridden("configure_model", module, base) and distributed.is_available():
+        if overrides(module, "configure_model") and distributed.is_available():
             import_module("torch.distributed." + ("fsdp" if torch.__version__ >= "2.6" else "_composable.fsdp"))
-            for holder in list(sys.modules.values()):
+            for holder in list(sys.modules.values()):  # the user's files may have imported it by name
                 if callable(getattr(holder, "__dict__", {}).get("fully_shard")):
-                    stack.enter_context(_setting(holder, "fully_shard", _left_whole))
+                    stack.enter_context(_setting(holder, "fully_shard", _leave_unsharded))
             stack.enter_context(_setting(module, "_device_mesh", _OneDevice()))
         yield

@@ -1,7 +1,6 @@
-"""What lets one callback serve both `lightning.pytorch` and `pytorch_lightning` without disturbing a run."""
+"""Serving both `lightning.pytorch` and `pytorch_lightning`, and running code without disturbing the user's run."""
 
 import logging
-import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +8,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, TypeGuard
 
 import lightning.pytorch
-import numpy as np
 import torch
 from lightning_utilities import is_overridden
 from lightning_utilities.core import rank_zero
+
+from lightning_amnesia.internals.generators import SavedGenerator, global_generators, set_seed
 
 _log = rank_zero.log
 import pytorch_lightning  # noqa: E402
@@ -31,7 +31,7 @@ else:
 
 
 def callback_types(*names: str) -> tuple[type, ...]:
-    """Lightning's callbacks of these names, from both namespaces, as far as this version has them."""
+    """Return Lightning's callback classes of these names from both namespaces, as far as this version has them."""
     return tuple(
         getattr(space.callbacks, name) for space in NAMESPACES for name in names if hasattr(space.callbacks, name)
     )
@@ -42,28 +42,26 @@ def is_lightning_module(thing: object) -> TypeGuard[lightning.pytorch.LightningM
 
 
 def namespace_of(thing: object) -> ModuleType:
-    """The namespace that a LightningModule or Trainer belongs to."""
-    classic = isinstance(thing, (pytorch_lightning.LightningModule, pytorch_lightning.Trainer))
-    return pytorch_lightning if classic else lightning.pytorch
+    """Return the package, `lightning.pytorch` or `pytorch_lightning`, of a LightningModule or Trainer."""
+    if isinstance(thing, (pytorch_lightning.LightningModule, pytorch_lightning.Trainer)):
+        return pytorch_lightning
+    return lightning.pytorch
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """Return whether this is a LightningModule or a LightningDataModule with a `hook` of its own."""
+    """Return whether `owner` is a LightningModule or a LightningDataModule that overrides `hook`."""
     bases = (base for space in NAMESPACES for base in (space.LightningModule, space.LightningDataModule))
     return any(isinstance(owner, base) and is_overridden(hook, owner, base) for base in bases)
 
 
 def seed_generators(seed: int) -> None:
-    """Seed the global generators that `isolate_rng` puts back."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
-        generator.manual_seed(seed)
+    """Seed the global generators that `isolate_rng` restores."""
+    for generator in global_generators():
+        set_seed(generator, seed)
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """Call this once a Trainer has started. Before that, a new process has no generator for the accelerator."""
+    """Seed an accelerator's generator. Call this once a Trainer has started: a new process has none before that."""
     if device.type == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
     elif device.type == "mps":
@@ -72,22 +70,23 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 @contextmanager
 def isolate_rng(seed: int | None = None, loader: object = None) -> Iterator[None]:
-    """Put the global random generators back afterwards, and a `loader`'s own. With `seed`, start from that seed."""
-    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    generators = (getattr(owner, "generator", None) for owner in (loader, *samplers))
-    states = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    """Restore the global random generators afterwards, and a `loader`'s own. With `seed`, seed the global ones."""
+    saved = [SavedGenerator(generator) for generator in (*global_generators(), *_generators_of(loader))]
     try:
-        with torch.random.fork_rng(devices):
-            if seed is not None:
-                seed_generators(seed)
-            yield
+        if seed is not None:
+            seed_generators(seed)
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set_state(state)
+        for each in saved:
+            each.restore()
+
+
+def _generators_of(loader: object) -> list[torch.Generator]:
+    """Return the generators that a loader and its samplers were given."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)
+    generators = (getattr(owner, "generator", None) for owner in owners)
+    return [generator for generator in generators if isinstance(generator, torch.Generator)]
 
 
 @contextmanager
@@ -108,7 +107,7 @@ def quiet_lightning() -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode for a while; every submodule gets its own mode back."""
+    """Put the model in eval mode, and afterwards give every submodule its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

@@ -1,6 +1,6 @@
 """Digests of the plain attributes of a fit's module, DataModule and callbacks. No attribute's value is stored.
 
-Each attribute has a path, such as "module.net.2.p" or "Ema#0.decay". A digest covers only its numbers, and no text.
+Each attribute has a path, such as "module.net.2.p" or "Ema#0.decay". A digest covers only numbers, and no text.
 """
 
 import sys
@@ -22,12 +22,12 @@ from torchmetrics import Metric
 
 from lightning_amnesia.internals import copying, trainers
 from lightning_amnesia.internals.frameworks import NAMESPACES
-from lightning_amnesia.internals.tensors import LIGHTNINGS_OWN, own_attributes, plain_name
+from lightning_amnesia.internals.tensors import LIGHTNINGS_OWN, is_compile_wrapper, own_attributes, plain_name
 from lightning_amnesia.recording.callbacks import by_key
 from lightning_amnesia.store.disk import checksum
 from lightning_amnesia.weights import tensor_digest
 
-DATA = Dataset, DataLoader, Trainer, *(space.LightningDataModule for space in NAMESPACES)
+DATA = Dataset, DataLoader, Trainer, *(space.LightningDataModule for space in NAMESPACES)  # never opened or copied
 _DEPTH = 5  # of containers and helper objects within each other
 _MOST_ITEMS = 1024  # of a container, besides its length
 _MOST_VALUES = 1 << 20  # of an array
@@ -42,11 +42,17 @@ def objects_of(trainer: Trainer) -> dict[str, object]:
 
 
 def holders_of(key: str, owner: object) -> dict[str, MutableMapping[str, object]]:
-    """Return the dicts that hold an object's attributes: for a module, one for each layer but its metrics."""
+    """Return the dicts that hold an object's attributes: for a module, one for each layer that is not a metric."""
     if not isinstance(owner, nn.Module):
         return {key: vars(owner)}
-    parts = ((path, part) for path, part in owner.named_modules(prefix=key) if not isinstance(part, Metric))
-    return {plain_name(f"{path}.")[:-1]: vars(part) for path, part in parts if not hasattr(part, "_orig_mod")}
+    return {plain_name(f"{path}.")[:-1]: vars(part) for path, part in _layers_of(key, owner)}
+
+
+def _layers_of(key: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the module and its submodules by path, without metrics and the wrappers of `torch.compile`."""
+    for path, part in module.named_modules(prefix=key):
+        if not isinstance(part, Metric) and not is_compile_wrapper(part):
+            yield path, part
 
 
 def attributes_of(key: str, owner: object) -> dict[str, object]:
@@ -55,20 +61,19 @@ def attributes_of(key: str, owner: object) -> dict[str, object]:
         return {f"{key}.{name}": value for name, value in vars(owner).items() if name not in LIGHTNINGS_OWN}
     found = {f"{key}.hparams.{name}": value for name, value in getattr(owner, "hparams", {}).items()}
     skipped = LIGHTNINGS_OWN.union(copying.COMPILED if copying.is_compiled(owner) else ())
-    for path, part in owner.named_modules(prefix=key):
-        if isinstance(part, Metric) or type(part).__name__ == "OptimizedModule":
-            continue
+    for path, part in _layers_of(key, owner):
         # Weight norm and pruning compute `weight` from `weight_v` or `weight_orig` in every forward pass.
         computed = {name.rpartition("_")[0] for name, _ in part.named_parameters(recurse=False)}
-        sizes = (int, str, tuple, type(None)) if type(part).__module__.startswith("torch.") else ()
+        is_from_torch = type(part).__module__.startswith("torch.")
         for name, value in own_attributes(part).items():
-            if name not in skipped and name not in computed and not isinstance(value, sizes):
+            is_fixed = is_from_torch and isinstance(value, (int, str, tuple, type(None)))  # such as `kernel_size`
+            if name not in skipped and name not in computed and not is_fixed:
                 found[plain_name(f"{path}.{name}")] = value
     return found
 
 
 def digests_of(objects: Mapping[str, object]) -> dict[str, int]:
-    """Return each attribute's digest by path. Where one refers to a part of the module, that part is left out."""
+    """Return each attribute's digest by path. No digest covers a layer or tensor of the module that it refers to."""
     module = objects["module"]
     assert isinstance(module, nn.Module)
     own = set(map(id, (*module.modules(), *module.parameters(), *module.buffers())))
@@ -77,23 +82,32 @@ def digests_of(objects: Mapping[str, object]) -> dict[str, int]:
 
 
 def digest(value: object, skipped: set[int] | frozenset[int] = frozenset()) -> int:
-    parts = (tensor_digest(each) if isinstance(each, Tensor) else each for each in numbers_in(value, set(skipped)))
-    text = repr([checksum(some_values(each).tobytes()) if isinstance(each, np.ndarray) else each for each in parts])
-    return checksum(f"{type(value).__name__}{text}".encode()) & 0xFFFFFFFF
+    """Return a checksum of a value's type and of the numbers in it, without the objects whose ids are `skipped`."""
+    numbers: list[object] = []
+    for each in numbers_in(value, set(skipped)):
+        if isinstance(each, Tensor):
+            numbers.append(tensor_digest(each))
+        elif isinstance(each, np.ndarray):
+            numbers.append(checksum(some_values(each).tobytes()))
+        else:
+            numbers.append(each)
+    return checksum(f"{type(value).__name__}{numbers!r}".encode()) & 0xFFFFFFFF
 
 
 def some_values(array: np.ndarray) -> np.ndarray:
-    """Return an array, or evenly spaced values of one so large that it may be the whole dataset."""
+    """Return the array, or evenly spaced values of it if it is so large that it may be the whole dataset."""
     return array if array.size <= _MOST_VALUES else array.flat[:: array.size // _MOST_VALUES | 1]
 
 
 def numbers_in(value: object, seen: set[int], depth: int = _DEPTH) -> Iterator[object]:
     """Yield the numbers, tensors, arrays and containers' lengths in a value, skipping objects that were `seen`."""
-    if isinstance(value, Number):
-        yield value.item() if isinstance(value, np.generic) else hash(value) if type(value) is int else value
+    if type(value) is int:
+        yield hash(value)  # Python refuses to print a very long int
+    elif isinstance(value, Number):
+        yield value.item() if isinstance(value, np.generic) else value
     elif id(value) not in seen and depth:
         seen.add(id(value))
-        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and _is_numeric(value)):
+        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and is_numeric(value)):
             yield value
         elif (parts := _parts_of(value)) is not None:
             yield len(parts)
@@ -101,8 +115,8 @@ def numbers_in(value: object, seen: set[int], depth: int = _DEPTH) -> Iterator[o
                 yield from numbers_in(part, seen, depth - 1)
 
 
-def _is_numeric(array: np.ndarray) -> bool:
-    """A memory-mapped array is the data, and too large to read."""
+def is_numeric(array: np.ndarray) -> bool:
+    """Return whether an array holds real numbers in memory. A memory-mapped one is data, and too large to read."""
     return array.dtype.kind in "biuf" and not isinstance(array, np.memmap)
 
 
@@ -131,13 +145,14 @@ def copies_of(module: nn.Module, paths: Collection[str]) -> dict[str, object]:
     """Return copies of the module's plain attributes at these paths."""
     found = attributes_of("module", module)
     plain = {path: found[path] for path in paths if path in found and _is_plain(found[path])}
-    cloned = apply_to_collection(plain, Tensor, lambda tensor: tensor.detach().clone())  # which copies containers too
+    cloned = apply_to_collection(plain, Tensor, lambda tensor: tensor.detach().clone())  # containers are copied too
     return apply_to_collection(cloned, np.ndarray, np.copy)
 
 
 def hand_over(source: nn.Module, target: nn.Module, paths: Collection[str]) -> Callable[[], None]:
-    """Give the target's attributes at these paths the source's plain values. Returns what undoes that."""
-    found, holders = attributes_of("module", source), holders_of("module", target)
+    """Give the target's attributes at these paths the source's plain values. Return a function that undoes that."""
+    found = attributes_of("module", source)
+    holders = holders_of("module", target)
     undo = ExitStack()
     for path in paths:
         owner, _, name = path.rpartition(".")

@@ -12,22 +12,24 @@ from lightning_amnesia.internals.frameworks import callback_types
 from lightning_amnesia.store.fits import Arguments
 
 _OBSERVERS = callback_types(
-    *("Checkpoint", "ModelSummary", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
-    *("BatchSizeFinder", "LearningRateFinder", "Timer"),
+    "Checkpoint", "ModelSummary", "ProgressBar", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"
 )
+_RECORDED = callback_types("BatchSizeFinder", "LearningRateFinder", "Timer")  # what these chose is in the record
 _AVERAGES = {"avg_fn": swa_utils.get_ema_avg_fn, "multi_avg_fn": swa_utils.get_ema_multi_avg_fn}  # each from its decay
 
 
 def shapes_training(callback: Callback) -> bool:
-    """Return whether a replay runs it. What the finders and the Timer chose is in the record."""
-    kinds = type(callback).__mro__
-    ours = any(kind.__module__.startswith("lightning_amnesia.") for kind in kinds)
-    return not (ours or isinstance(callback, _OBSERVERS) or "SaveConfigCallback" in (kind.__name__ for kind in kinds))
+    """Return whether a callback may affect the weights, so that a replay must run it."""
+    classes = type(callback).__mro__
+    is_ours = any(kind.__module__.startswith("lightning_amnesia.") for kind in classes)
+    saves_config = any(kind.__name__ == "SaveConfigCallback" for kind in classes)
+    return not (is_ours or saves_config or isinstance(callback, (*_OBSERVERS, *_RECORDED)))
 
 
 def by_key(callbacks: Iterable[Callback]) -> dict[str, Callback]:
-    """Return those that shape training, each under its class's name and its number among those, as in "Ema#0"."""
-    counts, found = Counter[str](), {}
+    """Return the callbacks that shape training, by their class's name and number within that class, as in "Ema#0"."""
+    counts: Counter[str] = Counter()
+    found = {}
     for callback in filter(shapes_training, callbacks):
         name = type(callback).__name__
         found[f"{name}#{counts[name]}"] = callback
@@ -36,14 +38,15 @@ def by_key(callbacks: Iterable[Callback]) -> dict[str, Callback]:
 
 
 def arguments_of(callback: Callback) -> Arguments | None:
-    """Return the arguments that make one of Lightning's own callbacks again. None for any other, or if we cannot."""
+    """Return the arguments that rebuild one of Lightning's own callbacks, or None if it cannot be rebuilt."""
     if type(callback) not in callback_types(type(callback).__name__):
         return None
     held = {name.lstrip("_"): value for name, value in vars(callback).items()}
-    extra, parameters = dict(held.get("kwargs", {})), inspect.signature(type(callback)).parameters
+    extra = dict(held.get("kwargs", {}))
+    parameters = inspect.signature(type(callback)).parameters
     found = {name: held[name] for name, each in parameters.items() if held.get(name, each.default) is not each.default}
     found.pop("kwargs", None)
-    for name in _AVERAGES.keys() & extra.keys():
+    for name in _AVERAGES.keys() & extra.keys():  # torch's EMA functions are stored as their decay
         if getattr(extra[name], "__module__", None) == swa_utils.__name__:
             decay = inspect.getclosurevars(inspect.unwrap(extra[name])).nonlocals.get("decay")
             if decay is not None:
@@ -51,7 +54,7 @@ def arguments_of(callback: Callback) -> Arguments | None:
                 del extra[name]
     if "min_delta" in found:  # EarlyStopping has given it a sign
         found["min_delta"] = abs(found["min_delta"])
-    if "scheduling" in found:
+    if "scheduling" in found:  # as pairs, since JSON has no int keys
         found["scheduling"] = sorted(map(list, found["scheduling"].items()))
     is_plain = all(isinstance(value, (int, float, str, list, type(None))) for value in found.values())
     return found if is_plain and not extra else None

@@ -1,9 +1,8 @@
-"""Set-ups that cannot be recorded completely. All are found before the first step, and reported together."""
+"""Finding the set-ups that cannot be recorded. All problems are reported together, before the first step."""
 
 import warnings
 from collections.abc import Iterator
 from inspect import signature
-from types import ModuleType
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,29 +11,31 @@ from torch.optim import Optimizer
 from lightning_amnesia.errors import AmnesiaWarning, SetupError
 from lightning_amnesia.internals.averaging import averaging_callbacks
 from lightning_amnesia.internals.frameworks import callback_types, namespace_of
-from lightning_amnesia.internals.tensors import stepping
+from lightning_amnesia.internals.tensors import hooked_optimizer
 from lightning_amnesia.internals.trainers import callbacks_of, training_loaders
 from lightning_amnesia.recording.attribution import is_readable
-from lightning_amnesia.weights import is_sharded, parameters_of
+from lightning_amnesia.weights import is_sharded, parameters_in, parameters_of
 
-_REWRITERS = ("StochasticWeightAveraging", "ModelPruning")
+_WEIGHT_REWRITERS = callback_types("StochasticWeightAveraging", "ModelPruning")
+_READABLE_STRATEGIES = "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"
 
 
 def refuse(problems: list[str]) -> None:
+    """Raise a SetupError that lists the problems, if there are any."""
     if problems:
         lines = "".join(f"\n- {problem}" for problem in dict.fromkeys(problems))
         raise SetupError(f"This run cannot be recorded, so it was stopped before its first step:{lines}")
 
 
 def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterator[str]:
-    lightning = namespace_of(trainer)
-    if not isinstance(trainer.strategy, _strategies(lightning)) or "DeepSpeed" in type(trainer.strategy).__name__:
+    """Yield a message, with its remedy, for each reason why this fit cannot be recorded in the mode `keep`."""
+    if not _can_read_weights(trainer):
         yield (
-            f"{type(trainer.strategy).__name__} keeps the weights where we cannot read them. Use one device, "
+            f"{type(trainer.strategy).__name__} keeps the weights where they cannot be recorded. Use one device, "
             "'ddp', 'ddp_spawn', or ModelParallelStrategy with fully_shard."
         )
     for callback in callbacks_of(trainer):
-        if isinstance(callback, callback_types(*_REWRITERS)):
+        if isinstance(callback, _WEIGHT_REWRITERS):
             yield (
                 f"{type(callback).__name__} changes the weights outside the optimiser, so the recorded steps would "
                 "not add up to the model. Average with WeightAveraging instead, and prune a copy after each request."
@@ -42,7 +43,7 @@ def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterato
     if len(averaging_callbacks(trainer)) > 1:
         yield "Several WeightAveraging callbacks overwrite one another's weights. Keep one."
     if "dataloader_iter" in signature(module.training_step).parameters:
-        yield "training_step(dataloader_iter) fetches its own batches, which we cannot record. Take `batch` instead."
+        yield "training_step(dataloader_iter) fetches batches by itself, unrecorded. Take `batch` instead."
     yield from _parameter_problems(module)
     for optimizer in trainer.optimizers:
         yield from optimizer_problems(optimizer, module, keep)
@@ -50,9 +51,10 @@ def problems_of(trainer: Trainer, module: LightningModule, keep: str) -> Iterato
         yield "keep='snapshots' cannot replay one sample of a batch that combines several loaders. Use keep='steps'."
 
 
-def _strategies(lightning: ModuleType) -> tuple[type, ...]:
-    names = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-    return tuple(getattr(lightning.strategies, name) for name in names if hasattr(lightning.strategies, name))
+def _can_read_weights(trainer: Trainer) -> bool:
+    strategies = namespace_of(trainer).strategies
+    readable = tuple(getattr(strategies, name) for name in _READABLE_STRATEGIES if hasattr(strategies, name))
+    return isinstance(trainer.strategy, readable) and "DeepSpeed" not in type(trainer.strategy).__name__
 
 
 def _parameter_problems(module: LightningModule) -> Iterator[str]:
@@ -62,19 +64,20 @@ def _parameter_problems(module: LightningModule) -> Iterator[str]:
     for name, parameter in parameters.items():
         if not is_sharded(parameter):
             continue
-        split = [p for p in parameter.placements if not p.is_replicate()]
+        split = [placement for placement in parameter.placements if not placement.is_replicate()]
         if len(split) != 1 or type(split[0]).__name__ != "Shard" or not split[0].is_shard(0):
             yield f"{name} is placed as {parameter.placements}. Only fully_shard's split by rows is supported."
             break
 
 
 def optimizer_problems(optimizer: Optimizer, module: LightningModule, keep: str) -> Iterator[str]:
+    """Yield a message, with its remedy, for each reason why this optimiser's steps cannot be recorded."""
     kind = type(optimizer).__name__
-    if stepping(optimizer) is None:
+    if hooked_optimizer(optimizer) is None:
         yield f"{kind} does not run torch's step hooks. Make it a torch.optim.Optimizer that calls super().__init__."
         return
     own = {id(parameter) for parameter in module.parameters()}
-    trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    trained = parameters_in([optimizer])
     if any(id(parameter) not in own for parameter in trained):
         yield f"{kind} trains tensors that are not parameters of the module. Register them with nn.Parameter."
     if len({parameter.device for parameter in trained}) > 1:

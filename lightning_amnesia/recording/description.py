@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amnesia.internals import trainers
@@ -15,13 +18,27 @@ from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.store import saved
 from lightning_amnesia.store.run import OptimizerSettings, ParameterGroup, TrainingRun
 
-# We set the rate, and the way in which a step is computed may differ between devices.
-_NOT_CARRIED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
+# Left out of a group's options: a repair sets its own rate, and may compute its steps on another device.
+_NOT_STORED = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
+
+
+def clip_algorithm_of(trainer: Trainer) -> str | None:
+    algorithm = trainer.gradient_clip_algorithm
+    return algorithm and getattr(algorithm, "value", algorithm)
+
+
+def in_eval_mode(module: nn.Module) -> list[str]:
+    """Return the names of the submodules that are in eval mode."""
+    return [plain_name(name) for name, part in module.named_modules() if not part.training]
+
+
+def frozen_in(module: nn.Module) -> list[str]:
+    """Return the names of the frozen parameters."""
+    return [plain_name(name) for name, parameter in module.named_parameters() if not parameter.requires_grad]
 
 
 def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
-    """`run`, with the options that this Trainer was made with."""
-    algorithm = trainer.gradient_clip_algorithm
+    """Return a copy of `run` with the options that this Trainer was made with."""
     return replace(
         run,
         precision=str(trainer.precision),
@@ -30,7 +47,7 @@ def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
         device_index=trainer.strategy.root_device.index,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         gradient_clip_val=trainer.gradient_clip_val,
-        gradient_clip_algorithm=algorithm and getattr(algorithm, "value", algorithm),
+        gradient_clip_algorithm=clip_algorithm_of(trainer),
         nodes=trainer.num_nodes,
         processes=trainer.world_size,
         ddp_options={
@@ -43,14 +60,15 @@ def describe_setup(trainer: Trainer, run: TrainingRun) -> TrainingRun:
 
 
 def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
-    """`run`, with all that is known when a fit starts."""
+    """Return a copy of `run` with all that is known of the Trainer when its fit starts."""
     boards = [logger for logger in trainer.loggers if type(logger).__name__ == "TensorBoardLogger"]
-    estimate, datamodule = trainer.estimated_stepping_batches, trainers.datamodule_of(trainer)
+    estimate = trainer.estimated_stepping_batches
+    datamodule = trainers.datamodule_of(trainer)
     return replace(
         describe_setup(trainer, run),
         devices=list(trainer.device_ids),
         kernels=kernel_settings(),
-        eval_mode=[plain_name(name) for name, part in trainer.lightning_module.named_modules() if not part.training],
+        eval_mode=in_eval_mode(trainer.lightning_module),
         tensorboard=saved.absolute(str(boards[0].log_dir)) if boards else None,
         max_epochs=-1 if trainer.max_epochs is None else trainer.max_epochs,
         max_steps=trainer.max_steps,
@@ -61,8 +79,46 @@ def describe_fit(trainer: Trainer, run: TrainingRun) -> TrainingRun:
     )
 
 
+def describe_project(trainer: Trainer) -> dict[str, str]:
+    """Return the paths of the run's config and classes, from which the `amnesia` command can build its model again.
+
+    The result is empty unless LightningCLI made the Trainer and saved its config. Every rank must call this.
+    """
+    savers = [each for each in trainers.callbacks_of(trainer) if hasattr(each, "config_filename")]
+    if not savers or not getattr(savers[0], "save_to_log_dir", True):
+        return {}
+    folder = str(trainer.log_dir)
+    if "://" in folder:
+        return {}
+    datamodule = trainers.datamodule_of(trainer)
+    found = {
+        "config": os.path.abspath(os.path.join(folder, vars(savers[0])["config_filename"])),
+        "model": _import_path(type(trainer.lightning_module)),
+        "data": None if datamodule is None else _import_path(type(datamodule)),
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _import_path(kind: type) -> str | None:
+    """Return "module:Class", or None if another process could not import the class."""
+    module = _script_name() if kind.__module__ in ("__main__", "__mp_main__") else kind.__module__
+    is_local = "<" in kind.__qualname__
+    return f"{module}:{kind.__qualname__}" if module and not is_local else None
+
+
+def _script_name() -> str | None:
+    """Return the name under which the running script can be imported, if there is one."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return spec.name
+    if not (file := getattr(main, "__file__", None)):
+        return None
+    parts = Path(os.path.relpath(file)).with_suffix("").parts
+    return ".".join(parts) if all(map(str.isidentifier, parts)) else None
+
+
 def note_progress(trainer: Trainer, run: TrainingRun) -> None:
-    """Bring up to date what hooks and callbacks change during a fit."""
+    """Update the fields of `run` that hooks and callbacks change during a fit."""
     run.accumulate_grad_batches = trainer.accumulate_grad_batches
     run.schedulers = len(trainer.lr_scheduler_configs)
     run.metrics |= _metrics(trainer)
@@ -78,7 +134,7 @@ def note_progress(trainer: Trainer, run: TrainingRun) -> None:
 
 
 def note_new_metrics(trainer: Trainer, run: TrainingRun) -> None:
-    """After a request has trained the model anew. Hooks of later requests may read these."""
+    """Update the logged metrics after a request has trained the model anew. Hooks in later requests may read them."""
     run.metrics |= _metrics(trainer)
     if run.checkpointing:
         run.checkpointing["best_model_score"] = run.metrics.get(run.checkpointing["monitor"])
@@ -90,18 +146,18 @@ def _metrics(trainer: Trainer) -> dict[str, float]:
 
 
 def _rounded(value: object) -> float | None:
-    """To three digits: a batch's exact loss could confirm a guess of one of its samples."""
+    """Return a finite scalar tensor to three digits, or else None. An exact loss could confirm a guessed sample."""
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.isfinite():
         return None
     return float(f"{float(value.detach()):.3g}")
 
 
 def describe_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> OptimizerSettings:
-    """`names` is by the id of the parameter."""
+    """Return the optimiser's class, and each group's parameters and options. `names` is by a parameter's id."""
     groups = [
         ParameterGroup(
             [names[id(parameter)] for parameter in group["params"] if id(parameter) in names],
-            {key: value for key, value in group.items() if key not in _NOT_CARRIED and _is_plain(value)},
+            {key: value for key, value in group.items() if key not in _NOT_STORED and _is_json(value)},
         )
         for group in optimizer.param_groups
     ]
@@ -112,7 +168,7 @@ def kind_of(optimizer: Optimizer) -> str:
     return f"{type(optimizer).__module__}.{type(optimizer).__name__}"
 
 
-def _is_plain(value: object) -> bool:
+def _is_json(value: object) -> bool:
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""How large a store will be, before the first step."""
+"""Estimating a store's size before the first step, and choosing by that between steps and snapshots."""
 
 import math
 import shutil
@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from lightning_amnesia.internals.trainers import is_fast_dev_run, training_loaders
 from lightning_amnesia.recording import restore_points
 from lightning_amnesia.recording.attribution import moves_only_looked_up_rows
+from lightning_amnesia.recording.encoder import sparse_tables
 from lightning_amnesia.recording.schedule import SnapshotSchedule
-from lightning_amnesia.recording.sparse import sparse_tables
 from lightning_amnesia.store.format import (
     BATCH,
     BLOCK,
@@ -27,15 +27,17 @@ from lightning_amnesia.store.format import (
 )
 from lightning_amnesia.store.transaction import Transaction
 from lightning_amnesia.text import printable
-from lightning_amnesia.weights import buffers_of
+from lightning_amnesia.weights import buffers_of, parameters_in
 
-_MOST_BYTES, _MOST_OF_THE_DISK = 2 * 10**9, 0.1  # beyond either, keep="auto" takes snapshots
+_MOST_BYTES = 2 * 10**9  # beyond this, keep="auto" takes snapshots
+_MOST_OF_THE_DISK = 0.1  # and beyond this share of the free space
 _ASSUMED_STEPS = 10_000  # for that choice, where the run's length is unknown
-_GENERATORS, _IN_A_POINT = 9_000, 20_000  # bytes: their packed states of one epoch, and those and the counters
+_GENERATOR_BYTES = 9_000  # the packed random states of one epoch
+_POINT_BYTES = 20_000  # the random states and counters in a restore point
 
 
 def schedule_of(trainer: Trainer) -> SnapshotSchedule:
-    """The steps that this fit has left, and the length of an epoch."""
+    """Return the schedule for the steps that this fit has left."""
     total = trainer.estimated_stepping_batches
     left = math.inf if total < 0 else max(0, total - trainer.global_step // max(1, len(trainer.optimizers)))
     return SnapshotSchedule(left, trainer.num_training_batches / trainer.accumulate_grad_batches)
@@ -43,71 +45,114 @@ def schedule_of(trainer: Trainer) -> SnapshotSchedule:
 
 @dataclass(frozen=True)
 class Forecast:
-    keep: str
+    keep: str  # the store's mode
     message: str
-    problem: str | None
+    problem: str | None  # if the store will not fit on its disk
+
+
+class _Sizes:
+    """The expected sizes of a store's parts, in bytes."""
+
+    def __init__(self, trainer: Trainer, transaction: Transaction, watched: int | None) -> None:
+        manifest = transaction.manifest
+        schedule = schedule_of(trainer)
+        trained = [p for p in parameters_in(trainer.optimizers) if p.requires_grad and not is_lazy(p)]
+        batches = trainer.accumulate_grad_batches * trainer.world_size  # in one step
+        samples = batches * _batch_size(trainer)
+        sparse = _sparse_tables(trainer)
+        self.has_sparse_tables = bool(sparse)
+        self.is_length_known = math.isfinite(schedule.total) and not is_fast_dev_run(trainer)
+        self.steps = schedule.total if self.is_length_known else _ASSUMED_STEPS
+
+        moved = (min(p.numel(), 2 * samples * (p.shape[1] + 1)) if id(p) in sparse else p.numel() for p in trained)
+        self.update: float = update_bytes(moved, manifest.codec)  # for each step
+        if watched is not None:  # only the steps that hold a watched sample keep one
+            self.update *= 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** samples
+        self.index: float = samples * SAMPLE.itemsize + batches * BATCH.itemsize  # for each step
+        self.index += STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
+        if manifest.training.restore_points:
+            self.index += WITNESS.itemsize + _GENERATOR_BYTES / max(schedule.per_epoch, 1)
+        self.snapshot = sum(_snapshot_bytes(p.numel()) for p in trained) if manifest.keeps_snapshots else 0
+        self.points = _restore_point_bytes(trainer, sum(p.numel() for p in trained), manifest.training.restore_points)
+
+        self.without_updates = schedule.count() * self.snapshot + self.steps * self.index + self.points
+        self.with_updates = self.without_updates + self.steps * self.update
+
+
+def _batch_size(trainer: Trainer) -> int:
+    """Return the number of samples in one rank's batch, over all its loaders."""
+    batchers = (getattr(loader, "batch_sampler", loader) for loader in training_loaders(trainer))
+    return sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
 
 
 def _sparse_tables(trainer: Trainer) -> set[int]:
-    """The ids of the tables whose updates hold only the rows that moved."""
+    """Return the ids of the tables whose updates hold only the rows that moved."""
     groups = (g for each in trainer.optimizers for g in each.param_groups if moves_only_looked_up_rows(each, g))
     return sparse_tables(trainer.lightning_module).intersection(id(p) for group in groups for p in group["params"])
 
 
-def forecast(trainer: Trainer, transaction: Transaction, watched: int | None, may_choose: bool) -> Forecast:
-    """Return the store's mode and expected size. If it `may_choose`, large steps give way to snapshots."""
-    manifest, schedule = transaction.manifest, schedule_of(trainer)
-    parameters = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
-    trained = [p for p in parameters if p.requires_grad and not is_lazy(p)]
-    counts = [p.numel() for p in trained]
-    batchers = (getattr(loader, "batch_sampler", loader) for loader in training_loaders(trainer))
-    per_batch = sum(getattr(batcher, "batch_size", None) or 1 for batcher in batchers)
-    per_step = per_batch * trainer.accumulate_grad_batches * trainer.world_size
-    kept = 1.0 if watched is None else 1 - (1 - watched / max(transaction.registry.size, watched, 1)) ** per_step
-    index: float = per_step * SAMPLE.itemsize + STEP.itemsize + TERM.itemsize + RATE.itemsize + SETTINGS.itemsize
-    index += BATCH.itemsize * trainer.accumulate_grad_batches * trainer.world_size
-    sparse = _sparse_tables(trainer)
-    moved = (min(p.numel(), 2 * per_step * (p.shape[1] + 1)) if id(p) in sparse else p.numel() for p in trained)
-    update = update_bytes(moved, manifest.codec)
-    weights = sum(count * (2 + 4 / BLOCK if count >= SMALLEST_PACKED else 4) for count in counts)  # in an old model
-    large, small = (sum(count for count in counts if (count >= SMALLEST_PACKED) == side) for side in (True, False))
-    snapshot = weights + (1 + 8 / BLOCK) * large + 2 * small
-    most, kept_moments = manifest.training.restore_points, restore_points.moments_of(trainer)
-    point = _IN_A_POINT + 4 * sum(counts) + sum(each.nbytes for each in buffers_of(trainer.lightning_module).values())
-    free, is_known = shutil.disk_usage(transaction.folder).free, math.isfinite(schedule.total)
-    count = restore_points.count(schedule, most, kept_moments) if is_known else most
-    points = count * point + is_known * max(count - 1, 0) * 4 * kept_moments * sum(counts)  # with moments, in mid-fit
-    index += bool(most) * (WITNESS.itemsize + _GENERATORS / max(schedule.per_epoch, 1))
-    steps = schedule.total if is_known and not is_fast_dev_run(trainer) else _ASSUMED_STEPS
-    without_updates = manifest.keeps_snapshots * schedule.count() * snapshot + steps * index + points
-    with_updates = without_updates + steps * kept * update
-    too_large = with_updates > min(_MOST_BYTES, _MOST_OF_THE_DISK * free)
-    keep = "snapshots" if may_choose and too_large else manifest.keep
+def _snapshot_bytes(count: int) -> float:
+    """Return the size in a snapshot of a parameter with so many values: its weights, and then its denominators."""
+    if count >= SMALLEST_PACKED:
+        return count * (2 + 4 / BLOCK) + count * (1 + 8 / BLOCK)
+    return count * 4 + count * 2
 
-    size = with_updates if keep == "steps" else without_updates
-    if steps == schedule.total:
-        growth = f"take about {readable(size)} for {schedule.total:,} steps"
-        growth += f", {readable(points)} of it restore points" if points else ""
-    else:
-        rates = [f"{readable(kept * update + index)} a step"] if keep == "steps" else []
-        rates += [f"{readable(snapshot)} a snapshot"] if manifest.keeps_snapshots else []
-        growth = f"grow by about {' and '.join(rates)}"
-        growth += f", and up to {readable(points)} of restore points" if most else ""
-        growth += ", for a run of unknown length"
+
+def _restore_point_bytes(trainer: Trainer, trained_values: int, most: int) -> int:
+    """Return the size of all of a fit's restore points."""
+    schedule = schedule_of(trainer)
+    buffers = sum(buffer.nbytes for buffer in buffers_of(trainer.lightning_module).values())
+    point = _POINT_BYTES + 4 * trained_values + buffers
+    if math.isinf(schedule.total):
+        return most * point
+    moments = restore_points.moments_of(trainer)
+    count = restore_points.expected_count(schedule, most, moments)
+    return count * point + max(count - 1, 0) * 4 * moments * trained_values  # all but the first hold the moments
+
+
+def _growth(sizes: _Sizes, keep: str, keeps_snapshots: bool) -> str:
+    """Return the end of the sentence "The store will ..."."""
+    if sizes.is_length_known:
+        total = sizes.with_updates if keep == "steps" else sizes.without_updates
+        points = f", {readable(sizes.points)} of it restore points" if sizes.points else ""
+        return f"take about {readable(total)} for {sizes.steps:,} steps{points}"
+    rates = []
+    if keep == "steps":
+        rates.append(f"{readable(sizes.update + sizes.index)} a step")
+    if keeps_snapshots:
+        rates.append(f"{readable(sizes.snapshot)} a snapshot")
+    points = f", and up to {readable(sizes.points)} of restore points" if sizes.points else ""
+    return f"grow by about {' and '.join(rates)}{points}, for a run of unknown length"
+
+
+def forecast(trainer: Trainer, transaction: Transaction, watched: int | None, may_choose: bool) -> Forecast:
+    """Return the store's mode and a message about its expected size. `watched` counts the watched samples.
+
+    With `may_choose`, the mode becomes "snapshots" if the steps' updates would be too large.
+    """
+    manifest = transaction.manifest
+    sizes = _Sizes(trainer, transaction, watched)
+    free = shutil.disk_usage(transaction.folder).free
+    is_too_large = sizes.with_updates > min(_MOST_BYTES, _MOST_OF_THE_DISK * free)
+    keep = "snapshots" if may_choose and is_too_large else manifest.keep
+    size = sizes.with_updates if keep == "steps" else sizes.without_updates
+
+    growth = _growth(sizes, keep, manifest.keeps_snapshots)
     message = f"Amnesia: the store {printable(transaction.folder)} will {growth}; {readable(free)} is free."
-    if any(map(is_lazy, parameters)):
+    if any(map(is_lazy, parameters_in(trainer.optimizers))):
         message += " Lazy modules will add to it."
-    if sparse and keep == "steps":
+    if sizes.has_sparse_tables and keep == "steps":
         message += " That assumes that a sample looks up a row or two of each sparse table."
-    hint = f"keep='snapshots' would take {readable(without_updates)}"
+    hint = f"keep='snapshots' would take {readable(sizes.without_updates)}"
+    is_finite = math.isfinite(schedule_of(trainer).total)
     if keep != manifest.keep:
         message += (
             " It keeps snapshots, since every step's update would be too large. So requests will need the rows: "
             "unlearn first, and delete them afterwards."
         )
-    elif keep == "steps" and is_known and size > max(_MOST_BYTES, 2 * without_updates):
+    elif keep == "steps" and is_finite and size > max(_MOST_BYTES, 2 * sizes.without_updates):
         message += f" With every sample forgettable, {hint}."
-    if size <= free or steps != schedule.total:
+    if size <= free or not sizes.is_length_known:
         return Forecast(keep, message, None)
     smaller = f"{hint}; watch=... keeps fewer steps; codec='int8' or 'int4' makes smaller updates; "
     problem = (

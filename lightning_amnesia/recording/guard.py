@@ -7,16 +7,25 @@ import torch
 from torch import Tensor
 
 from lightning_amnesia.internals.tensors import PLAIN_TYPES, is_plain, stored_part
-from lightning_amnesia.weights import checksums
+from lightning_amnesia.weights import checksums, evenly_spaced
 
 _PROBES = 64  # values per tensor that are compared around every step
 
 
 class Change(NamedTuple):
-    """Some tensors differ between two checks."""
+    """The tensors that differ between two checks."""
 
     names: list[str]
     inside_step: bool
+
+
+class _Comparison(NamedTuple):
+    """The probed values of two checks, on the host."""
+
+    before: Tensor
+    after: Tensor
+    inside_step: bool
+    copied: torch.cuda.Event | None = None  # if the values are still on their way from the GPU
 
 
 def can_probe(tensor: Tensor | None) -> TypeGuard[Tensor]:
@@ -24,92 +33,92 @@ def can_probe(tensor: Tensor | None) -> TypeGuard[Tensor]:
 
 
 class Probe:
-    """Gives evenly spaced values from every tensor, end to end."""
+    """Reads evenly spaced values from every tensor, through views that it keeps while the tensors stay in place."""
 
     def __init__(self) -> None:
-        self._key: list[int] = []
-        self.views: dict[str, Tensor] = {}
-        self._scattered = False  # over several devices
+        self._views: dict[str, Tensor] = {}
+        self._addresses: list[int] = []
         self._types: list[type] = []
         self._are_plain = False  # none is sharded or quantised
+        self._on_several_devices = False
 
-    def __call__(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
-        tensors = list(parameters.values())
+    def __call__(self, named: Mapping[str, Tensor]) -> Tensor | None:
+        """Return the values as one float32 vector, or None if there are no tensors."""
+        tensors = list(named.values())
         if not self._are_plain or list(map(type, tensors)) != self._types:
             self._types = list(map(type, tensors))
             self._are_plain = all(type(p) in PLAIN_TYPES and p.element_size() > 1 for p in tensors)
             tensors = [p if type(p) in PLAIN_TYPES and p.element_size() > 1 else stored_part(p) for p in tensors]
-        key = [tensor.data_ptr() for tensor in tensors]
-        if key != self._key:
-            self._key = key
-            self.views = {name: _spread(tensor.detach()) for name, tensor in zip(parameters, tensors, strict=True)}
-            self._scattered = len({tensor.device for tensor in tensors}) > 1
-        views = list(self.views.values())
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if addresses != self._addresses:
+            self._addresses = addresses
+            in_memory_order = (tensor.detach().as_strided((tensor.numel(),), (1,)) for tensor in tensors)
+            self._views = {name: evenly_spaced(t, _PROBES) for name, t in zip(named, in_memory_order, strict=True)}
+            self._on_several_devices = len({tensor.device for tensor in tensors}) > 1
+        views = list(self._views.values())
         if not views:
             return None
-        return torch.cat([view.to(views[0].device) for view in views] if self._scattered else views).float()
+        if self._on_several_devices:
+            views = [view.to(views[0].device) for view in views]
+        return torch.cat(views).float()
+
+    def split(self, values: Tensor) -> dict[str, Tensor]:
+        """Return each tensor's part of a vector that this probe has read."""
+        sizes = [len(view) for view in self._views.values()]
+        return dict(zip(self._views, values.split(sizes), strict=True))
 
 
 class Guard:
-    """Compares evenly spaced values from every tensor, which is cheap enough for every step.
-
-    On an accelerator the values are read one call late, so that they do not stall the step.
-    """
+    """Finds changed tensors by comparing evenly spaced values from each, which is cheap enough for every step."""
 
     def __init__(self) -> None:
+        self.seen: Tensor | None = None  # the probed values at the last call
         self._probe = Probe()
-        self.seen: Tensor | None = None  # the values at the last look
-        self._pending: list[tuple[Tensor, Tensor, bool, torch.cuda.Event | None]] = []
+        self._pending: list[_Comparison] = []
         self._checksums: dict[str, int] | None = None
 
-    def remember(self, parameters: Mapping[str, Tensor]) -> None:
-        self.seen, self._checksums = self._probe(parameters), None
+    def remember(self, tensors: Mapping[str, Tensor]) -> None:
+        """Accept the tensors as they are now."""
+        self.seen = self._probe(tensors)
+        self._checksums = None
 
-    def compare_fully(self, parameters: Mapping[str, Tensor], names: Iterable[str]) -> None:
-        """Until the next `remember`, compare every value of these. For the ends of epochs, where edits happen."""
-        names = [name for name in names if name in parameters]
-        self._checksums = dict(zip(names, checksums(parameters[name] for name in names), strict=True))
+    def compare_fully(self, tensors: Mapping[str, Tensor], names: Iterable[str]) -> None:
+        """Compare every value of the named tensors until the next `remember`. Edits are likeliest as an epoch ends."""
+        names = [name for name in names if name in tensors]
+        self._checksums = dict(zip(names, checksums(tensors[name] for name in names), strict=True))
 
-    def changes(
-        self, parameters: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True
-    ) -> list[Change]:
-        """What has changed since the last call. New or removed parameters are ignored."""
-        before, now = self.seen, self._probe(parameters)
-        self.seen = now
+    def changes(self, tensors: Mapping[str, Tensor], *, inside_step: bool = False, wait: bool = True) -> list[Change]:
+        """Return what has changed since the last call. New or removed tensors are ignored.
+
+        Without `wait`, a change on a GPU is reported one call late, so that reading it does not stall the step.
+        """
+        before = self.seen
+        now = self.seen = self._probe(tensors)
+        comparisons = self._pending
+        self._pending = []
         if before is None or now is None or now.shape != before.shape:
-            self._pending = []
             return []
-        pairs, self._pending = self._pending, []
         if now.is_cuda and not wait:
-            pair = (values.to("cpu", non_blocking=True) for values in (before, now))
-            self._pending = [
-                (next(pair), next(pair), inside_step, torch.cuda.current_stream(now.device).record_event())
-            ]
+            before_on_host = before.to("cpu", non_blocking=True)
+            now_on_host = now.to("cpu", non_blocking=True)
+            copied = torch.cuda.current_stream(now.device).record_event()
+            self._pending.append(_Comparison(before_on_host, now_on_host, inside_step, copied))
         else:
-            pairs.append((before.cpu(), now.cpu(), inside_step, None))
+            comparisons.append(_Comparison(before.cpu(), now.cpu(), inside_step))
         found = []
-        for first, second, inside, copied in pairs:
-            if copied:
-                copied.synchronize()
-            if first.numpy().tobytes() != second.numpy().tobytes():  # as bits, NaN equals NaN
-                found.append(self._describe(first, second, inside))
+        for each in comparisons:
+            if each.copied:
+                each.copied.synchronize()
+            if each.before.numpy().tobytes() != each.after.numpy().tobytes():  # as bits, NaN equals NaN
+                found.append(Change(self._differing(each), each.inside_step))
         if self._checksums:
             earlier = self._checksums
-            self.compare_fully(parameters, earlier)
+            self.compare_fully(tensors, earlier)
             if names := [name for name, value in self._checksums.items() if value != earlier[name]]:
                 found.append(Change(names, inside_step))
         return found
 
-    def _describe(self, first: Tensor, second: Tensor, inside_step: bool) -> Change:
-        sizes = [len(view) for view in self._probe.views.values()]
-        before, after = (dict(zip(self._probe.views, values.split(sizes), strict=True)) for values in (first, second))
-        names = [
-            name for name in before if not torch.equal(before[name].view(torch.int32), after[name].view(torch.int32))
-        ]
-        return Change(names, inside_step)
-
-
-def _spread(tensor: Tensor) -> Tensor:
-    """A view of about _PROBES of a tensor's values."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat[:: tensor.numel() // _PROBES | 1]
+    def _differing(self, comparison: _Comparison) -> list[str]:
+        before = self._probe.split(comparison.before.view(torch.int32))
+        after = self._probe.split(comparison.after.view(torch.int32))
+        return [name for name in before if not torch.equal(before[name], after[name])]

@@ -9,7 +9,10 @@ from lightning.pytorch import Trainer
 
 
 class SignalShield:
-    """Delays signal handlers, which raise or save a checkpoint for SLURM's requeue. A second Ctrl-C is not delayed."""
+    """Delays signal handlers between `hold` and `release`, or inside a `with` block.
+
+    The handlers raise, or save a checkpoint for SLURM's requeue. A second Ctrl-C is not delayed.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._depth = 0
@@ -25,7 +28,8 @@ class SignalShield:
                 signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._depth and not (number == signal.SIGINT and number in self._held):
+        is_second_interrupt = number == signal.SIGINT and number in self._held
+        if self._depth and not is_second_interrupt:
             self._held[number] = frame
         else:
             self._held.pop(number, None)
@@ -47,6 +51,7 @@ class SignalShield:
         self.release()
 
     def remove(self) -> None:
+        """Put the original handlers back."""
         for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, handler)

@@ -18,7 +18,10 @@ def in_process_group() -> bool:
 
 
 class Ranks:
-    """Small objects go over gloo, so that they never wait for a GPU. Every rank must make the same calls."""
+    """Exchanges small objects between the ranks. Every rank must make the same calls.
+
+    The objects go over gloo, so that they never wait for a GPU. Without `together`, this process is the only rank.
+    """
 
     def __init__(self, together: bool) -> None:
         self.together = together
@@ -26,6 +29,7 @@ class Ranks:
         self._group = gloo_group() if together else None
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         if not self.together:
             return [value]
         values: list[Any] = [None] * distributed.get_world_size()
@@ -36,21 +40,24 @@ class Ranks:
         """Do `work` on rank 0. Every rank gets its result, or its error."""
         if not self.together:
             return work()
-        result, sent = None, [b""]
+        result = None
+        sent = [b""]
         with self.sharing_errors():
             if self.rank == 0:
-                sent = [pickle.dumps(result := work())]  # if that fails, the others hear of it
+                result = work()
+                sent = [pickle.dumps(result)]  # in here, so that the other ranks learn if pickling fails
         distributed.broadcast_object_list(sent, 0, group=self._group)
         return cast(T, result if self.rank == 0 else pickle.loads(sent[0]))
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
-        """If one rank raises anything in here, such as KeyboardInterrupt, all ranks raise at its end."""
+        """Raise on all ranks at the end of this context if one has raised anything, even KeyboardInterrupt."""
         try:
             yield
         except BaseException as error:
             is_ours = isinstance(error, AmnesiaError)
             self.gather(error if is_ours else RequestError(f"Rank {self.rank} failed with {error!r}."))
             raise
-        for shared in filter(None, self.gather(cast(AmnesiaError | None, None))):
+        errors: list[AmnesiaError | None] = self.gather(None)
+        if shared := next(filter(None, errors), None):
             raise shared

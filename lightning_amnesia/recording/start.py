@@ -1,6 +1,7 @@
-"""Whether weights show earlier training, by comparing them with copies whose values are shuffled within each tensor.
+"""Testing whether weights have been trained, by comparing them with copies that are shuffled within each tensor.
 
-Either test can show weights to be trained. Neither can show them to be untrained.
+The test here looks at singular values, and the one in training/start.py at the loss. Either can show that weights are
+trained. Neither can show that they are untrained.
 """
 
 import math
@@ -16,24 +17,29 @@ from lightning_amnesia.weights import whole
 
 _COPIES = 20
 _FIRST_COPIES = 5  # weights that are near to these need no more
-_BLOCK = 256, 1024
+_MOST_ROWS = 256  # of the block of a matrix that is tested
+_MOST_COLUMNS = 1024
 _MOST_MATRICES = 24
 _SINGULAR_DEVIATIONS = 8  # fresh matrices reach 3, and of many some reach 5; trained ones start near 15
-_ROUNDING = 1e-3  # of a measure: a smaller spread is none
+_ROUNDING = 1e-3  # of a measure: the least that its standard deviation is taken to be
 
 
 def deviations(own: float, of_copy: Callable[[], float], near: float = 1) -> float:
-    """By how many standard deviations `own` exceeds the same measure of shuffled copies."""
-    found, ahead = list[float](), 0.0
+    """Return by how many standard deviations `own` exceeds the same measure of shuffled copies.
+
+    Each call of `of_copy` measures a new copy. If the result is below `near` after a few, no more are made.
+    """
+    measures: list[float] = []
+    excess = 0.0
     for count in (_FIRST_COPIES, _COPIES - _FIRST_COPIES):
-        found += filter(math.isfinite, (of_copy() for _ in range(count)))
-        if len(found) < _FIRST_COPIES or not math.isfinite(own):
+        measures += filter(math.isfinite, (of_copy() for _ in range(count)))
+        if len(measures) < _FIRST_COPIES or not math.isfinite(own):
             return 0.0
-        mean = statistics.fmean(found)
-        ahead = (own - mean) / max(statistics.stdev(found), _ROUNDING * abs(mean), 1e-12)
-        if ahead < near:
+        mean = statistics.fmean(measures)
+        excess = (own - mean) / max(statistics.stdev(measures), _ROUNDING * abs(mean), 1e-12)
+        if excess < near:
             break
-    return ahead
+    return excess
 
 
 def shuffled(tensor: Tensor, generator: torch.Generator) -> Tensor:
@@ -42,30 +48,33 @@ def shuffled(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 @torch.no_grad()
 def trained_matrix(parameters: Mapping[str, Tensor]) -> str | None:
-    """Says which matrix has a largest singular value that chance does not give. With shards, call it on every rank."""
+    """Return a phrase that names a matrix whose largest singular value is too large for chance, or None.
+
+    With sharded parameters, every rank must call this.
+    """
     names = [name for name, p in parameters.items() if p.ndim > 1 and min(len(p), math.prod(p.shape[1:])) > 1]
     generator = torch.Generator().manual_seed(0)
 
-    @lru_cache(4 * _COPIES)
-    def order(size: int, number: int) -> Tensor:
+    @lru_cache(4 * _COPIES)  # blocks of one size share their permutations, which are slow to draw
+    def permutation(size: int, number: int) -> Tensor:
         return torch.randperm(size, generator=generator, dtype=torch.int32)
 
     for name in names[:: math.ceil(len(names) / _MOST_MATRICES) or 1]:
         matrix = plain_values(whole(parameters[name])).flatten(1)
         if not is_plain(matrix) or not matrix.is_floating_point():
             continue
-        block = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[: _BLOCK[0], : _BLOCK[1]]
-        block = block.to("cpu", torch.float32).contiguous()
-        copies = (
-            block.view(-1).index_select(0, order(block.numel(), number)).view(block.shape) for number in range(_COPIES)
-        )
-        ahead = deviations(_largest(block), partial(next, map(_largest, copies)), _SINGULAR_DEVIATIONS / 3)
-        if ahead > _SINGULAR_DEVIATIONS:
+        wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+        block = wide[:_MOST_ROWS, :_MOST_COLUMNS].to("cpu", torch.float32).contiguous()
+        orders = (permutation(block.numel(), number) for number in range(_COPIES))
+        of_copies = (_spectral_norm(block.view(-1).index_select(0, order).view(block.shape)) for order in orders)
+        excess = deviations(_spectral_norm(block), partial(next, of_copies), near=_SINGULAR_DEVIATIONS / 3)
+        if excess > _SINGULAR_DEVIATIONS:
             return f"{name} has a structure that its shuffled copies lack"
     return None
 
 
-def _largest(block: Tensor) -> float:
+def _spectral_norm(block: Tensor) -> float:
+    """Return the largest singular value, or NaN if a value is not finite."""
     if not block.isfinite().all():
         return math.nan
     return math.sqrt(max(float(torch.linalg.eigvalsh(block @ block.T)[-1]), 0))

@@ -1,158 +1,92 @@
-"""What a dataset and its transforms hold besides their rows: settings that hooks change, caches and generators."""
+"""Saving and restoring what datasets and their transforms hold besides rows: settings, caches and generators."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import FunctionType, MethodType, ModuleType
 
-import numpy as np
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_amnesia.internals import generators
+from lightning_amnesia.internals.attributes import SavedAttributes
 from lightning_amnesia.internals.frameworks import NAMESPACES, isolate_rng
+from lightning_amnesia.internals.generators import AnyGenerator, SavedGenerator, cpu_generators, is_generator, set_seed
 
 _DEPTH = 12
-_WIDEST = 256  # entries of a container that is opened; a longer one holds rows
+_MOST_ENTRIES = 256  # of a container that is searched; a longer one holds rows
 _NOT_OPENED = {"pandas", "pyarrow", "numpy", "datasets", "h5py", "logging", "threading", "multiprocessing", "PIL"}
-_FOREIGN = (type, ModuleType, FunctionType, MethodType, Tensor, DataLoader, Trainer)
-_FOREIGN += tuple(kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule))
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-_MISSING = object()
-Changes = dict[str, object]  # of one object: by attribute, the value that it had
+_SKIPPED = (type, ModuleType, FunctionType, MethodType, Tensor, DataLoader, Trainer)
+_SKIPPED += tuple(kind for space in NAMESPACES for kind in (space.LightningModule, space.LightningDataModule))
 
 
 def objects_in(
     thing: object, depth: int = _DEPTH, seen: set[int] | None = None, ends: Callable[[object], bool] | None = None
 ) -> Iterator[object]:
-    """It, and what it holds: each with attributes, or a generator, once. What `ends` is not opened."""
+    """Yield, once each, the generators and the objects with attributes that can be reached from `thing`.
+
+    That includes `thing` itself. An object for which `ends` is true is yielded, but not searched.
+    """
     seen = set() if seen is None else seen
-    if id(thing) in seen or isinstance(thing, _FOREIGN) or not depth:
+    if id(thing) in seen or isinstance(thing, _SKIPPED) or not depth:
         return
     seen.add(id(thing))
     parts: Iterable[object] = ()
-    if isinstance(thing, _GENERATORS) or (ends and ends(thing)):
+    if isinstance(thing, AnyGenerator) or (ends and ends(thing)):
         yield thing
     elif type(thing) in (list, tuple, dict) or isinstance(thing, (nn.Sequential, nn.ModuleList)):
-        if len(thing) <= _WIDEST:  # type: ignore[arg-type]
+        if len(thing) <= _MOST_ENTRIES:  # type: ignore[arg-type]
             parts = thing.values() if isinstance(thing, dict) else thing  # type: ignore[assignment]
     elif isinstance(getattr(thing, "__dict__", None), dict):
         yield thing
-        parts = () if type(thing).__module__.partition(".")[0] in _NOT_OPENED else vars(thing).values()
+        if type(thing).__module__.partition(".")[0] not in _NOT_OPENED:
+            parts = vars(thing).values()
     for part in list(parts):
         yield from objects_in(part, depth - 1, seen, ends)
 
 
-class _Kept:
-    """What a generator or a small container held, since those change in place."""
-
-    def __init__(self, thing: object) -> None:
-        self.thing, self.content = thing, _content_of(thing)
-
-    def differs(self) -> bool:
-        return self.content[0] != _content_of(self.thing)[0]
-
-    def restore(self) -> None:
-        if self.differs():
-            self.content[1]()
-
-
-def _content_of(thing: object) -> tuple[object, Callable[[], object]]:
-    """Something to compare, and what puts it back."""
-    if isinstance(thing, torch.Generator):
-        return (state := thing.get_state()).numpy().tobytes(), partial(thing.set_state, state)
-    if isinstance(thing, random.Random):
-        return thing.getstate(), partial(thing.setstate, thing.getstate())
-    if isinstance(thing, np.random.RandomState):
-        return pickle.dumps(thing.get_state()), partial(thing.set_state, thing.get_state())
-    if isinstance(thing, np.random.Generator):
-        bits = thing.bit_generator
-        return repr(bits.state), partial(setattr, bits, "state", bits.state)
-    assert isinstance(thing, dict)
-    return [(id(key), id(value)) for key, value in thing.items()], partial(_refill, thing, dict(thing))
-
-
-def _refill(thing: dict, content: dict) -> None:
-    thing.clear()
-    thing.update(content)
-
-
-def _is_mutable(value: object) -> bool:
-    if isinstance(value, _GENERATORS):
-        return not isinstance(value, random.SystemRandom)
-    return type(value) is dict and len(value) <= _WIDEST
+def _is_generator_or_cache(value: object) -> bool:
+    return is_generator(value) or (type(value) is dict and len(value) <= _MOST_ENTRIES)
 
 
 class DataState:
-    """Some datasets' attributes as they stand now. Their rows are not copied."""
+    """The present attributes of some datasets, and of the objects that they hold. Rows are not copied."""
 
     def __init__(self, datasets: Iterable[object]) -> None:
-        self._owners = [each for each in objects_in(list(datasets)) if not isinstance(each, _GENERATORS)]
-        self._values = [
-            {name: _Kept(value) if _is_mutable(value) else value for name, value in vars(owner).items()}
-            for owner in self._owners
-        ]
+        owners = [each for each in objects_in(list(datasets)) if not isinstance(each, AnyGenerator)]
+        self._saved = [SavedAttributes(owner, _is_generator_or_cache) for owner in owners]
 
-    def changes(self) -> Iterator[tuple[object, Changes]]:
-        for owner, values in zip(self._owners, self._values, strict=True):
-            now = vars(owner)
-            found = {name: old for name, old in values.items() if _differs(old, now.get(name, _MISSING))}
-            if found := found | dict.fromkeys(now.keys() - values.keys(), _MISSING):
-                yield owner, found
-
-    def generators(self) -> list[object]:
-        kept = (old for values in self._values for old in values.values() if isinstance(old, _Kept))
-        return [old.thing for old in kept if isinstance(old.thing, _GENERATORS)]
-
-    def drew_random_numbers(self) -> bool:
-        kept = (old for _, found in self.changes() for old in found.values())
-        return any(isinstance(old, _Kept) and isinstance(old.thing, _GENERATORS) for old in kept)
+    def generators(self) -> Iterator[tuple[object, str, AnyGenerator]]:
+        """Yield the owner, name and value of each attribute that was a generator."""
+        for saved in self._saved:
+            for name, value in saved.values.items():
+                if is_generator(value):
+                    yield saved.owner, name, value
 
     def restore(self) -> None:
-        for owner, found in list(self.changes()):
-            _put_back(owner, found)
-
-
-def _differs(old: object, now: object) -> bool:
-    if isinstance(old, _Kept):
-        return old.thing is not now or old.differs()
-    return old is not now and not (type(old) is type(now) and type(old) in (int, float, str, bool) and old == now)
-
-
-def _put_back(owner: object, changes: Changes) -> None:
-    for name, old in changes.items():
-        if old is _MISSING:
-            vars(owner).pop(name, None)
-        elif isinstance(old, _Kept):
-            vars(owner)[name] = old.thing
-            old.restore()
-        else:
-            vars(owner)[name] = old
-
-
-def _seed(generator: object, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, (random.Random, np.random.RandomState)):
-        generator.seed(seed)
+        for saved in self._saved:
+            saved.restore()
 
 
 @contextmanager
 def looking(dataset: object, seed: int = 0) -> Iterator[Callable[[], bool]]:
-    """Reads in here leave no trace. It gives a function that says whether they have drawn random numbers."""
-    state, cpu = DataState([dataset]), torch.device("cpu")
+    """Seed the dataset's generators and the global ones, and afterwards undo what reading the dataset has changed.
+
+    Yields a function that returns whether the reads so far have drawn random numbers.
+    """
+    state = DataState([dataset])
+    own = list(state.generators())
+    seeded: list[SavedGenerator] = []
+
+    def drew_random_numbers() -> bool:
+        was_replaced = any(vars(owner).get(name) is not generator for owner, name, generator in own)
+        return was_replaced or any(each.was_drawn_from() for each in seeded)
+
     try:
-        for generator in state.generators():
-            _seed(generator, seed)
-        seeded = DataState([dataset])
+        for _, _, generator in own:
+            set_seed(generator, seed)
+            seeded.append(SavedGenerator(generator))
         with isolate_rng(seed):
-            first = generators.capture(cpu)
-            yield lambda: seeded.drew_random_numbers() or not generators.are_same(generators.capture(cpu), first)
+            seeded.extend(map(SavedGenerator, cpu_generators()))
+            yield drew_random_numbers
     finally:
         state.restore()

@@ -42,7 +42,7 @@ class Measured(Net):
 
 
 class Unused(Net):
-    """It can only train if the strategy looks for unused parameters."""
+    """A model that can only train if the strategy looks for unused parameters."""
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -114,7 +114,7 @@ def main(strategy):
         twin = Net(width=13)
         twin.load_state_dict(state)
         assert Unlearner("plain").unlearn(twin, 5, repair=0).number == 1
-    if strategy == "ddp":
+
         finding = options() | {"strategy": "ddp_find_unused_parameters_true"}
         L.Trainer(callbacks=[exact("unused")], max_epochs=2, **finding).fit(unused := Unused(), loader(batch_size=4))
         assert "not-carried-over" not in Unlearner("unused").unlearn(unused, 5).warning_codes
@@ -137,7 +137,7 @@ def main(strategy):
         with mock.patch.object(torch.distributed, "get_backend", lambda *_: "nccl"):
             assert gloo_group() is gloo_group() is not None
         torch.distributed.barrier()
-    if strategy == "ddp":
+
         weekly = train_weekly(Net(), "weekly", rows(), **options())
         check_that_errors_reach_both_ranks(weekly, trainer.is_global_zero)
         assert rewind("weekly", weekly, 40, rows(), trainer_kwargs={"callbacks": [RankWitness("replay")]}).exact

@@ -64,7 +64,7 @@ MODELS = {
 
 @pytest.fixture
 def undecayed(monkeypatch):
-    """Stored updates add up to the whole change as they were made, before later weight decay shrinks them."""
+    """Read stores without later weight decay, so that the stored updates add up to the whole change."""
     monkeypatch.setattr(migrate, "index", lambda tables: tables | {"rates": np.zeros_like(tables["rates"])})
 
 

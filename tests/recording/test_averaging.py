@@ -45,7 +45,7 @@ class Validated(Net):
 
 
 def averaged_without(average, steps, samples):
-    """The same callback, fed the raw weights as they would be without the samples' steps."""
+    """Return the callback's average of the raw weights as they would be without the samples' steps."""
     model = Net()
     average.setup(None, model, "fit")
     for number, (held, delta) in enumerate(steps):
@@ -61,7 +61,9 @@ def averaged_without(average, steps, samples):
 @pytest.mark.parametrize("name", AVERAGES)
 def test_raw_steps_are_recorded_and_either_kind_of_weights_loses_its_part_of_them(path, name, ours_first):
     model, plain, witness, saver = Validated(), Validated(), Witness(), callbacks.ModelCheckpoint(path.parent)
-    both = [exact(path), AVERAGES[name]()][:: 1 if ours_first else -1]
+    both = [exact(path), AVERAGES[name]()]
+    if not ours_first:
+        both.reverse()
     fit(model, loader(), *both, witness, saver, enable_checkpointing=True)
     fit(plain, loader(), AVERAGES[name]())
     assert_same(model, weights(plain))

@@ -100,7 +100,7 @@ class Overflowing(Net):
         return super().training_step(batch, batch_idx) * (torch.inf if batch_idx == 2 else 1)
 
 
-@pytest.mark.parametrize("fused", [False, True][: 1 + (torch.__version__ >= "2.4")])
+@pytest.mark.parametrize("fused", [False, True] if torch.__version__ >= "2.4" else [False])
 def test_steps_that_the_scaler_skips_are_not_steps(path, fused):
     def train(*callbacks):
         model = Overflowing("Adam", {"fused": fused})

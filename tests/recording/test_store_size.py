@@ -17,7 +17,7 @@ from tests.kit import Net, assert_same, dataset, fit, loader, reports_checks, we
 
 @pytest.fixture
 def small_disk(monkeypatch):
-    """Steps would take over a tenth of it."""
+    """Report so little free space that the steps would take over a tenth of it."""
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3_000_000))
 
 
