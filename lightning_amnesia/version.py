@@ -1,1 +1,4 @@
 __version__ = "0.5.0"
+
+NEWEST_TESTED_LIGHTNING = "2.6"
+NEWEST_TESTED_TORCH = "2.14"

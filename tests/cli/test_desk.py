@@ -10,7 +10,7 @@ import torch
 from lightning_amnesia import DeltaStore
 from lightning_amnesia.weights import weights_hash
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def text_of(page):
