@@ -1,32 +1,36 @@
-"""One person's page. Receipts may name other people, so it takes only figures and codes from them."""
+"""Writing the HTML page that tells one person what was done with their data.
+
+Receipts may name other people, so the template gets only their figures and codes, and text that a `Redactor` passed.
+"""
 
 import os
-import re
-import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from importlib.resources import files
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.requests import checks
-from lightning_amnesia.requests.names import forms
+from lightning_amnesia.requests.names import stored_forms
+from lightning_amnesia.requests.redaction import Redactor, without_control_characters
 from lightning_amnesia.store import people, rehearsals
 from lightning_amnesia.store.coverage import served_samples
 from lightning_amnesia.store.deletions import standing_of
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.store.ids import Id
-from lightning_amnesia.store.manifest import Effect, Entry
+from lightning_amnesia.store.manifest import Effect, Entry, ServedRequest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt, Subject
 from lightning_amnesia.text import counted, now
 from lightning_amnesia.training.doubts import start_notices
 from lightning_amnesia.version import __version__
 
-T = TypeVar("T")
+Facts = dict[str, object]  # variables for the template
 
 _CAVEATS = {
     "weak-method": "This method removes little of a sample.",
@@ -57,10 +61,8 @@ _QUESTIONS = {
     "validation": "Does the model work as well on new data?",
     "score": "Did the operator's own score hold?",
 }
-_FINDINGS = "overshoot", "unmeasured", "too-little", "reduced", "gone"  # the weakest evidence first
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b\.?"
-_DATE = re.compile(rf"\b\d\d?\.? {_MONTH}(?:,? \d{{4}})?|\b{_MONTH} \d\d?\b(?:, \d{{4}})?|\d+(?::\d\d)+", re.IGNORECASE)
-_FIGURES = {"retained": "Loss", "validation": "Loss", "score": "Score"}
+_FIGURE_NAMES = {"retained": "Loss", "validation": "Loss", "score": "Score"}
+_FINDINGS_WEAKEST_FIRST = "overshoot", "unmeasured", "too-little", "reduced", "gone"
 
 
 def write_certificate(
@@ -76,13 +78,21 @@ def write_certificate(
     target = local_path(path, RequestError)
     if target.suffix.lower() not in (".html", ".htm"):
         raise RequestError(f"Cannot save a certificate as {target.name!r}. End the name in .html.")
-    source = files("lightning_amnesia.requests").joinpath("certificate.html.jinja").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_visible)
-    environment.filters["first_sentence"] = lambda text: text.partition(". ")[0].rstrip(".") + "."  # the rest is advice
-    facts = store.steadily(lambda: _Person(store, samples, groups).facts())
+
+    def read_facts() -> Facts:
+        store.check_files(but={file.name for file in store.manifest.live_files()})  # checks only the receipts
+        return _Person(store, samples, groups).facts()
+
+    facts = store.steadily(read_facts)
     run = store.manifest.training
-    facts |= {"model_name": model_name or run.model_name, "controller": controller or run.controller}
-    page = environment.from_string(source).render(**facts, counted=counted, time=now(), version=__version__)
+    page = _template().render(
+        facts,
+        model_name=model_name or run.model_name,
+        controller=controller or run.controller,
+        counted=counted,
+        time=now(),
+        version=__version__,
+    )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, encoding="utf-8")
@@ -91,115 +101,193 @@ def write_certificate(
     return target
 
 
+def _template() -> Template:
+    def clean(value: object) -> object:
+        is_markup = hasattr(value, "__html__")  # the template's own
+        return without_control_characters(value) if isinstance(value, str) and not is_markup else value
+
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=clean)
+    environment.filters["first_sentence"] = lambda text: text.partition(". ")[0].rstrip(".") + "."  # the rest is advice
+    source = files("lightning_amnesia.requests").joinpath("certificate.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(source)
+
+
 def not_removed(store: DeltaStore, numbers: set[int]) -> set[int]:
     """Return those of these samples whose certificate would say that the model still holds them."""
-    seen, served = store.index.seen(store.lineage, store.registry.size), served_samples(store, lambda _: True)
-    remains: dict[int, bool] = {}
-    for entry, receipt in zip(store.manifest.requests, store.receipts(), strict=True):
-        is_left = not receipt.exact and _finding(receipt) == "left"
-        remains |= dict.fromkeys(entry.samples, entry.effect == Effect.WEAK or is_left)
-    return {number for number in numbers if remains.get(number) or (seen[number] and number not in served)}
+    left_by_last_request: dict[int, bool] = {}
+    for request, receipt in zip(store.manifest.requests, store.receipts(), strict=True):
+        measured_as_left = not receipt.exact and _finding(receipt) == "left"
+        left_by_last_request |= dict.fromkeys(request.samples, request.effect == Effect.WEAK or measured_as_left)
+    return _unserved(store, numbers) | {number for number in numbers if left_by_last_request.get(number)}
+
+
+def _unserved(store: DeltaStore, numbers: set[int]) -> set[int]:
+    """Return those of these samples that went into the current weights, and that no request covers."""
+    seen = store.index.seen(store.lineage, store.registry.size)
+    return {number for number in numbers - served_samples(store, lambda _: True) if seen[number]}
+
+
+def _finding(receipt: Receipt) -> str:
+    """Return what the check `forgetting` found."""
+    check = receipt.checks.get("forgetting")
+    return check.finding if check and check.finding else "unmeasured"
+
+
+class _Served(NamedTuple):
+    """A request that held some of the person's samples."""
+
+    request: ServedRequest
+    receipt: Receipt
+    numbers: set[int]  # of those samples
 
 
 class _Person:
-    def __init__(self, store: DeltaStore, samples: list[Id], groups: list[Id]) -> None:
-        self.store, self.name, registry = store, groups or samples, store.registry
-        self.samples, self.groups = samples, groups = (
-            [*samples, *forms(registry.keys, samples)],
-            [*groups, *forms(registry.groups.labels, groups)],
-        )
-        known = registry.numbers([key for key in samples if key in registry]).tolist()
-        self.numbers = set(known).union(*(registry.groups.get(label, ()) for label in groups))
+    """Collects what a store knows about one group, or about one person's samples."""
 
-    def facts(self) -> dict[str, Any]:
-        store, content = self.store, self.store.manifest
-        store.check_files(but={file.name for file in content.live_files()})
-        pairs = zip(content.requests, store.receipts(), strict=True)
-        served = [
-            (own, entry, receipt) for entry, receipt in pairs if (own := self.numbers.intersection(entry.samples))
+    def __init__(self, store: DeltaStore, samples: list[Id], groups: list[Id]) -> None:
+        registry = store.registry
+        self.store = store
+        self.receipts = store.receipts()
+        self.given_names = groups or samples
+        self.samples = [*samples, *stored_forms(registry.keys, samples)]
+        self.groups = {*groups, *stored_forms(registry.groups.labels, groups)}
+        self.numbers = set(registry.numbers([key for key in self.samples if key in registry]).tolist())
+        self.numbers.update(*(registry.groups.get(label, ()) for label in self.groups))
+        self.sample_ids = {*self.samples, *registry.ids(self.numbers)}  # with those of the group's samples
+        self.redactor = Redactor(store, self.receipts, self.groups | self.sample_ids)
+        self.served = [
+            _Served(request, receipt, own)
+            for request, receipt in zip(store.manifest.requests, self.receipts, strict=True)
+            if (own := self.numbers.intersection(request.samples))
         ]
-        entries = [e for e in content.entries if set(e.groups) & set(self.groups) or set(e.samples) & set(self.samples)]
-        entries = [entry for entry in entries if entry.kind != "distinct"]
-        if not served and not entries:
-            raise RequestError("No request has been served for this person, so there is nothing to certify.")
-        absent = {key for entry in entries for key in entry.samples}
-        if any(key not in store.registry and key not in absent for key in self.samples):
-            store.registry.numbers(self.samples)
-        latest = {number: receipt for own, _, receipt in served for number in own}
-        seen = store.index.seen(store.lineage, store.registry.size)
-        served_still = served_samples(store, lambda _: True)
-        unserved = [number for number in self.numbers - served_still if seen[number]]
-        validated = self._in_validation([*(receipt.subject for _, _, receipt in served), *entries])
-        deciding = [(content.requests[(each.number or 0) - 1].effect, each.exact) for each in latest.values()]
-        last = served[-1][2] if served else None
-        newest = list({each.number: each for each in latest.values()}.values())  # the requests that count
-        failures = {(name, name in each.accepted) for each in newest for name in checks.failed(each)}
-        inexact = [each for each in newest if not each.exact]
-        status = _status(deciding, bool(unserved), {_finding(each) for each in inexact})
-        if status == "absent":
-            status = "unrecorded" if content.is_adopted(store.lineage) else "validated" if validated else status
+        self.entries = [
+            entry
+            for entry in store.manifest.entries
+            if entry.kind != "distinct"
+            and (self.groups.intersection(entry.groups) or set(self.samples).intersection(entry.samples))
+        ]
+
+    def facts(self) -> Facts:
+        self._refuse_if_unknown()
+        store = self.store
+        last_by_sample = {number: served for served in self.served for number in served.numbers}
+        # Only the last request for each sample decides the headline.
+        deciding = list({served.request.number: served for served in last_by_sample.values()}.values())
+        receipts = [served.receipt for served in deciding]
+        inexact = [receipt for receipt in receipts if not receipt.exact]
+        failures = {(name, name in receipt.accepted) for receipt in receipts for name in checks.failed(receipt)}
+        unserved = _unserved(store, self.numbers)
+        in_validation = self._in_validation()
+        found_trained_start = any("fitted-start" in receipt.warning_codes for receipt in receipts)
+        was_trained_on = store.index.seen(store.lineage, store.registry.size)[list(last_by_sample)].any()
         return {
-            "subject": ", ".join(" ".join(str(name).split()) for name in self.name),
+            "subject": ", ".join(" ".join(str(name).split()) for name in self.given_names),
             "is_group": bool(self.groups),
-            "status": status,
-            "overridden": any(each.accepted for each in newest),
-            "shared": any(not self._own_names().issuperset(each.samples) for each in inexact),
-            "aimed_at": any(each.corrections for each in inexact),
-            "adopted": content.adoption is not None,
-            "validated": validated,
+            "status": self._status(deciding, unserved, in_validation),
+            "overridden": any(receipt.accepted for receipt in receipts),
+            "measured_with_others": any(not self.redactor.own_names.issuperset(receipt.samples) for receipt in inexact),
+            "method_aimed_at_test": any(receipt.corrections for receipt in inexact),
+            "adopted": store.manifest.adoption is not None,
+            "in_validation": in_validation,
             "tickets": self._tickets(),
             "failures": [{"question": _QUESTIONS[name], "accepted": accepted} for name, accepted in sorted(failures)],
             "unserved": len(unserved),
-            "trained_start": bool(start_notices(content.training))
-            or any("fitted-start" in each.warning_codes for each in newest),
-            "requests": [self._request(len(own), entry.receipt_hash, receipt) for own, entry, receipt in served],
-            "entries": [
-                {"kind": e.kind, "time": e.time, "by_id": bool(e.samples), "note": self._note(e)} for e in entries
-            ],
-            "rehearsal": last and self._rehearsal(last),
+            "trained_start": found_trained_start or bool(start_notices(store.manifest.training)),
+            "requests": [self._request_facts(served) for served in self.served],
+            "entries": [self._entry_facts(entry) for entry in self.entries],
+            "rehearsal": self._rehearsal(self.served[-1].receipt) if self.served else None,
             "unlabelled": people.unlabelled(store.index, store.registry) if self.groups else 0,
             "kept_out": self._is_kept_out(),
-            "updates": self._updates_left(latest),
-            "old_models": 0 if not seen[list(latest)].any() else len(content.snapshots),
-            "checkpoints": self._checkpoints([receipt for _, _, receipt in served]),
+            "updates": self._count_stored_updates(last_by_sample),
+            "old_models": len(store.manifest.snapshots) if was_trained_on else 0,
+            "checkpoints": self._count_checkpoints(),
         }
+
+    def _refuse_if_unknown(self) -> None:
+        if not self.served and not self.entries:
+            raise RequestError("No request has been served for this person, so there is nothing to certify.")
+        on_record = {key for entry in self.entries for key in entry.samples}
+        if any(key not in self.store.registry and key not in on_record for key in self.samples):
+            self.store.registry.numbers(self.samples)  # raises, and names the unknown ids
+
+    def _status(self, deciding: list[_Served], unserved: set[int], in_validation: bool | None) -> str:
+        """Return the key of the headline, which says no more than the weakest evidence for any of the samples."""
+        if unserved:
+            return "partial"
+        if not deciding:
+            if self.store.manifest.is_adopted(self.store.lineage):
+                return "unrecorded"
+            return "validated" if in_validation else "absent"
+        effects = {served.request.effect for served in deciding}
+        findings = {_finding(served.receipt) for served in deciding if not served.receipt.exact}
+        if Effect.WEAK in effects:
+            return "weak"
+        if "left" in findings:
+            return "remembered"
+        if effects == {Effect.EXACT}:
+            return "exact" if all(served.receipt.exact for served in deciding) else "unverified"
+        return min(findings, key=_FINDINGS_WEAKEST_FIRST.index)
+
+    def _in_validation(self) -> bool | None:
+        """Return whether the validation data has rows of this person, or None if no request could look."""
+        records: list[Subject | Entry] = [*(served.receipt.subject for served in self.served), *self.entries]
+        found = [record.in_validation for record in records if record.in_validation is not None]
+        if not found:
+            return None
+        return not self.groups.union(self.samples).isdisjoint(chain(*found))
 
     def _is_kept_out(self) -> bool:
-        standing = standing_of(self.store.manifest)
-        if standing:
+        """Return whether later training leaves out the person's group."""
+        if standing := standing_of(self.store.manifest):
             return any(map(standing.groups.is_listed, self.groups))
-        return bool(set(self.groups) & set(self.store.forgotten_groups))
+        return not self.groups.isdisjoint(self.store.forgotten_groups)
 
-    def _request(self, count: int, digest: str, receipt: Receipt) -> dict[str, Any]:
-        shown = (
-            "number",
-            "time",
-            "method",
-            "exact",
-            "verification",
-            "validation",
-            "weights_after",
-            "version",
-            "total_steps",
-        )
-        return {name: getattr(receipt, name) for name in shown} | {
-            "count": count,
-            "hash": digest,
+    def _tickets(self) -> list[Facts]:
+        """Return each of the person's tickets once, with the time when it was first served."""
+        first_served: dict[tuple[str, str], str] = {}
+        for ticket in self.store.manifest.tickets:
+            if ticket["name"] in (self.groups if ticket["is_group"] else self.sample_ids):
+                first_served.setdefault((ticket["ticket"], ticket["received"]), ticket["time"])
+        return [
+            {"ticket": self.redactor.text(number), "received": self.redactor.text(date, is_date=True), "time": time}
+            for (number, date), time in first_served.items()
+        ]
+
+    def _entry_facts(self, entry: Entry) -> Facts:
+        return {"kind": entry.kind, "time": entry.time, "by_id": bool(entry.samples), "note": self.redactor.note(entry)}
+
+    def _request_facts(self, served: _Served) -> Facts:
+        receipt = served.receipt
+        return {
+            "number": receipt.number,
+            "time": receipt.time,
+            "method": receipt.method,
             "description": receipt.description,
-            "note": self._note(receipt.subject),
+            "version": receipt.version,
+            "exact": receipt.exact,
+            "verification": receipt.verification,
+            "validation": receipt.validation,
+            "weights_after": receipt.weights_after,
+            "hash": served.request.receipt_hash,
+            "count": len(served.numbers),
+            "shared": len(receipt.samples) > len(served.numbers),
+            "note": self.redactor.note(receipt.subject),
             "caveats": [_CAVEATS[code] for code in dict.fromkeys(receipt.warning_codes) if code in _CAVEATS],
-            "accepted": [code for code in receipt.change.accepted if code not in checks.NAMES],
-            "shared": len(receipt.subject.samples) > count,
-            "checks": [self._check(name, receipt) for name in receipt.checks],
+            "accepted": [code for code in receipt.accepted if code not in checks.NAMES],
+            "checks": [self._check_facts(name, receipt) for name in receipt.checks],
             "evidence": receipt.evidence,
-            "other_state": receipt.change.other_state,
+            "other_state": receipt.other_state,
         }
 
-    def _check(self, name: str, receipt: Receipt) -> dict[str, object]:
-        check, question = receipt.checks[name], _QUESTIONS[name]
+    def _check_facts(self, name: str, receipt: Receipt) -> Facts:
+        check = receipt.checks[name]
         measured = check.after is not None
+        question = _QUESTIONS[name]
         if "validation-trained" in receipt.warning_codes:
             question = question.replace("new data", "the validation data")
+        figures = ""
+        if measured and name in _FIGURE_NAMES:
+            figures = f"{_FIGURE_NAMES[name]} {check.before:.3g} before and {check.after:.3g} after."
         return {
             "name": name,
             "question": question,
@@ -207,132 +295,49 @@ class _Person:
             "finding": check.finding,
             "accepted": name in receipt.accepted,
             "measured": measured,
-            "reason": check.reason if measured else self._why_not(check.reason),
-            "figures": f"{_FIGURES[name]} {check.before:.3g} before and {check.after:.3g} after."
-            if measured and name in _FIGURES
-            else "",
+            "reason": check.reason if measured else self.redactor.reason(check.reason),
+            "figures": figures,
         }
 
-    def _why_not(self, reason: str) -> str:
-        """It may be an error's message, which can quote anybody's data. So it ends before any number or quotation."""
-        clauses = re.split(r"(?=[,:] )|(?<=failed)(?= with )", reason.partition(". ")[0])
-        plain = "".join(takewhile(re.compile(r"([A-Za-z ,`_-]|(?<=\w)'(?=[st] ))*").fullmatch, clauses))
-        return plain if plain and not self._names_another(plain) else "it could not be measured"
+    def _rehearsal(self, receipt: Receipt) -> Facts | None:
+        """Return the latest rehearsal of the receipt's method and options on the same model, if there is one.
 
-    def _own_names(self) -> set[Id]:
-        return {*self.groups, *self.samples, *self.store.registry.ids(self.numbers)}
-
-    def _in_validation(self, records: list[Subject | Entry]) -> bool | None:
-        """None if no request could look."""
-        found = [record.in_validation for record in records if record.in_validation is not None]
-        return bool({*self.groups, *self.samples}.intersection(chain(*found))) if found else None
-
-    def _tickets(self) -> list[dict[str, str]]:
-        groups, samples = set(self.groups), {*self.samples, *self.store.registry.ids(self.numbers)}
-        own = [t for t in self.store.manifest.tickets if t["name"] in (groups if t["is_group"] else samples)]
-        texts = {(each["ticket"], each["received"]): each["time"] for each in reversed(own)}
-        return [
-            {"ticket": self._shown(ticket), "received": self._shown(received, is_date=True), "time": time}
-            for (ticket, received), time in reversed(texts.items())
-        ]
-
-    def _checkpoints(self, receipts: list[Receipt]) -> dict[str, int]:
-        """Of those that the receipts list: how many were seen to be gone, are said to be, and are still to delete."""
-        states: dict[str, str] = {}
-        for receipt in receipts:
-            later = [
-                e for e in self.store.manifest.entries if e.kind == "deleted" and e.request >= (receipt.number or 0)
-            ]
-            for path in (*receipt.remaining_checkpoints, *receipt.missing_checkpoints):
-                seen = any(path in entry.checked for entry in self.store.manifest.entries)
-                states[path] = "left" if not later else "gone" if seen else "said"
-        return {state: list(states.values()).count(state) for state in ("gone", "said", "left")}
-
-    def _note(self, record: Subject | Entry) -> str | None:
-        """Free text can name people in ways that we cannot see, so one that was written for several is never shown."""
-        absent = (*record.absent_samples, *record.absent_groups) if isinstance(record, Subject) else ()
-        alone = self._own_names().issuperset((*record.samples, *record.groups, *absent))
-        return self._shown(record.note) if record.note and alone else None
-
-    def _shown(self, text: str, is_date: bool = False) -> str:
-        return "(withheld, since it names someone else)" if self._names_another(text, is_date) else text
-
-    def _names_another(self, text: str, is_date: bool = False) -> bool:
-        """Return whether the text has another person's name, outside any date.
-
-        A number is taken for a name only if a request had it, and it stands by itself.
+        Weights count as the same model if only approximate requests lie between them.
         """
-        text = _DATE.sub(" ", re.sub(r"\s", " ", _visible(text)))
-        store, own = self.store, self._own_names()
-        records: list[Subject | Entry] = [*(receipt.subject for receipt in store.receipts()), *store.manifest.entries]
-        named = [key for record in records for key in record.groups or record.samples]
-        words, everyone = _words(text), chain(store.registry.groups, store.registry.keys, named)
-        for name in filter(None, (_words(str(key)) for key in own if not str(key).isdecimal())):
-            words = re.sub(_whole(name), "|", words)
-        names = (_words(key) for key in everyone if isinstance(key, str) and not key.isdecimal() and key not in own)
-        numbers = {str(key) for key in named if str(key).isdecimal() and key not in own}
-        if not is_date and numbers.intersection(re.findall(r"(?<![\w./-])\d+(?![\w/-]|\.\d)", text)):
-            return True
-        return any(name and name in words and re.search(_whole(name), words) for name in names)
-
-    def _rehearsal(self, receipt: Receipt) -> dict[str, Any] | None:
-        """Of this method with these options, on weights that only approximate requests part from the request's."""
-        same, steps = {receipt.weights_before}, [each for each in self.store.receipts() if not each.verification]
-        for each in (*reversed(steps), *steps):
-            if same & (pair := {each.weights_before, each.weights_after}):
-                same |= pair
-        found = (
+        same_model = {receipt.weights_before}
+        approximate = [other for other in self.receipts if not other.verification]
+        for other in (*reversed(approximate), *approximate):  # follows the chain back, and then forward
+            linked = {other.weights_before, other.weights_after}
+            if same_model & linked:
+                same_model |= linked
+        matching = [
             summary
             for summary in rehearsals.read(self.store.path).values()
-            if summary.get("served_by", [summary["method"]]) == [receipt.method] and summary["weights_hash"] in same
-            if summary["options"] == receipt.options
-        )
-        return max(found, key=lambda summary: summary["time"], default=None)
+            if summary.get("served_by", [summary["method"]]) == [receipt.method]
+            and summary["weights_hash"] in same_model
+            and summary["options"] == receipt.options
+        ]
+        return max(matching, key=lambda summary: summary["time"], default=None)
 
-    def _updates_left(self, numbers: dict[int, Receipt]) -> int:
-        index, content = self.store.index, self.store.manifest
-        stored = index.updates(index.visits(np.array(list(numbers), np.int64))[0])["serial"]
-        return len(np.setdiff1d(stored, np.setdiff1d(content.erased, content.erasing or [])))
+    def _count_stored_updates(self, numbers: Iterable[int]) -> int:
+        """Return how many updates of steps with these samples are not erased yet."""
+        index = self.store.index
+        content = self.store.manifest
+        serials = index.visits(np.array(list(numbers), np.int64))[0]
+        fully_erased = np.setdiff1d(content.erased, content.erasing or [])
+        return len(np.setdiff1d(index.updates(serials)["serial"], fully_erased))
 
-
-def _visible(value: T) -> T:
-    """Return a text without control characters, such as those that reverse its direction. Line breaks stay."""
-    if not isinstance(value, str) or hasattr(value, "__html__"):  # the template's own markup
-        return value
-    lines = (line.replace("\t", " ") for line in value.splitlines())
-    kept = ("".join(each for each in line if unicodedata.category(each)[0] != "C") for line in lines)
-    return cast(T, "\n".join(kept))
-
-
-def _words(text: str) -> str:
-    """Apart from case, Unicode form and what stands between them."""
-    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", _visible(text)).casefold()))
-
-
-def _whole(name: str) -> str:
-    """Scripts without spaces have no words to go by."""
-    return rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])"
-
-
-def _finding(receipt: Receipt) -> str:
-    check = receipt.checks.get("forgetting")
-    return (check and check.finding) or "unmeasured"
-
-
-def _status(deciding: list[tuple[Effect, bool]], unserved: bool, findings: set[str]) -> str:
-    """Return the key of the headline, which says no more than the weakest evidence for any of the person's samples.
-
-    `deciding` has the effect of the latest request for each of them, and whether it was exact. `findings` has what the
-    check `forgetting` found in those that were not.
-    """
-    if unserved:
-        return "partial"
-    if not deciding:
-        return "absent"
-    if any(effect == Effect.WEAK for effect, _ in deciding):
-        return "weak"
-    if "left" in findings:
-        return "remembered"
-    if all(effect == Effect.EXACT for effect, _ in deciding):
-        return "exact" if all(exact for _, exact in deciding) else "unverified"
-    return min(findings, key=_FINDINGS.index)
+    def _count_checkpoints(self) -> dict[str, int]:
+        """Count the checkpoints on the person's receipts: seen to be gone, said to be gone, and still to delete."""
+        deletions = [entry for entry in self.store.manifest.entries if entry.kind == "deleted"]
+        seen_gone = {path for entry in deletions for path in entry.checked}
+        states: dict[str, str] = {}
+        for request, receipt, _ in self.served:
+            deletion_is_recorded = any(entry.request >= request.number for entry in deletions)
+            for path in (*receipt.remaining_checkpoints, *receipt.missing_checkpoints):
+                if deletion_is_recorded:
+                    states[path] = "seen_gone" if path in seen_gone else "said_gone"
+                else:
+                    states[path] = "to_delete"
+        counts = Counter(states.values())
+        return {state: counts[state] for state in ("seen_gone", "said_gone", "to_delete")}

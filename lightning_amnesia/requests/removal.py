@@ -1,5 +1,6 @@
-"""Deleting the checkpoints that receipts list, and no other file that has taken one's name."""
+"""Deleting the checkpoints that receipts list, but never another file that has since taken the same path."""
 
+import math
 import os
 from contextlib import suppress
 
@@ -8,26 +9,28 @@ from lightning_amnesia.store import saved
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.manifest import Entry, Manifest
 from lightning_amnesia.store.reader import DeltaStore
+from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.text import now
 
 
 def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
-    """Enter that the listed checkpoints are gone. It raises if some are left, unless it may `remove` them."""
-    content, listed_by = store.manifest, dict[str, int]()
+    """Add an entry that the listed checkpoints are gone. Any that are left are deleted if `remove`, or else raise."""
+    content = store.manifest
     if not content.requests:
         raise RequestError("No request has been served, so no checkpoint is listed for deletion.")
-    done = max((entry.request for entry in content.entries if entry.kind == "deleted"), default=0)
-    receipts = store.receipts()[done:]
-    for receipt in receipts:
-        listed_by |= dict.fromkeys([*receipt.remaining_checkpoints, *receipt.missing_checkpoints], receipt.number or 0)
-    heads = {known.request: known.serial for known in reversed(content.known_weights)}  # just after each request
-    old = [path for path, number in listed_by.items() if content.checkpoints.get(path, -1) <= heads[number]]
-    there = {path: _exists(path, remove) for path in old}  # a recorded fit has saved the others anew
-    left = [path for path in old if there[path] and _holds_old_weights(content, path, listed_by[path])]
-    if left and not remove:
-        names = listed(left, len(left), longest=None)
+    already_recorded = max((entry.request for entry in content.entries if entry.kind == "deleted"), default=0)
+    receipts = store.receipts()[already_recorded:]
+    listed_by = _last_request_by_path(receipts)
+
+    # A checkpoint of a later step than the request's own result was saved anew, by a recorded fit.
+    serial_after = {known.request: known.serial for known in reversed(content.known_weights)}
+    old = [path for path, request in listed_by.items() if content.checkpoints.get(path, -1) <= serial_after[request]]
+    existing = [path for path in old if _exists(path, must_know=remove)]
+    to_delete = [path for path in existing if _holds_old_weights(content, path, listed_by[path])]
+    if to_delete and not remove:
+        names = listed(to_delete, len(to_delete), longest=None)
         raise RequestError(f"These checkpoints still hold forgotten samples: {names}. Delete them, or pass `remove`.")
-    for path in left:
+    for path in to_delete:
         try:
             saved.remove(path)
         except Exception as error:  # each file system has errors of its own
@@ -35,20 +38,30 @@ def record_deletion(store: DeltaStore, note: str | None, remove: bool) -> None:
     for path in old:
         content.checkpoints.pop(path, None)
         content.checkpoint_digests.pop(path, None)
-    was_there = {path for receipt in receipts for path in receipt.remaining_checkpoints}
-    checked = [
-        path
-        for path in listed_by
-        if path in left or (path in was_there and not there.get(path) and os.path.isdir(os.path.dirname(path)))
-    ]
+
+    # A file that was already missing at the request, or whose folder is missing now, may only have moved.
+    existed = {path for receipt in receipts for path in receipt.remaining_checkpoints}
+    vanished = {path for path in existed.difference(existing) if os.path.isdir(os.path.dirname(path))}
+    checked = [path for path in listed_by if path in to_delete or path in vanished]
     unchecked = [path for path in listed_by if path not in checked]
-    content.entries.append(Entry("deleted", now(), len(content.requests), [], [], note, checked, unchecked))
+    entry = Entry("deleted", now(), len(content.requests), note=note, checked=checked, unchecked=unchecked)
+    content.entries.append(entry)
+
+
+def _last_request_by_path(receipts: list[Receipt]) -> dict[str, int]:
+    """Return the number of the last request that listed each checkpoint."""
+    return {
+        path: receipt.number or 0
+        for receipt in receipts
+        for path in (*receipt.remaining_checkpoints, *receipt.missing_checkpoints)
+    }
 
 
 def _exists(path: str, must_know: bool) -> bool:
+    """Return whether the file exists. One that cannot be reached raises if `must_know`, or else counts as missing."""
     try:
         return bool(saved.file_system(path).exists(path))
-    except Exception as error:
+    except Exception as error:  # each file system has errors of its own
         if must_know:
             raise RequestError(f"Could not reach {path}: {error}. Delete it by hand, and omit `remove`.") from error
         return False
@@ -59,8 +72,8 @@ def _holds_old_weights(content: Manifest, path: str, request: int) -> bool:
     expected = content.checkpoint_digests.get(path)
     if expected is not None and saved.digest(path) == expected:
         return True
-    with suppress(Exception):  # it may be anything
-        return _requests_before(content, path) < request
+    with suppress(Exception):  # the file may hold anything, and need not be a checkpoint
+        return _requests_served_at(content, path) < request
     if expected is None:
         raise RequestError(
             f"We cannot tell whether {path} is the old checkpoint that was saved there. If it is, delete it by hand. "
@@ -69,16 +82,16 @@ def _holds_old_weights(content: Manifest, path: str, request: int) -> bool:
     return False
 
 
-def _requests_before(content: Manifest, path: str) -> float:
-    """Return how many requests had been served when the store met a file's weights: infinity if it never did."""
+def _requests_served_at(content: Manifest, path: str) -> float:
+    """Return how many requests had been served when the store recorded a file's weights: infinity if it never did."""
     import torch
 
     from lightning_amnesia.internals.tensors import plain_name
     from lightning_amnesia.weights import find_known, weights_hash
 
     with saved.file_system(path).open(path) as file:
-        found = torch.load(file, map_location="cpu", weights_only=True)
-    tensors = {plain_name(name): tensor for name, tensor in found.get("state_dict", found).items()}
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    tensors = {plain_name(name): tensor for name, tensor in checkpoint.get("state_dict", checkpoint).items()}
     parameters = {name: tensors[name] for name in content.parameters}
     known = find_known(content, parameters, weights_hash(parameters))
-    return known.request if known else float("inf")
+    return known.request if known else math.inf

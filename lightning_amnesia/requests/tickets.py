@@ -1,4 +1,4 @@
-"""Each person's ticket, as a privacy desk has it."""
+"""Checking the `tickets` of a request: each person's ticket number, and the date on which it was received."""
 
 from collections.abc import Mapping
 
@@ -14,19 +14,24 @@ _LONGEST = 1000
 
 
 def tickets_of(given: Tickets | None, named: Subject) -> list[Ticket]:
-    if not isinstance(given, Mapping | None):
-        raise RequestError("`tickets` goes from a name to its ticket: {'ann': {'ticket': 'T-1', 'received': ...}}.")
-    samples, groups, found = set(named.samples), set(named.groups), list[Ticket]()
-    for name, fields in (given or {}).items():
+    """Return the user's tickets as the store keeps them. Raises for a name that the request does not have."""
+    if given is None:
+        return []
+    if not isinstance(given, Mapping):
+        raise RequestError("`tickets` must map each name to its ticket: {'ann': {'ticket': 'T-1', 'received': ...}}.")
+    samples = set(named.samples)
+    groups = set(named.groups)
+    tickets = []
+    for name, fields in given.items():
+        shown = listed([name])
         if (name in samples) == (name in groups):
-            raise RequestError(
-                f"`tickets` has {listed([name])}. The request must name it once, as a sample or a group."
-            )
+            raise RequestError(f"`tickets` has {shown}. The request must name it once, as a sample or a group.")
         if not isinstance(fields, Mapping) or fields.keys() - set(FIELDS):
-            raise RequestError(f"The ticket of {listed([name])} must be a dict with the keys {listed(FIELDS)}.")
-        ticket, received = (str(fields.get(field) or "") for field in FIELDS)
+            raise RequestError(f"The ticket of {shown} must be a dict with the keys {listed(FIELDS)}.")
+        ticket = str(fields.get("ticket") or "")
+        received = str(fields.get("received") or "")
         if max(len(ticket), len(received)) > _LONGEST:
-            raise RequestError(f"The ticket of {listed([name])} is over {_LONGEST:,} characters. Give just its number.")
-        name = name if isinstance(name, str) else int(name)
-        found.append({"name": name, "is_group": name in groups, "ticket": ticket, "received": received, "time": now()})
-    return found
+            raise RequestError(f"The ticket of {shown} is over {_LONGEST:,} characters. Give just its number.")
+        key = name if isinstance(name, str) else int(name)  # JSON cannot hold a NumPy integer
+        tickets.append(Ticket(name=key, is_group=name in groups, ticket=ticket, received=received, time=now()))
+    return tickets
