@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The subcommands and options of the `amnesia` command."""
 
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from pathlib import Path
@@ -12,15 +12,19 @@ _EXIT_CODES = """exit codes:
   2  wrong usage                6  an audit's verdict is not "consistent with never seen"
   3  the store is damaged, missing or unwritable, or an erasure is unfinished"""
 _IMPORT = "MODULE:NAME"
-_EACH_ROW = f"a column's name, a file of one a line, or {_IMPORT}"
+_PER_ROW = f"a column's name, a file with one on each line, or {_IMPORT}"
 
 
-def _add_request(parser: ArgumentParser) -> None:
+def _add_request_options(parser: ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="sample ids")
     parser.add_argument("--group", action="append", default=[], help="a group label; may be repeated")
     parser.add_argument("--ids-file", type=Path, action="append", default=[], help="a UTF-8 text or CSV file of ids")
-    parser.add_argument("--groups-file", type=Path, action="append", default=[], help="such a file of group labels")
-    parser.add_argument("--record-unknown", action="store_true", help="take ids that were never trained on as such")
+    parser.add_argument(
+        "--groups-file", type=Path, action="append", default=[], help="a UTF-8 text or CSV file of groups"
+    )
+    parser.add_argument(
+        "--record-unknown", action="store_true", help="record ids that were never trained on, and serve the rest"
+    )
     parser.add_argument("--column", help="the header or number (from 1) of the file's id column")
     _add_method(parser)
 
@@ -33,17 +37,20 @@ def _add_note(parser: ArgumentParser) -> None:
     parser.add_argument("--note", help="text for the record")
 
 
-def _add_model(parser: ArgumentParser, checkpoint: str, predicts: bool = True) -> None:
-    parser.add_argument("--checkpoint", type=Path, help=checkpoint)
+def _add_model_options(parser: ArgumentParser, checkpoint_help: str) -> None:
+    parser.add_argument("--checkpoint", type=Path, help=checkpoint_help)
     parser.add_argument("--model", metavar=_IMPORT, help="the LightningModule class, or a function that makes one")
     _add_config(parser)
-    if predicts:
-        parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
 
 
-def _add_data(parser: ArgumentParser) -> None:
+def _add_predict_and_validation(parser: ArgumentParser) -> None:
+    parser.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
+    parser.add_argument("--predict", metavar=_IMPORT, help="predict(model, batch), for unusual batches")
+
+
+def _add_data_options(parser: ArgumentParser) -> None:
     parser.add_argument("--data", metavar=_IMPORT, help="the training DataLoader or DataModule, or what makes it")
-    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: {_EACH_ROW}")
+    parser.add_argument("--sample-ids", help=f"the ids of the data's rows today: {_PER_ROW}")
     parser.add_argument("--ids-from-batch", help=f"where a batch has its ids: a key, an index, or {_IMPORT}")
 
 
@@ -55,22 +62,28 @@ def _add_config(parser: ArgumentParser) -> None:
     )
 
 
-def _add_training(parser: ArgumentParser) -> None:
-    _add_model(parser, "the weights to start from; default: the newest that the store knows")
-    _add_data(parser)
+def _add_unlearning_options(parser: ArgumentParser) -> None:
+    _add_model_options(parser, "the weights to start from; default: the newest that the store knows")
+    _add_data_options(parser)
     parser.add_argument("--no-check-data", action="store_true", help="do not compare the data with training's")
-    parser.add_argument("--repair", type=float, help="the fraction of the training steps to train on for")
-    parser.add_argument("--strength", type=float, help="subtract the spared update this many times, and do not correct")
-    parser.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
+    parser.add_argument(
+        "--repair", type=float, help="how long to train on the retained data, as a fraction of the run's steps"
+    )
+    parser.add_argument("--strength", type=float, help="the factor on the subtracted update; no correction follows")
+    _add_predict_and_validation(parser)
     parser.add_argument(
         "--tolerance", type=float, help="refuse if the validation loss rises by more than this fraction"
     )
     parser.add_argument("--score", metavar=_IMPORT, help="score(model), your own measure to check; higher is better")
     parser.add_argument("--finish", metavar=_IMPORT, help="finish(model) recomputes state that no optimiser wrote")
     parser.add_argument(
-        "--unrelated", action="append", default=[], metavar="NAME", help="such a tensor that is not from the data"
+        "--unrelated",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a tensor that no optimiser wrote, and that does not come from the data",
     )
-    parser.add_argument("--accelerator", help="for the request; default: that of the training run")
+    parser.add_argument("--accelerator", help="the request's accelerator; default: the training run's")
 
 
 def build_parser() -> ArgumentParser:
@@ -91,10 +104,10 @@ def build_parser() -> ArgumentParser:
         return command
 
     adopt = add("adopt", "make a store for a model that was trained without the callback")
-    _add_model(adopt, "the trained model's checkpoint", predicts=False)
-    _add_data(adopt)
-    adopt.add_argument("--groups", help=f"whose each row is: {_EACH_ROW}")
-    adopt.add_argument("--steps", type=int, help="of the training; default: as the checkpoint says")
+    _add_model_options(adopt, "the trained model's checkpoint")
+    _add_data_options(adopt)
+    adopt.add_argument("--groups", help=f"the group label of each row: {_PER_ROW}")
+    adopt.add_argument("--steps", type=int, help="the training's optimiser steps; default: as the checkpoint says")
     adopt.add_argument(
         "--earlier", type=Path, nargs="+", default=[], metavar="FILE", help="the run's other checkpoints"
     )
@@ -106,19 +119,20 @@ def build_parser() -> ArgumentParser:
     identify = add("identify", "give a list the ids of the rows that it knows only by position", store=False)
     for command in (export, owed, identify):
         command.add_argument("folder", help="the list of deletions")
-    identify.add_argument("ids", nargs="+", metavar="ID", help="one for each such row")
+    identify.add_argument("ids", nargs="+", metavar="ID", help="an id for each row that is known only by position")
 
     add("inspect", "show what a store holds")
     plan = add("plan", "show what a request would do, and with --data or --config its rows; change nothing")
-    for options in (_add_request, _add_data, _add_config):
-        options(plan)
+    _add_request_options(plan)
+    _add_data_options(plan)
+    _add_config(plan)
 
     forget = add("forget", "serve a request: unlearn, save a checkpoint, erase")
-    _add_request(forget)
-    _add_training(forget)
+    _add_request_options(forget)
+    _add_unlearning_options(forget)
     _add_note(forget)
-    forget.add_argument("--ticket", help="for the certificates of those named here; a file has a column for it")
-    forget.add_argument("--received", metavar="DATE", help="when that ticket came")
+    forget.add_argument("--ticket", help="the ticket to show on certificates, unless a file has a column for it")
+    forget.add_argument("--received", metavar="DATE", help="when the ticket was received")
     forget.add_argument(
         "--accept",
         action="append",
@@ -130,7 +144,7 @@ def build_parser() -> ArgumentParser:
     forget.add_argument("--yes", "-y", action="store_true", help="do not ask before erasing")
 
     rehearse = add("rehearse", "forget random samples on copies of the model, and audit the result")
-    _add_training(rehearse)
+    _add_unlearning_options(rehearse)
     _add_method(rehearse)
     rehearse.add_argument("--count", type=int, default=200, help="how many samples to forget in all")
     rehearse.add_argument("--size", type=int, help="how many in each request")
@@ -140,19 +154,18 @@ def build_parser() -> ArgumentParser:
     certificate.add_argument("ids", nargs="*", metavar="ID", help="the person's sample ids")
     certificate.add_argument("--group", action="append", default=[], help="or else the person's group label")
     certificate.add_argument("--out", default="certificate.html", help="the .html file to write")
-
-    certificate.add_argument("--model-name", help="default: as the callback was told")
-    certificate.add_argument("--controller", help="who answers for the data; default: as the callback was told")
+    certificate.add_argument("--model-name", help="the model's name on the page; default: the callback's")
+    certificate.add_argument("--controller", help="the data controller's name; default: the callback's")
 
     deleted = add("deleted", "record that the checkpoints on the receipts are deleted")
-    deleted.add_argument("--remove", action="store_true", help="first delete those that are still there")
+    deleted.add_argument("--remove", action="store_true", help="first delete the checkpoints that still exist")
     _add_note(deleted)
-    declare = add("declare-start", "record that the first weights never met this data, as with a public base model")
-    declare.add_argument("start", choices=["unrelated"], help="what the first weights are to this data")
+    declare = add("declare-start", "record that the starting weights never saw this data, as with a public base model")
+    declare.add_argument("start", choices=["unrelated"], help="how the starting weights relate to this data")
     _add_note(declare)
     readmit = add("readmit", "let a forgotten group's new samples, or corrected rows, be trained on again")
     readmit.add_argument("ids", nargs="*", metavar="ID", help="sample ids")
-    readmit.add_argument("--ids-file", type=Path, action="append", default=[], help="a file of them")
+    readmit.add_argument("--ids-file", type=Path, action="append", default=[], help="a UTF-8 text or CSV file of ids")
     readmit.add_argument("--group", action="append", default=[], help="a group label; may be repeated")
     _add_note(readmit)
 
@@ -161,22 +174,24 @@ def build_parser() -> ArgumentParser:
     add("receipts", "show the receipt of every request")
 
     audit = add("audit", "measure what a checkpoint still knows of some samples", store=False)
-    audit.add_argument("store", nargs="?", help="take the three sets from this store's run, and its config")
+    audit.add_argument("store", nargs="?", help="a store, whose run gives the config and the three sets")
     audit.add_argument("ids", nargs="*", metavar="ID", help="the samples to audit; default: all that were forgotten")
     audit.add_argument("--group", action="append", default=[], help="or a group label; may be repeated")
-    _add_model(audit, "the weights to audit; default: the store's newest")
-    _add_data(audit)
-    audit.add_argument("--validation", metavar=_IMPORT, help="unseen data; default: the DataModule's or the model's")
+    _add_model_options(audit, "the weights to audit; default: the store's newest")
+    _add_data_options(audit)
+    _add_predict_and_validation(audit)
     for name, what in (("forget", "forgotten"), ("retain", "retained training"), ("unseen", "never trained")):
         audit.add_argument(f"--{name}", metavar=_IMPORT, help=f"without a store: a loader of {what} samples")
-    audit.add_argument("--reference", type=Path, action="append", default=[], help="a checkpoint trained without them")
+    audit.add_argument(
+        "--reference", type=Path, action="append", default=[], help="a checkpoint trained without the samples"
+    )
     audit.add_argument("--original", type=Path, help="the checkpoint from before the request")
     audit.add_argument("--shadows", metavar=_IMPORT, help="a ShadowModels, for the shadow and LiRA attacks")
     audit.add_argument("--comeback", type=int, default=0, metavar="EPOCHS", help="fine-tune a copy and measure again")
     audit.add_argument("--out", type=Path, action="append", default=[], help="an .html or .json report to write")
     audit.add_argument("--device", help="such as cpu or cuda:1; default: cuda if there is one")
-    audit.add_argument("--datamodule", metavar=_IMPORT, help="the run's, if it has transfer hooks")
-    audit.add_argument("--precision", help="the run's, such as bf16-mixed")
-    audit.add_argument("--batch-size", type=int, help="the run's, if a sample's loss depends on its batch")
-    audit.add_argument("--tensorboard", type=Path, metavar="FOLDER", help="also log the figures there")
+    audit.add_argument("--datamodule", metavar=_IMPORT, help="the run's DataModule, if it has transfer hooks")
+    audit.add_argument("--precision", help="the run's precision, such as bf16-mixed")
+    audit.add_argument("--batch-size", type=int, help="the run's batch size, if a sample's loss depends on its batch")
+    audit.add_argument("--tensorboard", type=Path, metavar="FOLDER", help="also log the figures to this folder")
     return parser

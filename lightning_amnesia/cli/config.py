@@ -1,20 +1,27 @@
-"""Reading a LightningCLI config, within limits."""
+"""Reading a LightningCLI config file, with limits on its size."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from lightning_amnesia.errors import RequestError
 
-MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 1_000_000, 100
-OPTIMIZATION: tuple[str, ...] = ("optimizer", "lr_scheduler")
+MAX_BYTES = 1 << 20
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 100
+OPTIMIZER_SECTIONS: tuple[str, ...] = ("optimizer", "lr_scheduler")
 Section = dict[str, Any]
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
+class _Size(NamedTuple):
+    values: int  # with all aliases expanded
+    aliases: int  # only those of a list or a mapping
+
+
 def read_config(path: Path) -> Section:
-    """The sections that a request uses. Keys that only the user's own CLI knows are left out."""
+    """Return the sections that a request uses. Keys that only the user's own CLI knows are left out."""
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -26,28 +33,35 @@ def read_config(path: Path) -> Section:
         config = config.get("fit", config)
     if not isinstance(config, dict):
         raise RequestError(f"{path} is not a LightningCLI config. Pass the config.yaml of the training run.")
-    sections = {key: config[key] for key in ("model", "data", "trainer", *OPTIMIZATION) if config.get(key)}
+    sections = {key: config[key] for key in ("model", "data", "trainer", *OPTIMIZER_SECTIONS) if config.get(key)}
     return sections | {"seed_everything": config.get("seed_everything")}
 
 
 def _check_size(text: bytes) -> None:
-    """Before anything is built: aliases of aliases multiply without bound."""
+    """Raise ValueError if the YAML is too long, too deep, or too large once its aliases are expanded.
+
+    This reads only the parser's events and builds nothing, since aliases of aliases multiply without bound.
+    """
     if len(text) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB. Keep data in files of its own.")
-    values, aliases = 0, 0
-    opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the two counts at its start
-    anchored: dict[str | None, tuple[int, int]] = {}
+    values = 0
+    aliases = 0
+    open_collections: list[tuple[str | None, _Size]] = []  # each one's anchor, and the counts where it began
+    size_by_anchor: dict[str | None, _Size] = {}
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.AliasEvent):
-            size, inner = anchored.get(event.anchor, (1, 0))
-            if inner or any(anchor == event.anchor for anchor, _, _ in opened):
+            target = size_by_anchor.get(event.anchor, _Size(values=1, aliases=0))
+            is_recursive = any(anchor == event.anchor for anchor, _ in open_collections)
+            if target.aliases or is_recursive:
                 raise ValueError(f"*{event.anchor} is an alias of something that holds aliases. Write it out.")
-            values, aliases = values + size, aliases + (size > 1)
+            values += target.values
+            if target.values > 1:
+                aliases += 1
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values, aliases))
+            open_collections.append((event.anchor, _Size(values, aliases)))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, *before = opened.pop()
-            anchored[anchor] = values - before[0], aliases - before[1]
+            anchor, at_start = open_collections.pop()
+            size_by_anchor[anchor] = _Size(values - at_start.values, aliases - at_start.aliases)
         values += 1
-        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
+        if len(open_collections) > MAX_DEPTH or values > MAX_VALUES:
             raise ValueError(f"it is over {MAX_DEPTH} levels deep, or its aliases expand past {MAX_VALUES:,} values.")

@@ -1,39 +1,58 @@
-"""Ids as operators type them and as spreadsheets save them.
+"""Reading ids as operators type them and as spreadsheets save them.
 
-One rule finds them: they are below the widest row that names them, or else they are the file's only column.
+A file's ids are below the widest row that has a header for them, or else they are its only column.
 """
 
 import csv
 import io
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_amnesia.errors import RequestError
 from lightning_amnesia.store.ids import Id, listed
 
 MAX_BYTES = 64 << 20
-_TITLE_LINES = 20
-_WHOLE = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
+_MOST_TITLE_LINES = 20  # above the header
+_INTEGER = re.compile(r"'?([+-]?\d{1,30})(?:[.,]0{1,2})?", re.ASCII)  # 17, and a spreadsheet's 17.0 or '17
+
+# Patterns for column headers, as `_normalised` returns them.
+_ID = r"ids?"
 _SAMPLES = r"samples? ?(ids?|index|key)?|row id"
 _GROUPS = r"(groups?|persons?|people|users?|customers?|tenants?) ?(ids?|label|key)?"
 _ANY_IDS = rf"{_SAMPLES}|{_GROUPS}|(.* |sample|account|u?u)?(ids?|idx|index|key|no|nr|number)|row|position"
-_TICKETS = {
+_TICKET_FIELDS = {
     "ticket": r"(ticket|case|request|reference|ref)( ?(id|no\.?|nr\.?|number|ref|reference|#))?",
     "received": r"(date )?(received|requested)( (on|at|date))?|(request |ticket )?date( of (request|receipt))?",
 }
-Row = tuple[int, dict[int, str]]  # the line, and the filled cells by column
+
+IdWithTicket = tuple[Id, dict[str, str]]
 
 
-def typed(text: str, known: Container[Id]) -> Id:
-    """The id that a piece of text stands for: the string or the integer, whichever the store knows."""
-    whole = _WHOLE.fullmatch(text)
-    number = int(whole[1]) if whole else None
-    if number is not None and number in known and text in known:
-        raise RequestError(f"{text} is ambiguous: the store knows it both as a number and as a string. Use Python.")
-    if number is None or text in known or (number not in known and getattr(known, "has_only_strings", False)):
+class _Row(NamedTuple):
+    line: int  # from 1
+    cells: dict[int, str]  # by column, from 0, without the empty ones
+
+    @property
+    def last_column(self) -> int:
+        return max(self.cells)
+
+    def columns_matching(self, pattern: str) -> list[int]:
+        return [column for column, cell in self.cells.items() if re.fullmatch(pattern, _normalised(cell))]
+
+
+def parse_id(text: str, known: Container[Id]) -> Id:
+    """Return the text as a string or an integer, whichever the store knows."""
+    match = _INTEGER.fullmatch(text)
+    if not match:
         return text
-    return number
+    number = int(match[1])
+    if number in known and text in known:
+        raise RequestError(f"{text} is ambiguous: the store knows it both as a number and as a string. Use Python.")
+    if number in known:
+        return number
+    return text if text in known or getattr(known, "has_only_strings", False) else number
 
 
 def read_text(path: Path) -> str:
@@ -48,30 +67,23 @@ def read_text(path: Path) -> str:
 
 
 def read_ids(
-    path: Path, known: Container[Id], column: str | None = None, of_groups: bool = False, unknown_too: bool = False
-) -> list[tuple[Id, dict[str, str]]]:
-    """The ids of samples, or the labels `of_groups`, each with its row's ticket and date."""
+    path: Path, known: Container[Id], column: str | None = None, of_groups: bool = False, allow_unknown: bool = False
+) -> list[IdWithTicket]:
+    """Return a file's sample ids or group labels, each with the ticket and date in its row.
+
+    `column` is a header, or a number from 1. A skipped line would be a missed deletion, so any doubt raises.
+    """
     try:
-        rows = _rows(read_text(path), known)
-        header, place = _id_column(rows, known, column, _GROUPS if of_groups else _SAMPLES)
-        ids, columns = [], dict(_ticket_columns(header, place)) if header else {}
-        for line, cells in rows:
-            key = typed(cells.get(place, ""), known)
-            if header and (line <= header[0] or (cells == header[1] and key not in known)):  # joined files repeat it
-                if line < header[0] and key in known:
-                    raise ValueError(f"line {line} has an id above the header. Move it, or remove it.")
-            elif header and max(cells) > max(header[1]):
-                raise ValueError(f"line {line} has more cells than the header. Head each column; write 1234 for 1,234.")
-            elif key == "":
-                raise ValueError(f"line {line}: the id is missing. Fill it in, or remove the row.")
-            elif key not in known and (not unknown_too or any(cell in known for cell in cells.values())):
-                raise ValueError(
-                    f"line {line}: the store does not know {listed([key])}. Write ids as plain numbers or text, in "
-                    "training's letter case and Unicode form. If this is a header, a title or the wrong column, pass "
-                    "--column. If it was never in the data, pass --record-unknown."
-                )
-            else:
-                ids.append((key, {name: cells[at] for name, at in columns.items() if at in cells}))
+        rows = _split_rows(read_text(path), known)
+        header, id_column = _find_id_column(rows, known, column, _GROUPS if of_groups else _SAMPLES)
+        ticket_columns = _ticket_columns(header, id_column) if header else {}
+        ids = []
+        for row in rows:
+            key = parse_id(row.cells.get(id_column, ""), known)
+            if header and not _is_data(row, header, has_known_id=key in known):
+                continue
+            _check_id(row, key, known, allow_unknown)
+            ids.append((key, {field: row.cells[at] for field, at in ticket_columns.items() if at in row.cells}))
     except ValueError as error:
         raise RequestError(f"{path}: {error}") from error
     if not ids:
@@ -79,71 +91,142 @@ def read_ids(
     return ids
 
 
-def _rows(text: str, known: Container[Id]) -> list[Row]:
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+def _is_data(row: _Row, header: _Row, has_known_id: bool) -> bool:
+    """Return whether the row is neither a title nor a header. Raises ValueError if it does not fit the header."""
+    if row.line < header.line and has_known_id:
+        raise ValueError(f"line {row.line} has an id above the header. Move it, or remove it.")
+    repeats_header = row.cells == header.cells and not has_known_id  # as in files that were concatenated
+    if row.line <= header.line or repeats_header:
+        return False
+    if row.last_column > header.last_column:
+        raise ValueError(f"line {row.line} has more cells than the header. Head each column; write 1234 for 1,234.")
+    return True
+
+
+def _check_id(row: _Row, key: Id, known: Container[Id], allow_unknown: bool) -> None:
+    if key == "":
+        raise ValueError(f"line {row.line}: the id is missing. Fill it in, or remove the row.")
+    if key in known:
+        return
+    looks_like_wrong_column = any(cell in known for cell in row.cells.values())
+    if looks_like_wrong_column or not allow_unknown:
+        raise ValueError(
+            f"line {row.line}: the store does not know {listed([key])}. Write ids as plain numbers or text, in "
+            "training's letter case and Unicode form. If this is a header, a title or the wrong column, pass "
+            "--column. If it was never in the data, pass --record-unknown."
+        )
+
+
+def _split_rows(text: str, known: Container[Id]) -> list[_Row]:
+    """Return the rows that are not empty."""
+    lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if all(line in known for line in lines.values()):  # ids may themselves hold commas
+        return [_Row(number, {0: line}) for number, line in lines.items()]
+    if len(lines) == 1:
+        ((number, line),) = lines.items()
+        if re.fullmatch(r"[^,]+(, [^,]+)+", line):  # typed by hand, as "17, 42"
+            return [_Row(number, {0: cell.strip()}) for cell in line.split(",")]
+    rows = _read_csv(text, _guess_separator(lines), known)
+    return [row for row in rows if row.cells and not row.cells.get(0, "").startswith("sep=")]  # Excel's hint
+
+
+def _guess_separator(lines: dict[int, str]) -> str:
+    """Return the separator that sets a header of ids apart, or else the one that the most lines have."""
 
     def evidence(separator: str) -> tuple[bool, int]:
-        """Whether it sets a header of ids apart, and how many lines hold it."""
-        split = [(number, dict(enumerate(line.split(separator)))) for number, line in lines if separator in line]
-        return any(_named(row, f"ids?|{_SAMPLES}|{_GROUPS}") for row in split[:_TITLE_LINES]), len(split)
+        split = ((number, line.split(separator)) for number, line in lines.items() if separator in line)
+        rows = [_Row(number, dict(enumerate(cells))) for number, cells in split]
+        has_header = any(row.columns_matching(f"{_ID}|{_SAMPLES}|{_GROUPS}") for row in rows[:_MOST_TITLE_LINES])
+        return has_header, len(rows)
 
-    separator = max(";\t|,", key=evidence)
-    if all(line in known for _, line in lines):  # ids may themselves hold commas
-        return [(number, {0: line}) for number, line in lines]
-    if len(lines) == 1 and re.fullmatch(r"[^,]+(, [^,]+)+", lines[0][1]):  # typed by hand, as "17, 42"
-        return [(lines[0][0], {0: cell.strip()}) for cell in lines[0][1].split(",")]
-    reader, rows, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), [], 1
+    return max(";\t|,", key=evidence)
+
+
+def _read_csv(text: str, separator: str, known: Container[Id]) -> list[_Row]:
+    """Return all rows. Raises ValueError for bad quoting, and for a quoted cell that swallows a line with an id."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    rows = []
+    line = 1
     try:
         for cells in reader:
-            quoted = (part for cell in cells for inner in cell.split("\n")[1:] for part in inner.split(separator))
-            if any(typed(part.strip(), known) in known for part in quoted):
+            quoted_lines = [later for cell in cells for later in cell.split("\n")[1:]]
+            quoted_parts = [part.strip() for later in quoted_lines for part in later.split(separator)]
+            if any(parse_id(part, known) in known for part in quoted_parts):
                 raise csv.Error("it opens on this line and runs over a line with an id")
-            rows.append((line, {place: cell.strip() for place, cell in enumerate(cells) if cell.strip()}))
+            rows.append(_Row(line, {column: cell.strip() for column, cell in enumerate(cells) if cell.strip()}))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} has a stray or unclosed quotation mark ({error}). Correct it.") from error
-    return [(line, cells) for line, cells in rows if cells and not cells.get(0, "").startswith("sep=")]
+    return rows
 
 
-def _id_column(rows: list[Row], known: Container[Id], column: str | None, kind: str) -> tuple[Row | None, int]:
-    """The header, if there is one, and the ids' place. `column` is a header, or a number from 1."""
-    number = int(column) - 1 if column and column.isdecimal() and int(column) else None
-    name = re.escape(_plain(column)) if column and number is None else f"ids?|{kind}" if number is None else _ANY_IDS
-    naming = (row for row in rows if any(row[1][at] not in known and number in (None, at) for at in _named(row, name)))
-    if header := max(naming, key=lambda row: max(row[1]), default=None):
-        places = _named(header, _ANY_IDS if not column and _named(header, "ids?") else name)
-        if number is None and len(places) > 1:
-            raise ValueError(f"line {header[0]} has several id columns. Which is meant? Give --column a number.")
-        return header, places[0] if number is None else number
-    first = list(rows[0][1].values()) if rows else []
-    places = list({place for _, cells in rows for place in cells} or {0}) if number is None else [number]
-    if column and number is None:
-        raise ValueError(f"no column is headed {column!r}. Its first row has {listed(first)}.")
-    if len(places) > 1:
+def _find_id_column(
+    rows: list[_Row], known: Container[Id], column: str | None, usual_headers: str
+) -> tuple[_Row | None, int]:
+    """Return the header row, if there is one, and the column of the ids. `column` is the user's choice, if any."""
+    first_cells = list(rows[0].cells.values()) if rows else []
+    if column and column.isdecimal() and int(column):  # "0" is no number here: pandas heads a Series with it
+        id_column = int(column) - 1
+        header = _find_header(rows, known, _ANY_IDS, id_column)
+        if not header:
+            _refuse_pandas_header(rows)
+        return header, id_column
+
+    pattern = re.escape(_normalised(column)) if column else f"{_ID}|{usual_headers}"
+    if header := _find_header(rows, known, pattern):
+        if not column and header.columns_matching(_ID):  # a bare "id" may be the table's own, beside "user_id"
+            pattern = _ANY_IDS
+        candidates = header.columns_matching(pattern)
+        if len(candidates) > 1:
+            raise ValueError(f"line {header.line} has several id columns. Which is meant? Give --column a number.")
+        return header, candidates[0]
+    if column:
+        raise ValueError(f"no column is headed {column!r}. Its first row has {listed(first_cells)}.")
+
+    filled_columns = {filled for row in rows for filled in row.cells}
+    if len(filled_columns) > 1:
         raise ValueError(
-            f"it has several columns, starting with {listed(first)}, and none is headed 'id'. Name the id column with "
-            "--column, or put one id on each line, without thousands separators."
+            f"it has several columns, starting with {listed(first_cells)}, and none is headed 'id'. Name the id column "
+            "with --column, or put one id on each line, without thousands separators."
         )
-    if len(rows) > 1 and first == [str(count) for count in range(len(first))]:
-        raise ValueError(f"is line {rows[0][0]} data, or pandas' header? Head the ids 'id', or pass --column 0.")
-    if rows and number is None and _named(rows[0], _ANY_IDS) and first[0] not in known:
-        raise ValueError(f"does {first[0]!r} name samples or groups? Check the option, and confirm it with --column.")
-    return None, places[0]
+    _refuse_pandas_header(rows)
+    if rows and rows[0].columns_matching(_ANY_IDS) and first_cells[0] not in known:
+        raise ValueError(
+            f"does {first_cells[0]!r} name samples or groups? Check the option, and confirm it with --column."
+        )
+    return None, min(filled_columns, default=0)
 
 
-def _ticket_columns(header: Row, but: int) -> Iterator[tuple[str, int]]:
-    """Other columns, such as a name or an address, are not ours to keep."""
-    for name, pattern in _TICKETS.items():
-        places = [place for place in _named(header, pattern) if place != but]
-        places = [place for place in places if name in _plain(header[1][place])] or places
-        if len(places) > 1:
-            raise ValueError(f"line {header[0]} has several columns that could be {name!r}. Rename all but one.")
-        yield from ((name, place) for place in places)
+def _find_header(rows: list[_Row], known: Container[Id], pattern: str, only_column: int | None = None) -> _Row | None:
+    """Return the widest row with a cell that matches the pattern and is not itself an id."""
+
+    def is_header(row: _Row) -> bool:
+        columns = [column for column in row.columns_matching(pattern) if only_column in (None, column)]
+        return any(row.cells[column] not in known for column in columns)
+
+    return max(filter(is_header, rows), key=lambda row: row.last_column, default=None)
 
 
-def _named(row: Row, pattern: str) -> list[int]:
-    return [place for place, cell in row[1].items() if re.fullmatch(pattern, _plain(cell))]
+def _refuse_pandas_header(rows: list[_Row]) -> None:
+    """Raise ValueError if the first row is 0, 1, ..., which could be ids or pandas' default column names."""
+    if len(rows) > 1 and all(cell == str(count) for count, cell in enumerate(rows[0].cells.values())):
+        raise ValueError(f"is line {rows[0].line} data, or pandas' header? Head the ids 'id', or pass --column 0.")
 
 
-def _plain(header: str) -> str:
+def _ticket_columns(header: _Row, id_column: int) -> dict[str, int]:
+    """Return the columns of the ticket and its date. Others, such as a name or an address, are not ours to keep."""
+    found = {}
+    for field, pattern in _TICKET_FIELDS.items():
+        candidates = [column for column in header.columns_matching(pattern) if column != id_column]
+        with_the_word = [column for column in candidates if field in _normalised(header.cells[column])]
+        candidates = with_the_word or candidates
+        if len(candidates) > 1:
+            raise ValueError(f"line {header.line} has several columns that could be {field!r}. Rename all but one.")
+        if candidates:
+            found[field] = candidates[0]
+    return found
+
+
+def _normalised(header: str) -> str:
+    """Return a header in lower case, with one space between its words."""
     return " ".join(re.sub(r"[_-]", " ", header).casefold().split())

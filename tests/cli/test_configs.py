@@ -1,7 +1,9 @@
 import copy
 import pickle
 import sys
+import types
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -19,7 +21,6 @@ from lightning_amnesia.cli import main
 from lightning_amnesia.cli.loading import Project
 from tests.kit import assert_same, dataset, loader, weights
 
-UNUSED = Path("unused.ckpt")
 SGD = {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1, "momentum": 0.5}}
 STEP_LR = {"class_path": "torch.optim.lr_scheduler.StepLR", "init_args": {"step_size": 1, "gamma": 0.5}}
 
@@ -146,7 +147,7 @@ def test_a_request_from_the_config_that_a_run_saved(tmp_path, base, model, data,
 
 def test_a_fit_section_and_a_new_model_each_time():
     built = recipe({"fit": {"seed_everything": 1, "model": {"class_path": f"{__name__}:Model"}}, "test": {}})
-    first, second = built.untrained(UNUSED), built.untrained(UNUSED)
+    first, second = built.untrained(), built.untrained()
     torch.manual_seed(1)
     assert_same(first, weights(Model()))
     assert_same(second, weights(Model()))
@@ -155,25 +156,25 @@ def test_a_fit_section_and_a_new_model_each_time():
 
 def test_a_config_beside_a_function_that_makes_the_model():
     built = recipe({"data": {"class_path": path_of(Data), "init_args": {"batch_size": 6}}}, wide_model)
-    assert (built.untrained(UNUSED).hparams.width, built.data(None).batch_size) == (7, 6)
+    assert (built.untrained().hparams.width, built.data(None).batch_size) == (7, 6)
     assert built.data("tests.kit:loader").batch_size == 8
-    model = recipe({"model": {"unused": 1}, "optimizer": SGD}, wide_model).untrained(UNUSED)
+    model = recipe({"model": {"unused": 1}, "optimizer": SGD}, wide_model).untrained()
     assert model.configure_optimizers().defaults["momentum"] == 0.5
 
 
 def test_the_data_may_be_a_loader_and_the_model_may_have_no_section():
     built = recipe({"data": {"batch_size": 6}}, Model)
-    assert (built.untrained(UNUSED).hparams.width, built.data(path_of(Loader)).batch_size) == (4, 6)
+    assert (built.untrained().hparams.width, built.data(path_of(Loader)).batch_size) == (4, 6)
 
 
 def test_without_a_seed_the_generators_are_left_alone():
     state = torch.get_rng_state()
-    recipe({"seed_everything": True}, LateModel).untrained(UNUSED)
+    recipe({"seed_everything": True}, LateModel).untrained()
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_every_fit_and_every_copy_gets_its_own_optimizer():
-    model = recipe({"optimizer": SGD, "lr_scheduler": STEP_LR}, LateModel).untrained(UNUSED)
+    model = recipe({"optimizer": SGD, "lr_scheduler": STEP_LR}, LateModel).untrained()
     model.configure_model()
     optimizers = []
     for each in (model, model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -186,11 +187,12 @@ def test_every_fit_and_every_copy_gets_its_own_optimizer():
 
 @pytest.mark.parametrize("model", [Model, ClassicModel])
 def test_short_class_names_and_a_scheduler_with_a_monitor(model):
+    """Not Adam or SGD: those names are ambiguous once another test has imported bitsandbytes."""
     config = """
-optimizer: {class_path: Adam, init_args: {lr: 1e-2}}
+optimizer: {class_path: Adamax, init_args: {lr: 1e-2}}
 lr_scheduler: {class_path: ReduceLROnPlateau, init_args: {monitor: val_loss}}
 """
-    found = recipe(config, model).untrained(UNUSED).configure_optimizers()
+    found = recipe(config, model).untrained().configure_optimizers()
     assert (found["optimizer"].defaults["lr"], found["lr_scheduler"]["monitor"]) == (0.01, "val_loss")
 
 
@@ -214,14 +216,39 @@ lr_scheduler: {class_path: ReduceLROnPlateau, init_args: {monitor: val_loss}}
         (f"data: {{class_path: {__name__}.Data}}", "batch_size"),
         ("optimizer: {lr: 0.1}", "no optimizer.class_path"),
         ("optimizer: {class_path: torch.optim.Nothing}", "Nothing"),
-        ("optimizer: {class_path: SGD, init_args: {lr: -1}}", "Invalid learning rate"),
+        ("optimizer: {class_path: torch.optim.SGD, init_args: {lr: -1}}", "Invalid learning rate"),
     ],
 )
 def test_a_bad_config_is_refused_with_the_cause(config, message):
     with pytest.raises(RequestError, match=message):
         built = recipe(config, Model)
         built.data(None)
-        built.untrained(UNUSED).configure_optimizers()
+        built.untrained().configure_optimizers()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs add_safe_globals")
+@pytest.mark.parametrize("by_config", [False, True])
+def test_the_models_module_may_allow_the_objects_in_its_checkpoint(tmp_path, monkeypatch, by_config):
+    class_path = f"own_{by_config}.Own"
+    (tmp_path / f"own_{by_config}.py").write_text(f"""
+import torch
+from {__name__} import Model
+
+class Own(Model):
+    pass
+
+class Labels:
+    pass
+
+torch.serialization.add_safe_globals([Labels])
+""")
+    monkeypatch.setattr(sys, "path", list(sys.path))  # the command adds the current folder
+    module, model = types.ModuleType(f"own_{by_config}"), Model()
+    module.Labels = type("Labels", (), {"__module__": module.__name__})
+    with mock.patch.dict(sys.modules, {module.__name__: module}):  # as in another process, which then ends
+        torch.save({"state_dict": model.state_dict(), "labels": module.Labels()}, "own.ckpt")
+    project = recipe({"model": {"class_path": class_path}}) if by_config else Project(class_path, None)
+    assert_same(project.trained(Path("own.ckpt")), weights(model))
 
 
 def test_a_bare_tensor_is_no_checkpoint():

@@ -90,7 +90,7 @@ def test_a_column_by_number_is_never_taken_for_a_header(tmp_path):
     with pytest.raises(RequestError, match="pandas"):
         read(tmp_path, "0,1\n17,5\n42,3", column="2")
     with pytest.raises(RequestError, match="wrong column"):
-        read(tmp_path, "email,type\np1,customer\np2,staff", {"p1", "p2"}, of_groups=True, unknown_too=True)
+        read(tmp_path, "email,type\np1,customer\np2,staff", {"p1", "p2"}, of_groups=True, allow_unknown=True)
 
 
 def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):
@@ -104,15 +104,18 @@ def test_samples_and_groups_are_not_mistaken_for_each_other(tmp_path):
 
 def test_unknown_ids_are_neither_skipped_nor_taken_from_another_column(tmp_path):
     people = {"p1", "p2"}
-    assert read(tmp_path, "9999\n17", unknown_too=True) == [9999, 17]
-    assert read(tmp_path, "User,type\np9,customer\np2,staff", people, of_groups=True, unknown_too=True) == ["p9", "p2"]
+    assert read(tmp_path, "9999\n17", allow_unknown=True) == [9999, 17]
+    assert read(tmp_path, "User,type\np9,customer\np2,staff", people, of_groups=True, allow_unknown=True) == [
+        "p9",
+        "p2",
+    ]
     for text in ("email,type\np9,customer\np2,staff", "Users,\nname,email\nAnn,p1"):
         with pytest.raises(RequestError, match=r"line [23].*(wrong column|more cells)"):
-            read(tmp_path, text, people, of_groups=True, unknown_too=True)
+            read(tmp_path, text, people, of_groups=True, allow_unknown=True)
     with pytest.raises(RequestError, match="line 1 has an id above the header"):
-        read(tmp_path, "17\nid\n18", unknown_too=True)
+        read(tmp_path, "17\nid\n18", allow_unknown=True)
     with pytest.raises(RequestError, match="line 3: the id is missing"):
-        read(tmp_path, "name,id\nAnn,17\nBob,", unknown_too=True)
+        read(tmp_path, "name,id\nAnn,17\nBob,", allow_unknown=True)
 
 
 def test_a_column_that_is_absent_or_there_twice(tmp_path):
