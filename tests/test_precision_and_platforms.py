@@ -4,6 +4,7 @@ import copy
 import errno
 import os
 import stat
+import tempfile
 
 import pytest
 import torch
@@ -113,11 +114,13 @@ def test_the_runs_kernel_switches_reach_a_request_and_end_with_it(path, method):
     assert (seen, switches()) == ({(True, True)}, (False, False))
 
 
-def test_a_file_system_that_syncs_no_folder_and_has_no_flock(path, monkeypatch):
+def test_a_file_system_that_syncs_no_folder_and_has_no_flock(path, tmp_path, monkeypatch):
     def fsync(descriptor):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "Invalid argument")
 
+    # Without flock, the request would take other processes' scratch folders for abandoned, and delete them.
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(lock.FileLock, "acquire", throw(OSError(errno.ENOLCK, "No locks available")))
 

@@ -12,6 +12,12 @@ SAMPLE = 41
 WIDTH = 8192  # torch splits only large operations among its threads
 
 
+class Normalised(Net):
+    def forward(self, inputs):
+        hidden = self.layers[:2](inputs)
+        return self.layers[2](hidden / hidden.square().sum().sqrt())  # each thread adds up a part of this sum
+
+
 @pytest.fixture
 def two_threads():
     before = torch.get_num_threads()
@@ -21,7 +27,7 @@ def two_threads():
 
 
 def record(path, data):
-    model = Net(options={"lr": 1e-4}, width=WIDTH)
+    model = Normalised(width=WIDTH)
     fit(model, loader(data), AmnesiacCallback(path), max_epochs=1)
     return model
 
