@@ -1,4 +1,4 @@
-"""Unlearner: the front door for deletion requests."""
+"""`Unlearner`: the public entry point for deletion requests. It checks the arguments and passes them on."""
 
 from __future__ import annotations
 
@@ -35,14 +35,18 @@ if TYPE_CHECKING:  # what needs torch is imported where it is used, so that `amn
     from lightning_amnesia.evaluation.batches import Predict
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
     from lightning_amnesia.internals.trainers import Data
-    from lightning_amnesia.samples.ids import IdsFromBatch
+    from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds
     from lightning_amnesia.training.plain import Loss
 
-_MOST_ROWS = 1000  # that a plan shows
+_MOST_ROWS = 1000  # the most rows of data that a plan shows
 
 
 class Unlearner:
-    """Takes samples out of a model that was trained with `AmnesiacCallback(path)`."""
+    """Makes a trained model forget samples, using the store at `path`.
+
+    That is the folder that `AmnesiacCallback(path)` wrote during training. For a model that was trained without the
+    callback, use `Unlearner.adopt`. Raises `StoreError` if the folder holds no store.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path)
@@ -67,36 +71,44 @@ class Unlearner:
         check_data: bool = True,
         trainer_kwargs: dict[str, Any] | None = None,
     ) -> Unlearner:
-        """Make a store for a model that was trained without the callback. The model stays as it is.
+        """Create a store for a model that was trained without the callback, and return its `Unlearner`.
+
+        The model is not changed.
 
         Args:
-            path: the new store's folder.
-            model: a LightningModule, or any other network.
-            data: a DataLoader or LightningDataModule of all that the model was trained on, in the run's batches.
-            loss: for any other network, `loss(network, batch)`. By default that is `network(**batch).loss`.
-            steps: the training's optimiser steps; by default as the model's own checkpoint or Trainer says.
-            sample_ids: as for AmnesiacCallback, and so are `groups`, `ids_from_batch`, `deletions` and `check_data`.
-            checkpoints: any of that run: Lightning's, Hugging Face's folders, safetensors or state dicts. They give
-                its length, optimiser and rate, and one from 1% to 10% of it saves training an early model.
-            model_factory: makes the model as it was before training. Pass it for a pretrained base that the
-                module's constructor does not load by itself.
-            optimizer: makes the run's optimiser from the trained parameters, if neither module nor checkpoint has it.
-            trainer_kwargs: the run's precision, accumulation, clipping and device, if the model has no Trainer.
+            path: the folder for the new store.
+            model: the trained LightningModule, or any other `nn.Module`.
+            data: a DataLoader or LightningDataModule with all of the training data, batched as in training.
+            loss: `loss(network, batch)`, if the model is not a LightningModule. The default is `network(**batch).loss`.
+            steps: how many optimiser steps the training took. By default it is read from a checkpoint or the Trainer.
+            sample_ids: as for `AmnesiacCallback`. So are `groups`, `ids_from_batch`, `deletions` and `check_data`.
+            checkpoints: any checkpoints of that training: Lightning's, Hugging Face folders, safetensors or state
+                dicts. They supply its length, optimiser and learning rate. With one from between 1% and 10% of the
+                training, no early model has to be trained.
+            model_factory: a function that makes the model as it was before training. Pass it for a pretrained base
+                that the module's constructor does not load by itself.
+            optimizer: a function that makes the training's optimiser from a list of parameters. It is needed if
+                neither the module nor a checkpoint has one.
+            trainer_kwargs: the training's precision, accumulation, clipping and device, if the model has no Trainer.
         """
         from lightning_amnesia.samples.ids import SampleIds, ids_or_column, labels_or_column
         from lightning_amnesia.training.adoption import adopter, evidence
 
-        module, folder = _checked(model, loss), local_path(path)
+        module = _as_lightning_module(model, loss)
+        folder = local_path(path)
         paths = [checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints
         found = evidence.read_checkpoints(paths, module, steps)
         ids = SampleIds(
-            ids_or_column(sample_ids), ids_from_batch, labels_or_column(groups, sample_ids), None, check_data
+            sample_ids=ids_or_column(sample_ids),
+            ids_from_batch=ids_from_batch,
+            groups=labels_or_column(groups, sample_ids),
+            check_data=check_data,
         )
-        length, shared = adopter.steps_of(module, steps, found), local_path(deletions) if deletions else None
+        step_count = adopter.steps_of(module, steps, found)
+        deletions_path = local_path(deletions) if deletions else None
         with _as_request_errors("The adoption"):
-            adopter.Adopter(folder, module, ids, found, length, model_factory, optimizer, shared).run(
-                data, trainer_kwargs or {}
-            )
+            adoption = adopter.Adopter(folder, module, ids, found, step_count, model_factory, optimizer, deletions_path)
+            adoption.run(data, trainer_kwargs or {})
         return cls(folder)
 
     def plan(
@@ -112,15 +124,24 @@ class Unlearner:
         ids_from_batch: IdsFromBatch | None = None,
         check_data: bool = True,
     ) -> Plan:
-        """What a request would take, for the newest weights or for `model`'s, by each method. Changes nothing.
+        """Return what a request for these samples would cost with each method. Nothing is changed.
 
-        If `method` cannot serve the samples this raises, as `unlearn` would, and names the methods that can. With
-        `data` and its ids, as for `unlearn`, the plan also has the samples' rows. It warns of any check that will not
-        be possible, so pass `validation` too if the request will get it.
+        The plan also warns of any check that the request could not run.
+
+        Args:
+            samples: the ids to forget.
+            groups: the labels of groups to forget.
+            model: plan for this model's weights. The default is the newest weights that the store knows.
+            method: if this method cannot serve the samples, raise as `unlearn` would, and name the methods that can.
+            data: the training data. With it, `Plan.rows` shows the rows that would be forgotten.
+            validation: pass it if the request will get it, so that the warnings about checks are right.
+            sample_ids: as for `unlearn`. So are `ids_from_batch` and `check_data`.
         """
-        chosen, store = make_method(method, {}), DeltaStore(self.path)
-        module = None if model is None else _checked(model)
-        named = as_selection(samples, "samples"), as_selection(groups, "groups")
+        chosen = make_method(method, {})
+        store = DeltaStore(self.path)
+        module = None if model is None else _as_lightning_module(model)
+        named_ids = as_selection(samples, "samples")
+        named_groups = as_selection(groups, "groups")
 
         def read() -> Plan:
             start = None
@@ -128,23 +149,24 @@ class Unlearner:
                 from lightning_amnesia.requests.ledger import recognise
 
                 start = recognise(store, module)
-            footprint = find_footprint(store, *resolve(store, *named), start)
+            numbers, labels = resolve(store, named_ids, named_groups)
+            footprint = find_footprint(store, numbers, labels, start)
             if isinstance(chosen, Method) and (obstacle := chosen.plan(store, footprint).obstacle):
                 raise RequestError(obstacle)
             plan = make_plan(store, footprint, start)
-            if others := [name for found in like_names(store, *named) for name in found]:
-                plan.warnings.append(like_names_text(others))
+            like_ids, like_labels = like_names(store, named_ids, named_groups)
+            if like_ids or like_labels:
+                plan.warnings.append(like_names_text([*like_ids, *like_labels]))
                 plan.warning_codes.append(LIKE_NAMES)
             causes = [] if store.manifest.training.validated else [unmeasurable.NO_VALIDATION]
             if any(each is not None for each in (model, data, validation)):
                 from lightning_amnesia.internals.frameworks import isolate_rng
                 from lightning_amnesia.requests.preview import obstacles_to_checks, rows_to_forget
                 from lightning_amnesia.requests.run_data import RunData
-                from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
-                ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
+                ids = _sample_ids(sample_ids, ids_from_batch, check_data)
                 with isolate_rng():
-                    run_data = RunData(store, module, data, validation, ids, footprint.numbers[:_MOST_ROWS], named[0])
+                    run_data = RunData(store, module, data, validation, ids, footprint.numbers[:_MOST_ROWS], named_ids)
                     plan.rows = {} if data is None else rows_to_forget(run_data, footprint)
                     causes = list(obstacles_to_checks(run_data, footprint))
             for notice in unmeasurable.foreseen(footprint, causes):
@@ -184,60 +206,71 @@ class Unlearner:
         progress: bool = True,
         **options: object,
     ) -> Receipt:
-        """Change `model` in place. If this fails or is interrupted before its commit, model and store are as they were.
+        """Make `model` forget the samples, in place. Check the result, commit it to the store, and return a receipt.
+
+        Raises `CheckFailed` if a check refuses the result, and `RequestError` if the request cannot be served. After
+        any error or interrupt before the commit, the model and the store are as they were.
 
         Args:
-            model: the LightningModule or adopted network, with weights that the recorded run or the last request left.
+            model: the LightningModule or adopted network, with the weights from the recorded run or the last request.
             samples: the ids to forget.
-            groups: group labels to forget.
-            data: the training DataLoader or LightningDataModule; we leave the forgotten samples out.
+            groups: the labels of groups to forget.
+            data: the training DataLoader or LightningDataModule. Forgotten samples are left out for you.
             method: one of the names under "Methods", or a subclass of `Method`.
-            validation: unseen data; by default the DataModule's, the last Trainer's or the model's.
-            loss: as for `adopt`, if the model is no LightningModule.
-            tolerance: the fraction by which the validation loss may rise, in place of our own limit.
-            score: your own measure of the model, such as recall@k. Higher is better, and it becomes a check.
-            accept: the names of checks that may fail, or the codes of refusals. Receipt and certificate say so.
-            finish: gets the model before the checks, and recomputes state that no optimiser wrote, such as a memory
-                bank, from the retained data. It runs in eval mode and without gradients.
-            unrelated: names or patterns of such tensors that do not come from the data. The certificate says so.
-            sample_ids: the ids of `data`'s rows as they are today, or their column, unless `data` is tracked.
-            ids_from_batch: as for AmnesiacCallback; needed only if that was a function.
-            check_data: False skips comparing rows of `data` with those that were trained on.
-            metrics: a ForgettingMetrics, run before, during and after.
-            trainer_kwargs: options for the request's Trainer: devices, logger, ...
-            commit: False changes the model and leaves the store as it is.
-            confirm: gets the receipt just before the commit, and returns whether to go ahead.
+            validation: data that the model was not trained on, for the checks. By default it comes from the
+                DataModule, the model's last Trainer or the model.
+            loss: as for `adopt`, if the model is not a LightningModule.
+            tolerance: the fraction by which the validation loss may rise. It replaces the default limit.
+            score: `score(model)` returns your own measure, such as recall@k, where higher is better. It adds a check.
+            accept: the names of checks that may fail, or the codes of refusals to override. The receipt and the
+                certificate list those that did.
+            finish: `finish(model)` recomputes state that no optimiser wrote, such as a memory bank, from the retained
+                data. It runs before the checks, in eval mode and without gradients.
+            unrelated: names or patterns of tensors that no optimiser wrote and that do not come from the data. The
+                certificate lists them.
+            sample_ids: the ids of the rows that `data` has now, or the name of their column. Tracked data needs none.
+            ids_from_batch: as for `AmnesiacCallback`. It is needed only if the callback got a function.
+            check_data: False skips comparing the rows of `data` with those that were trained on.
+            metrics: a `ForgettingMetrics`, to be logged before, during and after the request.
+            trainer_kwargs: arguments for the request's Trainer, such as `devices` or `logger`.
+            commit: False makes the request a trial, which changes the model but not the store.
+            confirm: `confirm(receipt)` is called just before the commit. If it returns False, the request is undone.
             note: text for the receipt. A certificate shows it only if the request was for that person alone.
-            tickets: by sample or group, a dict of its "ticket" and the date "received", for that person's certificate.
-            record_unknown: True records samples and groups that were never trained on as such, and serves the rest.
+            tickets: maps a sample or group to a dict with the keys "ticket" and "received", for its certificate.
+            record_unknown: True records that unknown samples and groups were never trained on, and serves the rest.
+                Otherwise an unknown one is an error.
             loaded_from: the checkpoint that `model` came from, for the receipt's list of files to delete.
-            seed: for shuffling and dropout; by default it follows from the weights, or is 0 for exact methods.
+            seed: seeds shuffling and dropout. By default it is derived from the weights, or is 0 for exact methods.
             progress: False hides the progress bars.
-            options: the method's own, such as `repair` or `strength`. One that it does not have is an error.
+            options: the method's own options, such as `repair` or `strength`. An unknown one is an error.
         """
         from lightning_amnesia.requests.other_state import find_finish
         from lightning_amnesia.requests.request import Request
         from lightning_amnesia.requests.run_data import RunData, with_validation_named
         from lightning_amnesia.requests.serve import serve
-        from lightning_amnesia.samples.ids import SampleIds, ids_or_column
         from lightning_amnesia.training.data import check_validation
         from lightning_amnesia.training.plain import PlainNetwork
 
-        chosen, model = make_method(method, options), _checked(model, loss)
+        chosen = make_method(method, options)
+        model = _as_lightning_module(model, loss)
         entries.check_note(note)
         check_validation(validation)
         accepted = checks.as_accepted(accept)
         subject = Subject(as_selection(samples, "samples"), as_selection(groups, "groups"), note=note)
         subject.tickets = tickets_of(tickets, subject)
-        ids = SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
+        ids = _sample_ids(sample_ids, ids_from_batch, check_data)
         if record_unknown:
-            subject = entries.with_absent_apart(store := DeltaStore(self.path), subject)
+            store = DeltaStore(self.path)
+            subject = entries.with_absent_apart(store, subject)
             if (subject.absent_samples or subject.absent_groups) and not (subject.samples or subject.groups):
                 subject = with_validation_named(subject, RunData(store, model, data, validation, ids))
-                return _warned(entries.record_absence(self.path, subject, chosen.name, commit, confirm), accepted)
+                receipt = entries.record_absence(self.path, subject, chosen.name, commit, confirm)
+                _issue_warnings(receipt, accepted)
+                return receipt
         finish = find_finish(finish, model)
         if isinstance(model, PlainNetwork):  # the user's functions expect the user's network
-            score, finish = model.passing_network(score), model.passing_network(finish)
+            score = model.passing_network(score)
+            finish = model.passing_network(finish)
         request = Request(
             model=model,
             subject=subject,
@@ -259,7 +292,8 @@ class Unlearner:
         )
         with _as_request_errors("The request"):
             receipt = serve(self.path, request, chosen)
-        return _warned(receipt, accepted)
+        _issue_warnings(receipt, accepted)
+        return receipt
 
     def rehearse(
         self,
@@ -276,20 +310,24 @@ class Unlearner:
         progress: bool = True,
         **options: object,
     ) -> AuditReport:
-        """Forget random retained samples on copies of `model`, and audit them. Model and history stay as they are.
+        """Test a method: forget random retained samples on copies of `model`, and return an audit of the results.
+
+        The model and the store's history are not changed.
 
         Args:
-            data: as for `unlearn`, and so is `loss`.
-            validation: unseen samples like the training data; by default found as `unlearn` finds them.
+            data: as for `unlearn`. So are `method`, `loss` and `progress`.
+            validation: unseen samples that are like the training data. The default is as for `unlearn`.
             count: how many samples to forget in all.
-            size: how many in each request; by default a typical group's, but enough for at most ten requests.
+            size: how many to forget in each request. The default is a typical group's size, raised if that would take
+                more than ten requests.
             predict: as for `audit`.
-            options: for `unlearn`, such as `strength`, `sample_ids` or `trainer_kwargs`.
+            seed: seeds the choice of samples.
+            options: further arguments for `unlearn`, such as `strength`, `sample_ids` or `trainer_kwargs`.
         """
         from lightning_amnesia.audits.rehearsal import Rehearsal
         from lightning_amnesia.requests.other_state import find_finish
 
-        model = _checked(model, loss)
+        model = _as_lightning_module(model, loss)
         options.setdefault("finish", find_finish(None, model))  # the copies have no Trainer
         rehearsal = Rehearsal(self.path, self.unlearn, model, data, validation, predict, method, progress, options)
         return rehearsal.run(count, size, seed)
@@ -307,24 +345,33 @@ class Unlearner:
         loss: Loss | None = None,
         **options: object,
     ) -> AuditReport:
-        """`audit`, with its three sets taken from the run's own data. `options` are its other arguments.
+        """Run the function `audit` on `model`, with its forget, retain and unseen sets taken from the run's data.
 
-        The forget set is the samples and groups that you name, or else all that requests have served.
+        Args:
+            samples: the ids to audit. Without these or `groups`, all samples that requests have served are audited.
+            groups: the labels of groups to audit.
+            data: as for `unlearn`, and it must still have the samples. `validation`, `sample_ids`, `ids_from_batch`
+                and `loss` are as for `unlearn` too.
+            options: further arguments for the function `audit`.
         """
         from lightning_amnesia.audits.audit_data import AuditData
         from lightning_amnesia.audits.auditor import audit
         from lightning_amnesia.internals.frameworks import isolate_rng
-        from lightning_amnesia.samples.ids import SampleIds, ids_or_column
 
-        store, named = DeltaStore(self.path), (as_selection(samples, "samples"), as_selection(groups, "groups"))
-        if not any(named) and not store.manifest.forgotten():
-            raise RequestError("No request has been served. Name the samples or groups to audit.")
-        numbers = resolve(store, *(named if any(named) else (store.registry.ids(store.manifest.forgotten()), [])))[0]
+        store = DeltaStore(self.path)
+        named_ids = as_selection(samples, "samples")
+        named_groups = as_selection(groups, "groups")
+        if not named_ids and not named_groups:
+            named_ids = store.registry.ids(store.manifest.forgotten())
+            if not named_ids:
+                raise RequestError("No request has been served. Name the samples or groups to audit.")
+        numbers, _ = resolve(store, named_ids, named_groups)
         with _as_request_errors("The audit"), isolate_rng():
-            ids = SampleIds(ids_or_column(sample_ids), ids_from_batch)
-            sets = AuditData(store, _checked(model, loss), data, validation, ids).for_audit(numbers)
+            ids = _sample_ids(sample_ids, ids_from_batch)
+            module = _as_lightning_module(model, loss)
+            sets = AuditData(store, module, data, validation, ids).for_audit(numbers)
         given = {name: value for name, value in options.items() if value is not None}
-        return audit(_checked(model, loss) if loss else model, **sets | given)  # type: ignore[arg-type]
+        return audit(module if loss else model, **sets | given)  # type: ignore[arg-type]
 
     def certificate(
         self,
@@ -335,40 +382,53 @@ class Unlearner:
         model_name: str | None = None,
         controller: str | None = None,
     ) -> Path:
-        """Write a self-contained page on what was done for one person: a group, or some samples.
+        """Write a self-contained HTML page that says what was done for one person, and return its path.
 
-        `model_name` and `controller` default to the callback's.
+        Args:
+            path: the file to write.
+            samples: the ids of the person's samples.
+            group: the label of the person's group.
+            model_name: the model's name on the page. The default is the one that the callback was given.
+            controller: who is responsible for the data. The default is the one that the callback was given.
         """
         from lightning_amnesia.requests.certificate import write_certificate
 
-        named = as_selection(samples, "samples"), as_selection(group, "group")
-        return write_certificate(DeltaStore(self.path), *named, path, model_name, controller)
+        ids = as_selection(samples, "samples")
+        labels = as_selection(group, "group")
+        return write_certificate(DeltaStore(self.path), ids, labels, path, model_name, controller)
 
     def readmit(self, groups: Ids = (), *, samples: Ids = (), note: str | None = None) -> Entry:
-        """Let forgotten groups' new samples be trained on again, or forgotten `samples` that have been corrected."""
-        labels, ids = as_selection(groups, "groups"), as_selection(samples, "samples")
+        """Allow training again on new samples of forgotten `groups`, or on forgotten `samples` that were corrected."""
+        labels = as_selection(groups, "groups")
+        ids = as_selection(samples, "samples")
         return entries.readmit(self.path, labels, ids, note)
 
     def declare_start(self, start: str, *, note: str | None = None) -> Entry:
-        """Put on record that the first weights are "unrelated" to this data, as with a public base model."""
+        """Record that the initial weights never saw this data, as with a public base model. `start` is "unrelated"."""
         return entries.amend(self.path, partial(entries.declare_start, start=start, note=note))
 
     def record_deletion(self, *, note: str | None = None, remove: bool = False) -> Entry:
-        """Put on record that the checkpoints on all receipts are deleted. With `remove`, it deletes those left."""
+        """Record that the checkpoints that receipts list are deleted. If some remain, raise, or `remove` them."""
         entries.check_note(note)
         return entries.amend(self.path, partial(removal.record_deletion, note=note, remove=remove))
 
 
-def _warned(receipt: Receipt, accepted: list[str]) -> Receipt:
+def _sample_ids(sample_ids: Ids | None, ids_from_batch: IdsFromBatch | None, check_data: bool = True) -> SampleIds:
+    from lightning_amnesia.samples.ids import SampleIds, ids_or_column
+
+    return SampleIds(ids_or_column(sample_ids), ids_from_batch, check_data=check_data)
+
+
+def _issue_warnings(receipt: Receipt, accepted: list[str]) -> None:
     """Issue the receipt's loud notices as warnings to the caller of `unlearn`."""
     for notice in receipt.notices:
         if notice.loud and not receipt.repeated and notice.code not in accepted:
             warnings.warn(AmnesiaWarning(notice.text, notice.code), stacklevel=3)
-    return receipt
 
 
 @contextmanager
 def _as_request_errors(what: str) -> Iterator[None]:
+    """Raise any foreign exception, such as one from the user's hooks, as a RequestError with advice."""
     try:
         yield
     except (AmnesiaError, Warning):  # a warning, if the caller has made those errors
@@ -381,7 +441,7 @@ def _as_request_errors(what: str) -> Iterator[None]:
         ) from error
 
 
-def _checked(model: nn.Module, loss: Loss | None = None) -> LightningModule:
+def _as_lightning_module(model: nn.Module, loss: Loss | None = None) -> LightningModule:
     """Return the LightningModule that a request works on: the user's, or a wrapper around their network."""
     from torch import nn
 

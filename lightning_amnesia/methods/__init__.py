@@ -1,1 +1,1 @@
-"""The ways to serve a request."""
+"""The unlearning methods, and the `Session` through which they change a model."""

@@ -1,4 +1,4 @@
-"""Training on without the samples."""
+"""The method "finetune": more training, on the retained data."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Finetune(Method[MethodPlan]):
-    """Trains on without the samples. That removes little."""
+    """Continues training without the samples. That removes little of them."""
 
     name = "finetune"
     description = "The model was trained on without the data"
     effect = Effect.WEAK
-    repair: float | None = None  # the share of the training steps to train on for
+    repair: float | None = None  # how long to train, as a fraction of the run's steps
 
     def __post_init__(self) -> None:
         check_repair(self.repair)

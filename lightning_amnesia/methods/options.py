@@ -5,10 +5,11 @@ from numbers import Real
 
 from lightning_amnesia.errors import RequestError
 
-_LONGEST_REPAIR = 10  # times the training
+_LONGEST_REPAIR = 10  # as a multiple of the run's steps
 
 
 def check_share(name: str, value: object) -> None:
+    """Raise unless the option is None, or a finite number that is not negative."""
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:

@@ -1,4 +1,4 @@
-"""Training a new model without the samples."""
+"""The method "retrain": training a new model without the samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RetrainPlan(MethodPlan):
-    start: "RestorePoint | Callable[[], LightningModule] | None"  # None until a factory is given
+    start: "RestorePoint | Callable[[], LightningModule] | None"  # None if it needs a `model_factory`
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class RetrainDetails:
 
 @dataclass(frozen=True)
 class Retrain(Method[RetrainPlan]):
-    """Runs every recorded fit again from the start, in a new order."""
+    """Runs every recorded fit again from the start, without the samples and in a new order."""
 
     name = "retrain"
     description = "The model was trained again from the start, without the data"
     effect = Effect.EXACT
     from_scratch = True
-    model_factory: "Callable[[], LightningModule] | None" = None  # makes the untrained model; by default we restore it
+    model_factory: "Callable[[], LightningModule] | None" = None  # makes the untrained model; by default it's restored
 
     def __post_init__(self) -> None:
         check_factory(self.model_factory)
@@ -48,18 +48,19 @@ class Retrain(Method[RetrainPlan]):
         return self.model_factory is None
 
     def adds_to(self, earlier: ServedRequest) -> bool:
-        """It may follow a rewind, which repeats choices that were made with the samples."""
+        """Run again even after a rewind, since a rewind repeats choices that were made with the samples."""
         return earlier.method != self.name
 
     def plan(self, store: DeltaStore, samples: Footprint) -> RetrainPlan:
-        history, point = (
-            History(store.manifest, store.index, samples),
-            None if self.model_factory else samples.first_point,
-        )
-        point = point if point and not history.missing_parameters(point) else None
+        history = History(store.manifest, store.index, samples)
+        point = None if self.model_factory else samples.first_point
+        if point and history.missing_parameters(point):
+            point = None
         doubts = history.doubts(point, redraws=True)
-        if point and Order.STREAM in history.orders(history.fits[0][0]):
-            doubts = doubts or [doubt(NOTHING_COMPARED)]
+        if point and not doubts:
+            first_fit, _ = history.fits[0]
+            if Order.STREAM in history.orders(first_fit):
+                doubts = [doubt(NOTHING_COMPARED)]
         return RetrainPlan(
             steps=samples.training_steps,
             overhead=control_steps(int(samples.training_steps)) if point else 0,
@@ -73,4 +74,5 @@ class Retrain(Method[RetrainPlan]):
                 "This store has no restore point from before its first step, so the method 'retrain' needs "
                 "`model_factory` (--model): a function that makes the untrained model."
             )
-        return Result(RetrainDetails(session.restart(plan.start)))
+        skipped = session.restart(plan.start)
+        return Result(RetrainDetails(skipped))

@@ -1,4 +1,4 @@
-"""Going back to weights that never saw the samples, and replaying the recorded steps without them."""
+"""The method "rewind": restoring weights that never saw the samples, and replaying the later steps without them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,10 +35,10 @@ _STREAM = Notice(
 
 @dataclass(frozen=True, kw_only=True)
 class RewindPlan(MethodPlan):
-    point: RestorePoint | None  # to go back to; None if the weights never saw the samples
-    lineage: np.ndarray  # the serials of all steps
-    replayed: np.ndarray  # and of the training steps after the point
-    needs: Notice | None  # what the training's own data cannot give
+    point: RestorePoint | None  # to restore; None if the weights never saw the samples
+    lineage: np.ndarray  # the serials of all steps that led to the given weights
+    replayed: np.ndarray  # the serials of the training steps after `point`
+    needs: Notice | None  # says what `data` must be, if the run's own loader cannot be replayed
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class RewindDetails:
 
 @dataclass(frozen=True)
 class Rewind(Method[RewindPlan]):
-    """Replays the recorded steps from before the samples' first use."""
+    """Restores weights from before the samples' first use, and replays the later steps without the samples."""
 
     name = "rewind"
     description = "The model was put back to before the data was first used, and trained again without it"
@@ -60,22 +60,23 @@ class Rewind(Method[RewindPlan]):
         check_factory(self.model_factory)
 
     def plan(self, store: DeltaStore, samples: Footprint) -> RewindPlan:
-        history, point, cause = History(store.manifest, store.index, samples), None, None
+        history = History(store.manifest, store.index, samples)
+        point = None
+        cause = None
         if samples.first_use is not None or history.first_redrawn:
-            if (point := next(reversed(history.points()), None)) is None:
-                cause = "The store has no restore point from before the samples: it was recorded without them."
-                cause = (
-                    "A rewind cannot cross the adoption, before which the samples were used."
-                    if samples.adopted
-                    else cause
-                )
-            elif missing := history.missing_parameters(point):
-                cause = f"{listed(missing)} began to train while restore points were turned off."
-        fits = [fit for fit, _ in history.after(point)] if point else []
-        if len({len(store.manifest.stages[stage].loaders) for fit in fits if fit.complete for stage in fit.stages}) > 1:
+            point = next(reversed(history.points()), None)
+            cause = _why_not_restorable(history, point, samples.adopted)
+        if point:
+            fits = [fit for fit, _ in history.after(point)]
+            replayed = samples.training[samples.training > point.serial]
+            doubts = history.doubts(point)
+        else:
+            fits = []
+            replayed = samples.lineage[:0]
+            doubts = history.unreplayed_doubts()
+        stages = [store.manifest.stages[stage] for fit in fits if fit.complete for stage in fit.stages]
+        if len({len(stage.loaders) for stage in stages}) > 1:
             cause = "The fits to replay drew from different numbers of loaders, and `data` can have only one form."
-        replayed = samples.training[samples.training > point.serial] if point else samples.lineage[:0]
-        doubts = history.doubts(point) if point else history.unreplayed_doubts()
         return RewindPlan(
             steps=len(replayed) / samples.optimizers,
             overhead=control_steps(len(replayed) // samples.optimizers),
@@ -89,5 +90,18 @@ class Rewind(Method[RewindPlan]):
 
     def run(self, plan: RewindPlan, session: "Session") -> Result:
         point, skipped = session.replay(plan.point, self.model_factory)
-        kept = int((plan.lineage <= point.serial).sum()) if point else len(plan.lineage)
-        return Result(RewindDetails(kept, skipped), [] if point else [_NOTHING_TO_REPLAY])
+        if point is None:
+            return Result(RewindDetails(len(plan.lineage), skipped), [_NOTHING_TO_REPLAY])
+        kept_steps = int((plan.lineage <= point.serial).sum())
+        return Result(RewindDetails(kept_steps, skipped))
+
+
+def _why_not_restorable(history: History, point: RestorePoint | None, adopted: bool) -> str | None:
+    """Return why the weights from before the samples cannot be restored, or None if they can."""
+    if point is None and adopted:
+        return "A rewind cannot cross the adoption, before which the samples were used."
+    if point is None:
+        return "The store has no restore point from before the samples: it was recorded without them."
+    if missing := history.missing_parameters(point):
+        return f"{listed(missing)} began to train while restore points were turned off."
+    return None

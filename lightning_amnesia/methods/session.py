@@ -1,4 +1,4 @@
-"""What a method may do."""
+"""`Session`: the operations that a method can use on the model and the data."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,9 +26,10 @@ T = TypeVar("T")
 
 
 class Session:
-    """A method's access to the model and to training. All of that leaves the samples out, and is recorded.
+    """Lets a method train or evaluate the model on the run's data. `Method.run` receives one.
 
-    Its `model` is the user's LightningModule, which the method changes in place.
+    `session.model` is the user's LightningModule, which the method changes in place. Training through the session
+    leaves out the forgotten samples, and is recorded in the store so that later requests can follow.
     """
 
     def __init__(self, given: GivenModel, launcher: Launcher, ranks: Ranks) -> None:
@@ -40,27 +41,27 @@ class Session:
         self._launcher = launcher
         self._ranks = ranks
         self._passes: Passes | None = None
-        self._open = ExitStack()
+        self._passes_cleanup = ExitStack()
 
     @property
     def run(self) -> TrainingRun:
-        """The recorded run's settings."""
+        """The settings of the recorded training, such as its precision and optimisers."""
         return self.record.run
 
     def repair(self, share: float | None = None) -> None:
-        """Train on for this share of the training steps; by default a tenth."""
+        """Continue training on the retained data, for this fraction of the run's steps. The default is a tenth."""
         self.train(Repair(share))
 
     def train(self, hooks: Repair) -> Any:
-        """Run a repair that a subclass of `Repair` shapes, and return what its `on_end` returns.
+        """Train as `repair` does, with the hooks of a `Repair` subclass, and return what its `on_end` returns.
 
-        It trains a copy of the model, and the model then receives the result.
+        The fit trains a copy of the model. `session.model` receives the weights when the fit has ended.
         """
         self._begin_training()
         return run_repair(self._launcher, self._given, hooks)
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Do `work` in one process. Under DDP, every rank then gets its result and its model's tensors."""
+        """Call `work()` on rank 0 only, and return its result. Other ranks receive that and rank 0's weights."""
         ranks = self._ranks
         if not ranks.together:
             return work()
@@ -79,45 +80,20 @@ class Session:
         return result
 
     def with_passes(self, work: Callable[[Passes], T], needs_data: bool = True) -> T:
-        """Do `work` as `on_first_rank` does, with the model and the data set up for passes that train nothing.
+        """Call `work(passes)` on rank 0 as `on_first_rank` does, to evaluate the model without training it.
 
-        Unless it `needs_data`, data that cannot be opened or scored only becomes the passes' `failure`.
+        The `Passes` object scores the model on batches of retained, forgotten and validation samples. Data that cannot
+        be opened or scored raises an error. With `needs_data=False`, the error is put in `passes.failure` instead.
         """
-
-        def attach_and_work() -> T:
-            if self._passes is None:
-                launcher = self._launcher
-                trainer = launcher.trainers.for_one_device(self.model, self.run)
-                passes = Passes(
-                    trainer,
-                    self.record,
-                    launcher.data,
-                    self.options,
-                    self.changes,
-                    launcher.curves,
-                    self._given.original,
-                )
-                self._passes = self._open.enter_context(attached(passes, self.model, launcher.trainers, needs_data))
-            return work(self._passes)
-
-        return self.on_first_rank(attach_and_work)
-
-    def close(self) -> None:
-        """End the set-up of `with_passes`. A request does that before any fit, and at its end."""
-        self._passes = None
-        self._open.close()
-
-    def _begin_training(self) -> None:
-        if isinstance(self.model, PlainNetwork):
-            raise RequestError(CANNOT_TRAIN)
-        self.close()
+        return self.on_first_rank(lambda: work(self._open_passes(needs_data)))
 
     def replay(
         self, point: RestorePoint | None, model_factory: Callable[[], LightningModule] | None = None
     ) -> tuple[RestorePoint | None, int]:
-        """Go back to `point`, or with None stay, and repeat the later steps with fresh objects.
+        """Restore `point` in a new module, and repeat the later recorded steps without the forgotten samples.
 
-        Returns the point that it could start from, and how many samples the data lacked.
+        With None for `point`, keep the present weights. Return the restore point that was actually used, and the
+        number of retained samples that the data lacked.
         """
         self.close()
         run = ExactRun(self._launcher, self._given)
@@ -128,6 +104,37 @@ class Session:
         return run.rewind(point, model_factory)
 
     def restart(self, start: RestorePoint | Callable[[], LightningModule]) -> int:
-        """Run every recorded fit again, from a first restore point or a new model. Returns the count of absent rows."""
+        """Run every recorded fit again, without the forgotten samples.
+
+        `start` is the run's first restore point, or a function that makes an untrained model. Return the number of
+        retained samples that the data lacked.
+        """
         self._begin_training()
         return ExactRun(self._launcher, self._given).retrain(start)
+
+    def close(self) -> None:
+        """Detach the model from the Trainer of `with_passes`. This happens before any fit, and when a request ends."""
+        self._passes = None
+        self._passes_cleanup.close()
+
+    def _open_passes(self, needs_data: bool) -> Passes:
+        """Return the session's `Passes`, and attach the model and the data to them on first use."""
+        if self._passes is None:
+            launcher = self._launcher
+            passes = Passes(
+                trainer=launcher.trainers.for_one_device(self.model, self.run),
+                record=self.record,
+                data=launcher.data,
+                options=self.options,
+                changes=self.changes,
+                curves=launcher.curves,
+                original=self._given.original,
+            )
+            attaching = attached(passes, self.model, launcher.trainers, needs_data)
+            self._passes = self._passes_cleanup.enter_context(attaching)
+        return self._passes
+
+    def _begin_training(self) -> None:
+        if isinstance(self.model, PlainNetwork):
+            raise RequestError(CANNOT_TRAIN)
+        self.close()

@@ -1,4 +1,4 @@
-"""From the `method` and the options of a request to the object that serves it."""
+"""The built-in methods by name, and making a method from a request's options."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -19,24 +19,26 @@ METHODS[Auto.name] = Auto
 
 
 def kind_of(method: object) -> Kind:
-    """By its name, or the class itself."""
+    """Return the method's class, given its name or the class itself."""
     if isinstance(method, str) and method in METHODS:
         return METHODS[method]
     if not isinstance(method, type) or not issubclass(method, Method):
         raise RequestError(f"The method {method!r} is unknown. Choose from {listed(METHODS)}, or a subclass of Method.")
     name = getattr(method, "name", None)
     if not name or not hasattr(method, "description") or METHODS.get(name, method) is not method:
-        raise RequestError(f"Give {method.__name__} a `name` of its own and a `description`: receipts go by them.")
+        raise RequestError(f"Give {method.__name__} a `name` of its own and a `description`: receipts show both.")
     return method
 
 
 def options_of(method: object) -> list[str]:
+    """Return the names of the method's options."""
     return [field.name for field in fields(kind_of(method))]
 
 
 def make_method(method: object, options: Mapping[str, object]) -> Method | Auto:
-    """An option that is None counts as not given."""
-    kind, valid = kind_of(method), options_of(method)
+    """Return an instance of the method with these options. An option that is None counts as not given."""
+    kind = kind_of(method)
+    valid = options_of(method)
     given = {name: value for name, value in options.items() if value is not None}
     if unknown := [name for name in given if name not in valid]:
         known = f"Its options are {listed(valid, len(valid))}" if valid else "It takes no options"

@@ -21,14 +21,18 @@ def checkpoint_of(
 
     It has no optimiser state, which would hold traces of the old weights.
     """
-    checkpoint: dict[str, Any] = {"epoch": progress.epoch, "global_step": progress.logger_step}
-    checkpoint |= trainers.no_training_state()
-    checkpoint |= {"pytorch-lightning_version": lightning.__version__, "state_dict": model.state_dict()}
-    checkpoint |= trainers.hyperparameter_entries(model)
+    checkpoint: dict[str, Any] = {
+        "epoch": progress.epoch,
+        "global_step": progress.logger_step,
+        **trainers.no_training_state(),
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": model.state_dict(),
+        **trainers.hyperparameter_entries(model),
+    }
     if not overrides(model, "on_save_checkpoint"):
         return checkpoint
 
-    # The hook may read the Trainer, and the entries that a whole checkpoint has.
+    # The hook may read `self.trainer` and the entries of a full checkpoint, so provide both while it runs.
     trainer = maker.for_one_device(model, record.run)
     fit_loop.set_position(trainer, progress.epoch, progress.global_step)
     trainer.estimated_steps = record.run.estimated_steps or progress.global_step
@@ -44,4 +48,5 @@ def checkpoint_of(
     finally:
         model.trainer = own_trainer
     receipt.notices += guard.notices()
-    return {key: value for key, value in checkpoint.items() if key not in training_state} | trainers.no_training_state()
+    kept = {key: value for key, value in checkpoint.items() if key not in training_state}
+    return kept | trainers.no_training_state()

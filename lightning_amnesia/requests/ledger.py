@@ -1,4 +1,4 @@
-"""Entering a request in the store: whose weights these are, and the one commit that makes it hold."""
+"""Finding a model's weights in the store's history, and committing a request to the store."""
 
 import os
 from pathlib import Path
@@ -27,9 +27,11 @@ from lightning_amnesia.weights import find_known, parameters_of, weights_hash
 
 
 def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
-    """Where the model stands in the store's history. Refuses foreign and stale weights."""
-    weights = weights_hash(parameters_of(model))
-    known, requests = find_known(store.manifest, parameters_of(model), weights), len(store.manifest.requests)
+    """Return where the model's weights stand in the store's history. Raise if they are unknown or out of date."""
+    parameters = parameters_of(model)
+    weights = weights_hash(parameters)
+    known = find_known(store.manifest, parameters, weights)
+    requests = len(store.manifest.requests)
     if known and known.request == requests:
         return known
     if known:
@@ -37,7 +39,7 @@ def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
             f"These weights are stale: they are from before request {known.request + 1} and still hold its samples. "
             f"Load the current checkpoint, {store.checkpoint}, or one trained from it."
         )
-    found = {name: list(parameter.shape) for name, parameter in parameters_of(model).items()}
+    found = {name: list(parameter.shape) for name, parameter in parameters.items()}
     expected = store.manifest.parameters
     if differing := [name for name in {**expected, **found} if expected.get(name) != found.get(name)]:
         name = differing[0]
@@ -46,27 +48,31 @@ def recognise(store: DeltaStore, model: nn.Module) -> KnownWeights:
             f"{expected.get(name, 'no such parameter')} and found {found.get(name, 'none')}. Pass the recorded model."
         )
     files = [store.checkpoint] if requests else [path for path in store.manifest.checkpoints if os.path.exists(path)]
+    example = f", such as {listed([str(files[-1])], longest=None)}" if files else ""
     raise RequestError(
         f"The store {store.path} does not know these weights (hash {weights[:12]}): they are another run's, or were "
         "changed after they were recorded (averaging, pruning, a cast, a trial request). Load weights that this run "
-        "saved" + (f", such as {listed(map(str, files[-1:]), longest=None)}." if files else ".")
+        f"saved{example}."
     )
 
 
 def stranded_steps(store: DeltaStore, start: KnownWeights) -> int:
-    """Return how many steps led to later weights that may still exist, and not to these.
+    """Count the steps that led to newer weights than `start`, where those weights may still exist.
 
-    A fit that died has left none but its checkpoints.
+    Weights may exist if a checkpoint has them, or if a fit or the last request ended with them.
     """
-    content, lineage = store.manifest, store.lineage
-    kept = [*_saved_serials(content), *(fit.last for fit in content.fits if fit.ended)]
-    kept += [known.serial for known in content.known_weights if known.request == len(content.requests) > 0][:1]
-    newest = np.intersect1d(lineage, kept).max(initial=-1)
+    content = store.manifest
+    lineage = store.lineage
+    existing = [*_saved_serials(content), *(fit.last for fit in content.fits if fit.ended)]
+    if content.requests:
+        since_last_request = [known.serial for known in content.known_weights if known.request == len(content.requests)]
+        existing += since_last_request[:1]
+    newest = np.intersect1d(lineage, existing).max(initial=-1)
     return len(np.setdiff1d(lineage[lineage <= newest], lineage_of(content, start.serial)))
 
 
 def is_the_best_kept(store: DeltaStore, start: KnownWeights) -> bool:
-    """Whether the last fit kept these weights as its best, and no later ones."""
+    """Return whether the last fit saved these weights as its best checkpoint, and saved no later ones."""
     content = store.manifest
     monitored = bool((content.training.checkpointing or {}).get("monitor"))
     is_newest = start.serial == max(_saved_serials(content), default=None)
@@ -75,11 +81,13 @@ def is_the_best_kept(store: DeltaStore, start: KnownWeights) -> bool:
 
 def _saved_serials(content: Manifest) -> list[int]:
     serials = [serial for path, serial in content.checkpoints.items() if saved.may_exist(path)]
-    return serials + ([content.trained.serial] if content.trained else [])
+    if content.trained:
+        serials.append(content.trained.serial)
+    return serials
 
 
 def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> set[str]:
-    """Those that the request removes without reading them. It does no harm if they are missing or damaged."""
+    """Return the names of the files that the request deletes without reading. They may be missing or damaged."""
     content = store.manifest
     files: list[File] = [point for point in content.restore_points if point not in samples.points]
     files += [file for file in (content.checkpoint, content.trained) if file]
@@ -94,13 +102,13 @@ def discarded_files(store: DeltaStore, samples: Footprint, method: Method) -> se
 
 
 def new_lineage(record: Record) -> np.ndarray:
-    """The steps that lead to the request's result, as far as they are recorded."""
+    """Return the serials of the recorded steps that lead to the request's result."""
     return lineage_of(record.manifest, record.manifest.head)
 
 
 def erased_updates(store: DeltaStore, record: Record, effect: Effect) -> np.ndarray:
-    """The serials whose stored updates go when the request is committed."""
-    if effect == Effect.EXACT:  # any that does not lead to the result may come from weights that knew the samples
+    """Return the serials of the steps whose stored updates are erased when the request is committed."""
+    if effect == Effect.EXACT:  # a step that does not lead to the result may stem from weights that saw the samples
         stored = store.index.updates(np.arange(store.manifest.steps))["serial"]
         return np.setdiff1d(np.setdiff1d(stored, store.manifest.erased), new_lineage(record))
     return np.arange(0) if effect == Effect.WEAK else record.samples.coverage.stored
@@ -116,54 +124,82 @@ def commit(
     checkpoint: dict[str, Any],
     receipt: Receipt,
 ) -> None:
-    """Write the checkpoint and receipt, commit, and only then erase. Completes `receipt`."""
-    transaction, content, numbers = record.transaction, record.manifest, record.samples.numbers
-    erase = erased_updates(store, record, effect)
-    receipt.number = len(content.requests) + 1
-    receipt.previous = content.requests[-1].receipt_hash if content.requests else None
+    """Write the checkpoint and the receipt, commit them, and only then erase old data from the disk.
+
+    This also fills in the receipt's number, checkpoint and erasure.
+    """
+    transaction = record.transaction
+    content = record.manifest
+    numbers = record.samples.numbers
+    erased = erased_updates(store, record, effect)
     transaction.seal([])
     transaction.join_last_indexes()
     _drop_losses(record)
-    transaction.erase(erase, _witnesses_to_erase(store, record), strip=effect == Effect.EXACT)
-    receipt.erasure.erased_rows = len(erase)
-    receipt.checkpoint, content.trained = transaction.folder / manifest.CURRENT, None
+    transaction.erase(erased, _digests_to_erase(store, numbers), strip=effect == Effect.EXACT)
+
+    receipt.number = len(content.requests) + 1
+    receipt.previous = content.requests[-1].receipt_hash if content.requests else None
+    receipt.erasure.erased_rows = len(erased)
+    receipt.checkpoint = transaction.folder / manifest.CURRENT
+    content.trained = None
     content.checkpoint = checkpoints.write(transaction.folder / f"unlearned-{receipt.number:04d}.ckpt", checkpoint)
-    name, data = f"receipt-{receipt.number:04d}.json", receipt.to_bytes()
-    disk.write_file(transaction.folder / name, [data])
-    served = receipt.number, receipt.method, numbers.tolist(), name, digest(data), receipt.groups
-    scrubbed, summed = changes.scrubbed is not False, changes.coverage
-    content.requests.append(ServedRequest(*served, effect, scrubbed, bool(summed and not summed.recomputes)))
+    receipt_name = f"receipt-{receipt.number:04d}.json"
+    receipt_bytes = receipt.to_bytes()
+    disk.write_file(transaction.folder / receipt_name, [receipt_bytes])
+
+    served = ServedRequest(
+        number=receipt.number,
+        method=receipt.method,
+        samples=numbers.tolist(),
+        receipt=receipt_name,
+        receipt_hash=digest(receipt_bytes),
+        groups=receipt.groups,
+        effect=effect,
+        scrubbed=changes.scrubbed is not False,
+        whole_steps=changes.coverage is not None and not changes.coverage.recomputes,
+    )
+    content.requests.append(served)
     add_names(content, receipt.subject)
-    others = like_names(store, subject.samples, subject.groups)
-    if any(others):  # the user has said that these are other people
-        content.entries.append(Entry("distinct", now(), receipt.number, *others))
+    like_ids, like_labels = like_names(store, subject.samples, subject.groups)
+    if like_ids or like_labels:  # the user has said that these are other people
+        content.entries.append(Entry("distinct", now(), receipt.number, samples=like_ids, groups=like_labels))
     content.trial = False
     transaction.erase_fingerprints(numbers)
     transaction.add_known_weights(receipt.weights_after, changes.progress)
-    bar_on_the_list(content, transaction.registry, subject, others)
+    bar_on_the_list(content, transaction.registry, subject, (like_ids, like_labels))
     try:
         writer.commit(content)
         writer.recover()
-    except Exception as error:
+    except Exception as error:  # after the commit, no error may suggest that the request was undone
         if not is_committed(transaction.folder, receipt):
             raise
         receipt.note_unfinished_erasure(str(error))
 
 
-def _witnesses_to_erase(store: DeltaStore, record: Record) -> range:
-    """From the samples' first step on any branch: with the steps before it, each later one can confirm a guess."""
-    first = store.index.first_use(np.arange(store.manifest.steps), record.samples.numbers)
-    return range(store.manifest.steps if first is None else first, store.manifest.steps)
+def _digests_to_erase(store: DeltaStore, numbers: np.ndarray) -> range:
+    """Return the steps whose digests must be erased, since they could confirm a guessed sample.
+
+    Those are all steps from the samples' first use, on any branch of the history.
+    """
+    steps = store.manifest.steps
+    first = store.index.first_use(np.arange(steps), numbers)
+    return range(steps if first is None else first, steps)
 
 
 def _drop_losses(record: Record) -> None:
-    """A batch's loss can confirm a guess of one of its labels. The store has the first batch's, and the last one's."""
-    content, index, numbers, lineage = record.manifest, record.index, record.samples.numbers, new_lineage(record)
+    """Remove the stored first loss, and round the last metrics, if their batch held one of the samples.
+
+    A batch's exact loss could confirm a guess of one of its labels.
+    """
+    run = record.run
+    index = record.index
+    numbers = record.samples.numbers
+    lineage = new_lineage(record)
     training = lineage[index.steps()["kind"][lineage] == TRAINING]
     if index.first_use(training[:1], numbers) is not None:
-        content.training.first_loss = None
+        run.first_loss = None
     if index.first_use(training[-1:], numbers) is not None:
-        content.training.metrics = {name: float(f"{value:.1g}") for name, value in content.training.metrics.items()}
+        run.metrics = {name: float(f"{value:.1g}") for name, value in run.metrics.items()}
 
 
 def is_committed(folder: Path, receipt: Receipt) -> bool:

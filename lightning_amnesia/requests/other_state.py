@@ -1,6 +1,6 @@
 """What a request does with the tensors that no optimiser wrote: a memory bank, prototypes, a threshold.
 
-One rule serves all methods. It goes by when each tensor changed, which `recording/changes.py` has noted.
+One rule serves all methods. It depends on when each tensor changed, which `recording/changes.py` has recorded.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from lightning_amnesia.weights import (
 )
 
 Finish = Callable[[LightningModule], object]
-_WAYS_ON = (
+_REMEDIES = (
     "Pass `finish`, a function that recomputes these values from the retained data. If they do not come from the data, "
     "name the tensors in `unrelated`."
 )
@@ -49,46 +49,59 @@ def find_finish(given: Finish | None, model: LightningModule) -> Finish | None:
 
 
 class OtherState:
-    """Make it before the model changes."""
+    """Tracks the tensors that may hold the samples although no optimiser wrote them.
+
+    Create it before the model changes.
+    """
 
     def __init__(
         self, given: GivenModel, record: Record, options: RequestOptions, changes: Changes, exact: bool
     ) -> None:
-        self.model = model = given.module
-        self.given = given
+        self.model = given.module
         self.record = record
-        self.options = options
         self.changes = changes
         self.exact = exact
+        self._original = given.original
+        self._unrelated = options.unrelated
         self._history = History(record.manifest, record.index, record.samples)
         self._trained = record.manifest.stepped()
-        late = given.set_after_training = self._set_after_the_last_step()
-        self._extra_state = fit_state.extra_state_of(model) if late else {}
-        self._undated = self._changed_at_any_time()
-        names = late if exact else late | self._undated | self._history.other_state()
-        self._names = names & (parameters_of(model).keys() | saved_buffers(model).keys())
-        changed = self._names.union(*(fit.changed for fit in record.manifest.fits))  # unsaved buffers too
-        self._in_snapshots = set(self._matrices(changed) if self.options.commit and not exact else ())
+        self._changed_in_fits = {name for fit in record.manifest.fits for name in fit.changed}  # unsaved buffers too
+
+        late = self._set_after_the_last_step()
+        given.set_after_training = late
+        self._extra_state = fit_state.extra_state_of(self.model) if late else {}
+        self._undated = self._changed_at_unknown_times()
+        # The tensors that the method will not recompute. An exact one replays all that happened up to the last step.
+        left = late if exact else late | self._undated | self._history.other_state()
+        self._left = left & (parameters_of(self.model).keys() | saved_buffers(self.model).keys())
+        self._to_drop_from_snapshots: set[str] = set()
+        if options.commit and not exact:
+            self._to_drop_from_snapshots = set(self._matrices(self._left | self._changed_in_fits))
 
     def _set_after_the_last_step(self) -> set[str]:
-        """Return the buffers that are not as that step left them, and the parameters that an end hook has changed."""
-        record, fits = self.record, self._history.fits
+        """Return the buffers that have changed since the last step, and the parameters that an end hook changed."""
+        start = self.record.start
+        run = self.record.run
         digests = {name: tensor_digest(buffer) for name, buffer in saved_buffers(self.model).items()}
-        late = record.manifest.edited_buffers(record.start.serial, digests)
-        if record.start.serial == record.run.buffers_at:
-            late |= digests.keys() - record.run.buffers.keys()
-        if fits and record.start.serial == fits[-1][0].last:
-            ended = {name for name, times in fits[-1][0].changed.items() if When.AFTER in times} - digests.keys()
-            each_epoch = {name for name, times in fits[-1][0].changed.items() if When.BETWEEN in times}
-            late |= (ended if record.start.altered else ended - self._trained) - each_epoch
-        return {name for name in late if not record.run.self_updated.get(name)}
+        late = self.record.manifest.edited_buffers(start.serial, digests)
+        if start.serial == run.buffers_at:
+            late |= digests.keys() - run.buffers.keys()
+        last_fit = self._history.fits[-1][0] if self._history.fits else None
+        if last_fit and start.serial == last_fit.last:
+            at_the_end = {name for name, times in last_fit.changed.items() if When.AFTER in times} - digests.keys()
+            between_steps = {name for name, times in last_fit.changed.items() if When.BETWEEN in times}
+            if not start.altered:
+                at_the_end -= self._trained
+            late |= at_the_end - between_steps
+        return {name for name in late if not run.self_updated.get(name)}
 
-    def _changed_at_any_time(self) -> set[str]:
+    def _changed_at_unknown_times(self) -> set[str]:
         """Return the buffers that differ from the store's oldest copy, where nothing recorded when they changed.
 
         That is so for an adopted model, and for a fit that an earlier release recorded.
         """
-        record, samples = self.record, self.record.samples
+        record = self.record
+        samples = record.samples
         buffers = other_buffers(self.model)
         if not buffers or all(fit.dates_changes for fit, _ in self._history.fits):
             return set()
@@ -103,67 +116,80 @@ class OtherState:
             name for name in buffers if name not in first or tensor_digest(first[name]) != tensor_digest(buffers[name])
         }
 
-    def _suspects(self, names: set[str]) -> list[str]:
-        return sorted(name for name in names if not is_named(name, self.options.unrelated))
+    def _related(self, names: set[str]) -> list[str]:
+        """Return the names that the user has not declared `unrelated` to the data."""
+        return sorted(name for name in names if not is_named(name, self._unrelated))
 
     def _matrices(self, names: set[str]) -> list[str]:
-        """Return those that could hold rows."""
+        """Return the related tensors that could hold rows of the data."""
         tensors = self._tensors()
-        found = {name: tensors[name] for name in self._suspects(names) if name in tensors}
-        return [name for name, each in found.items() if sum(size > 1 for size in each.shape) > 1 and not is_blank(each)]
+        return [name for name in self._related(names) if name in tensors and _could_hold_rows(tensors[name])]
 
     def _tensors(self) -> dict[str, Tensor]:
         return tensors_of(self.model) | saved_buffers(self.model)
 
     def refusals(self) -> list[Notice]:
-        """Return what stops the request, unless `finish` mends it."""
-        if self.exact and (names := self._suspects(self._names)):
-            text = f"Something set {listed(names)} after the last training step, which no replay repeats. {_WAYS_ON}"
+        """Return a notice if tensors would be left that may hold the samples. It stops the request unless accepted."""
+        if self.exact and (names := self._related(self._left)):
+            text = f"Something set {listed(names)} after the last training step, which no replay repeats. {_REMEDIES}"
             return [Notice("other-state", text)]
-        if matrices := self._matrices(self._names):
+        if matrices := self._matrices(self._left):
             text = (
                 f"No optimiser wrote the values of {listed(matrices)}, which could hold rows. This method leaves them."
             )
-            return [Notice("other-state", f"{text} {_WAYS_ON}")]
+            return [Notice("other-state", f"{text} {_REMEDIES}")]
         return []
 
     def finish(self, finish: Finish | None) -> None:
-        """Run the user's function after the method, and enter what became of each tensor in the request's changes."""
-        finished = self._run(finish) if finish else set()
+        """Run the user's `finish` after the method, and note for the receipt what became of each tensor."""
+        finished = self._run_finish(finish) if finish else set()
         if self.exact:
-            self._names |= (self._undated & saved_buffers(self.model).keys()) - self.changes.replayed
-        self._names -= finished
-        if self.exact:  # but trained parameters keep the replay's values, or nothing would be forgotten
-            kept = (self._names - self._trained) & self.given.original.keys()
-            owners = {name.rpartition(EXTRA_STATE)[0].rstrip(".") for name in self._names if EXTRA_STATE in name}
-            extra_state = {owner: state for owner, state in self._extra_state.items() if owner in owners}
-            fit_state.load_weights(self.model, {name: self.given.original[name] for name in kept}, extra_state)
-        changed = {name for fit in self.record.manifest.fits for name in fit.changed}
-        unrelated = {name for name in self._names | changed if is_named(name, self.options.unrelated)} - finished
-        left = sorted(self._names - unrelated)
+            self._left |= (self._undated & saved_buffers(self.model).keys()) - self.changes.replayed
+        self._left -= finished
+        if self.exact:
+            self._restore_users_values()
+        unrelated = {name for name in self._left | self._changed_in_fits if is_named(name, self._unrelated)} - finished
+        left = sorted(self._left - unrelated)
         outcomes = {"finished": sorted(finished), "unrelated": sorted(unrelated), "left": left}
         self.changes.other_state = {name: outcome for outcome, names in outcomes.items() for name in names}
         if self.exact and left:
-            text = f"The values of {listed(left)} were set after the last step, and were not made anew."
+            text = f"The values of {listed(left)} were set after the last step, and were not recomputed."
             self.changes.doubts.append(doubt(text))
         self.changes.notices += self.refusals()
 
-    def drop_from_snapshots(self) -> None:
-        """The old models' copies of a memory bank hold the samples too. They use the present one from now on."""
-        record, names, kept = self.record, self._in_snapshots, self.record.manifest.snapshots
-        for place, snapshot in enumerate(kept):
-            if names.intersection(name for name, _ in snapshot.buffers):
-                state = record.read_snapshot(snapshot)
-                state.buffers = {name: buffer for name, buffer in state.buffers.items() if name not in names}
-                kept[place] = record.transaction.write_snapshot(snapshot.serial, state)
+    def _restore_users_values(self) -> None:
+        """Give the tensors that the replay did not recompute the values that the user's model had.
 
-    def _run(self, finish: Finish) -> set[str]:
-        """Return the tensors that it wrote."""
-        before = {name: (each, version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
+        Trained parameters keep the replay's values, or nothing would be forgotten.
+        """
+        names = (self._left - self._trained) & self._original.keys()
+        owners = {name.rpartition(EXTRA_STATE)[0].rstrip(".") for name in self._left if EXTRA_STATE in name}
+        extra_state = {owner: state for owner, state in self._extra_state.items() if owner in owners}
+        fit_state.load_weights(self.model, {name: self._original[name] for name in names}, extra_state)
+
+    def drop_from_snapshots(self) -> None:
+        """Remove buffers such as a memory bank from the store's old models, which then use the model's present ones."""
+        dropped = self._to_drop_from_snapshots
+        snapshots = self.record.manifest.snapshots
+        for position, snapshot in enumerate(snapshots):
+            if dropped.intersection(name for name, _ in snapshot.buffers):
+                state = self.record.read_snapshot(snapshot)
+                state.buffers = {name: buffer for name, buffer in state.buffers.items() if name not in dropped}
+                snapshots[position] = self.record.transaction.write_snapshot(snapshot.serial, state)
+
+    def _run_finish(self, finish: Finish) -> set[str]:
+        """Call the user's function, and return the names of the tensors that it wrote."""
+        tensors = self._tensors()  # kept alive, so that a new tensor cannot get the `id` of an old one
+        before = {name: (version_of(each), tensor_digest(each)) for name, each in tensors.items()}
         with evaluating(self.model), torch.no_grad():
             finish(self.model)
-        now = {name: (version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
-        written = {name for name in now if name not in before or now[name] != before[name][1:]}
+        after = {name: (version_of(each), tensor_digest(each)) for name, each in self._tensors().items()}
+        written = {name for name in after if after[name] != before.get(name)}
         if written & self._trained:
             self.record.transaction.altered = True
         return written
+
+
+def _could_hold_rows(tensor: Tensor) -> bool:
+    """Return whether the tensor is filled in, and has at least two dimensions that are longer than 1."""
+    return sum(size > 1 for size in tensor.shape) > 1 and not is_blank(tensor)

@@ -33,12 +33,12 @@ def rows_to_forget(run_data: RunData, samples: Footprint) -> dict[Id, object]:
 
 
 def obstacles_to_checks(run_data: RunData, samples: Footprint) -> Iterator[str]:
-    """Yield what the samples' rows, and the validation data that a request would find, lack for its checks."""
+    """Yield the reasons why a request with this training and validation data could not run all of its checks."""
     has_data = run_data.data is not None
     if has_data and not samples.combines and not _present(run_data):
         yield unmeasurable.SAMPLES_GONE
     if run_data.validation is None:
-        if run_data.model or not run_data.store.manifest.training.validated:  # or else the model may bring its own
+        if run_data.model or not run_data.store.manifest.training.validated:  # a model that is not given may have some
             yield unmeasurable.NO_VALIDATION
     elif has_data and _validation_was_trained(run_data, samples):
         yield unmeasurable.VALIDATION_WAS_TRAINED
@@ -52,20 +52,25 @@ def _present(run_data: RunData) -> list[int]:
 
 
 def _validation_was_trained(run_data: RunData, samples: Footprint) -> bool:
-    held_out, store = run_data.held_out(), run_data.store
-    held_out.without(set(), ([], []), store.index.seen(samples.lineage, store.registry.size), [])
+    """Return whether all of the validation data was also trained on."""
+    store = run_data.store
+    seen = store.index.seen(samples.lineage, store.registry.size)
+    held_out = run_data.held_out()
+    held_out.without(set(), ([], []), seen, [])  # this sets `was_trained`
     return held_out.was_trained
 
 
 def _has_enough_targets(loader: Iterable[Batch]) -> bool:
-    """Count a batch's samples, or the entries of its largest integer tensor, which may be tokens or pixels' labels."""
+    """Return whether the loader has enough targets for the checks.
+
+    A batch has one for each sample, or for each entry of its largest integer tensor, such as tokens or pixels' labels.
+    """
     count = 0
     with isolate_rng(0, loader):
         for batch in islice(loader, defaults.FEWEST_TARGETS):
-            labels = (
-                each.numel() for each in leaves(batch) if isinstance(each, Tensor) and not each.is_floating_point()
-            )
-            count += max(size_of(batch) or 1, max(labels, default=0))
+            tensors = [each for each in leaves(batch) if isinstance(each, Tensor)]
+            label_counts = [tensor.numel() for tensor in tensors if not tensor.is_floating_point()]
+            count += max([size_of(batch) or 1, *label_counts])
             if count >= defaults.FEWEST_TARGETS:
                 return True
     return False

@@ -38,7 +38,9 @@ def make_receipt(
     result: Result,
     discarded: set[str],
 ) -> Receipt:
-    samples, named, exact = record.samples, request.subject, method.effect == Effect.EXACT
+    """Return the receipt, without what the commit adds. `discarded` are the files that the request deletes unread."""
+    samples = record.samples
+    exact = method.effect == Effect.EXACT
     if exact and record.index.first_use(ledger.new_lineage(record), samples.numbers) is not None:
         raise RequestError(f"The method {method.name!r} calls itself exact, but its weights have seen the samples.")
     change = Change(
@@ -51,20 +53,21 @@ def make_receipt(
         checks=changes.checks,
         other_state=changes.other_state,
     )
-    erasure = _erasure(store, request, method.effect, record)
+    erasure = _erasure(store, record, method.effect, request.commit, request.loaded_from)
     doubts = list(dict.fromkeys([*start_notices(record.run), *changes.doubts]))
     if exact and changes.verification is None:
         doubts.append(doubt("The method trained by its own means, which nothing has verified."))
     notices = [*doubts, *result.notices, *changes.notices, *result.failures]
     if not exact:
         notices += average_notices(record.run)
-    notices += [*naming_notices(store, named), *_moved_files(store, discarded, erasure)]
+    notices += [*naming_notices(store, request.subject), *_moved_files(store, discarded, erasure)]
+    subject = replace(request.subject, samples=samples.ids, groups=samples.groups, in_validation=changes.in_validation)
     return Receipt(
         time=now(),
         method=method.name,
         description=_ADOPTED if samples.adopted and method.effect == Effect.SUBTRACTED else method.description,
         version=__version__,
-        subject=replace(named, samples=samples.ids, groups=samples.groups, in_validation=changes.in_validation),
+        subject=subject,
         change=change,
         erasure=erasure,
         details=json.loads(json.dumps(asdict(result.details))) if result.details else {},  # as it will be read back
@@ -75,34 +78,42 @@ def make_receipt(
 
 
 def _verification(found: Verification | None, doubts: list[Notice]) -> Verification:
+    """Return what the controls showed, lowered to "unverified" if there is any doubt."""
     found = found or Verification("unverified", 0, [], [])
-    return replace(found, level="unverified", reasons=[each.text for each in doubts]) if doubts else found
+    if doubts:
+        return replace(found, level="unverified", reasons=[each.text for each in doubts])
+    return found
 
 
-def _erasure(store: DeltaStore, request: Request, effect: Effect, record: Record) -> Erasure:
-    coverage, commit = record.samples.coverage, request.commit
-    snapshots = store.manifest.snapshots
+def _erasure(store: DeltaStore, record: Record, effect: Effect, commit: bool, loaded_from: str | None) -> Erasure:
+    """Return what will still hold the samples after the request: stored updates, snapshots and checkpoints."""
+    coverage = record.samples.coverage
     if commit:
-        snapshots = [] if effect == Effect.EXACT else record.manifest.snapshots  # after that, none has seen the samples
+        updates = np.setdiff1d(coverage.stored, ledger.erased_updates(store, record, effect))
+        # After an exact method, no snapshot has seen the samples.
+        snapshots = [] if effect == Effect.EXACT else record.manifest.snapshots
+    else:
+        updates = np.unique(coverage.stored)
+        snapshots = store.manifest.snapshots
     written = [path for path, serial in store.manifest.checkpoints.items() if serial >= coverage.first_serial]
-    there = list(filter(saved.may_exist, written))
-    if request.loaded_from and request.loaded_from not in there and Path(request.loaded_from).parent != store.path:
-        there.append(request.loaded_from)
+    existing = [path for path in written if saved.may_exist(path)]
+    if loaded_from and loaded_from not in existing and Path(loaded_from).parent != store.path:
+        existing.append(loaded_from)
     return Erasure(
-        remaining_rows=len(
-            np.setdiff1d(coverage.stored, ledger.erased_updates(store, record, effect) if commit else ())
-        ),
+        remaining_rows=len(updates),
         remaining_snapshots=[snapshot.name for snapshot in snapshots],
-        remaining_checkpoints=there,
-        missing_checkpoints=[path for path in written if path not in there],
+        remaining_checkpoints=existing,
+        missing_checkpoints=[path for path in written if path not in existing],
     )
 
 
 def _moved_files(store: DeltaStore, discarded: set[str], erasure: Erasure) -> Iterator[Notice]:
-    live = (file.name for file in store.manifest.live_files() if file.name in discarded)
-    if gone := [name for name in live if not (store.path / name).exists()] + erasure.missing_checkpoints:
+    """Yield a notice if files that held the samples are missing, since the user may have moved them elsewhere."""
+    to_delete = [file.name for file in store.manifest.live_files() if file.name in discarded]
+    missing = [name for name in to_delete if not (store.path / name).exists()] + erasure.missing_checkpoints
+    if missing:
         yield Notice(
             "moved-files",
-            f"{listed(map(os.path.basename, gone), longest=None)} held the samples, and are no longer where they were "
-            "written. If they were moved and not deleted, delete them where they are now.",
+            f"{listed(map(os.path.basename, missing), longest=None)} held the samples, and are no longer where they "
+            "were written. If they were moved and not deleted, delete them where they are now.",
         )

@@ -1,4 +1,4 @@
-"""A request's arguments, apart from its method's own."""
+"""The arguments of a request, apart from its method's options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ class RunData:
         requested: np.ndarray | None = None,
         named: Sequence[Id] = (),
     ) -> None:
-        """`requested` are the samples of a planned request, and `named` those that it names by id."""
+        """`requested` are the samples of a planned request, and `named` those of them that it names by id."""
         finding.check_validation(validation)
         self.store = store
         self.model = model
@@ -82,15 +82,16 @@ class RunData:
 
     @cached_property
     def sources(self) -> list[Source]:
-        """One for each training loader."""
+        """The reader of each training loader."""
         return open_sources(self.loaders, self.selection)
 
     @cached_property
     def validation(self) -> Iterable[Batch] | None:
-        last = trainers.attached_trainer(self.model) if self.model else None
-        owners = self.data, last and trainers.datamodule_of(last)
+        """The given validation data, or else the DataModule's, the last Trainer's or the module's."""
+        last_trainer = trainers.attached_trainer(self.model) if self.model else None
+        last_datamodule = trainers.datamodule_of(last_trainer) if last_trainer else None
         last_loaders = finding.validation_loaders(self.model) if self.model else None
-        return finding.validation_loader(self._validation, owners, last_loaders, self.model)
+        return finding.validation_loader(self._validation, (self.data, last_datamodule), last_loaders, self.model)
 
     def held_out(self) -> HeldOut:
         if self.validation is None:
@@ -99,9 +100,9 @@ class RunData:
 
 
 def with_validation_named(subject: Subject, run_data: RunData) -> Subject:
-    """Return the subject with those of its names that the validation data has, for a request that trains nothing.
+    """Return the subject, with `in_validation` filled in, for a request whose samples were never trained on.
 
-    Such a request needs no data. If there is none to look at, the certificate says that this is not covered.
+    Such a request needs no data. If none can be read, the certificate says that validation was not looked at.
     """
     try:
         with isolate_rng():

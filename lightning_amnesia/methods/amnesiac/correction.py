@@ -1,4 +1,4 @@
-"""Bringing the forgotten samples' margins to their goals while the retained samples' stay, by least squares."""
+"""Moving the forgotten samples' margins to their goals by least squares, while retained samples keep theirs."""
 
 import math
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.training.passes import Group
 from lightning_amnesia.weights import Weights
 
-_TRIAL = 2e-3  # of the weights' length: the step whose effect gives the slope
-_LONGEST = 0.05  # and the longest step for which that slope is trusted
+_TRIAL = 2e-3  # the length of the trial step that measures the slope, relative to the weights' norm
+_LONGEST = 0.05  # the longest step for which that slope is trusted, in the same unit
 _TINY = 1e-30
 
 
@@ -28,77 +28,87 @@ class Aim:
     margins: Tensor
     weight: float
 
-    def errors(self, found: Tensor) -> Tensor:
-        return (found - self.margins) * math.sqrt(self.weight)
+    def errors(self, margins: Tensor) -> Tensor:
+        return (margins - self.margins) * math.sqrt(self.weight)
 
 
 class Correction:
-    """Each step descends one retained and one forgotten group's errors, in the spared directions.
+    """Gradient descent on squared margin errors, in the spared directions.
 
-    Its length comes from its effect on the next retained group, so there is no rate to tune.
+    Each step uses one retained and one forgotten group. A line search on the next retained group sets the step's
+    length, so there is no learning rate to tune.
     """
 
     def __init__(self, subtraction: Subtraction, baseline: Baseline, strength: float) -> None:
-        self.subtraction, self.passes, self.strength = subtraction, subtraction.passes, strength
+        self.subtraction = subtraction
+        self.passes = subtraction.passes
+        self.strength = strength
         self.weights = Weights(self.passes.trained)
         self.steps = 0  # taken so far
-        self._direction: Gradients = {}
-        self._own, self._retained = self._own_aims(baseline), _retained_aims(baseline)
-        pairs = zip(baseline.on_own, self._own, strict=True)
-        self._first_gaps = [found.margin.mean() - float(aim.margins.mean()) for found, aim in pairs]
-        self._urgency = 1.0  # times the weight of the samples' errors
+        self._direction: Gradients = {}  # the gradient, with momentum
+        self._forgotten = self._forgotten_aims(baseline)
+        self._retained = _retained_aims(baseline)
+        pairs = zip(baseline.on_forgotten, self._forgotten, strict=True)
+        self._first_gaps = [predictions.margin.mean() - float(aim.margins.mean()) for predictions, aim in pairs]
+        self._urgency = 1.0  # multiplies the forgotten samples' weight, and grows while they stay far from their goals
 
-    def _own_aims(self, baseline: Baseline) -> list[Aim]:
-        goals = torch.from_numpy(baseline.expected().mean).float().split([len(each) for each in baseline.on_own])
+    def _forgotten_aims(self, baseline: Baseline) -> list[Aim]:
+        sizes = [len(predictions) for predictions in baseline.on_forgotten]
+        goals = torch.from_numpy(baseline.expected().mean).float().split(sizes)
         weight = defaults.WEIGHT * len(self.passes.trained_samples)
         aims = []
-        for group, margins in zip(baseline.own, goals, strict=True):
-            if self.subtraction.own_rows or not baseline.validates:  # the probes lie too high, so only go down
+        for group, margins in zip(baseline.forgotten, goals, strict=True):
+            if self.subtraction.own_rows or not baseline.has_unseen_probes:
+                # These goals are too high, so aim no higher than where the subtraction alone would end.
                 with self.weights.trying(self.subtraction.update, self.strength):
                     margins = margins.minimum(self.passes.margins(group))
             aims.append(Aim(group, margins, weight / max(len(margins), 1)))
         return aims
 
     def run(self, steps: int) -> None:
-        """Take steps until there have been so many. The first run also subtracts the update, over its first third."""
-        turns = 0 if self.steps else max(1, steps // 3)
+        """Continue until `steps` have been taken in all. The first call also subtracts the update, bit by bit."""
+        subtracting_steps = 0 if self.steps else max(1, steps // 3)
         for step in range(self.steps, steps):
-            if step < turns:
-                self.weights.subtract(self.subtraction.update, self.strength / turns)
+            if step < subtracting_steps:
+                self.weights.subtract(self.subtraction.update, self.strength / subtracting_steps)
             self.passes.log_curves(step, steps)
-            retained, following = (self._retained[place % len(self._retained)] for place in (step, step + 1))
-            own = self._own[step % len(self._own)]
-            margins = self._step(replace(own, weight=own.weight * self._urgency), retained, following)
-            gap = float((margins - own.margins).mean())
-            if step >= turns and gap > defaults.NEAR_ENOUGH * self._first_gaps[step % len(self._own)]:
+            retained = self._retained[step % len(self._retained)]
+            next_retained = self._retained[(step + 1) % len(self._retained)]
+            position = step % len(self._forgotten)
+            forgotten = self._forgotten[position]
+            margins = self._step(replace(forgotten, weight=forgotten.weight * self._urgency), retained, next_retained)
+            gap = float((margins - forgotten.margins).mean())
+            if step >= subtracting_steps and gap > defaults.NEAR_ENOUGH * self._first_gaps[position]:
                 self._urgency *= defaults.URGENCY
             self.subtraction.tick()
         self.steps = steps
 
-    def _step(self, own: Aim, retained: Aim, following: Aim) -> Tensor:
+    def _step(self, forgotten: Aim, retained: Aim, next_retained: Aim) -> Tensor:
         """Take one step, and return the margins that the forgotten group had before it."""
         gradients: Gradients = {}
         self._add_gradients(retained, gradients)
-        own_margins = self._add_gradients(own, gradients)
+        forgotten_margins = self._add_gradients(forgotten, gradients)
         for name, gradient in self.subtraction.spare(gradients).items():
             if name in self._direction:
                 gradient.add_(self._direction[name], alpha=defaults.MOMENTUM)
             self._direction[name] = gradient
-        if not (length := _length(self._direction)):
-            return own_margins
+        if not (norm := _norm(self._direction)):
+            return forgotten_margins
+
+        # Take a short trial step, and go to where the errors would be least if they changed linearly.
         margins = self.passes.margins
-        before = torch.cat([following.errors(margins(following.group)), own.errors(own_margins)])
-        trial = _TRIAL * _length(self.weights.parameters) / length
+        before = torch.cat([next_retained.errors(margins(next_retained.group)), forgotten.errors(forgotten_margins)])
+        trial = _TRIAL * _norm(self.weights.parameters) / norm
         self.weights.subtract(self._direction, trial)
-        after = torch.cat([aim.errors(margins(aim.group)) for aim in (following, own)])
+        after = torch.cat([aim.errors(margins(aim.group)) for aim in (next_retained, forgotten)])
         slope = (after - before).double() / trial
         best = -float(before.double() @ slope) / (float(slope @ slope) + _TINY)
         longest = _LONGEST / _TRIAL * trial
         self.weights.subtract(self._direction, defaults.CAUTION * min(max(0, best), longest) - trial)
-        return own_margins
+        return forgotten_margins
 
     def _add_gradients(self, aim: Aim, gradients: Gradients) -> Tensor:
-        """Add the gradient of the aim's squared errors, and return its margins."""
+        """Add the gradient of the aim's squared errors to `gradients`, and return the group's present margins."""
         found: list[Tensor] = []
         for held in aim.group:
             start = sum(map(len, found))
@@ -111,13 +121,14 @@ class Correction:
 
 
 def _retained_aims(baseline: Baseline) -> list[Aim]:
-    """Aim at the margins as they are, but raise the low ones, so that the losses of earlier requests can heal."""
-    typical, aims = np.median(baseline.all_retained.margin), []
-    for group, found in baseline.retained:
-        goals = found.margin + defaults.HEALING * (typical - found.margin).clip(min=0)
+    """Return aims that keep the retained margins, but raise low ones, to undo harm from earlier requests."""
+    typical = np.median(baseline.all_retained.margin)
+    aims = []
+    for group, predictions in baseline.retained:
+        goals = predictions.margin + defaults.HEALING * (typical - predictions.margin).clip(min=0)
         aims.append(Aim(group, torch.from_numpy(goals).float(), 1 / len(goals)))
     return aims
 
 
-def _length(tensors: Mapping[str, Tensor]) -> float:
+def _norm(tensors: Mapping[str, Tensor]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(each.float())) for each in tensors.values()))

@@ -1,4 +1,4 @@
-"""Evidence that the correction did not aim at: what the subtraction alone does to retained samples."""
+"""Testing the subtraction on retained samples. The correction does not aim at these, so it is independent evidence."""
 
 import math
 from itertools import chain
@@ -16,8 +16,8 @@ from lightning_amnesia.weights import Weights
 def try_on_stand_ins(subtraction: Subtraction, checker: Checker, strength: float) -> StandIns | None:
     """Subtract the updates of a batch of retained samples for a moment, and measure their advantage over the probes.
 
-    They did not set the strength. They are drawn at random, as the probes are, so they need no matching.
-    Returns None if there are no updates to subtract, or no probes.
+    These are other samples than those that set the strength. Like the probes they are drawn at random, so the two need
+    no matching by hardness. Return None if there are no updates to subtract, or no probes.
     """
     passes = subtraction.passes
     if not subtraction.update or not subtraction.coverage.recomputes:
@@ -26,17 +26,19 @@ def try_on_stand_ins(subtraction: Subtraction, checker: Checker, strength: float
         probes = checker.probes
     except CannotMeasure:
         return None
-    numbers = subtraction.new_stand_ins(passes.group_size)
-    if (updates := subtraction.recomputed(numbers, passes.record.samples.lineage, passes.budget.snapshots)) is None:
+    numbers, updates = subtraction.new_stand_ins(passes.group_size)
+    if updates is None:
         return None
     batches = list(chain(*passes.groups_of(numbers.tolist())))
-    own, unseen = checker.before(batches).margin, checker.before(probes).margin
+    own = checker.before(batches).margin
+    unseen = checker.before(probes).margin
     with Weights(passes.trained).trying(subtraction.spare(updates.total()), strength):
         after = _advantage(passes.margins(batches).numpy(), passes.margins(probes).numpy())
-    independent = math.sqrt(len(own) * min(len(numbers), len(own)))  # a sample's tokens are partly alike
-    interval = defaults.SURE * math.sqrt(1 / independent + 1 / len(unseen))
+    effective_count = math.sqrt(len(own) * min(len(numbers), len(own)))  # a sample's tokens are correlated
+    interval = defaults.SURE * math.sqrt(1 / effective_count + 1 / len(unseen))
     return StandIns(len(numbers), _advantage(own, unseen), after, interval)
 
 
 def _advantage(own: np.ndarray, unseen: np.ndarray) -> float:
+    """Return the difference of the mean margins, in standard deviations of the unseen ones."""
     return float(own.mean() - unseen.mean()) / max(float(unseen.std()), 1e-12)

@@ -1,4 +1,4 @@
-"""The options and the plan of subtraction."""
+"""The options of "amnesiac". Its other code is imported only when it runs, since that needs torch."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Amnesiac(Method[SubtractionPlan]):
-    """Subtracts the samples' updates where others don't feel it, and corrects the rest. It needs no options."""
+    """Subtracts the samples' updates in a way that spares other samples, then corrects what is left."""
 
     name = "amnesiac"
     description = "The data's recorded contribution was subtracted from the model"
     effect = Effect.SUBTRACTED
-    repair: float | None = None  # a share of the training steps to train on for afterwards; 0 is the paper's formula
+    repair: float | None = None  # a fraction of the run's steps to train for afterwards; 0 is the paper's formula
     strength: float | None = None  # how many times the samples' spared update to subtract, with no correction
 
     def __post_init__(self) -> None:
@@ -39,11 +39,13 @@ class Amnesiac(Method[SubtractionPlan]):
 
     @property
     def obeys_checks(self) -> bool:
-        """Without a repair it is the paper's formula, which is taken as it comes."""
+        """False for `repair=0`, which asks for the paper's formula whatever its result."""
         return self.trains
 
     def plan(self, store: DeltaStore, samples: Footprint) -> SubtractionPlan:
-        coverage = samples.coverage if self.trains else samples.stored or samples.coverage
+        coverage = samples.coverage
+        if not self.trains and samples.stored:
+            coverage = samples.stored
         return plan_subtraction(store, samples, coverage, self.repair)
 
     def run(self, plan: SubtractionPlan, session: "Session") -> Result:

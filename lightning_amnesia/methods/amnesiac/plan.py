@@ -1,4 +1,4 @@
-"""What a subtraction would take, and what it reports."""
+"""The plan of a subtraction, and the details that it puts on the receipt."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from lightning_amnesia.store.manifest import Manifest
 from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.training.cost import Budget, repair_steps
 
-_STEPS_PER_UPDATE = 0.25  # reading and summing a stored one
+_STEPS_PER_UPDATE = 0.25  # reading and summing one stored update costs this many training steps
 _MOST_STEPS = 0.9  # beyond this share of the steps, subtraction is little more than starting again
 _ADOPTED = Notice(
     "estimated",
@@ -26,12 +26,12 @@ _ADOPTED = Notice(
 
 @dataclass(frozen=True, kw_only=True)
 class SubtractionPlan(MethodPlan):
-    subtracted: list[int]  # the steps, counted along the weights' history
-    batch_mates: int
+    subtracted: list[int]  # the steps that held the samples, as positions in the weights' history
+    batch_mates: int  # other samples in those steps, if whole steps are subtracted
     bytes_to_read: int
-    recomputes: bool  # the samples' gradients, at snapshots
+    recomputes: bool  # the samples' own gradients are recomputed at snapshots, in place of stored steps
     papers_formula: bool  # the user asked for plain diffs, so no direction is spared and no row is reset
-    too_large: str | None
+    too_large: str | None  # why the request is too large for a subtraction
     notices: list[Notice]
     fallback: "SubtractionPlan | None"  # with whole stored steps, in case the samples have left the data
     failures: list[Notice]
@@ -39,12 +39,12 @@ class SubtractionPlan(MethodPlan):
 
 @dataclass(frozen=True)
 class StandIns:
-    """Some retained samples' advantage over unseen ones, before and after the subtraction of their own updates."""
+    """How far some retained samples' margins exceed unseen ones', before and after their updates are subtracted."""
 
     count: int
     before: float  # in standard deviations of the unseen samples' margins
     after: float
-    interval: float  # either way, for each of them
+    interval: float  # `before` and `after` are each uncertain by this much either way
 
 
 @dataclass(frozen=True)
@@ -53,48 +53,58 @@ class SubtractionDetails:
     batch_mates: int
     strength: float
     strength_reason: str
-    corrections: int  # steps
-    reset_rows: int
+    corrections: int  # the number of correction steps
+    reset_rows: int  # embedding rows that only these samples used
     stand_ins: StandIns | None
 
 
 def plan_subtraction(
     store: DeltaStore, samples: Footprint, coverage: Coverage, repair: float | None
 ) -> SubtractionPlan:
-    manifest, steps, recomputes, hit = store.manifest, samples.steps, coverage.recomputes, coverage.serials
-    budget, notices = Budget.for_run(samples.training_steps), list(coverage.notices)
+    """Return the plan for subtracting the updates that `coverage` describes."""
+    manifest = store.manifest
+    recomputes = coverage.recomputes
+    serials = coverage.serials
+    budget = Budget.for_run(samples.training_steps)
+    fallback = None
     if recomputes:
         work = budget.method_work(math.ceil(len(samples.numbers) / samples.batch_size))
-        size, share_of_steps = sum(snapshot.size for snapshot in samples.snapshots), 0.0
+        size = sum(snapshot.size for snapshot in samples.snapshots)
+        share_of_steps = 0.0
+        if samples.stored:
+            fallback = plan_subtraction(store, samples, samples.stored, repair)
     else:
-        work, share_of_steps = budget.curvature + _STEPS_PER_UPDATE * len(hit), len(hit) / max(len(steps), 1)
-        size = sum(manifest.segments[number].update_bytes for number in store.index.updates(hit)["segment"].tolist())
+        work = budget.curvature + _STEPS_PER_UPDATE * len(serials)
+        segments = store.index.updates(serials)["segment"].tolist()
+        size = sum(manifest.segments[number].update_bytes for number in segments)
+        share_of_steps = len(serials) / max(len(samples.steps), 1)
+    notices = list(coverage.notices)
     if coverage.plain_diffs:
-        notices.append(_plain_diffs(manifest))
+        notices.append(_plain_diffs_notice(manifest))
     if samples.adopted:
         notices.append(_ADOPTED)
     return SubtractionPlan(
         steps=0 if recomputes and not repair else repair_steps(samples.training_steps, repair),
         overhead=work,
-        obstacle=coverage.obstacle and f"{coverage.obstacle} {_other_methods(samples)}",
-        subtracted=np.searchsorted(samples.lineage, hit).tolist(),
-        batch_mates=0 if recomputes else _batch_mates(store, hit, samples.numbers),
+        obstacle=coverage.obstacle and f"{coverage.obstacle} {_suggest_other_methods(samples)}",
+        subtracted=np.searchsorted(samples.lineage, serials).tolist(),
+        batch_mates=0 if recomputes else _count_batch_mates(store, serials, samples.numbers),
         bytes_to_read=size,
         recomputes=recomputes,
         papers_formula=not recomputes and manifest.attribution == "step",
         too_large=_why_too_large(share_of_steps, len(samples.numbers) / store.registry.size),
         notices=notices,
-        fallback=plan_subtraction(store, samples, samples.stored, repair) if recomputes and samples.stored else None,
+        fallback=fallback,
         failures=[coverage.shortfall] if coverage.shortfall else [],
     )
 
 
-def _other_methods(samples: Footprint) -> str:
+def _suggest_other_methods(samples: Footprint) -> str:
     exact = "'rewind' and 'retrain' are" if samples.points or samples.first_use is None else "'retrain' is"
     return f"Methods that subtract nothing still work: {exact} exact, 'relabel' and 'finetune' are weaker."
 
 
-def _plain_diffs(manifest: Manifest) -> Notice:
+def _plain_diffs_notice(manifest: Manifest) -> Notice:
     kinds = [settings.kind.rpartition(".")[2] for settings in manifest.training.optimizers if settings.kind]
     unreadable = f"we cannot read {' or '.join(kinds) or 'the optimiser'}"
     cause = "attribution='step'" if manifest.attribution == "step" else unreadable
@@ -106,18 +116,20 @@ def _plain_diffs(manifest: Manifest) -> Notice:
 
 
 def _why_too_large(share_of_steps: float, share_of_samples: float) -> str | None:
-    if share_of_steps <= _MOST_STEPS and share_of_samples <= defaults.LARGE_REQUEST:
+    if share_of_steps > _MOST_STEPS:
+        size = f"{share_of_steps:.0%} of the steps"
+    elif share_of_samples > defaults.LARGE_REQUEST:
+        size = f"{share_of_samples:.0%} of the data"
+    else:
         return None
-    size = (
-        f"{share_of_steps:.0%} of the steps" if share_of_steps > _MOST_STEPS else f"{share_of_samples:.0%} of the data"
-    )
     return f"At {size}, this request is too large for subtraction to spare the other samples."
 
 
-def _batch_mates(store: DeltaStore, hit: np.ndarray, numbers: np.ndarray) -> int:
+def _count_batch_mates(store: DeltaStore, serials: np.ndarray, numbers: np.ndarray) -> int:
+    """Count the samples in the steps `serials`, apart from the samples `numbers`."""
     shared = np.zeros(store.registry.size, dtype=bool)
     for chunk in store.index:
-        is_hit = np.isin(chunk.first + np.arange(len(chunk.steps)), hit)
-        shared[chunk.samples[np.repeat(is_hit, chunk.steps["samples"])]] = True
+        is_subtracted = np.isin(chunk.first + np.arange(len(chunk.steps)), serials)
+        shared[chunk.samples[np.repeat(is_subtracted, chunk.steps["samples"])]] = True
     shared[numbers] = False
     return int(shared.sum())

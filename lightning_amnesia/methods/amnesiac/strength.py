@@ -9,38 +9,46 @@ from lightning_amnesia.methods.amnesiac.baseline import WATCHED_GROUPS, Baseline
 from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.weights import Weights
 
-_FIRST_TRY = 0.5  # on stand-ins; it is also the least that they can set
+_FIRST_TRY = 0.5  # the first strength to try on stand-ins, and the lowest that they can set
 _TRIES = 2
-_LARGEST_GROWTH = 8  # from one try to the next
-_FEW_TARGETS = 256  # where a batch has fewer, the stand-ins are two batches
-_LOWERINGS = 3
-_BEARABLE = 1.1  # times a limit
-_LEAST_KEPT = 0.25  # of the strength, however low the samples end: their expected margins are only an estimate
+_LARGEST_GROWTH = 8  # the factor by which the strength may grow from one try to the next
+_FEW_TARGETS = 256  # if a batch has fewer targets, the stand-ins are two batches
+_LOWERINGS = 3  # how often the strength may be lowered
+_ALLOWED_EXCESS = 1.1  # a strength is kept if its effect is at most this many times the limit
+_LEAST_KEPT = 0.25  # low margins of the samples cut the strength to no less than this share: their goal is an estimate
 
 
 def choose_strength(subtraction: Subtraction, baseline: Baseline) -> tuple[float, str]:
     """Return the strength and how it was chosen."""
     if not subtraction.update:
         return 0.0, "nothing was recorded of these samples"
-    has_gradients = subtraction.passes.record.samples.coverage.recomputes and len(subtraction.passes.sources) == 1
-    if has_gradients and baseline.validates and (calibrated := _on_stand_ins(subtraction, baseline)):
-        wanted, reason = calibrated, "set on retained stand-ins"
-    else:
-        wanted, reason = defaults.BLIND_STRENGTH, "the default, as no stand-ins could set it"
-    strength = _bearable(subtraction, baseline, wanted)
-    return strength, reason if strength == wanted else f"{reason}, then lowered"
-
-
-def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
-    """Return the strength that takes from some retained samples the advantage that they have over unseen ones."""
     passes = subtraction.passes
-    batches = 2 if len(baseline.retained[0][1]) < _FEW_TARGETS and passes.budget.share == 1 else 1
-    numbers = subtraction.new_stand_ins(batches * passes.group_size)
-    if (updates := subtraction.recomputed(numbers, passes.record.samples.lineage, passes.budget.snapshots)) is None:
+    has_gradients = passes.record.samples.coverage.recomputes and len(passes.sources) == 1
+    if has_gradients and baseline.has_unseen_probes and (wanted := _calibrate_on_stand_ins(subtraction, baseline)):
+        reason = "set on retained stand-ins"
+    else:
+        wanted = defaults.BLIND_STRENGTH
+        reason = "the default, as no stand-ins could set it"
+    strength = _lower_until_harmless(subtraction, baseline, wanted)
+    if strength != wanted:
+        reason += ", then lowered"
+    return strength, reason
+
+
+def _calibrate_on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
+    """Return the strength that lowers some retained samples' margins to those of unseen samples."""
+    passes = subtraction.passes
+    _, first_predictions = baseline.retained[0]
+    batches = 2 if len(first_predictions) < _FEW_TARGETS and passes.budget.share == 1 else 1
+    numbers, updates = subtraction.new_stand_ins(batches * passes.group_size)
+    if updates is None:
         return None
     advantage = float(baseline.all_retained.margin.mean() - baseline.on_probes.margin.mean())
-    stand_ins, update = list(chain(*passes.groups_of(numbers.tolist()))), subtraction.spare(updates.total())
-    weights, before, strength = Weights(passes.trained), passes.margins(stand_ins), _FIRST_TRY
+    stand_ins = list(chain(*passes.groups_of(numbers.tolist())))
+    update = subtraction.spare(updates.total())
+    weights = Weights(passes.trained)
+    before = passes.margins(stand_ins)
+    strength = _FIRST_TRY
     for _ in range(_TRIES):
         with weights.trying(update, strength):
             fall = float((before - passes.margins(stand_ins)).mean())
@@ -48,25 +56,27 @@ def _on_stand_ins(subtraction: Subtraction, baseline: Baseline) -> float | None:
     return strength
 
 
-def _bearable(subtraction: Subtraction, baseline: Baseline, wanted: float) -> float:
-    """Lower the strength until the retained margins move little, and the samples' do not end clearly too low."""
-    passes, watched = subtraction.passes, baseline.retained[:WATCHED_GROUPS]
-    others = list(chain(*(group for group, _ in watched)))
-    held = np.concatenate([found.margin for _, found in watched])
-    most_moved = defaults.MOST_MOVED * max(float(baseline.on_probes.margin.std()), 1e-12)
-    own = list(chain(*baseline.own[: 2 * WATCHED_GROUPS]))
-    if own:
-        before = np.concatenate([found.margin for found in baseline.on_own[: 2 * WATCHED_GROUPS]])
+def _lower_until_harmless(subtraction: Subtraction, baseline: Baseline, wanted: float) -> float:
+    """Return a strength at which retained margins move little, and forgotten ones do not end clearly too low."""
+    passes = subtraction.passes
+    watched = baseline.retained[:WATCHED_GROUPS]
+    retained = list(chain(*(group for group, _ in watched)))
+    retained_before = np.concatenate([predictions.margin for _, predictions in watched])
+    move_limit = defaults.MOST_MOVED * max(float(baseline.on_probes.margin.std()), 1e-12)
+    forgotten = list(chain(*baseline.forgotten[: 2 * WATCHED_GROUPS]))
+    if forgotten:
+        before = np.concatenate([predictions.margin for predictions in baseline.on_forgotten[: 2 * WATCHED_GROUPS]])
         expected = baseline.expected()
-        most_fall = float((before - expected.mean[: len(before)]).mean()) + defaults.SURE * expected.error
+        fall_limit = float((before - expected.mean[: len(before)]).mean()) + defaults.SURE * expected.error
     strength = wanted
     for _ in range(_LOWERINGS):
         with Weights(passes.trained).trying(subtraction.update, strength):
-            excess = float(np.sqrt(np.mean((passes.margins(others).numpy() - held) ** 2))) / most_moved
-            if own:
-                fall = float((before - passes.margins(own).numpy()).mean())
-                excess = max(excess, min(fall / most_fall, strength / (_LEAST_KEPT * wanted)))
-        if excess <= _BEARABLE:
+            moves = passes.margins(retained).numpy() - retained_before
+            excess = float(np.sqrt(np.mean(moves**2))) / move_limit
+            if forgotten:
+                fall = float((before - passes.margins(forgotten).numpy()).mean())
+                excess = max(excess, min(fall / fall_limit, strength / (_LEAST_KEPT * wanted)))
+        if excess <= _ALLOWED_EXCESS:
             break
         strength /= excess if np.isfinite(excess) else _LARGEST_GROWTH
     return strength

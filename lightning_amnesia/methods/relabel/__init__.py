@@ -1,1 +1,1 @@
-"""The paper's other method: training on with random wrong labels for the samples."""
+"""The method "relabel", from the Amnesiac ML paper: more training, with random wrong labels for the samples."""

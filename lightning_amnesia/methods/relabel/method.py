@@ -1,4 +1,4 @@
-"""The options of relabelling."""
+"""The options of "relabel". Its training code is imported only when it runs, since that needs torch."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Relabel(Method[MethodPlan]):
-    """Trains on with random wrong labels for the samples."""
+    """Continues training, with random wrong labels for the samples."""
 
     name = "relabel"
     description = "The model was trained on with wrong labels for the data"
-    repair: float | None = None  # the share of the training steps to train on for
+    repair: float | None = None  # how long to train, as a fraction of the run's steps
     copies: int | None = None  # how often each sample is shown with a wrong label
     predict: "Predict | None" = None  # `predict(model, batch)` gives (logits, labels) if the model's forward does not
 
