@@ -20,7 +20,7 @@ def model(path):
 
 @pytest.fixture
 def slow_steps(monkeypatch):
-    """As on a real model, whose replay takes more than a moment."""
+    """Make "auto" weigh the cost of a replay, as it would for a model that takes long to train."""
     monkeypatch.setattr("lightning_amnesia.methods.auto._MOMENT", 0)
 
 

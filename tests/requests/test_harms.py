@@ -1,4 +1,4 @@
-"""What would do harm is refused, unless it is accepted by name."""
+"""A harmful request is refused, unless `accept` names the harm."""
 
 import copy
 
@@ -16,7 +16,7 @@ CHECKS = "forgetting", "retained", "validation"
 
 
 class Centred(Net):
-    """It keeps running means as a matrix."""
+    """Keeps running means in a matrix buffer."""
 
     def __init__(self, width=12):
         super().__init__(width=width)
