@@ -37,7 +37,7 @@ def copy_of_module(model: LightningModule, frozen: Collection[str] = ()) -> Ligh
 
 
 def shared_with_a_copy(key: str, owner: object) -> copying.Memo:
-    """Return the attributes that are not copied: data, and what cannot be copied, such as a lock or an open file."""
+    """Return a deepcopy memo that shares an object's data, and what cannot be copied, such as an open file."""
     values = attributes_of(key, owner).values()
     return {id(value): value for value in values if isinstance(value, DATA) or not _can_copy(value)}
 
@@ -47,5 +47,5 @@ def _can_copy(value: object) -> bool:
         return True
     try:
         return bool(value.__reduce_ex__(4))
-    except Exception:  # each kind of object has an error of its own for that
+    except Exception:  # each kind of object refuses with an error of its own
         return False

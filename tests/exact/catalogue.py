@@ -52,10 +52,13 @@ class Run:
 
     def __init__(self, setup, changed, recorder, folder):
         L.seed_everything(0, verbose=False)
-        self.setup, self.recorder, self.folder = setup, recorder, folder
+        self.setup = setup
+        self.recorder = recorder
+        self.folder = folder
         self.rows = rows(setup.size, changed)
         self.model = setup.module(self.rows)
-        self.data, self.callbacks = setup.data(self.rows), setup.callbacks(self.model)
+        self.data = setup.data(self.rows)
+        self.callbacks = setup.callbacks(self.model)
         self.validation = DataLoader(rows(32, seed=1), 16) if setup.validated else None
         setup.train(self)
 

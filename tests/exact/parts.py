@@ -29,7 +29,7 @@ def network(*middle):
 
 
 class Plain(L.LightningModule):
-    """It can be rebuilt from its class."""
+    """A module that can be rebuilt from its class."""
 
     def __init__(self):
         super().__init__()
@@ -46,7 +46,7 @@ class Plain(L.LightningModule):
 
 
 class Given(Plain):
-    """It takes its network as an argument, so only a copy can serve it."""
+    """A module that takes its network as an argument, so a request must copy it."""
 
     def __init__(self, net):
         super().__init__()
@@ -228,7 +228,7 @@ class Bank(Plain):
 
 
 class Reader(Plain):
-    """Its dropout draws a number for each token, so a text's length moves the generator."""
+    """Dropout draws a number for each token here, so a text's length moves the generator."""
 
     def __init__(self):
         super().__init__()
@@ -258,7 +258,7 @@ def pad(items):
 
 
 class HiddenState(Given):
-    """Its state is in a closure, where only a control can find it."""
+    """Keeps a state in a closure, where only a control can find it."""
 
     def __init__(self, net):
         super().__init__(net)

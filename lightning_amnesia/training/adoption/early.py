@@ -1,4 +1,4 @@
-"""Choosing an adopted model's early model, which says how hard a sample is."""
+"""Choosing an adopted model's early model: weights from early in its training, which show how hard a sample is."""
 
 import math
 
@@ -9,8 +9,9 @@ from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.rebatching import Held
 from lightning_amnesia.training.adoption.evidence import Checkpoint
 
-_EARLIEST, _LATEST = 0.01, 0.1  # of the training; a later checkpoint knows the samples too well
-_KNOWS_THE_TASK = 1.0  # deviations of the margins, by which true targets must beat swapped ones
+_EARLIEST = 0.01  # share of the training
+_LATEST = 0.1  # a later checkpoint knows the samples too well
+_KNOWS_THE_TASK = 1.0  # standard deviations of the margins, by which true targets must beat swapped ones
 _FEWEST_TARGETS = 20
 
 
@@ -26,7 +27,7 @@ def early_steps(steps: int) -> int:
 
 
 def knows_the_task(scorer: Scorer, batches: list[Batch]) -> bool:
-    """Return whether the scorer's model already tells true targets from others, as no base under a new head does."""
+    """Return whether the scorer's model already tells true targets from others, which one with a new head cannot."""
     try:
         scorer.choose_source(batches[0])
         found = Measurement.joined(scorer.measure(Held(batch)) for batch in batches).predictions

@@ -1,122 +1,74 @@
-"""What is known of an unrecorded training: its checkpoints, its optimiser, and a start like its own."""
+"""What the user's checkpoints say about an unrecorded training: its length, and its optimiser's settings."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_amnesia.errors import RequestError
-from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.training.adoption import reading
-from lightning_amnesia.training.fresh import from_hyperparameters
-from lightning_amnesia.weights import buffers_of, load_tensors, parameters_of
 
-Tensors = dict[str, Tensor]
-_MOST_CHECKPOINTS = 64
+_MAX_CHECKPOINTS = 64
+_OPTIMIZER_OPTIONS = "lr", "initial_lr", "max_lr", "betas", "eps", "momentum", "weight_decay", "nesterov"
 
 
 @dataclass
 class Checkpoint:
+    """A checkpoint's place in the run. Its tensors stay on disk."""
+
     path: str
     step: int
     groups: list[list[dict]]  # each optimiser's parameter groups
     stops_early: bool
-    steps: int | None  # of the whole run, if it says: its own, if it has the model's weights, or else those planned
+    planned_steps: int | None  # of the whole run, if the checkpoint says
     is_final: bool  # it has the model's weights
 
-    def tensors(self, model: nn.Module) -> Tensors:
+    def tensors(self, model: nn.Module) -> dict[str, Tensor]:
         return reading.read(Path(self.path), model).tensors
 
 
 def read_checkpoints(paths: Iterable[str | os.PathLike[str]], model: nn.Module, steps: int | None) -> list[Checkpoint]:
-    """Return what they say of the run, oldest first. They are read one at a time."""
-    paths = [os.path.abspath(path) for path in paths]
-    if len(paths) > _MOST_CHECKPOINTS:
+    """Read the checkpoints one at a time, and return them oldest first. `steps` is the run's length, if it is known."""
+    absolute = [os.path.abspath(path) for path in paths]
+    if len(absolute) > _MAX_CHECKPOINTS:
         raise RequestError(
-            f"There are {len(paths):,} checkpoints. Pass at most {_MOST_CHECKPOINTS}, spread over the run."
+            f"There are {len(absolute):,} checkpoints. Pass at most {_MAX_CHECKPOINTS}, spread over the run."
         )
-    return sorted((_checkpoint(str(path), model, steps) for path in paths), key=lambda each: each.step)
+    return sorted((_read_checkpoint(path, model, steps) for path in absolute), key=lambda checkpoint: checkpoint.step)
 
 
-def _checkpoint(path: str, model: nn.Module, steps: int | None) -> Checkpoint:
+def _read_checkpoint(path: str, model: nn.Module, steps: int | None) -> Checkpoint:
     saved = reading.read(Path(path), model)
-    trained = ((name, p) for name, p in parameters_of(model).items() if p.requires_grad)
-    is_final = all(torch.equal(saved.tensors[name].to(p), p) for name, p in trained)
+    trained = reading.trainable_parameters(model)
+    is_final = all(torch.equal(saved.tensors[name].to(p), p) for name, p in trained.items())
     step = steps if saved.step is None and is_final else saved.step
     if step is None:
         remedy = "Give `steps`" if is_final else "Leave it out, or put it in a folder named checkpoint-STEP"
         raise RequestError(f"{path} has no global_step, so we cannot tell when in the run it was saved. {remedy}.")
-    return Checkpoint(path, step, saved.groups, saved.stops_early, step if is_final else saved.planned_steps, is_final)
+    return Checkpoint(path, step, saved.groups, saved.stops_early, saved.planned_steps, is_final)
 
 
-def optimizer_like(groups: list[dict], model: nn.Module) -> Optimizer:
-    """For a module without `configure_optimizers`. A checkpoint does not name the class, but its options tell."""
-    trained, first = [p for p in model.parameters() if p.requires_grad], groups[0]
-    if "betas" in first:
-        kind = torch.optim.AdamW if first.get("decoupled_weight_decay", True) else torch.optim.Adam
-        return kind(trained, first["lr"])
-    return torch.optim.SGD(trained, first["lr"], first.get("momentum", 0))
+def last_parameter_groups(checkpoints: list[Checkpoint]) -> list[list[dict]]:
+    """Return each optimiser's parameter groups, from the last checkpoint that has any."""
+    return next((checkpoint.groups for checkpoint in reversed(checkpoints) if checkpoint.groups), [])
 
 
-def take_options(optimizer: Optimizer, groups: list[dict]) -> None:
-    """The checkpoint's, if it is of the same kind of optimiser."""
-    saved = groups if len(groups) == len(optimizer.param_groups) else groups[:1] * len(optimizer.param_groups)
-    for own, old in zip(optimizer.param_groups, saved, strict=True):
-        if ("betas" in own) == ("betas" in old):
-            kept = "lr", "initial_lr", "max_lr", "betas", "eps", "momentum", "weight_decay", "nesterov"
-            own.update({key: old[key] for key in kept if key in old})
+def optimizer_like(group: dict, parameters: list[nn.Parameter]) -> Optimizer:
+    """Return an optimiser like the one that saved `group`. Its options tell the class, which is not saved."""
+    if "betas" in group:
+        kind = torch.optim.AdamW if group.get("decoupled_weight_decay", True) else torch.optim.Adam
+        return kind(parameters, group["lr"])
+    return torch.optim.SGD(parameters, group["lr"], group.get("momentum", 0))
 
 
-def untrained(model: LightningModule, factory: Callable[[], nn.Module] | None) -> Tensors:
-    """From the factory, or the model's class if that makes other weights. Or else the model, initialised anew."""
-    trained = {name: p for name, p in parameters_of(model).items() if p.requires_grad}
-
-    def fits(new: nn.Module) -> bool:
-        own = parameters_of(new)
-        same_form = all(name in own and own[name].shape == p.shape for name, p in trained.items())
-        return same_form and not all(torch.equal(own[name].to(p), p) for name, p in trained.items())
-
-    with isolate_rng(0):
-        if factory and not fits(new := factory()):
-            raise RequestError("`model_factory` must make this model as it was before training, with other weights.")
-        if factory:
-            return _copies(new, trained)
-        if (made := from_hyperparameters(model)) and fits(made):
-            return _copies(made, trained)
-        return _initialised(model, trained)
-
-
-def _copies(module: nn.Module, trained: Collection[str]) -> Tensors:
-    """Return its buffers and trainable parameters. A frozen base is as in the adopted model."""
-    found = buffers_of(module) | {name: p for name, p in parameters_of(module).items() if name in trained}
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
-
-
-def is_lora_output(name: str) -> bool:
-    """Return whether this is the half of one of peft's adapters that starts at zero, which leaves the base as it is."""
-    return "lora_B" in name.split(".")
-
-
-@torch.no_grad()
-def _initialised(model: nn.Module, trained: Collection[str]) -> Tensors:
-    own = _copies(model, trained)
-    try:
-        for part in model.modules():
-            direct = [p for p in part.parameters(recurse=False) if p.requires_grad]
-            if direct and hasattr(part, "reset_parameters") and all(p.requires_grad for p in part.parameters()):
-                part.reset_parameters()  # type: ignore[operator]
-            else:
-                for parameter in direct:
-                    spread = float(parameter.float().std()) / 2 if parameter.ndim > 1 else 0.0
-                    parameter.normal_(0 if spread else round(float(parameter.float().mean())), spread)
-        for name, weight in parameters_of(model).items():
-            if name in trained and is_lora_output(name):
-                weight.zero_()
-        return _copies(model, trained)
-    finally:
-        load_tensors(model, own)
+def copy_options(optimizer: Optimizer, saved_groups: list[dict]) -> None:
+    """Give an optimiser the options of a checkpoint's parameter groups, if they are of the same kind of optimiser."""
+    if len(saved_groups) != len(optimizer.param_groups):
+        saved_groups = [saved_groups[0] for _ in optimizer.param_groups]
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=True):
+        if ("betas" in group) == ("betas" in saved):
+            group.update({key: saved[key] for key in _OPTIMIZER_OPTIONS if key in saved})

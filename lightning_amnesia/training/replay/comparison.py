@@ -1,4 +1,4 @@
-"""Comparing a replay's steps with their witnesses."""
+"""Comparing a replay's steps with their witnesses: the recorded digests of each step's batch and weights."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,51 +7,60 @@ import numpy as np
 
 from lightning_amnesia.recording.witness import Witness
 
-CLOSE_STEPS = 4  # rounding grows with every step, so only so many from the first difference on are compared
+_STEPS_AFTER_A_DIFFERENCE = 4  # rounding errors grow with every step, so later steps tell nothing
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A step that a replay did not repeat bit for bit."""
+
     serial: int
-    in_batch: bool  # it was given other values; otherwise it left other weights
+    in_batch: bool  # its batch had other values; otherwise only the resulting weights differ
 
 
 @dataclass
 class Comparison:
-    """Of the steps that a replay has repeated as they were recorded, over all of its fits."""
+    """How a replay's steps compare with the record, over all of its fits."""
 
-    last: float  # the serial after which the record cannot be repeated
-    steps: int = 0
-    equal: int = 0  # the first so many matched bit for bit
-    difference: Difference | None = None  # the first
-    over: bool = False  # the replay has left the record
-    compares: bool = True  # False only follows the record's random states
-    most: float = math.inf  # the steps to compare, where a first control has decided that
+    last_repeatable: float  # the serial after which the record cannot be repeated
+    steps: int = 0  # compared so far
+    equal_steps: int = 0  # the first so many matched bit for bit
+    difference: Difference | None = None  # the first one
+    ended: bool = False  # the replay no longer follows the record
+    enabled: bool = True  # if False, the replay takes the record's random states, but compares nothing
+    max_steps: float = math.inf  # to compare, if an earlier control has decided that
     first_loss: float | None = None
-    own: list[np.ndarray] = field(default_factory=list)  # a few of the weights before the first step, and after each
-    recorded: list[np.ndarray] = field(default_factory=list)  # the record's after each
+    sketches: list[np.ndarray] = field(default_factory=list)  # a few weights, before the first step and after each
+    recorded_sketches: list[np.ndarray] = field(default_factory=list)  # the record's, after each step
 
-    def add(self, recorded: np.void, own: Witness, batches_compare: bool) -> None:
-        """Compare the next step. Batches compare unless they were split among another number of ranks."""
-        same_batch = own.batch == recorded["batch"] or not batches_compare
-        if self.difference is None and not (same_batch and own.weights == recorded["weights"]):
-            self.difference = Difference(int(recorded["serial"]), not same_batch)
+    def add(self, recorded: np.void, replayed: Witness, compare_batches: bool) -> None:
+        """Compare the next step. Its batches cannot be compared if they were split among another number of ranks."""
+        same_batch = replayed.batch == recorded["batch"] or not compare_batches
+        if self.difference is None and not (same_batch and replayed.weights == recorded["weights"]):
+            self.difference = Difference(int(recorded["serial"]), in_batch=not same_batch)
         self.steps += 1
-        self.equal += self.difference is None
-        self.own.append(own.sketch)
-        self.recorded.append(recorded["sketch"])
-        self.over |= self.steps >= (self.equal + CLOSE_STEPS if math.isinf(self.most) else self.most)
+        if self.difference is None:
+            self.equal_steps += 1
+        self.sketches.append(replayed.sketch)
+        self.recorded_sketches.append(recorded["sketch"])
+        limit = self.equal_steps + _STEPS_AFTER_A_DIFFERENCE if math.isinf(self.max_steps) else self.max_steps
+        if self.steps >= limit:
+            self.ended = True
 
     def error(self, other: "Comparison | None" = None) -> float:
-        """Return how far the record's moves, or an `other` control's, are from these, since the first difference.
+        """Return the relative error of the weights' movement since the first difference, against the record or `other`.
 
-        It is a share of the moves' size, by the median: Adam turns a gradient that is all rounding into a full step.
+        It takes medians over the weights, since Adam turns a gradient that is all rounding error into a full step.
         """
-        own, theirs = self.own[self.equal :], (other.own if other else [self.own[0], *self.recorded])[self.equal :]
+        reference = other.sketches if other else [self.sketches[0], *self.recorded_sketches]
+        ours = self.sketches[self.equal_steps :]
+        theirs = reference[self.equal_steps :]
         errors = [0.0]
-        for one, another in zip(own[1:], theirs[1:], strict=False):
-            move, other_move = one - own[0], another - theirs[0]
-            if (moved := (move != 0) | (other_move != 0)).any():  # none has in the first step of a warm-up
-                error = (np.abs(move - other_move) - np.spacing(np.abs(one))).clip(min=0)
-                errors.append(np.median(error[moved]) / max(float(np.median(np.abs(move[moved]))), 1e-30))
+        for our_weights, their_weights in zip(ours[1:], theirs[1:], strict=False):
+            our_move = our_weights - ours[0]
+            their_move = their_weights - theirs[0]
+            moved = (our_move != 0) | (their_move != 0)
+            if moved.any():  # nothing moves in the first step of a warm-up
+                error = (np.abs(our_move - their_move) - np.spacing(np.abs(our_weights))).clip(min=0)
+                errors.append(np.median(error[moved]) / max(float(np.median(np.abs(our_move[moved]))), 1e-30))
         return float(np.nan_to_num(np.max(errors), nan=np.inf))

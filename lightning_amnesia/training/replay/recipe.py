@@ -21,9 +21,10 @@ from lightning_amnesia.recording.attributes import DATA, attributes_of, digest, 
 from lightning_amnesia.recording.callbacks import by_key, from_arguments
 from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.store.restore_points import State
+from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import data as finding
 from lightning_amnesia.training.fresh import copy_of_module, from_hyperparameters, shared_with_a_copy
-from lightning_amnesia.training.launch import Launcher
+from lightning_amnesia.training.request_data import RequestData
 from lightning_amnesia.training.trainer import as_list
 from lightning_amnesia.weights import buffers_of, parameters_of, tensors_of
 
@@ -32,145 +33,170 @@ _BLANKS: tuple[object, ...] = None, 0, 0.0, False, True, math.inf, -math.inf, []
 
 
 @dataclass
-class Objects:
-    """What one run of the recorded fits trains with."""
+class FreshObjects:
+    """The module, data and callbacks with which the recorded fits are run again once."""
 
     module: LightningModule
-    data: Data | None
-    throwaway: bool  # it must not touch the callbacks that the user has passed
+    throwaway: bool  # they are for a control, which must not touch the callbacks that the user has passed
+    data: Data | None = None
     stale: list[str] = field(default_factory=list)  # the attributes and buffers that may still hold the old training
     callbacks: dict[str, Callback] = field(default_factory=dict)  # by key; a fit may carry one on to the next
 
 
 class Recipe:
-    """Makes those objects. `earlier` has the setups of the recorded fits, up to the first that is run again."""
+    """Makes `FreshObjects` from the user's trained ones."""
 
     def __init__(
-        self, launcher: Launcher, model: LightningModule, earlier: list[FitSetup], factory: Factory | None
+        self,
+        model: LightningModule,
+        run: TrainingRun,
+        data: RequestData,
+        passed_callbacks: list[Callback] | Callback | None,
+        earlier_setups: list[FitSetup],
     ) -> None:
-        self.run = launcher.record.run
-        self.data = launcher.data
+        """`earlier_setups` are those of the recorded fits, up to and including the first that is run again."""
         self.model = model
-        self.earlier = earlier
-        self.factory = factory
-        self.given = by_key(as_list(launcher.trainers.given.get("callbacks")))
-        last = trainers.attached_trainer(model)
-        self._last = by_key(trainers.callbacks_of(last)) if last else {}
-        prefixes = (path.split(".") for path in self.run.changing)  # an earlier release also named their parts
-        self.changing = {".".join(parts[:end]) for parts in prefixes for end in range(2, len(parts) + 1)}
+        self._run = run
+        self._data = data
+        self._earlier_setups = earlier_setups
+        self._passed_callbacks = by_key(as_list(passed_callbacks))
+        last_trainer = trainers.attached_trainer(model)
+        self._used_callbacks = by_key(trainers.callbacks_of(last_trainer)) if last_trainer else {}
+        self._changed_in_training: set[str] = set()  # paths of attributes
+        for path in run.changing:  # an earlier release named an attribute's parts, so each prefix counts too
+            parts = path.split(".")
+            self._changed_in_training.update(".".join(parts[:end]) for end in range(2, len(parts) + 1))
 
-    def ways(self) -> Iterator[Factory]:
-        """Yield the ways to make the module: the user's factory, its class and hyperparameters, and else a copy."""
-        if self.factory:
-            yield self.factory
-        made = [from_hyperparameters(self.model)]  # used once more, since a large model is slow to make
-        if made[0] and self._is_like_the_model(made[0]):
-            yield lambda: (made.pop() if made else None) or self._from_class()
-        yield self.copy
+    def module_makers(self, factory: Factory | None) -> Iterator[Factory]:
+        """Yield the ways to make the module: the user's factory, its class and hyperparameters, and a copy."""
+        if factory:
+            yield factory
+        unused = [from_hyperparameters(self.model)]  # the first call gets this one, since a large model is slow to make
 
-    def objects(self, make: Factory, state: State, throwaway: bool) -> Objects:
-        """Return them as they stood before the first fit that is run again, with the tensors of `state`."""
-        objects = Objects(make(), None, throwaway)
-        if make == self.copy:
-            for metric in (part for part in objects.module.modules() if isinstance(part, Metric)):
-                metric.reset()
-            objects.stale += self._renew(objects.module, "module", objects.module, self.earlier)
-            objects.stale += _buffers_left(objects.module, state["state_dict"])
-        fit_state.load_weights(objects.module, self.frozen() | state["state_dict"], state.get("extra_state", {}))
-        return self.with_data(objects)
+        def from_class() -> LightningModule:
+            module = unused.pop() if unused else from_hyperparameters(self.model)
+            assert module, "one has been made before"
+            return module
 
-    def frozen(self) -> dict[str, Tensor]:
-        """Return the user's parameters that training never changed. The store knows them by the hash of the weights."""
-        changed = self.run.trained() | self.run.self_updated.keys()
-        return {name: p for name, p in parameters_of(self.model).items() if name not in changed}
+        if unused[0] and self._is_like_the_model(unused[0]):
+            yield from_class
+        yield self.copy_model
 
-    def _from_class(self) -> LightningModule:
-        module = from_hyperparameters(self.model)
-        assert module, "`ways` has made one before"
-        return module
-
-    def _is_like_the_model(self, module: LightningModule) -> bool:
-        """Code outside the constructor may have changed the user's: its layers, hooks, settings or memory format."""
-        if _storages(module) & _storages(self.model):
-            return False
-        own, users = _structure(module), _structure(self.model)
-        makes_layers = overrides(module, "setup") or overrides(module, "configure_model")
-        if any(own.get(name) not in (kind, "lazy") for name, kind in users.items() if name in own or not makes_layers):
-            return False
-        settings, wanted = digests_of({"module": module}), digests_of({"module": self.model})
-        differing = {path for path in wanted if settings.get(path) != wanted[path] and ".hparams._" not in path}
-        return own.keys() <= users.keys() and differing <= self.changing
-
-    def copy(self) -> LightningModule:
+    def copy_model(self) -> LightningModule:
         return copy_of_module(self.model)
 
-    def with_data(self, objects: Objects) -> Objects:
-        """Add the data. A DataModule that training changes is copied, and keeps the datasets that it has."""
-        data = objects.data = finding.training_data(self.model, self.data.training, self.data.ids)
-        names = [name for name in getattr(data, "__dict__", ()) if f"data.{name}" in self.changing]
-        if names and finding.is_datamodule(data):
-            made, memo = copy.copy(data), shared_with_a_copy("data", data)
-            vars(made).update({name: copy.deepcopy(vars(data)[name], memo) for name in names})
-            objects.data = made
-            objects.stale += self._renew(objects.module, "data", made, self.earlier)
+    def _is_like_the_model(self, module: LightningModule) -> bool:
+        """Return whether a newly made module matches the user's, and shares no tensor with it.
+
+        Code outside the constructor may have changed the user's layers, hooks, settings or memory format.
+        """
+        if _storages(module) & _storages(self.model):
+            return False
+        made, wanted = _structure(module), _structure(self.model)
+        makes_layers_later = overrides(module, "setup") or overrides(module, "configure_model")
+        if made.keys() - wanted.keys():
+            return False
+        for name, kind in wanted.items():
+            if (name in made or not makes_layers_later) and made.get(name) not in (kind, "lazy"):
+                return False
+        digests = digests_of({"module": module})
+        differing = {path for path, value in digests_of({"module": self.model}).items() if digests.get(path) != value}
+        return all(path in self._changed_in_training or ".hparams._" in path for path in differing)
+
+    def make_objects(self, make_module: Factory, state: State, throwaway: bool) -> FreshObjects:
+        """Return objects as they stood before the first fit that is run again, with the tensors of `state`."""
+        module = make_module()
+        objects = FreshObjects(module, throwaway)
+        if make_module == self.copy_model:
+            for layer in module.modules():
+                if isinstance(layer, Metric):
+                    layer.reset()
+            objects.stale += self._reset_attributes(module, "module", module, self._earlier_setups)
+            objects.stale += _reset_late_buffers(module, state["state_dict"])
+        fit_state.load_weights(module, self.frozen_parameters() | state["state_dict"], state.get("extra_state", {}))
+        self.add_data(objects)
         return objects
 
-    def _renew(self, module: nn.Module, key: str, owner: object, setups: list[FitSetup]) -> list[str]:
-        """Undo what training did to an object's attributes, and return those that are as none of these fits found them.
+    def frozen_parameters(self) -> dict[str, Tensor]:
+        """Return the user's parameters that training never changed. The store knows them by the hash of the weights."""
+        changed = self._run.trained() | self._run.self_updated.keys()
+        return {name: p for name, p in parameters_of(self.model).items() if name not in changed}
 
-        We know only their digests. So one that the first of the fits lacked is deleted, and a blank one is guessed.
+    def add_data(self, objects: FreshObjects) -> None:
+        """Set `objects.data`. A DataModule that training changes is copied, and the copy shares its datasets."""
+        data = finding.training_data(self.model, self._data.training, self._data.ids)
+        objects.data = data
+        changed = [name for name in getattr(data, "__dict__", ()) if f"data.{name}" in self._changed_in_training]
+        if changed and finding.is_datamodule(data):
+            objects.data = copy.copy(data)
+            shared = shared_with_a_copy("data", data)
+            for name in changed:
+                vars(objects.data)[name] = copy.deepcopy(vars(data)[name], shared)
+            objects.stale += self._reset_attributes(objects.module, "data", objects.data, self._earlier_setups)
+
+    def _reset_attributes(self, module: nn.Module, key: str, owner: object, setups: list[FitSetup]) -> list[str]:
+        """Undo what training did to the attributes of `owner`. Return the paths of those that could not be reset.
+
+        The record has only digests of their values before each fit. So an attribute can be reset only if the first of
+        the fits found it absent or blank. One that is as any of the fits found it stays.
         """
-        now, holders, stale = digests_of({"module": module, key: owner}), holders_of(key, owner), []
+        digests = digests_of({"module": module, key: owner})
+        holders = holders_of(key, owner)
+        stale = []
         for path, value in attributes_of(key, owner).items():
             recorded = [setup.digests.get(path) for setup in setups if setup.digests]
-            if path not in self.changing or now[path] in recorded or isinstance(value, DATA):
+            if path not in self._changed_in_training or digests[path] in recorded or isinstance(value, DATA):
                 continue
-            place, _, name = path.rpartition(".")
-            blanks = [blank for blank in _BLANKS if digest(blank) in recorded[:1]]
-            if blanks and place in holders:
-                holders[place][name] = copy.copy(blanks[0])
-            elif recorded[:1] == [None] and place in holders:
-                del holders[place][name]
-            elif now[path] not in map(digest, _BLANKS):
+            holder, _, name = path.rpartition(".")
+            first_values = [blank for blank in _BLANKS if recorded and digest(blank) == recorded[0]]
+            if holder in holders and first_values:
+                holders[holder][name] = copy.copy(first_values[0])
+            elif holder in holders and recorded and recorded[0] is None:
+                del holders[holder][name]
+            elif digests[path] not in map(digest, _BLANKS):
                 stale.append(path)
         return stale
 
-    def begin_fit(self, objects: Objects, setup: FitSetup) -> None:
-        """Between two fits, blank the attributes that the user's objects had blank again, as new ones would."""
-        for key, owner in ({"module": objects.module} | objects.callbacks).items():
-            if key == "module" or (key in setup.callbacks and setup.callbacks[key] is None):
-                self._renew(objects.module, key, owner, [setup])
+    def reset_between_fits(self, objects: FreshObjects, setup: FitSetup) -> None:
+        """Blank the attributes that were blank again when the next recorded fit began, as those of new objects are."""
+        self._reset_attributes(objects.module, "module", objects.module, [setup])
+        for key, callback in objects.callbacks.items():
+            if key in setup.callbacks and setup.callbacks[key] is None:  # the others are made anew for each fit
+                self._reset_attributes(objects.module, key, callback, [setup])
 
-    def other_settings(self, module: LightningModule, setups: list[FitSetup]) -> dict[str, bool]:
-        """Return the module's numbers, such as a loss's weight, that some of these fits had at another value.
+    def differing_settings(self, module: LightningModule, setups: list[FitSetup]) -> dict[str, bool]:
+        """Return the module's numbers, such as a loss's weight, that had another value in any of these fits.
 
-        Each comes with whether any fit had its present value. Otherwise it was set after the training.
+        Each path maps to whether any fit had its present value. If none had, it was set after the training.
         """
         found = {}
         for path, value in sorted(attributes_of("module", module).items()):
-            if isinstance(value, (int, float)) and path not in self.changing:
+            if isinstance(value, (int, float)) and path not in self._changed_in_training:
                 same = [setup.digests.get(path, digest(value)) == digest(value) for setup in setups]
                 if not all(same):
                     found[path] = any(same)
         return found
 
-    def callbacks(self, objects: Objects, setup: FitSetup) -> list[Callback]:
-        """Return those of a fit that can be had, and any others that the user has passed."""
+    def callbacks(self, objects: FreshObjects, setup: FitSetup) -> list[Callback]:
+        """Return those of a recorded fit's callbacks that are available, and any others that the user has passed."""
         for key, arguments in setup.callbacks.items():
             made = None
-            if key not in self.given and arguments is not None:
+            if key not in self._passed_callbacks and arguments is not None:
                 made = from_arguments(namespace_of(self.model), key, arguments)
             elif key not in objects.callbacks:
                 made = self._users_callback(objects, key, setup)
             if made is not None:
                 objects.callbacks[key] = made
-        others = {key: callback for key, callback in self.given.items() if key not in setup.callbacks}
+        others = {key: callback for key, callback in self._passed_callbacks.items() if key not in setup.callbacks}
         if not objects.throwaway:
             objects.callbacks = others | objects.callbacks
         return [objects.callbacks[key] for key in (*setup.callbacks, *others) if key in objects.callbacks]
 
-    def lacking(self, objects: Objects, setups: Iterable[FitSetup]) -> list[str]:
-        """Return the recorded callbacks that cannot be had. Those that the module makes itself show only in a fit."""
+    def missing_callbacks(self, objects: FreshObjects, setups: Iterable[FitSetup]) -> list[str]:
+        """Return the class names of the recorded callbacks that are not available.
+
+        A module with `configure_callbacks` may make any of them, which shows only in a fit.
+        """
         if overrides(objects.module, "configure_callbacks"):
             return []
         keys = []
@@ -179,22 +205,23 @@ class Recipe:
             keys += [key for key in setup.callbacks if key not in objects.callbacks]
         return list(dict.fromkeys(key.partition("#")[0] for key in keys))
 
-    def _users_callback(self, objects: Objects, key: str, setup: FitSetup) -> Callback | None:
-        """Return the user's own if it was passed, or else a copy of the last Trainer's."""
-        live = self.given.get(key) or self._last.get(key)
-        if live is None:
+    def _users_callback(self, objects: FreshObjects, key: str, setup: FitSetup) -> Callback | None:
+        """Return the callback that the user has passed, or else a copy of the last Trainer's, with its state reset."""
+        callback = self._passed_callbacks.get(key) or self._used_callbacks.get(key)
+        if callback is None:
             return None
-        was_used = live is self._last.get(key)
-        if objects.throwaway or key not in self.given:
-            pairs = {id(old): new for old, new in _pairs(self.model, objects.module)}
+        was_used = callback is self._used_callbacks.get(key)
+        if objects.throwaway or key not in self._passed_callbacks:
+            counterparts = _counterparts(self.model, objects.module)
             try:
-                live = copying.copy_of(live, shared_with_a_copy(key, live) | pairs)
-            except Exception:
+                callback = copying.copy_of(callback, shared_with_a_copy(key, callback) | counterparts)
+            except Exception:  # any object in it may refuse to be copied; the callback is then reported as missing
                 return None
-        setups = [each for each in (*self.earlier, setup) if key in each.callbacks]
-        stale, values = self._renew(objects.module, key, live, setups), attributes_of(key, live)
+        setups = [each for each in (*self._earlier_setups, setup) if key in each.callbacks]
+        stale = self._reset_attributes(objects.module, key, callback, setups)
+        values = attributes_of(key, callback)
         objects.stale += [path for path in stale if was_used or _holds_tensors(values[path])]
-        return live
+        return callback
 
 
 def _holds_tensors(value: object) -> bool:
@@ -202,13 +229,17 @@ def _holds_tensors(value: object) -> bool:
 
 
 def _structure(module: nn.Module) -> dict[str, object]:
-    """Return each submodule's class and hooks, and each tensor's layout."""
+    """Return each submodule's class and number of hooks, and each tensor's strides, by name."""
     found: dict[str, object] = {}
-    for name, part in module.named_modules():
-        found[name] = "lazy" if isinstance(part, LazyModuleMixin) else (type(part), len(copying.hooks_of(part)))
+    for name, layer in module.named_modules():
+        found[name] = "lazy" if isinstance(layer, LazyModuleMixin) else (type(layer), len(copying.hooks_of(layer)))
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        layout = None if not is_plain(tensor) else tensor.stride() if tensor.ndim > 1 else ()
-        found[name] = "lazy" if is_lazy(tensor) else layout
+        if is_lazy(tensor):
+            found[name] = "lazy"
+        elif is_plain(tensor):
+            found[name] = tensor.stride() if tensor.ndim > 1 else ()
+        else:
+            found[name] = None
     return found
 
 
@@ -216,18 +247,19 @@ def _storages(module: nn.Module) -> set[int]:
     return {tensor.data_ptr() for tensor in tensors_of(module).values() if is_plain(tensor)} - {0}
 
 
-def _pairs(model: nn.Module, module: nn.Module) -> Iterator[tuple[object, object]]:
-    """Yield the parts of the user's model, each with the one that stands for it."""
-    own: dict[str, object] = dict(module.named_modules()) | tensors_of(module)  # type: ignore[assignment]
-    yield from ((part, own[name]) for name, part in (*model.named_modules(), *tensors_of(model).items()) if name in own)
+def _counterparts(model: nn.Module, module: nn.Module) -> copying.Memo:
+    """Return a deepcopy memo that replaces each layer and tensor of `model` with its namesake in `module`."""
+    old: dict[str, object] = {**dict(model.named_modules()), **tensors_of(model)}
+    new: dict[str, object] = {**dict(module.named_modules()), **tensors_of(module)}
+    return {id(part): new[name] for name, part in old.items() if name in new}
 
 
-def _buffers_left(module: nn.Module, restored: Mapping[str, Tensor]) -> list[str]:
-    """Return those of a copy that were made after the restore point."""
-    left = buffers_of(module).keys() - restored.keys()
+def _reset_late_buffers(module: nn.Module, restored: Mapping[str, Tensor]) -> list[str]:
+    """Reset a lazy BatchNorm's statistics, and return the paths of other buffers that the restore point lacks."""
+    late = buffers_of(module).keys() - restored.keys()
     for prefix, layer in module.named_modules():
         own = {plain_name(name) for name, _ in layer.named_buffers(prefix, recurse=False)}
-        if is_batch_norm(layer) and own & left:  # it was lazy
+        if is_batch_norm(layer) and own & late:
             layer.reset_running_stats()  # type: ignore[operator]
-            left -= own
-    return [f"module.{name}" for name in sorted(left)]
+            late -= own
+    return [f"module.{name}" for name in sorted(late)]

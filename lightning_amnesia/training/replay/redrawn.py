@@ -18,8 +18,8 @@ from lightning_amnesia.store.fits import LoaderSettings, Options, Order
 from lightning_amnesia.store.format import NUMBER
 from lightning_amnesia.training.doubts import order_doubt
 from lightning_amnesia.training.fit import Fit
-from lightning_amnesia.training.replay.rerun import Entry, Rerun
-from lightning_amnesia.training.replay.script import Script
+from lightning_amnesia.training.replay.batches import RecordedBatches
+from lightning_amnesia.training.replay.rerun import FitStart, Rerun, log_of
 from lightning_amnesia.training.start import check_start
 from lightning_amnesia.weights import tensors_of
 
@@ -28,57 +28,74 @@ _UNKNOWN_WEIGHTS = (
     "takes the run's own loader as `data`, with weights that divide by a class's size."
 )
 _UNKNOWN_ROWS = (
-    "The run's length or its shuffles decided which rows it drew, and the samples may have decided those. Pass the "
+    "The run's length or its shuffles decided which rows it drew, and the samples may have influenced both. Pass the "
     "run's own loader as `data`."
 )
 
 
-class _Draws(Scripted):
-    """Every batch is full: the last one of an epoch takes some samples once more."""
+class _NewSampler(Scripted):
+    """Yields this rank's share of `keys` in full batches. An epoch's last batch is filled with repeated samples."""
 
-    def __init__(self, fit: Fit, keys: list[Hashable], settings: LoaderSettings, seed: list[int], lists: bool) -> None:
-        self.fit, self.keys, self.settings, self.seed, self.lists = fit, keys, settings, seed, lists
-        size = (settings.batch_size or fit.record.batch_size) if lists else 1
-        self.size = size if fit.record.fixed_batches else min(size, len(keys))
-        share = len(keys) / self.size / fit.trainer.world_size
-        self.length = max(1, math.floor(share) if settings.drop_last else math.ceil(share))
-        self.weights: np.ndarray | None = None
+    def __init__(
+        self, fit: Fit, keys: list[Hashable], settings: LoaderSettings, seed: list[int], yields_lists: bool
+    ) -> None:
+        self.fit = fit
+        self.keys = keys
+        self.settings = settings
+        self.seed = seed
+        self.yields_lists = yields_lists
+        self.weights: np.ndarray | None = None  # one for each key, to draw as a WeightedRandomSampler does
+        self.batch_size = (settings.batch_size or fit.record.batch_size) if yields_lists else 1
+        if not fit.record.fixed_batches:
+            self.batch_size = min(self.batch_size, len(keys))
+        batches = len(keys) / self.batch_size / fit.trainer.world_size
+        self.length = max(1, math.floor(batches) if settings.drop_last else math.ceil(batches))
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[object]:
-        rank, world = self.fit.place
-        chance, shape = (
-            np.random.default_rng([*self.seed, self.fit.trainer.current_epoch]),
-            (self.length * world, self.size),
-        )
+        rank, world_size = self.fit.place
+        rng = np.random.default_rng([*self.seed, self.fit.trainer.current_epoch])
+        shape = (self.length * world_size, self.batch_size)
         if self.weights is not None:
-            places = chance.choice(len(self.keys), shape, p=self.weights / self.weights.sum())
+            places = rng.choice(len(self.keys), shape, p=self.weights / self.weights.sum())
+        elif self.settings.order == Order.SEQUENTIAL:
+            places = np.resize(np.arange(len(self.keys)), shape)
         else:
-            in_order = self.settings.order == Order.SEQUENTIAL
-            places = np.resize(np.arange(len(self.keys)) if in_order else chance.permutation(len(self.keys)), shape)
-        for batch in places[rank::world].tolist():
-            yield [self.keys[place] for place in batch] if self.lists else self.keys[batch[0]]
+            places = np.resize(rng.permutation(len(self.keys)), shape)
+        for batch in places[rank::world_size].tolist():
+            yield [self.keys[place] for place in batch] if self.yields_lists else self.keys[batch[0]]
 
 
 class Redraw(Rerun):
-    """`seen` are the recorded fit's samples, which the forgotten ones may have `chosen` through its shuffles.
-
-    With `limits` it stands for all fits, and is that long.
-    """
+    """Trains on a recorded fit's retained samples, in new batches."""
 
     title = "Retraining"
 
     def __init__(
-        self, script: Script, entry: Entry, seen: np.ndarray, chosen: bool, limits: Options | None = None
+        self,
+        recorded: RecordedBatches,
+        start: FitStart,
+        seen: np.ndarray,
+        shuffled_by_samples: bool,
+        limits: Options | None = None,
     ) -> None:
-        super().__init__(script, entry)
-        self.seen, self.chosen, self.limits = seen, chosen, limits
-        self.stage = script.stages[script.fit.stages[0]]
+        """`seen` has the numbers of the samples that the recorded fit trained on.
+
+        With `shuffled_by_samples`, the forgotten samples may have influenced which those were. With `limits`, such as
+        max_epochs, this one fit stands for all recorded ones.
+        """
+        super().__init__(recorded, start)
+        self.seen = seen
+        self.shuffled_by_samples = shuffled_by_samples
+        self.limits = limits
+        self.stage = recorded.stages[recorded.fit.stages[0]]
         self.resumes = self.resumes and limits is None
-        self.stops_itself = "EarlyStopping" in script.fit.steering and script.fit.complete and not entry.doubts
-        self._most, self._begun = math.inf, False
+        stopped_early = "EarlyStopping" in recorded.fit.steering
+        self.stops_itself = stopped_early and recorded.fit.complete and not start.inherited_doubts
+        self._max_steps = math.inf
+        self._has_begun = False
 
     def trainer_options(self) -> Options:
         options = super().trainer_options()
@@ -87,126 +104,142 @@ class Redraw(Rerun):
         return {name: value for name, value in options.items() if not name.startswith(("max_", "min_"))} | self.limits
 
     def imposes_rates(self) -> bool | None:
-        """A schedule of another length may begin at another rate, so only constant rates are compared."""
-        return False if self.limits is not None or self._has_schedule else super().imposes_rates()
+        """Compare only constant rates, since a schedule of another length may begin at another rate."""
+        return False if self.limits is not None or self._has_scheduler else super().imposes_rates()
 
     def setup(self, fit: Fit) -> None:
         super().setup(fit)
-        windows = self.script.windows
-        if self.limits is None and windows:
+        windows = self.recorded.windows
+        if self.limits is not None:
+            for callback in fit.trainer.early_stopping_callbacks:
+                fit.patches.enter_context(fit_loop.without_early_stop(callback))
+        elif windows:
             fit_loop.set_position(fit.trainer, windows[0].epoch, windows[0].global_step)
-            self._most = math.inf if self.stops_itself and not self._lacks_validation else len(windows)
-        for callback in fit.trainer.early_stopping_callbacks if self.limits is not None else ():
-            fit.patches.enter_context(fit_loop.without_early_stop(callback))
+            if not self.stops_itself or self._lacks_validation:
+                self._max_steps = len(windows)
 
     def loaders(self, fit: Fit) -> list[Iterable[Batch]]:
-        wanted = np.setdiff1d(self.seen, list(fit.excluded))
+        excluded = list(fit.excluded)
+        wanted = np.setdiff1d(self.seen, excluded)
         if not len(wanted):
-            if not len(np.setdiff1d(fit.record.seen.nonzero()[0], list(fit.excluded))):
+            if not len(np.setdiff1d(np.flatnonzero(fit.record.seen), excluded)):
                 raise RequestError(NOTHING_LEFT)
             self.steps = 0
             return [source.original for source in fit.sources]
+
+        loaders = []
         found: set[int] = set()
-        loaders = [self._loader(fit, number, source, wanted, found) for number, source in enumerate(fit.sources)]
+        for number, source in enumerate(fit.sources):
+            if describe_loader(source.original).order == Order.STREAM:
+                loaders.append(source.loader(None, *fit.place, fit.options.seed + number))
+            else:
+                keys = dict(source.keys_of(wanted))
+                found.update(item & NUMBER for item in keys)
+                loaders.append(self._new_loader(fit, number, keys))
         if found and not fit_loop.reloads_every(fit.trainer):
             self.outcome.missing = set(wanted.tolist()) - found
         fit.report_missing(len(self.outcome.missing), len(wanted), "a recorded fit")
         return loaders
 
-    def _loader(self, fit: Fit, number: int, source: Source, wanted: np.ndarray, found: set[int]) -> Iterable[Batch]:
-        given, seed, loaders = (
-            describe_loader(source.original),
-            [fit.options.seed, self.seed_offset, number],
-            self.stage.loaders,
-        )
-        recorded = loaders[number] if self.script.fit.complete and number < len(loaders) else given
-        if given.order == Order.STREAM:
-            return source.loader(None, *fit.place, fit.options.seed + number)
+    def _new_loader(self, fit: Fit, number: int, keys: dict[int, Hashable]) -> Iterable[Batch]:
+        """Return a loader that draws as the recorded one did. `keys` has the dataset's index of each wanted item."""
+        source = fit.sources[number]
         assert isinstance(source.original, DataLoader)
-        if not self.script.fit.complete and loaders[0].order == Order.WEIGHTED:
-            recorded = replace(recorded, order=Order.WEIGHTED)
-        keys = dict(source.keys_of(wanted))
-        found.update(item & NUMBER for item in keys)
-        keys = self._all_rows(fit, source, recorded, keys)
-        windows = [window for window in self.script.windows if window.epoch == fit.trainer.current_epoch]
-        if fit_loop.reloads_every(fit.trainer) and windows and self.limits is None:
-            self.compare_reloaded(fit, number, source, windows)
+        reloads = bool(fit_loop.reloads_every(fit.trainer))
+        given = describe_loader(source.original)
+        settings = self._recorded_settings(number, given)
+        if reloads or self._samples_chose_rows(settings):
+            keys = self._all_rows(fit, source, settings, reloads, fallback=keys)
+        if reloads and self.limits is None:
+            windows = [window for window in self.recorded.windows if window.epoch == fit.trainer.current_epoch]
+            if windows:
+                self.check_reloaded(fit, number, windows)
         if not keys:
             raise RequestError("`data` has none of the samples of a recorded fit. Pass a loader of those of every fit.")
-        if given.order == Order.CUSTOM and recorded.order == Order.CUSTOM and isinstance(source, Indexed):
-            self._doubt(fit, order_doubt(given.sampler))
-            source.allowed &= np.isin(source.numbers, np.array(list(keys)) & NUMBER)
+
+        items = sorted(keys)
+        numbers = [item & NUMBER for item in items]
+        if given.order == settings.order == Order.CUSTOM and isinstance(source, Indexed):
+            self._add_doubt(fit, order_doubt(given.sampler))
+            source.allowed &= np.isin(source.numbers, numbers)
             return source.loader(None, *fit.place, fit.options.seed + 100 * self.seed_offset + number)
-        order = recorded.order if recorded.order != Order.STREAM else Order.RANDOM
-        settings = replace(recorded, order=order, rows=len(keys))
-        draws = _Draws(fit, [keys[n] for n in sorted(keys)], settings, seed, draws_lists(source.original))
-        if recorded.order == Order.WEIGHTED:
-            draws.weights = self._weights(fit, source, [item & NUMBER for item in sorted(keys)], draws.keys)
+
+        order = Order.RANDOM if settings.order == Order.STREAM else settings.order
+        settings = replace(settings, order=order, rows=len(keys))
+        seed = [fit.options.seed, self.seed_offset, number]
+        sampler = _NewSampler(fit, [keys[item] for item in items], settings, seed, draws_lists(source.original))
+        if order == Order.WEIGHTED:
+            sampler.weights = self._sampling_weights(fit, source, numbers, sampler.keys)
         if self.limits is None and self.stage.batches and len(fit.sources) == 1:
-            limited = not fit_loop.reloads_every(fit.trainer)
-            draws.length = (
-                self.stage.batches
-                if draws.weights is not None
-                else min(draws.length, self.stage.batches if limited else draws.length)
-            )
-        return self.loader_for(fit, source, draws, settings)
+            if order == Order.WEIGHTED:
+                sampler.length = self.stage.batches
+            elif not reloads:
+                sampler.length = min(sampler.length, self.stage.batches)
+        return self.loader_for(fit, source, sampler, settings)
+
+    def _recorded_settings(self, number: int, given: LoaderSettings) -> LoaderSettings:
+        """Return a loader's recorded settings. Where the record lacks them, those of the `given` loader stand in."""
+        recorded = self.stage.loaders
+        if self.recorded.fit.complete:
+            return recorded[number] if number < len(recorded) else given
+        return replace(given, order=Order.WEIGHTED) if recorded[0].order == Order.WEIGHTED else given
+
+    def _samples_chose_rows(self, settings: LoaderSettings) -> bool:
+        """Return whether the recorded fit drew only some of a loader's rows, and the samples may have decided which."""
+        if len(self.seen) >= (settings.rows or 0):
+            return False
+        has_new_length = self.stops_itself or (self.limits is not None and bool(self.recorded.fit.steering))
+        return settings.order == Order.WEIGHTED or self.shuffled_by_samples or has_new_length
 
     def _all_rows(
-        self, fit: Fit, source: Source, recorded: LoaderSettings, keys: dict[int, Hashable]
+        self, fit: Fit, source: Source, settings: LoaderSettings, reloads: bool, fallback: dict[int, Hashable]
     ) -> dict[int, Hashable]:
-        """Where the samples could steer which rows were drawn, all that the fit's loader had to choose from."""
-        reloads = fit_loop.reloads_every(fit.trainer)
-        steered = (
-            recorded.order == Order.WEIGHTED
-            or self.chosen
-            or self.stops_itself
-            or (self.limits is not None and self.script.fit.steering)
-        )
-        if not reloads and (not steered or len(self.seen) >= (recorded.rows or 0)):
-            return keys
+        """Return all retained rows that the recorded loader could choose from. If those are unknown, add a doubt."""
         if isinstance(source, Indexed):
             rows = drawn_rows(source.original)
             rows = rows[source.allowed[rows]]
-            if reloads or len(rows) <= (recorded.rows or 0):
+            if reloads or len(rows) <= (settings.rows or 0):
                 return dict(zip(source.samples.items_of(source.place, rows).tolist(), rows.tolist(), strict=True))
-        self._doubt(fit, _UNKNOWN_ROWS)
-        return keys
+        self._add_doubt(fit, _UNKNOWN_ROWS)
+        return fallback
 
-    def _weights(self, fit: Fit, source: Source, numbers: list[int], keys: list[Hashable]) -> np.ndarray:
-        """Without the samples if we can work them out. Otherwise as often as the record drew each."""
+    def _sampling_weights(self, fit: Fit, source: Source, numbers: list[int], keys: list[Hashable]) -> np.ndarray:
+        """Return the sampler's weights as they would be without the samples, or else how often each row was drawn."""
         if isinstance(source, Indexed):
-            kept = np.isin(source.numbers, numbers)
-            if (weights := class_weights_without(source.original, kept)) is not None:
+            retained = np.isin(source.numbers, numbers)
+            if (weights := class_weights_without(source.original, retained)) is not None:
                 return weights[np.array(keys)]
-        self._doubt(fit, _UNKNOWN_WEIGHTS)
-        drawn = np.concatenate([np.array(numbers), *(window.numbers() for window in self.script.windows)])
-        return np.bincount(drawn)[numbers] - 0.5
+        self._add_doubt(fit, _UNKNOWN_WEIGHTS)
+        drawn = np.concatenate([np.array(numbers), *(window.numbers() for window in self.recorded.windows)])
+        return np.bincount(drawn)[numbers] - 0.5  # so a row that was never drawn counts as half a draw
 
-    def _doubt(self, fit: Fit, text: str) -> None:
-        assert fit.log
+    def _add_doubt(self, fit: Fit, text: str) -> None:
         self.outcome.doubts.append(text)
-        fit.log.record.doubts += [text] * (text not in fit.log.record.doubts)
+        recorded_doubts = log_of(fit).record.doubts
+        if text not in recorded_doubts:
+            recorded_doubts.append(text)
 
     def on_start(self, fit: Fit) -> None:
-        self._has_schedule = bool(fit.trainer.lr_scheduler_configs)
+        self._has_scheduler = bool(fit.trainer.lr_scheduler_configs)
         super().on_start(fit)
-        self.steps = self.steps and min(self._most, self.snapshot_schedule(fit).total)
+        if self.steps:
+            self.steps = min(self._max_steps, self.snapshot_schedule(fit).total)
 
     def before_fetch(self, fit: Fit) -> None:
-        if not self._begun:
-            self._begun = True
-            self.take_over(fit, with_optimizers=self.resumes)
-            if (
-                fit.record.manifest.head < 0
-                and self.entry.own_settings
-                and not any(map(is_lazy, fit.module.parameters()))
-            ):
-                check_start(fit, {name: t.detach().to("cpu", copy=True) for name, t in tensors_of(fit.module).items()})
-            self._seed(fit)
-        serials = [window.serial for window in self.script.windows[fit.steps : fit.steps + 1]]
-        self.rates.serial = serials[0] if serials else int(self.script.serials[-1])
+        if not self._has_begun:
+            self._begin(fit)
+        windows = self.recorded.windows
+        self.rates.serial = windows[fit.steps].serial if fit.steps < len(windows) else int(self.recorded.serials[-1])
+
+    def _begin(self, fit: Fit) -> None:
+        self._has_begun = True
+        self.load_restore_point(fit, with_optimizers=self.resumes)
+        is_new_start = self.start.from_factory and fit.record.manifest.head < 0
+        if is_new_start and not any(map(is_lazy, fit.module.parameters())):
+            check_start(fit, {name: t.detach().to("cpu", copy=True) for name, t in tensors_of(fit.module).items()})
+        self._seed(fit)
 
     def after_step(self, fit: Fit) -> None:
         super().after_step(fit)
-        if fit.steps >= self._most:
+        if fit.steps >= self._max_steps:
             fit_loop.stop_after_this_batch(fit.trainer)
