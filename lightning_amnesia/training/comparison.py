@@ -12,10 +12,17 @@ from lightning_amnesia.weights import borrowing
 
 
 class Comparison:
-    """Some batches of the samples and of probes, and how hard they are. The goals have one, and the check another."""
+    """Batches of forgotten samples and of probes, with their margins under old models, which are their "hardness".
+
+    The default method has one for its goals, and the check `forgetting` has another.
+    """
 
     def __init__(self, passes: Passes, own: Group, probes: Group, samples: int) -> None:
-        self.passes, self.own, self.probes, self.samples = passes, own, probes, samples
+        """`own` has the batches of the forgotten samples, and `samples` is the number of those samples."""
+        self.passes = passes
+        self.own = own
+        self.probes = probes
+        self.samples = samples
         self._share_a_trait = False
         with passes.early_weights():
             self.hardness = [self._measure()]
@@ -24,24 +31,28 @@ class Comparison:
         return Hardness(self.passes.predictions(self.own).margin, both_margins(self.passes.predictions(self.probes)))
 
     def look_for_shared_trait(self, cleaned: Mapping[str, Tensor]) -> None:
-        """Go by the `cleaned` early model alone if it finds the samples far harder than the early model does.
+        """Use only the `cleaned` early model's hardness, if it finds the samples far harder than the early model does.
 
         Samples with a trait of their own, such as a backdoor's trigger, teach it to every old model within a few steps.
         """
+        early = self.hardness[0]
         with borrowing(self.passes.module, self.passes.early | dict(cleaned)):
-            early, blind = self.hardness[0], self._measure()
-        plain = slice(len(early.probes) // 2)  # without the swapped ones
-        probes_fall = (early.probes - blind.probes)[plain]
-        fall = (early.own - blind.own).mean() - probes_fall.mean()
-        if fall > max(defaults.SHARED_TRAIT * early.probes[plain].std(), defaults.SURE * probes_fall.std()):
-            self.hardness[:], self._share_a_trait = [blind], True
+            after_cleaning = self._measure()
+        true_targets = slice(len(early.probes) // 2)  # the second half is for swapped targets
+        probes_drop = (early.probes - after_cleaning.probes)[true_targets]
+        extra_drop = (early.own - after_cleaning.own).mean() - probes_drop.mean()
+        threshold = max(defaults.SHARED_TRAIT * early.probes[true_targets].std(), defaults.SURE * probes_drop.std())
+        if extra_drop > threshold:
+            self.hardness[:] = [after_cleaning]  # in place, since the request's changes may share the list
+            self._share_a_trait = True
 
     def note_hardness(self) -> None:
-        """Measure under the weights of a further old model, which the module has for the moment."""
+        """Measure the margins under a further old model. Call it while the module has that model's weights."""
         if not self._share_a_trait:
             self.hardness.append(self._measure())
 
     def matching(self) -> Matching:
         """Match the samples with probes by their mean hardness under the old models so far."""
-        own, probes = (np.mean(each, 0) for each in zip(*self.hardness, strict=True))
+        own = np.mean([each.own for each in self.hardness], 0)
+        probes = np.mean([each.probes for each in self.hardness], 0)
         return Matching(own, probes, self.samples)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from lightning_amnesia import defaults
 from lightning_amnesia.store.receipt import Receipt
 
-_CONTROL, _FEWEST_CONTROL_STEPS = 0.05, 16
+_CONTROL_SHARE = 0.05  # of the steps that an exact method runs again
+_FEWEST_CONTROL_STEPS = 16
+_SAME_LOSS = 1e-4  # the relative difference up to which two losses are of the same weights and data
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Budget:
         return math.ceil(self.share * defaults.SNAPSHOTS)
 
     def corrections(self, own_batches: int) -> int:
+        """Return the number of correction steps for forgotten samples that fill `own_batches` batches."""
         return math.ceil(self.share * (defaults.CORRECTIONS + defaults.CORRECTIONS_PER_BATCH * (own_batches - 1)))
 
     def method_work(self, own_batches: int) -> float:
@@ -46,26 +49,31 @@ class Budget:
 
     @property
     def check_work(self) -> float:
+        """About how many training steps' worth of passes the checks make."""
         return 3 * self.checks
 
 
 def repair_steps(training_steps: float, fraction: float | None) -> int:
-    steps = math.ceil((defaults.REPAIR if fraction is None else fraction) * training_steps - 1e-9)
-    return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps))) if fraction is None else steps
+    """Return the length of a repair: a `fraction` of the run. The default fraction also has a shortest length."""
+    share = defaults.REPAIR if fraction is None else fraction
+    steps = math.ceil(share * training_steps - 1e-9)  # a rounding error must not add a step
+    if fraction is None:
+        return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps)))
+    return steps
 
 
 def control_steps(steps: int) -> int:
-    """The most that a control takes before so many steps are run again."""
-    return min(steps, max(_FEWEST_CONTROL_STEPS, int(_CONTROL * steps)))
+    """Return the most steps that a control takes, for an exact method that will run `steps` steps again."""
+    return min(steps, max(_FEWEST_CONTROL_STEPS, int(_CONTROL_SHARE * steps)))
 
 
 def requests_before(loss: float, receipts: list[Receipt]) -> list[Receipt]:
-    """The approximate requests that led straight to this validation loss since the model was trained, oldest first."""
+    """Return the unbroken series of approximate requests that ended at this validation loss, oldest first."""
     found: list[Receipt] = []
     for receipt in reversed(receipts):
-        figures = receipt.change.validation
-        if receipt.exact or not figures or abs(figures["after"] - loss) > 1e-4 * abs(loss):  # other weights or data
+        losses = receipt.change.validation
+        if receipt.exact or not losses or abs(losses["after"] - loss) > _SAME_LOSS * abs(loss):
             break
         found.insert(0, receipt)
-        loss = figures["before"]
+        loss = losses["before"]
     return found

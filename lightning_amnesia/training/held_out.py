@@ -23,81 +23,126 @@ from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.receipt import Subject
 from lightning_amnesia.store.transaction import Transaction
 
-_MOST_BATCHES = 100  # of a stream, as for the validation loss
+_MOST_BATCHES = 100  # of a validation stream that are searched for ids
 
 
 def samples_in(loader: object, source: Source) -> tuple[np.ndarray, np.ndarray]:
-    """The indices that a further loader draws, and the number of each, or -1. Empty if we cannot tell."""
+    """Return the dataset indices that another loader draws, and each one's sample number, or -1 if it has none.
+
+    Both arrays are empty if the loader's items cannot be traced to the training data.
+    """
     if isinstance(source, Indexed) and isinstance(loader, DataLoader) and why_opaque(loader) is None:
         with suppress(AmnesiaError):
-            numbers, indices = source.samples.of_other(Pipeline(loader.dataset)), drawn_rows(loader)
+            numbers = source.samples.of_other(Pipeline(loader.dataset))
+            indices = drawn_rows(loader)
             return indices, numbers[indices]
     return np.arange(0), np.arange(0)
 
 
 class HeldOut:
-    """A validation loader, and whose its items are."""
+    """A validation loader, with the sample number, id and group label of each item, as far as those are known."""
 
     def __init__(self, loader: Iterable[Batch], source: Source, transaction: Transaction) -> None:
-        self.loader, self.source, self.registry = loader, source, transaction.registry
-        self.indices, self.numbers = samples_in(loader, source)
-        self.was_trained = False  # all that `without` has left of it
-        self.ids = self.labels = np.full(len(self.indices), "", object)
-        if len(self.indices):
+        self.was_trained = False  # set by `without`: whether all the items that it left were trained on
+        self._loader = loader
+        self._source = source
+        self._registry = transaction.registry
+        self._indices, self._numbers = samples_in(loader, source)
+        self._ids = self._labels = np.empty(0, object)  # as texts, which are empty where they are not known
+        if len(self._indices):
             assert isinstance(loader, DataLoader)
             run = transaction.manifest.training
-            names = names_in(Pipeline(loader.dataset), run.id_column, run.group_column)
-            self.ids, self.labels = (each[self.indices] for each in names)
+            ids, labels = names_in(Pipeline(loader.dataset), run.id_column, run.group_column)
+            self._ids = ids[self._indices]
+            self._labels = labels[self._indices]
 
     def among(self, subject: Subject) -> list[Id] | None:
-        """Those of its names that have items here. None if the items do not say whose they are."""
-        registry, numbers, ids, labels = self.registry, self.numbers, self.ids, self.labels
-        if isinstance(self.source, Stream):
-            keys = self._streamed_ids(self.source)
-            numbers, ids, labels = registry.find(keys), np.array(as_texts(keys), object), np.full(len(keys), "", object)
-        samples, groups = [*subject.samples, *subject.absent_samples], [*subject.groups, *subject.absent_groups]
-        present, texts, names = set(numbers[numbers >= 0].tolist()), set(ids.tolist()), set(labels.tolist())
-        by_id = zip(samples, registry.find(samples).tolist(), as_texts(samples), strict=True)
-        found = [key for key, number, text in by_id if number in present or text in texts]
-        by_label = zip(groups, as_texts(groups), strict=True)
-        found += [label for label, text in by_label if text in names or present & registry.groups.get(label, set())]
-        owned = np.append(registry.groups.of_samples(registry.size), -1)[numbers] >= 0
-        known = ((numbers >= 0) | (ids != "") | (not samples)) & (owned | (labels != "") | (not groups))
-        return found if found or (len(known) and known.all()) else None
+        """Return the subject's ids and group labels that have validation items, or None if that cannot be told."""
+        registry = self._registry
+        numbers, ids, labels = self._identities()
+        samples = [*subject.samples, *subject.absent_samples]
+        groups = [*subject.groups, *subject.absent_groups]
+        present_numbers = set(numbers[numbers >= 0].tolist())
+        present_ids = set(ids.tolist())
+        present_labels = set(labels.tolist())
+
+        found = []
+        for key, number, text in zip(samples, registry.find(samples).tolist(), as_texts(samples), strict=True):
+            if number in present_numbers or text in present_ids:
+                found.append(key)
+        for label, text in zip(groups, as_texts(groups), strict=True):
+            if text in present_labels or present_numbers & registry.groups.get(label, set()):
+                found.append(label)
+        if found:
+            return found
+
+        # "None of them" is only certain if every item could have been recognised.
+        group_of_sample = np.append(registry.groups.of_samples(registry.size), -1)  # the last is for the number -1
+        has_id = (numbers >= 0) | (ids != "")
+        has_group = (group_of_sample[numbers] >= 0) | (labels != "")
+        if not len(numbers) or (samples and not has_id.all()) or (groups and not has_group.all()):
+            return None
+        return []
+
+    def _identities(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the items' sample numbers, ids and group labels. A stream is read for them."""
+        if not isinstance(self._source, Stream):
+            return self._numbers, self._ids, self._labels
+        keys = self._streamed_ids(self._source)
+        return self._registry.find(keys), np.array(as_texts(keys), object), np.full(len(keys), "", object)
 
     def _streamed_ids(self, source: Stream) -> list[Id]:
-        """Empty if there are none, or too many to go through."""
-        with suppress(AmnesiaError), isolate_rng(0, self.loader):
-            ids = [ids_in(batch, source.how) for batch in islice(self.loader, _MOST_BATCHES + 1) if batch is not None]
-            return list(chain.from_iterable(ids)) if len(ids) <= _MOST_BATCHES else []
-        return []
+        """Return the ids in the loader's batches, or [] if they have none or there are too many batches."""
+        try:
+            with isolate_rng(0, self._loader):
+                batches = islice(self._loader, _MOST_BATCHES + 1)
+                ids = [ids_in(batch, source.how) for batch in batches if batch is not None]
+        except AmnesiaError:
+            return []
+        return list(chain.from_iterable(ids)) if len(ids) <= _MOST_BATCHES else []
 
     def without(
         self, excluded: set[int], barred: tuple[list[Id], list[Id]], seen: np.ndarray, notices: list[Notice]
     ) -> Iterable[Batch] | None:
-        """`barred` has ids and labels, for rows that the store never met. None if nothing is left."""
-        loader, source, numbers, was_seen = self.loader, self.source, self.numbers, np.append(seen, False)
-        if isinstance(source, Stream):
-            return _WithoutIds(loader, source) if source.excluded else loader
-        gone = np.isin(numbers, list(excluded)) | named(self.ids, barred[0]) | named(self.labels, barred[1])
-        trained = was_seen[numbers.clip(max=len(seen))] & ~gone
-        self.was_trained = bool(trained.any() and (trained | gone).all())
+        """Return a loader without the `excluded` samples and the trained ones, or None if nothing is left.
+
+        `barred` has ids and group labels, for rows that the store never met. `seen` marks the samples that were trained
+        on. Those stay if there are no others, and `was_trained` then says so.
+        """
+        if isinstance(self._source, Stream):
+            return _WithoutIds(self._loader, self._source) if self._source.excluded else self._loader
+        numbers = self._numbers
+        barred_ids, barred_labels = barred
+        dropped = np.isin(numbers, list(excluded)) | named(self._ids, barred_ids) | named(self._labels, barred_labels)
+        was_seen = np.append(seen, False)  # the last is for the number -1, and for samples that are new to the store
+        trained = was_seen[numbers.clip(max=len(seen))] & ~dropped
+        self.was_trained = bool(trained.any() and (trained | dropped).all())
         if trained.any():
             outcome = "So nothing was measured on unseen data." if self.was_trained else "They were left out."
             text = f"{trained.sum():,} of the {len(numbers):,} validation samples have been trained on. {outcome}"
             notices.append(Notice("validation-trained", text))
         if not self.was_trained:
-            gone |= trained
-        if not gone.any() or gone.all():
-            return None if gone.any() else loader
-        assert isinstance(loader, DataLoader)
-        kept, size = self.indices[~gone].tolist(), loader.batch_size or getattr(loader.sampler, "batch_size", 1)
-        batches = [kept[at : at + size] for at in range(0, len(kept), size)]
-        return loader_like(loader, batches if draws_lists(loader) else kept)
+            dropped |= trained
+        if not dropped.any():
+            return self._loader
+        if dropped.all():
+            return None
+        assert isinstance(self._loader, DataLoader)
+        return _loader_of(self._indices[~dropped].tolist(), like=self._loader)
+
+
+def _loader_of(indices: list[int], like: DataLoader) -> DataLoader:
+    """Return a loader like the given one that draws only these indices, in order."""
+    if not draws_lists(like):
+        return loader_like(like, indices)
+    size = like.batch_size or getattr(like.sampler, "batch_size", 1)
+    return loader_like(like, [indices[start : start + size] for start in range(0, len(indices), size)])
 
 
 @dataclass
 class _WithoutIds:
+    """A validation loader's batches, without the rows whose ids the training stream excludes."""
+
     loader: Iterable[Batch]
     source: Stream
 
@@ -105,7 +150,8 @@ class _WithoutIds:
         for batch in self.loader:
             with suppress(AmnesiaError):  # validation batches need have no ids
                 ids = ids_in(batch, self.source.how)
-                kept = [place for place, key in enumerate(ids) if key not in self.source.excluded]
-                batch = batch if len(kept) == len(ids) else select_samples(batch, kept, len(ids)) if kept else None
+                kept = [row for row, key in enumerate(ids) if key not in self.source.excluded]
+                if len(kept) < len(ids):
+                    batch = select_samples(batch, kept, len(ids)) if kept else None
             if batch is not None:
                 yield batch

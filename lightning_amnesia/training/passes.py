@@ -20,28 +20,28 @@ from lightning_amnesia.evaluation.scorer import Scorer, Source
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.samples.batches import Batch, form_of
-from lightning_amnesia.samples.rebatching import Held, concatenated, pool_of, size_of
+from lightning_amnesia.samples.rebatching import Held, concatenated, pool_of
 from lightning_amnesia.training import unmeasurable
 from lightning_amnesia.training.cost import Budget
 from lightning_amnesia.training.open_data import OpenData
 from lightning_amnesia.weights import borrowing, parameters_of
 
 Group = list[Held]  # one batch's worth of samples; several small batches if a batch has only one margin
-_SMALL_GROUP = 16  # samples in such a group
+_SMALL_GROUP = 16  # the most samples in a group, if each needs a batch of its own
 _FEWEST_TARGETS = 400  # that a check reads, however small the budget
-_BATCH_EFFECT = 0.05  # of the margins' deviation; less is rounding
+_BATCH_EFFECT = 0.05  # a margin that moves by less than this share of the margins' deviation is only rounded
 
 
-class Filling(Enum):
-    """What fills up a batch that is shorter than the run's."""
+class _Padding(Enum):
+    """How a batch that is shorter than the run's is brought to full size."""
 
-    NOTHING = auto()
-    OTHERS = auto()  # retained samples, as in-batch negatives need
-    REPEATS = auto()  # its own samples, where the step needs a full batch and we cannot tell whose a target is
+    NONE = auto()
+    RETAINED = auto()  # with retained samples, as in-batch negatives need
+    REPEATS = auto()  # with its own samples, if the step needs a full batch and its targets are not one to a sample
 
 
 class Part(NamedTuple):
-    """A batch of chosen samples."""
+    """A batch, and the number of chosen samples in it."""
 
     size: int
     held: Held
@@ -49,7 +49,10 @@ class Part(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Passes(OpenData):
-    """The scorer and the batches that the default method and the checks share. `attach.py` makes one ready."""
+    """The scorer and the batches that the default method and the checks share. `attach.py` makes one ready.
+
+    It serves three kinds of samples: retained ones, the request's own, and validation samples, which are the "probes".
+    """
 
     original: dict[str, Tensor]  # the given model's tensors, as far as the request may change them
     scorer: Scorer = field(init=False)
@@ -58,10 +61,10 @@ class Passes(OpenData):
         super().__post_init__()
         self.budget = Budget.for_run(self.record.samples.training_steps)
         self.validation: Iterable[Batch] | None = None  # without the samples that must not judge a request
-        self.validation_was_trained = False  # all of it, so it shows nothing of unseen samples
+        self.validation_was_trained = False  # if all of it was, it shows nothing of unseen samples
         self.failure: Exception | None = None  # why the training data cannot be scored, in a request that needs none
         self._targets_per_batch = self.record.batch_size
-        self._form: object = None  # of the batches that `training_step` is known to take
+        self._training_form: object = None  # the structure of a batch that `training_step` is known to take
 
     @property
     def trained(self) -> dict[str, Tensor]:
@@ -76,61 +79,81 @@ class Passes(OpenData):
         return Measurement.joined(map(self.scorer.measure, group))
 
     def predictions(self, group: Iterable[Held]) -> Predictions:
-        if (found := self.measure(group).predictions) is None:
+        predictions = self.measure(group).predictions
+        if predictions is None:
             raise CannotMeasure("`training_step` gave no loss for some of the samples")
-        return found
+        return predictions
+
+    def _predict(self, batch: Batch) -> Predictions | None:
+        return self.scorer.measure(Held(batch)).predictions
 
     def given_weights(self) -> AbstractContextManager[None]:
-        """Give the module the weights that the request began with, for a while."""
+        """Return a context in which the module has the weights that the request began with."""
         return borrowing(self.module, self.original)
 
     def early_weights(self) -> AbstractContextManager[None]:
-        """Give the module the early model's weights, for a while."""
+        """Return a context in which the module has the early model's weights."""
         return borrowing(self.module, self.early)
 
     @cached_property
     def early(self) -> dict[str, Tensor]:
-        """The early model's tensors."""
-        record, snapshot = self.record, self.record.samples.early
-        if snapshot is None:
+        """The early model's tensors. Parameters that began to train later have their initial values."""
+        samples = self.record.samples
+        if samples.early is None:
             raise CannotMeasure(unmeasurable.NO_EARLY_MODEL)
-        state = record.read_snapshot(snapshot)
+        state = self.record.read_snapshot(samples.early)
         began_later = self.trained.keys() - state.weights.keys()
-        first = record.tensors_at(record.samples.points[0]) if began_later and record.samples.points else {}
-        return {name: first[name] for name in began_later if name in first} | state.weights | state.buffers
+        initial = {}
+        if began_later and samples.points:
+            first = self.record.tensors_at(samples.points[0])
+            initial = {name: first[name] for name in began_later if name in first}
+        return initial | state.weights | state.buffers
 
     def choose_source(self, batch: Batch) -> None:
-        """Find out how the module gives margins. If its targets change with its weights, it has only a loss."""
+        """Find out how the module gives margins. If its targets change with its weights, only its loss is used."""
         self.scorer.choose_source(batch)
-        self._form = form_of(batch)
-        now = self.scorer.measure(Held(batch)).predictions
-        if now is not None and self.scorer.source is Source.LOSS_FUNCTIONS and self._targets_move(batch, now):
+        self._training_form = form_of(batch)
+        predictions = self._predict(batch)
+        if (
+            predictions is not None
+            and self.scorer.source is Source.LOSS_FUNCTIONS
+            and self._targets_depend_on_weights(batch, predictions)
+        ):
             self.scorer.source = Source.BATCH
-        by_batch = now is None or self.scorer.source is Source.BATCH
-        self._targets_per_batch = self.group_size if by_batch else max(len(now or ()), 1)
+        if predictions is None or self._one_margin_per_batch:
+            self._targets_per_batch = self.group_size
+        else:
+            self._targets_per_batch = max(len(predictions), 1)
 
-    def _targets_move(self, batch: Batch, now: Predictions) -> bool:
+    def _targets_depend_on_weights(self, batch: Batch, predictions: Predictions) -> bool:
         """Return whether other weights give other targets, as a detector's proposals do."""
 
         @torch.no_grad()
         def reverse_rows() -> None:
-            for each in self.trained.values():
-                each.copy_(each.flip(0))
+            for parameter in self.trained.values():
+                parameter.copy_(parameter.flip(0))
 
         try:
             reverse_rows()
-            other = self.scorer.measure(Held(batch)).predictions
-        except Exception:  # not every module can run with such weights
+            other = self._predict(batch)
+        except Exception:  # not every module can run with such weights, and this one has just run with its own
             return False
         finally:
             reverse_rows()
-        return other is None or len(other) != len(now) or bool(now.classes.any() and (other.target != now.target).any())
+        if other is None or len(other) != len(predictions):
+            return True
+        return bool(predictions.classes.any() and (other.target != predictions.target).any())
+
+    @property
+    def _one_margin_per_batch(self) -> bool:
+        """Whether the module gives only a batch's loss, so that each sample needs a batch of its own."""
+        return self.scorer.source is Source.BATCH
 
     @property
     def group_size(self) -> int:
         """The number of samples in a group."""
         size = self.record.batch_size
-        return min(size, _SMALL_GROUP) if self.scorer.source is Source.BATCH else size
+        return min(size, _SMALL_GROUP) if self._one_margin_per_batch else size
 
     @property
     def check_batches(self) -> int:
@@ -142,28 +165,34 @@ class Passes(OpenData):
         """Yield `count` groups of retained samples."""
         if self.failure:
             raise self.failure
-        if self.scorer.source is Source.BATCH and len(self.sources) == 1:
-            numbers = self.retained_samples(count * self.group_size, seed)
+        if self._one_margin_per_batch and len(self.sources) == 1:
+            wanted = count * self.group_size
+            numbers = self.retained_samples(wanted, seed)
             if len(numbers):
-                return iter(self.groups_of(np.resize(numbers, count * self.group_size).tolist()))
+                return iter(self.groups_of(np.resize(numbers, wanted).tolist()))
         return ([Held(batch)] for batch in self.draw(count, seed))
 
     def retained_samples(self, count: int, seed: int, but: Iterable[int] = ()) -> np.ndarray:
         """Choose at most `count` retained samples that were trained on, and get them ready for `parts_of`."""
         source = self.sources[0]
+        seen = self.record.seen
         usable = np.zeros(self.record.transaction.registry.size + 1, bool)
         usable[source.present()] = True
         usable[[*self.excluded, *but]] = False
-        pool = np.flatnonzero(usable[: len(self.record.seen)] & self.record.seen)
+        pool = np.flatnonzero(usable[: len(seen)] & seen)
         chosen = np.random.default_rng(seed).choice(pool, min(count, len(pool)), replace=False)
-        with isolate_rng(None, source.original):
-            return chosen[~np.isin(chosen, source.gather(chosen))]
+        return chosen[~np.isin(chosen, self._gather(chosen))]
 
     @cached_property
     def missing(self) -> np.ndarray:
-        """The request's samples that were trained on, and are no longer in the data. The others are then ready."""
-        with isolate_rng(None, self.sources[0].original):
-            return self.sources[0].gather(self.trained_samples)
+        """The request's samples that were trained on, and are no longer in the data. Asking gets the others ready."""
+        return self._gather(self.trained_samples)
+
+    def _gather(self, numbers: np.ndarray) -> np.ndarray:
+        """Get these samples ready for `parts_of`, and return those that the data no longer has."""
+        source = self.sources[0]
+        with isolate_rng(None, source.original):
+            return source.gather(numbers)
 
     @property
     def trained_samples(self) -> np.ndarray:
@@ -172,7 +201,7 @@ class Passes(OpenData):
         return numbers[self.record.seen[numbers]]
 
     def forgotten(self) -> list[int]:
-        """Return those of the request's samples that can be scored, in a fixed random order. Raises if none can."""
+        """Return those of the request's samples that can be scored, in a fixed random order. Raise if none can."""
         if self.failure:
             raise self.failure
         if len(self.sources) > 1:
@@ -190,53 +219,61 @@ class Passes(OpenData):
         return [[part.held for part in self.parts_of(chunk.tolist())] for chunk in chunks]
 
     def parts_of(self, numbers: Sequence[int]) -> Iterator[Part]:
-        """Yield batches of these samples, in order, filled up if the module needs that."""
-        size, full = 1 if self.scorer.source is Source.BATCH else self.group_size, self.record.batch_size
+        """Yield batches of these samples, in order, padded to the run's batch size if the module needs that."""
+        size = 1 if self._one_margin_per_batch else self.group_size
         for start in range(0, len(numbers), size):
             own = list(numbers[start : start + size])
-            if len(own) == full or self._filling is Filling.NOTHING:
-                yield from (Part(count, Held(batch)) for count, batch in self._batches_of(own))
-            elif self._filling is Filling.OTHERS:
-                others = [number for number in self._fillers if number not in own]
-                yield Part(len(own), Held(self.batch_of(np.resize([*own, *others], full).tolist()), len(own)))
+            if len(own) == self.record.batch_size or self._padding is _Padding.NONE:
+                for count, batch in self._batches_of(own):
+                    yield Part(count, Held(batch))
+            elif self._padding is _Padding.RETAINED:
+                others = [number for number in self._padding_samples if number not in own]
+                yield Part(len(own), Held(self._full_batch_of(own + others), own=len(own)))
             else:
-                yield Part(len(own), Held(self.batch_of(np.resize(own, full).tolist())))
+                yield Part(len(own), Held(self._full_batch_of(own)))
 
     def _batches_of(self, numbers: list[int]) -> list[tuple[int, Batch]]:
-        """Return (size, batch) pairs. A stream gives single samples, which are joined if they have one form."""
+        """Return (size, batch) pairs. A stream gives single samples, which are joined if they have the same shapes."""
         parts = list(self.sources[0].batches_of(numbers))
         whole = concatenated([batch for _, batch in parts])
         return parts if whole is None else [(len(numbers), whole)]
 
     def batch_of(self, numbers: list[int]) -> Batch:
         """Return one batch of these samples, or of the first few if the data cannot join them."""
-        return self._batches_of(numbers)[0][1]
+        _, batch = self._batches_of(numbers)[0]
+        return batch
+
+    def _full_batch_of(self, numbers: list[int]) -> Batch:
+        """Return a batch of the run's size, for which these samples are repeated or cut short."""
+        return self.batch_of(np.resize(numbers, self.record.batch_size).tolist())
 
     @property
     def takes_short_batches(self) -> bool:
-        return self._filling is Filling.NOTHING
+        return self._padding is _Padding.NONE
 
     @cached_property
-    def _fillers(self) -> list[int]:
+    def _padding_samples(self) -> list[int]:
         return self.retained_samples(self.record.batch_size, seed=0).tolist()
 
     @cached_property
-    def _filling(self) -> Filling:
-        """Compare a retained sample alone with the same sample in a full batch."""
+    def _padding(self) -> _Padding:
+        """The padding that the module needs, found by scoring a retained sample alone and in a full batch."""
         size = self.record.batch_size
-        if size == 1 or len(self.sources) != 1 or not self._fillers:
-            return Filling.NOTHING
-        together = self.scorer.measure(Held(self.batch_of(np.resize(self._fillers, size).tolist()))).predictions
-        has_rows = together is not None and len(together) == size and self.scorer.source is not Source.BATCH
+        if size == 1 or len(self.sources) != 1 or not self._padding_samples:
+            return _Padding.NONE
+        together = self._predict(self._full_batch_of(self._padding_samples))
+        one_target_each = together is not None and len(together) == size and not self._one_margin_per_batch
         try:
-            alone = self.scorer.measure(Held(self.batch_of(self._fillers[:1]))).predictions
-        except Exception:  # as with a state that is carried from batch to batch
-            return Filling.OTHERS if has_rows else Filling.REPEATS
+            alone = self._predict(self.batch_of(self._padding_samples[:1]))
+        except Exception:  # the step needs a full batch, as with a state that is carried from batch to batch
+            return _Padding.RETAINED if one_target_each else _Padding.REPEATS
         if together is None or alone is None or not len(alone):
-            return Filling.NOTHING
-        differs = abs(alone.margin[0] - together.margin[0]) > _BATCH_EFFECT * together.margin.std()
-        in_batch = alone.classes.max() != together.classes.max()
-        return Filling.OTHERS if in_batch or (has_rows and differs) else Filling.NOTHING
+            return _Padding.NONE
+        margin_differs = abs(alone.margin[0] - together.margin[0]) > _BATCH_EFFECT * together.margin.std()
+        has_in_batch_negatives = alone.classes.max() != together.classes.max()
+        if has_in_batch_negatives or (one_target_each and margin_differs):
+            return _Padding.RETAINED
+        return _Padding.NONE
 
     @cached_property
     def probes(self) -> list[Group]:
@@ -245,50 +282,56 @@ class Passes(OpenData):
             raise CannotMeasure(unmeasurable.NO_VALIDATION)
         with isolate_rng(0, self.validation):
             batches = (batch for batch in self.validation if batch is not None)
-            groups = self._rebatched(self.validation) or [[Held(each)] for each in islice(batches, self.check_batches)]
+            groups = self._rebatched(self.validation)
+            if not groups:
+                groups = [[Held(batch)] for batch in islice(batches, self.check_batches)]
         if not groups:
             raise CannotMeasure(unmeasurable.NO_VALIDATION)
         return groups
 
     def _rebatched(self, loader: Iterable[Batch]) -> list[Group]:
-        """Return a random choice of the loader's samples in groups like the forgotten ones', if they can be joined."""
-        if (pool := pool_of(loader, self.check_batches * self.group_size)) is None:
+        """Return random samples of the loader in groups like the forgotten ones', or [] if they cannot be joined."""
+        pool = pool_of(loader, self.check_batches * self.group_size)
+        if pool is None:
             return []
-        if self._filling is not Filling.NOTHING:
-            batches = list(pool.batches(self.record.batch_size))
-            if self._filling is Filling.REPEATS:
-                batches = [Held(held.batch) for held in batches]
-            return [[held] for held in batches]
+        if self._padding is _Padding.RETAINED:
+            return [[held] for held in pool.batches(self.record.batch_size)]
+        if self._padding is _Padding.REPEATS:  # the padding cannot be told from the rest, so it counts too
+            return [[Held(held.batch)] for held in pool.batches(self.record.batch_size)]
+
         # No batch is larger than the loader's own: its samples may be too large for that, or differ in shape.
-        size = 1 if self.scorer.source is Source.BATCH else getattr(loader, "batch_size", None) or self.group_size
-        count = min(pool.count, max(2, math.ceil(pool.count / self.group_size)))
-        return [
-            [Held(pool.batch_of(part.tolist())) for part in np.array_split(chunk, math.ceil(len(chunk) / size))]
-            for chunk in np.array_split(np.arange(pool.count), count)
-        ]
+        loader_size = getattr(loader, "batch_size", None) or self.group_size
+        batch_size = 1 if self._one_margin_per_batch else loader_size
+        group_count = min(pool.count, max(2, math.ceil(pool.count / self.group_size)))
+        groups = []
+        for chunk in np.array_split(np.arange(pool.count), group_count):
+            parts = np.array_split(chunk, math.ceil(len(chunk) / batch_size))
+            groups.append([Held(pool.batch_of(part.tolist())) for part in parts])
+        return groups
 
     def renew_batch_norm(self, seed: int) -> None:
         """Replace the statistics of the BatchNorm layers that training updated with those of retained samples."""
         frozen = set(self.run.eval_mode)
-        named = ((plain_name(name), part) for name, part in self.module.named_modules())
-        if layers := [part for name, part in named if is_batch_norm(part) and name not in frozen]:
+        modules = self.module.named_modules()
+        layers = [layer for name, layer in modules if is_batch_norm(layer) and plain_name(name) not in frozen]
+        if layers:
             self.scorer.renew_statistics(layers, self.draw(self.budget.statistics, seed))
 
     @cached_property
     def scores_validation(self) -> bool:
-        """Whether there is validation data that `training_step` takes. It must take batches like its own."""
+        """Whether there is validation data on which `training_step` gives a loss.
+
+        The step may fail only on batches whose structure differs from the training batches'.
+        """
         try:
             group = self.probes[0]
         except CannotMeasure:
             return False
         try:
             return self.measure(group).predictions is not None
-        except Exception as error:
-            if form_of(group[0].batch) == self._form or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        except (MemoryError, torch.cuda.OutOfMemoryError):
+            raise
+        except Exception:
+            if form_of(group[0].batch) == self._training_form:
                 raise
             return False
-
-
-def rows_in(held: Held) -> int:
-    """Return how many samples of a batch count."""
-    return held.own or size_of(held.batch) or 1

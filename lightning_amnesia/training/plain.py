@@ -19,13 +19,14 @@ CANNOT_TRAIN = (
 
 
 class PlainNetwork(LightningModule):
-    """Gives a network the one step that a request needs. Its tensors keep the network's own names."""
+    """Wraps a network in a LightningModule with a `training_step`. Its tensors keep the network's own names."""
 
     def __init__(self, network: nn.Module, loss: Loss | None) -> None:
         super().__init__()
         self.to(typical_weight(network).device)  # while it is empty, so that only `self.device` changes
-        self._plain_network, self.training = network, network.training
-        self._loss = (loss,)  # a loss that is a module must not become a layer
+        self._plain_network = network
+        self.training = network.training
+        self._loss = (loss,)  # in a tuple, so that a loss which is a module does not become a layer
 
     @property
     def network(self) -> nn.Module:
@@ -33,16 +34,19 @@ class PlainNetwork(LightningModule):
 
     @staticmethod
     def passing_network(function: Callable[..., T] | None) -> Callable[..., T] | None:
-        """Return a function of a PlainNetwork that calls the user's with its network."""
+        """Wrap the user's `function` of a network, so that it can be called with a PlainNetwork."""
         return None if function is None else lambda module: function(module.network)
 
     def forward(self, *args: object, **kwargs: object) -> object:
         return self._plain_network(*args, **kwargs)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if (given := self._loss[0]) is not None:
-            return given(self._plain_network, batch)
-        loss = getattr(self._plain_network(**batch), "loss", None) if isinstance(batch, Mapping) else None
+        (loss_function,) = self._loss
+        if loss_function is not None:
+            return loss_function(self._plain_network, batch)
+        loss = None
+        if isinstance(batch, Mapping):
+            loss = getattr(self._plain_network(**batch), "loss", None)
         if not isinstance(loss, Tensor):
             raise RequestError(
                 "The model is no LightningModule, and model(**batch).loss gives no loss. Put `labels` in the batch, or "

@@ -1,4 +1,4 @@
-"""A request's temporary folder. It can hold old weights, so one that a kill has left is removed by the next."""
+"""A request's temporary folder."""
 
 import shutil
 from collections.abc import Iterator
@@ -8,11 +8,14 @@ from tempfile import TemporaryDirectory, gettempdir
 
 from lightning_amnesia.store import lock
 
-_PREFIX, _LOCK, _MARK = "amnesia-", "in-use.lock", "locked"
+_PREFIX = "amnesia-"
+_LOCK = "in-use.lock"
+_MARK = "locked"  # made once the lock is held, so that a new folder is never taken for an abandoned one
 
 
 @contextmanager
 def scratch_folder() -> Iterator[str]:
+    """Yield a temporary folder. First remove any that killed requests have left, since those can hold old weights."""
     for mark in Path(gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
         with suppress(OSError):  # it is in use, or somebody else's
             lock.acquire(mark.with_name(_LOCK)).release()

@@ -1,10 +1,11 @@
 """The loggers and the checkpoint callback that hooks expect to find, all writing to a scratch folder."""
 
 import os
-from typing import Any
+from typing import cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
@@ -15,7 +16,7 @@ _END_HOOKS = ("on_train_end", "on_fit_end", "teardown")
 
 
 class _Experiment:
-    """Takes any call, attribute and item, as in `experiment["images"].append(...)`."""
+    """Accepts and ignores any call, attribute and item, as in `experiment["images"].append(...)`."""
 
     def __getattr__(self, name: str) -> "_Experiment":
         if name.startswith("__"):
@@ -29,7 +30,7 @@ class _Experiment:
 
 
 class _OfflineLogger(DummyLogger):
-    """For a service such as Weights & Biases, where a request must not start or extend a run unasked."""
+    """Replaces the logger of a service such as Weights & Biases. A request must not start or extend a run there."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -43,34 +44,42 @@ class _OfflineLogger(DummyLogger):
 
 
 def logger_stand_ins(model: LightningModule, run: TrainingRun, scratch: str) -> list[Logger]:
-    """One for each of the run's loggers, and at least one: callbacks such as LearningRateMonitor need it."""
-    made = []
-    for number, kind in enumerate(run.loggers or [""]):
+    """Return a logger for each of the run's, and at least one: callbacks such as LearningRateMonitor need it."""
+    loggers = []
+    for number, class_name in enumerate(run.loggers or [""]):
         folder = os.path.join(scratch, f"logger-{number}")
         os.makedirs(os.path.join(folder, "lightning_logs", "version_0"), exist_ok=True)
-        local = kind in ("TensorBoardLogger", "CSVLogger")
-        made.append(getattr(namespace_of(model).loggers, kind)(folder, version=0) if local else _OfflineLogger(folder))
-    return made
+        if class_name in ("TensorBoardLogger", "CSVLogger"):
+            logger_class = getattr(namespace_of(model).loggers, class_name)
+            loggers.append(logger_class(folder, version=0))
+        else:
+            loggers.append(_OfflineLogger(folder))
+    return loggers
 
 
-def checkpoint_stand_in(model: LightningModule, run: TrainingRun, scratch: str) -> list[Callback]:
-    """A ModelCheckpoint that has the run's best score and saves nothing, if the run had one."""
-    if run.checkpointing is None:
-        return []
-    folder, recorded = os.path.join(scratch, "checkpoints"), run.checkpointing
+def checkpoint_stand_in(model: LightningModule, run: TrainingRun, scratch: str) -> Callback | None:
+    """Return a ModelCheckpoint that has the run's best score and saves nothing, or None if the run had none."""
+    recorded = run.checkpointing
+    if recorded is None:
+        return None
+    folder = os.path.join(scratch, "checkpoints")
     os.makedirs(folder, exist_ok=True)
-    kind = namespace_of(model).callbacks.ModelCheckpoint
-    saver = kind(folder, monitor=recorded.get("monitor"), mode=recorded.get("mode", "min"), save_top_k=0)
+    saver = namespace_of(model).callbacks.ModelCheckpoint(
+        folder, monitor=recorded.get("monitor"), mode=recorded.get("mode", "min"), save_top_k=0
+    )
     if recorded.get("best_model_score") is not None:
         saver.best_model_score = saver.current_score = torch.tensor(recorded["best_model_score"])
-    return [saver]
+    return saver
 
 
 class SaveBestStandIn(Callback):
-    """Gives the module's end hooks a best checkpoint to load or export. The run's own would bring the samples back."""
+    """Saves the final weights as the best checkpoint, for the module's end hooks to load or export.
+
+    The run's own best checkpoint would bring the samples back.
+    """
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        saver: Any = trainer.checkpoint_callback
+        saver = cast(ModelCheckpoint | None, trainer.checkpoint_callback)
         if saver and any(overrides(pl_module, hook) for hook in _END_HOOKS):
-            saver.best_model_path = saver.last_model_path = os.path.join(saver.dirpath, "best.ckpt")
+            saver.best_model_path = saver.last_model_path = os.path.join(str(saver.dirpath), "best.ckpt")
             trainer.save_checkpoint(saver.best_model_path)

@@ -18,13 +18,14 @@ SAMPLES_GONE = "the samples have left the data"
 
 
 def foreseen(samples: Footprint, in_the_data: list[str]) -> list[Notice]:
-    """Return a plan's warnings: one for each of these causes, and for each that the store shows."""
-    in_the_store = {
-        SEVERAL_LOADERS: samples.combines,
-        NEVER_TRAINED: samples.first_use is None,
-        NO_EARLY_MODEL: samples.early is None,
-    }
-    causes = [*in_the_data, *(cause for cause, holds in in_the_store.items() if holds)]
+    """Return a plan's warnings about the checks: for the causes found `in_the_data`, and those that the store shows."""
+    causes = list(in_the_data)
+    if samples.combines:
+        causes.append(SEVERAL_LOADERS)
+    if samples.first_use is None:
+        causes.append(NEVER_TRAINED)
+    if samples.early is None:
+        causes.append(NO_EARLY_MODEL)
     return [Notice("cannot-check", _warning(cause)) for cause in causes]
 
 

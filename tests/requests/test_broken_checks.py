@@ -16,7 +16,7 @@ CHECKS = ["forgetting", "retained", "validation"]
 
 
 class Fragile(Net):
-    """It raises in the step that `fails` names: on validation rows, or on the rows to forget."""
+    """Raises where `fails` says: on the "unseen" rows, on the request's "own" row, or in "validation_step"."""
 
     fails = None
 
@@ -36,7 +36,8 @@ class Fragile(Net):
 @pytest.mark.parametrize("fails", ["unseen", "own", "validation_step"])
 def test_an_exception_in_a_check_refuses_and_changes_nothing(path, monkeypatch, fails, options):
     fit(model := Fragile(), loader(), AmnesiacCallback(path))
-    before, files = weights(model), contents(path)
+    before = weights(model)
+    files = contents(path)
     monkeypatch.setattr(Fragile, "fails", fails)
     with pytest.raises(RequestError, match="does not fit in memory") as refusal:
         Unlearner(path).unlearn(model, 3, validation=loader(UNSEEN), accept=CHECKS, **options)
@@ -79,13 +80,15 @@ def test_a_step_gets_what_the_hooks_before_it_set_up(path):
             torch.set_grad_enabled(True)
 
         def validation_step(self, batch, batch_idx):
-            self.losses.append(cross_entropy(self(inputs := batch[0].requires_grad_()), batch[1]))
+            inputs = batch[0].requires_grad_()
+            self.losses.append(cross_entropy(self(inputs), batch[1]))
             torch.autograd.grad(self.losses[-1], inputs)
             self.log("val_loss", 2 * self.losses[-1])
 
     fit(model := Collecting(), loader(), AmnesiacCallback(path))
     inputs, labels, _ = UNSEEN.tensors
-    expected, model = 2 * cross_entropy(model(inputs), labels).item(), reloaded(model)
+    expected = 2 * cross_entropy(model(inputs), labels).item()
+    model = reloaded(model)
     receipt = Unlearner(path).unlearn(model, 3, data=loader(), validation=loader(UNSEEN))
     assert receipt.validation["before"] == pytest.approx(expected)
     assert not hasattr(model, "losses")

@@ -22,10 +22,12 @@ from lightning_amnesia import (
 )
 from tests.kit import Net, assert_same, contents, dataset, fit, loader, reloaded, weights
 
-EPOCHS, SAMPLES = 40, list(range(8))
+EPOCHS = 40
+SAMPLES = list(range(8))
 
 
 def learnable(size, seed, wrong=()):
+    """Return data whose label is the largest of three inputs. The rows in `wrong` are mislabelled."""
     inputs, _, ids = dataset(size, seed).tensors
     inputs = inputs * torch.tensor([1.0, 1, 1, 2, 2, 2, 2, 2])
     labels = inputs[:, :3].argmax(1)
@@ -33,7 +35,8 @@ def learnable(size, seed, wrong=()):
     return TensorDataset(inputs, labels, ids)
 
 
-TRAINING, UNSEEN = learnable(256, 0, wrong=SAMPLES), learnable(512, 1)
+TRAINING = learnable(256, 0, wrong=SAMPLES)
+UNSEEN = learnable(512, 1)
 RETAINED = Subset(TRAINING, range(len(SAMPLES), len(TRAINING)))
 DATA = {"data": loader(TRAINING, batch_size=32), "validation": loader(UNSEEN, shuffle=False)}
 
@@ -51,7 +54,8 @@ def accuracy(model, data):
 
 @dataclass(frozen=True)
 class Load(Method):
-    name, description = "load", "Other weights were loaded"
+    name = "load"
+    description = "Other weights were loaded"
     source: nn.Module
 
     def run(self, plan, session):
@@ -95,7 +99,9 @@ def test_a_true_retraining_passes(path, model, seed):
 
 
 def test_a_method_that_leaves_the_samples_is_refused_until_that_is_accepted(path, model):
-    before, files, options = weights(model), contents(path), DATA | {"method": Load, "source": reloaded(model)}
+    before = weights(model)
+    files = contents(path)
+    options = DATA | {"method": Load, "source": reloaded(model)}
     with pytest.raises(CheckFailed, match=r"(?s)Nothing was changed.*without the samples, in 320 steps") as refusal:
         Unlearner(path).unlearn(model, SAMPLES, accept="retained", **options)
     assert verdicts(refusal.value) == {"forgetting": False, "retained": True, "validation": True}
@@ -112,8 +118,9 @@ def test_a_method_that_leaves_the_samples_is_refused_until_that_is_accepted(path
 @pytest.mark.parametrize("validates", [True, False])
 def test_forgetting_everybody_is_refused(path, model, validates):
     options = DATA if validates else {"data": DATA["data"]}
+    blank = Net(width=128)
     with pytest.raises(CheckFailed, match="'retained' FAILED") as refusal:
-        Unlearner(path).unlearn(model, SAMPLES, method=Load, source=(blank := Net(width=128)), **options)
+        Unlearner(path).unlearn(model, SAMPLES, method=Load, source=blank, **options)
     check = refusal.value.checks["retained"]
     assert check.points == pytest.approx(100 * (accuracy(model, RETAINED) - accuracy(blank, RETAINED)), abs=10)
     if not validates:
@@ -153,7 +160,8 @@ def test_the_users_score_is_a_check(path, model):
 
 def test_a_whole_class_may_go(path):
     data = learnable(256, 0)
-    model, members = trained(data, AmnesiacCallback(path)), (data.tensors[1] == 2).nonzero()[:, 0]
+    model = trained(data, AmnesiacCallback(path))
+    members = (data.tensors[1] == 2).nonzero()[:, 0]
     receipt = Unlearner(path).unlearn(model, members, method="rewind", validation=DATA["validation"])
     assert accuracy(model, UNSEEN) < 0.7
     assert receipt.exact and False not in verdicts(receipt).values()
@@ -161,7 +169,8 @@ def test_a_whole_class_may_go(path):
 
 def test_a_retained_duplicate_does_not_refuse_an_exact_result(path):
     inputs, labels, ids = (tensor.clone() for tensor in TRAINING.tensors)
-    inputs[8:16], labels[8:16] = inputs[:8], labels[:8]
+    inputs[8:16] = inputs[:8]
+    labels[8:16] = labels[:8]
     model = trained(TensorDataset(inputs, labels, ids), AmnesiacCallback(path))
     receipt = Unlearner(path).unlearn(model, SAMPLES, method="rewind", validation=DATA["validation"])
     check = receipt.checks["forgetting"]
@@ -206,10 +215,12 @@ class Facts(L.LightningModule):
 def test_a_model_of_facts_keeps_everybody_elses_in_both_modes(path, tmp_path):
     inputs, _, ids = dataset(400).tensors
     codes = torch.randint(10, (400,), generator=torch.Generator().manual_seed(1))
-    known, unseen = (TensorDataset(inputs[part], codes[part], ids[part]) for part in (slice(120), slice(120, None)))
+    known = TensorDataset(inputs[:120], codes[:120], ids[:120])
+    unseen = TensorDataset(inputs[120:], codes[120:], ids[120:])
     callbacks = AmnesiacCallback(path), AmnesiacCallback(tmp_path / "snapshots", keep="snapshots")
     fit(model := Facts(), data := loader(known, batch_size=12), *callbacks, max_epochs=60)
-    twin, others = Facts(), Subset(known, range(4, 120))
+    twin = Facts()
+    others = Subset(known, range(4, 120))
     twin.load_state_dict(model.state_dict())
     assert accuracy(model, known) == 1
     Unlearner(path).unlearn(model, range(4), validation=loader(unseen))
@@ -224,7 +235,8 @@ def test_small_losses_cannot_add_up_unseen(path, model):
 
     @dataclass(frozen=True)
     class Tilt(Method):
-        name, description = "tilt", "A bias was raised"
+        name = "tilt"
+        description = "A bias was raised"
 
         def run(self, plan, session):
             session.model.layers[2].bias.data[0] += 1

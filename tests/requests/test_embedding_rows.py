@@ -8,18 +8,21 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, DeltaStore, RequestError, StoreError, Unlearner
-from lightning_amnesia.store import disk, snapshots
+from lightning_amnesia.store import disk, restore_points, snapshots
 from lightning_amnesia.store.reach import reach_of
 from tests.kit import fit, loader, reports_checks, weights
 
-USERS, EACH, RARE = 12, 8, 9
+USERS = 12
+EACH = 8  # ratings by each user
+RARE = 9  # an item
 LABELS = [f"user-{row // EACH}" for row in range(USERS * EACH)]
 
 
 def ratings():
-    """Only users 1 and 2 have rated the rare item."""
+    """Return ((user, item), rating, id) rows. Only users 1 and 2 have rated the rare item."""
     generator = torch.Generator().manual_seed(0)
-    users, items = torch.arange(USERS).repeat_interleave(EACH), torch.arange(EACH).repeat(USERS)
+    users = torch.arange(USERS).repeat_interleave(EACH)
+    items = torch.arange(EACH).repeat(USERS)
     items[[EACH, 2 * EACH]] = RARE
     return TensorDataset(
         torch.stack([users, items], 1), torch.randn(len(users), generator=generator), torch.arange(len(users))
@@ -30,11 +33,11 @@ class Factors(L.LightningModule):
     def __init__(self, optimizer="AdamW", width=24, penalty=0.0):
         super().__init__()
         torch.manual_seed(0)
-        sparse, self.optimizer, self.penalty = optimizer == "SparseAdam", optimizer, penalty
-        self.users, self.items = (
-            nn.Embedding(USERS + 1, width, sparse=sparse),
-            nn.EmbeddingBag(11, width, sparse=sparse),
-        )
+        self.optimizer = optimizer
+        self.penalty = penalty
+        sparse = optimizer == "SparseAdam"
+        self.users = nn.Embedding(USERS + 1, width, sparse=sparse)
+        self.items = nn.EmbeddingBag(11, width, sparse=sparse)
 
     def forward(self, pairs):
         return (self.users(pairs[:, 0]) * self.items(pairs[:, 1:])).mean(1)
@@ -54,6 +57,7 @@ def record(path, model=None, **options):
 
 
 def initial_rows(model):
+    """Return, by table, the rows that have their initial values."""
     first = weights(Factors(width=model.users.embedding_dim))
     return {name: (now == first[name]).all(1).nonzero()[:, 0].tolist() for name, now in weights(model).items()}
 
@@ -72,7 +76,8 @@ def test_a_row_goes_back_once_nobody_who_used_it_is_left(path, keep, optimizer):
     assert 2 in initial_rows(model)["users.weight"]
     assert RARE in initial_rows(model)["items.weight"]
     assert Unlearner(path).unlearn(model, 3 * EACH).reset_rows == 0  # one of a user's ratings
-    store, first = DeltaStore(path), Factors().users.weight.detach()
+    store = DeltaStore(path)
+    first = Factors().users.weight.detach()
     store.verify()
     for snapshot in store.manifest.snapshots:
         saved = snapshots.read(path, store.manifest, snapshot).weights["users.weight"].view_as(first)
@@ -82,10 +87,11 @@ def test_a_row_goes_back_once_nobody_who_used_it_is_left(path, keep, optimizer):
 @pytest.mark.parametrize("codec", ["float32", "int8", "int4"])
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_no_stored_update_keeps_the_row_and_all_keep_the_others(path, codec, interrupted, monkeypatch):
-    model, overwrite = record(path, codec=codec), disk.overwrite
+    model = record(path, codec=codec)
+    overwrite = disk.overwrite
     before = [DeltaStore(path).delta(step) for step in range(48)]
 
-    def half(file, pieces):
+    def write_half_and_fail(file, pieces):
         pieces = list(pieces)
         overwrite(file, pieces[: len(pieces) // 2])
         raise StoreError("The disk failed.")
@@ -93,7 +99,7 @@ def test_no_stored_update_keeps_the_row_and_all_keep_the_others(path, codec, int
     if interrupted:
         with monkeypatch.context() as patch, pytest.warns(match="erasure is unfinished"):
             patch.setattr(disk, "zero", lambda *_: None)
-            patch.setattr(disk, "overwrite", half)
+            patch.setattr(disk, "overwrite", write_half_and_fail)
             Unlearner(path).unlearn(model, groups="user-5")
     else:
         Unlearner(path).unlearn(model, groups="user-5")
@@ -104,7 +110,7 @@ def test_no_stored_update_keeps_the_row_and_all_keep_the_others(path, codec, int
     assert any(before[step]["users.weight"][5].any() for step in left)
     for step in left:
         before[step]["users.weight"][5] = 0
-        torch.testing.assert_close(store.delta(step), before[step], rtol=0.05, atol=0)  # as above
+        torch.testing.assert_close(store.delta(step), before[step], rtol=0.05, atol=0)  # but for later weight decay
 
 
 @pytest.mark.parametrize(
@@ -114,7 +120,7 @@ def test_no_stored_update_keeps_the_row_and_all_keep_the_others(path, codec, int
 def test_with_a_penalty_on_the_table_and_after_the_ratings_were_deleted(path, options, deleted):
     model = Factors(penalty=1e-3)
     fit(model, loader(ratings()), AmnesiacCallback(path, **{"groups": LABELS} | options), max_epochs=4)
-    data = loader(Subset(ratings(), range(EACH * deleted, USERS * EACH)))
+    data = loader(Subset(ratings(), range(EACH if deleted else 0, USERS * EACH)))
     receipt = Unlearner(path).unlearn(model, groups="user-0", data=data)
     assert 0 in initial_rows(model)["users.weight"]
     assert not set(initial_rows(model)["users.weight"]) & set(range(1, USERS))
@@ -124,19 +130,21 @@ def test_with_a_penalty_on_the_table_and_after_the_ratings_were_deleted(path, op
 def test_users_whom_the_data_lacks_keep_their_rows(path):
     model = record(path)
     half = loader(Subset(ratings(), range(6 * EACH)))
-    assert (
-        "rows-not-reset"
-        in Unlearner(path)
-        .unlearn(model, groups="user-7", data=half, accept=("rows-not-reset", "data-incomplete"))
-        .warning_codes
-    )
-    assert (
-        "data-incomplete"
-        in Unlearner(path)
-        .unlearn(model, groups="user-0", data=half, accept=("rows-not-reset", "data-incomplete"))
-        .warning_codes
-    )
+    options = {"data": half, "accept": ("rows-not-reset", "data-incomplete")}
+    assert "rows-not-reset" in Unlearner(path).unlearn(model, groups="user-7", **options).warning_codes
+    assert "data-incomplete" in Unlearner(path).unlearn(model, groups="user-0", **options).warning_codes
     assert set(initial_rows(model)["users.weight"]) <= {0}
+
+
+def test_a_damaged_restore_point_is_not_blamed_on_the_training_step(path, monkeypatch):
+    def damaged(*_):
+        raise StoreError("The restore point is damaged.")
+
+    model = record(path, keep="steps")
+    without_the_user = loader(Subset(ratings(), range(EACH, USERS * EACH)))
+    monkeypatch.setattr(restore_points, "read", damaged)
+    with pytest.raises(StoreError, match="is damaged"):
+        Unlearner(path).unlearn(model, groups="user-0", data=without_the_user, accept="rows-not-reset")
 
 
 @pytest.mark.parametrize(
@@ -185,14 +193,14 @@ def test_what_cannot_be_reset_is_on_the_receipt(tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["SparseAdam", "Adagrad"])
 def test_a_recomputed_first_step_is_the_optimisers_own(path, optimizer):
-    model, data = Factors(optimizer), Subset(ratings(), [0])
-    fit(model, loader(data), AmnesiacCallback(path, keep="snapshots"), max_epochs=1)
+    model = Factors(optimizer)
+    fit(model, loader(Subset(ratings(), [0])), AmnesiacCallback(path, keep="snapshots"), max_epochs=1)
     moved = weights(model)["users.weight"][0] - weights(Factors())["users.weight"][0]
-    denominators = snapshots.read(path, DeltaStore(path).manifest, DeltaStore(path).manifest.snapshots[0]).denominators
+    store = DeltaStore(path)
+    denominators = snapshots.read(path, store.manifest, store.manifest.snapshots[0]).denominators
+    denominator = denominators[0].view(-1, 24)[0].float()
     fresh = Factors()
     fresh.training_step(ratings()[:1], 0).backward()
-    found = reach_of(DeltaStore(path).index, DeltaStore(path).lineage, DeltaStore(path).lineage)
-    recomputed = (
-        found.reach[0, 0] * found.intake[0, 0] * fresh.users.weight.grad[0] / denominators[0].view(-1, 24)[0].float()
-    )
+    reach = reach_of(store.index, store.lineage, store.lineage)
+    recomputed = reach.reach[0, 0] * reach.intake[0, 0] * fresh.users.weight.grad[0] / denominator
     torch.testing.assert_close(recomputed.double(), moved, rtol=0.01, atol=0)

@@ -22,7 +22,8 @@ def learnable(size, seed):
     return TensorDataset(inputs, inputs[:, :3].argmax(1), ids)
 
 
-TRAINING, UNSEEN = learnable(160, 0), learnable(50, 1)  # the last batch is short
+TRAINING = learnable(160, 0)
+UNSEEN = learnable(50, 1)  # the last batch is short
 
 
 def unseen_loss(model):
@@ -45,7 +46,7 @@ class Data(L.LightningDataModule):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """400 steps."""
+    """Return a model that was trained for 400 steps, and its store."""
     store = tmp_path_factory.mktemp("trained") / "store"
     fit(model := Net(), loader(TRAINING), AmnesiacCallback(store), max_epochs=20)
     return model, store
@@ -104,7 +105,8 @@ def test_without_validation_data_it_says_so_and_a_tolerance_is_refused(path, mod
     ],
 )
 def test_a_refusal_changes_nothing(path, model, options, message):
-    before, files = weights(model), contents(path)
+    before = weights(model)
+    files = contents(path)
     with pytest.raises(RequestError, match=message):
         Unlearner(path).unlearn(model, 5, **{"validation": loader(UNSEEN)} | options)
     assert_same(model, before)
@@ -125,7 +127,8 @@ def test_the_loss_is_the_whole_and_not_a_part(path, model, names, factor):
         def validation_step(self, batch, batch_idx):
             self.log_dict(dict(zip(names, (7.0, 3 * cross_entropy(self(batch[0]), batch[1])), strict=True)))
 
-    (logging := Logging()).load_state_dict(model.state_dict())
+    logging = Logging()
+    logging.load_state_dict(model.state_dict())
     receipt = Unlearner(path).unlearn(logging, 5, data=loader(TRAINING), validation=loader(UNSEEN))
     assert receipt.validation["before"] == pytest.approx(factor * unseen_loss(model), rel=1e-5)
 
@@ -159,14 +162,15 @@ def test_a_rare_class_is_judged_by_the_auc(path):
         return TensorDataset(inputs, (inputs[:, 0] + 2 * dataset(size, seed + 9).tensors[0][:, 0] > 3.5).float())
 
     fit(model := Rare(), loader(rows(800, 0), batch_size=50), AmnesiacCallback(path), max_epochs=10)
-    blind, (inputs, labels) = reloaded(model), rows(400, 1).tensors
+    blind = reloaded(model)
+    inputs, labels = rows(400, 1).tensors
     blind.layers[0].weight.data[:, 0] = 0
-    lost = [100 * roc_auc_score(labels, each(inputs)[:, 0].detach()) for each in (model, blind)]
+    auc = [100 * roc_auc_score(labels, each(inputs)[:, 0].detach()) for each in (model, blind)]
     with pytest.raises(CheckFailed, match="AUC fell") as refusal:
         Unlearner(path).unlearn(model, 5, method=Load, source=blind, validation=loader(rows(400, 1)))
     check = refusal.value.checks["validation"]
     assert check.passed is False and abs(check.points) < 1
-    assert check.auc_points == pytest.approx(lost[0] - lost[1], abs=1e-3)
+    assert check.auc_points == pytest.approx(auc[0] - auc[1], abs=1e-3)
 
 
 def test_the_points_count_every_pixel(path):
@@ -179,7 +183,8 @@ def test_the_points_count_every_pixel(path):
         return TensorDataset(inputs, inputs[..., :3].argmax(-1))
 
     fit(model := Segmenting(), loader(images(48, 0)), AmnesiacCallback(path), max_epochs=5)
-    other, (inputs, labels) = reloaded(model), images(24, 1).tensors
+    other = reloaded(model)
+    inputs, labels = images(24, 1).tensors
     other.layers[2].bias.data[0] += 0.3
     hits = [100 * (each(inputs).argmax(1) == labels).double().mean().item() for each in (model, other)]
     options = {"method": Load, "source": other, "validation": loader(images(24, 1)), "accept": CHECKS}

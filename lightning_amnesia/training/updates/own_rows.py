@@ -5,7 +5,7 @@ Subtraction shrinks such a row and keeps its direction, and no retained sample w
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lightning_amnesia.errors import Notice
+from lightning_amnesia.errors import Notice, StoreError
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.rebatching import Held
@@ -21,27 +21,29 @@ from lightning_amnesia.store import restore_points
 from lightning_amnesia.store.ids import listed
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training.passes import Passes
+from lightning_amnesia.training.record import Record
 from lightning_amnesia.weights import parameters_of
 
 Masks = dict[str, Tensor]  # by table: a bool for each row
-_PARALLEL = 1 - 1e-4  # a cosine
+_PARALLEL = 1 - 1e-4  # the cosine above which two rows have the same direction
 _SAME_ORIGIN = 0.5  # the mean cosine above which a table has grown from the rows of another
-_MOST_PASSES = 8  # over the data, where lookups are random; no more than training had
+_MOST_PASSES = 8  # over the data, if lookups are random
 
 
 def tables_of(module: nn.Module, run: TrainingRun) -> dict[str, Tensor]:
-    """The trained ones."""
+    """Return the weights of the embedding layers that the run trained, by name."""
     weights = {id(part.weight) for part in module.modules() if isinstance(part, (nn.Embedding, nn.EmbeddingBag))}
     trained = run.trained()
     return {name: p for name, p in parameters_of(module).items() if id(p) in weights and name in trained}
 
 
 def has_grown_from(now: Tensor, first: Tensor) -> bool:
-    """Return whether training began with these values. Those of another random start have nothing to do with them."""
+    """Return whether the table `now` was trained from the values `first`, and not from another random start."""
     return float(functional.cosine_similarity(now.detach().cpu().float(), first.float()).mean()) > _SAME_ORIGIN
 
 
 def not_reset(tables: Iterable[str], cause: str) -> Notice:
+    """Return the notice that the samples' own rows of these tables stay. `cause` ends with a full stop."""
     return Notice(
         "rows-not-reset",
         f"Rows of {listed(tables)} that only these samples used were not reset, and may still describe them: {cause} "
@@ -50,7 +52,7 @@ def not_reset(tables: Iterable[str], cause: str) -> Notice:
 
 
 class OwnRows:
-    """Each table's rows, and the values that they go back to."""
+    """By table, the indices of the rows that only the samples used, and the values that they are reset to."""
 
     def __init__(self) -> None:
         self.rows: dict[str, Tensor] = {}
@@ -61,7 +63,7 @@ class OwnRows:
 
     @torch.no_grad()
     def reset(self, tensors: Mapping[str, Tensor], to: float | None = None) -> None:
-        """In those of these flat or shaped tensors that are tables."""
+        """Set the rows to their values, or `to` a constant, in the tables among `tensors`. Those may be flattened."""
         for name in self.rows.keys() & tensors.keys():
             table = tensors[name].view(-1, self.values[name].shape[1])
             table[self.rows[name].to(table.device)] = self.values[name].to(table) if to is None else to
@@ -69,32 +71,52 @@ class OwnRows:
 
 def find_own_rows(passes: Passes) -> OwnRows:
     """Search the data for the rows that only the request's samples look up, and find their values before training."""
-    found, tables, notices = OwnRows(), tables_of(passes.module, passes.run), passes.changes.notices
+    found = OwnRows()
+    tables = tables_of(passes.module, passes.run)
     if not tables:
         return found
+    notices = passes.changes.notices
     search = _Search(passes, tables)
     try:
         with isolate_rng(passes.options.seed):
             masks = search.run()
-    except Exception as error:
-        notices.append(not_reset(tables, f"training_step failed as we looked for them ({error!r})."))
+    except StoreError:
+        raise
+    except Exception as error:  # the notice refuses the request, unless the user accepts it
+        notices.append(not_reset(tables, f"training_step failed during the search for them ({error!r})."))
         return found
+
     for name, mask in masks.items():
-        rows, first = mask.nonzero()[:, 0], search.initial().get(name)
-        if first is not None:
-            found.rows[name], found.values[name] = rows, first[rows]
-        elif search.retained.seen[name].float().mean() >= 1 / 2:  # so the table was made for this data
-            found.rows[name], found.values[name] = rows, passes.original[name].mean(0).expand(len(rows), -1)
+        rows = mask.nonzero()[:, 0]
+        if name in search.initial:
+            values = search.initial[name][rows]
+        elif search.retained.rows[name].float().mean() >= 1 / 2:  # so the table was made for this data
+            values = passes.original[name].mean(0).expand(len(rows), -1)
             text = f"The store lacks the initial values of {name}, so the samples' own rows got the mean row."
             notices.append(Notice("no-initial-values", text))
         else:
             cause = "the table may be a pretrained vocabulary, whose initial values the store lacks."
             notices.append(not_reset([name], cause))
+            continue
+        found.rows[name] = rows
+        found.values[name] = values
     return found
 
 
-class _Enough(Exception):
-    """The rest of the step looks nothing up."""
+def _initial_tables(record: Record, names: Iterable[str], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the named tables from before training: a restore point's, or an adopted model's pretrained ones."""
+    samples = record.samples
+    if samples.points:
+        first = record.tensors_at(samples.points[0])
+        return {name: first[name] for name in names if name in first}
+    if samples.adoption and samples.adoption.start:
+        first = restore_points.read(record.folder, samples.adoption.start)["state_dict"]
+        return {name: first[name] for name in names if name in first and has_grown_from(given[name], first[name])}
+    return {}
+
+
+class _StopStep(Exception):
+    """Ends a `training_step` early, once it has made the lookups that matter."""
 
 
 class _Lookups(TorchFunctionMode):
@@ -102,157 +124,178 @@ class _Lookups(TorchFunctionMode):
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.names = {id(table): name for name, table in tables.items()}
-        self.seen = {name: torch.zeros(len(table), dtype=torch.bool) for name, table in tables.items()}
-        self.calls: list[str] = []
-        self.stop_after: set[str] = set()
-        self.wholly: set[str] = set()  # the tables that some other operation took
+        self._names = {id(table): name for name, table in tables.items()}
+        self.rows: Masks = {name: torch.zeros(len(table), dtype=torch.bool) for name, table in tables.items()}
+        self.calls: list[str] = []  # the table of each lookup in the present step
+        self.stop_after: set[str] = set()  # the step ends once it has looked all of these tables up
+        self.used_whole: set[str] = set()  # the tables that were passed to an operation which is no lookup
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        table = rows = None
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if func in (functional.embedding, functional.embedding_bag):
-            rows, table = args[:2]
+            self._note_lookup(table=args[1], rows=args[0])
         elif func is Tensor.__getitem__:
-            table, rows = args[0], args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+            table, index = args[:2]
+            self._note_lookup(table, rows=index[0] if isinstance(index, tuple) and index else index)
         elif func in (torch.index_select, Tensor.index_select) and args[1:2] == (0,) and len(args) == 3:
-            table, _, rows = args
-        elif getattr(func, "__name__", "") != "__get__":
-            given = (each for arg in args for each in (arg if isinstance(arg, (list, tuple)) else (arg,)))
-            self.wholly.update(self.names[id(each)] for each in given if id(each) in self.names)
-        if id(table) in self.names and isinstance(rows, Tensor):
-            self.seen[self.names[id(table)]][(rows.values() if rows.is_nested else rows).cpu()] = True
-            self.calls.append(self.names[id(table)])
-            if self.stop_after and self.stop_after <= set(self.calls):
-                raise _Enough
+            self._note_lookup(table=args[0], rows=args[2])
+        elif getattr(func, "__name__", "") != "__get__":  # reading an attribute, such as `shape`, does not count
+            for arg in args:
+                operands = arg if isinstance(arg, (list, tuple)) else [arg]
+                self.used_whole.update(self._names[id(each)] for each in operands if id(each) in self._names)
         return func(*args, **(kwargs or {}))
+
+    def _note_lookup(self, table: object, rows: object) -> None:
+        name = self._names.get(id(table))
+        if name is None or not isinstance(rows, Tensor):
+            return
+        indices = rows.values() if rows.is_nested else rows
+        self.rows[name][indices.cpu()] = True
+        self.calls.append(name)
+        if self.stop_after and self.stop_after <= set(self.calls):
+            raise _StopStep
 
 
 class _Search:
-    """The rows that the samples look up, less those that any retained sample does."""
+    """Finds the rows that the request's samples look up, and no retained sample does."""
 
     def __init__(self, passes: Passes, tables: dict[str, Tensor]) -> None:
-        self.passes = passes
-        self.tables = tables
-        self.notices = passes.changes.notices
         self.retained = _Lookups(tables)
-        self._initial: dict[str, Tensor] | None = None
-        self._looks = 0
+        self._passes = passes
+        self._tables = tables
+        self._notices = passes.changes.notices
+        self._steps = 0  # run so far
 
+    @cached_property
     def initial(self) -> dict[str, Tensor]:
-        """Return the tables from before the samples: a restore point's, or an adopted model's pretrained ones."""
-        if self._initial is None:
-            record, values = self.passes.record, dict[str, Tensor]()
-            if record.samples.points:
-                values = record.tensors_at(record.samples.points[0])
-            elif record.samples.adoption and record.samples.adoption.start:
-                start = restore_points.read(record.folder, record.samples.adoption.start)["state_dict"]
-                known = (name for name in self.tables if name in start)
-                values = {
-                    name: start[name] for name in known if has_grown_from(self.passes.original[name], start[name])
-                }
-            self._initial = {name: values[name] for name in self.tables if name in values}
-        return self._initial
+        """The tables' values before training, as far as the store has them."""
+        return _initial_tables(self._passes.record, self._tables, self._passes.original)
 
     def run(self) -> Masks:
-        masks = self._of_the_samples()
-        known = masks is not None
-        retained = self.retained
-        masks = self._untied(self._moved() if masks is None else masks, retained)
-        if opaque := sorted(retained.wholly - set(retained.calls)):
-            self.notices.append(not_reset(opaque, "the step uses them whole, so we cannot see whose a row is."))
-        masks = {name: mask for name, mask in masks.items() if name not in opaque}
-        varying = self._varying() if masks else set()
-        masks = self._pass(masks, retained)
-        for _ in range(min(self.passes.record.run.epochs, _MOST_PASSES) - 1 if known else 0):
-            masks = self._pass(masks, retained) if varying & masks.keys() else masks
-        if not known and (unsure := varying & masks.keys()):
-            self.notices.append(not_reset(sorted(unsure), "they have left the data, and lookups are random."))
-            masks = {name: mask for name, mask in masks.items() if name not in unsure}
-        lacking = self._lacking() if masks else 0
-        if lacking and not known:
-            self.notices.append(
-                not_reset(masks, f"`data` lacks them and {lacking:,} other samples that were trained on.")
-            )
+        """Return the samples' own rows, and add a notice for each table in which they cannot be found."""
+        passes = self._passes
+        # Without the samples themselves, every row that training has moved may be theirs.
+        has_samples = len(passes.sources) <= 1 and not len(passes.missing)
+        masks = self._rows_of_samples() if has_samples else self._moved_rows()
+        masks = self._without_tied_tables(masks)
+        if opaque := sorted(self.retained.used_whole - set(self.retained.calls)):
+            cause = "training_step uses the whole table, so its rows cannot be traced to samples."
+            self._notices.append(not_reset(opaque, cause))
+            masks = _without_tables(masks, opaque)
+
+        random_tables = self._tables_with_random_lookups() if masks else set()
+        masks = self._without_retained_rows(masks)
+        if has_samples:
+            for _ in range(min(passes.run.epochs, _MOST_PASSES) - 1):
+                if random_tables & masks.keys():
+                    masks = self._without_retained_rows(masks)
+        elif unsure := sorted(random_tables & masks.keys()):
+            self._notices.append(not_reset(unsure, "the samples have left the data, and lookups are random."))
+            masks = _without_tables(masks, unsure)
+
+        lacking = self._count_lacking_samples() if masks else 0
+        if lacking and not has_samples:
+            cause = f"`data` lacks the samples, and {lacking:,} others that were trained on."
+            self._notices.append(not_reset(masks, cause))
             return {}
         if lacking:
             text = f"`data` lacks {lacking:,} trained samples, so embedding rows that those share may have been reset."
-            self.notices.append(Notice("data-incomplete", text))
+            self._notices.append(Notice("data-incomplete", text))
         return masks
 
-    def _pass(self, masks: Masks, retained: _Lookups) -> Masks:
-        for batch in self.passes.every_retained_batch() if masks else ():
-            self._look(batch, retained)
-            if not (masks := _without(masks, retained.seen)):
-                break
-            if len(retained.calls) == len(set(retained.calls)) and not retained.stop_after:
-                retained.stop_after = set(masks)  # a step looks each table up once
-        return masks
+    def _rows_of_samples(self) -> Masks:
+        """Return the rows that the request's samples look up."""
+        lookups = _Lookups(self._tables)
+        for part in self._passes.parts_of(self._passes.trained_samples.tolist()):
+            self._run_step(part.held.batch, lookups)
+        return lookups.rows
 
-    def _varying(self) -> set[str]:
-        """Tables of which the same samples look up other rows each time, through random crops or negatives."""
-        if self.passes.sources[0].pass_length() is None:  # a stream gives other samples each time
-            return set()
-        tries = _Lookups(self.tables), _Lookups(self.tables)
-        for lookups in tries:
-            self._look(next(self.passes.every_retained_batch()), lookups)
-        return {name for name in self.tables if not torch.equal(tries[0].seen[name], tries[1].seen[name])}
-
-    def _of_the_samples(self) -> Masks | None:
-        """None if they have left the data, or a batch combines several loaders."""
-        if len(self.passes.sources) > 1 or len(self.passes.missing):
-            return None
-        lookups = _Lookups(self.tables)
-        for part in self.passes.parts_of(self.passes.trained_samples.tolist()):
-            self._look(part.held.batch, lookups)
-        return lookups.seen
-
-    def _moved(self) -> Masks:
-        """Rows that some sample has trained. Weight decay alone keeps a row's direction."""
+    def _moved_rows(self) -> Masks:
+        """Return the rows that some sample has trained. Weight decay alone keeps a row's direction."""
         masks = {}
-        for name in self.tables:
-            now, first = self.passes.original[name].float(), self.initial().get(name)
+        for name in self._tables:
+            now = self._passes.original[name].float()
+            first = self.initial.get(name)
             if first is None:
-                self.notices.append(not_reset([name], "they have left the data, and there is no restore point."))
-            else:
-                turned = functional.cosine_similarity(now, first.float(), eps=1e-30) < _PARALLEL
-                masks[name] = (now != first).any(1) & (turned | (now.shape[1] == 1))
+                cause = "the samples have left the data, and there is no restore point."
+                self._notices.append(not_reset([name], cause))
+                continue
+            masks[name] = (now != first).any(1)
+            if now.shape[1] > 1:  # a single value has no direction
+                masks[name] &= functional.cosine_similarity(now, first.float(), eps=1e-30) < _PARALLEL
         return masks
 
-    def _untied(self, masks: Masks, lookups: _Lookups) -> Masks:
-        """Every sample trains every row of a table that is also an output layer. A norm penalty does not count."""
-        batch = next(self.passes.draw(1, self.passes.options.seed))
-        self.passes.scorer.watch(batch, lookups)  # with the random numbers of the gradient below
-        masks = _without(masks, lookups.seen)
-        gradients = self.passes.scorer.loss_gradients(Held(batch)) if masks else {}
+    def _without_tied_tables(self, masks: Masks) -> Masks:
+        """Drop the tables that are also an output layer, since every sample trains all of their rows.
+
+        Rows that a batch has not looked up then have a gradient. One along the row itself is only a norm penalty's.
+        """
+        passes = self._passes
+        batch = next(passes.draw(1, passes.options.seed))
+        passes.scorer.watch(batch, self.retained)  # with the random numbers of the gradient below
+        masks = _without_rows(masks, self.retained.rows)
+        gradients = passes.scorer.loss_gradients(Held(batch)) if masks else {}
         tied = []
-        for name in (name for name in masks if name in gradients):
-            pushes, rows = gradients[name].cpu()[masks[name]], self.passes.original[name][masks[name]].float()
-            along = functional.cosine_similarity(pushes, rows, eps=1e-30).abs() > _PARALLEL
-            if (pushes.any(1) & ~along).any():
+        for name, mask in masks.items():
+            if name not in gradients:
+                continue
+            gradient = gradients[name].cpu()[mask]
+            rows = passes.original[name][mask].float()
+            is_penalty = functional.cosine_similarity(gradient, rows, eps=1e-30).abs() > _PARALLEL
+            if (gradient.any(1) & ~is_penalty).any():
                 tied.append(name)
         if tied:
             text = f"Every sample trains all rows of {listed(tied)}, as in a tied output layer. So none was reset."
-            self.notices.append(Notice("rows-tied", text))
-        return {name: mask for name, mask in masks.items() if name not in tied}
+            self._notices.append(Notice("rows-tied", text))
+        return _without_tables(masks, tied)
 
-    def _look(self, batch: Batch, lookups: _Lookups) -> None:
-        """Run the step with new random numbers, so that crops and sampled negatives vary as in training."""
+    def _tables_with_random_lookups(self) -> set[str]:
+        """Return the tables in which one batch looks up other rows each time, as with random crops or negatives."""
+        if self._passes.sources[0].pass_length() is None:  # a stream gives other samples each time
+            return set()
+        first = _Lookups(self._tables)
+        second = _Lookups(self._tables)
+        for lookups in (first, second):
+            self._run_step(next(self._passes.every_retained_batch()), lookups)
+        return {name for name in self._tables if not torch.equal(first.rows[name], second.rows[name])}
+
+    def _without_retained_rows(self, masks: Masks) -> Masks:
+        """Go through the retained samples once, and drop the rows that they look up. Stop when none is left."""
+        if not masks:
+            return masks
+        retained = self.retained
+        for batch in self._passes.every_retained_batch():
+            self._run_step(batch, retained)
+            masks = _without_rows(masks, retained.rows)
+            if not masks:
+                break
+            looks_each_table_up_once = len(retained.calls) == len(set(retained.calls))
+            if looks_each_table_up_once and not retained.stop_after:
+                retained.stop_after = set(masks)
+        return masks
+
+    def _run_step(self, batch: Batch, lookups: _Lookups) -> None:
+        """Run `training_step` with new random numbers, so that crops and sampled negatives vary as in training."""
         lookups.calls = []
-        self._looks += 1
-        with suppress(_Enough):
-            self.passes.scorer.watch(batch, lookups, seed=self._looks)
+        self._steps += 1
+        with suppress(_StopStep):
+            self._passes.scorer.watch(batch, lookups, seed=self._steps)
 
-    def _lacking(self) -> int:
-        """How many retained samples were trained on, and are not in the data."""
-        lacking = np.setdiff1d(self.passes.record.seen.nonzero()[0], list(self.passes.excluded))
-        for source in self.passes.sources:
+    def _count_lacking_samples(self) -> int:
+        """Return how many retained samples were trained on, and are not in the data."""
+        passes = self._passes
+        lacking = np.setdiff1d(np.flatnonzero(passes.record.seen), list(passes.excluded))
+        for source in passes.sources:
             lacking = np.setdiff1d(lacking, source.present())
         return len(lacking)
 
 
-def _without(masks: Masks, seen: Masks) -> Masks:
-    """Tables that have no row left are dropped."""
-    left = ((name, mask & ~seen[name]) for name, mask in masks.items())
-    return {name: mask for name, mask in left if mask.any()}
+def _without_rows(masks: Masks, rows: Masks) -> Masks:
+    """Return the masks without these rows, and without the tables that then have no row left."""
+    left = {name: mask & ~rows[name] for name, mask in masks.items()}
+    return {name: mask for name, mask in left.items() if mask.any()}
+
+
+def _without_tables(masks: Masks, tables: list[str]) -> Masks:
+    return {name: mask for name, mask in masks.items() if name not in tables}

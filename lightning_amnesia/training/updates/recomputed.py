@@ -1,4 +1,7 @@
-"""Recomputing, at the snapshots, what each visit of a sample put into the weights."""
+"""Recomputing, at the snapshots, what each visit of a sample put into the weights.
+
+A visit is one use of a sample in one optimiser step. Its gradient is taken at the snapshot that is nearest to the step.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,9 +19,9 @@ from lightning_amnesia.store.manifest import Snapshot
 from lightning_amnesia.store.reach import reach_of
 from lightning_amnesia.training.passes import Passes
 from lightning_amnesia.training.updates.stored import OldModel, Sums
-from lightning_amnesia.weights import borrowing, load_tensors
+from lightning_amnesia.weights import load_tensors
 
-_VANISHED = 1e-30  # float32 holds no smaller sums
+_VANISHED = 1e-30  # if weight decay has left less of an update, float32 cannot give it back
 _BEFORE, _AFTER = range(2)  # a visit's side of the snapshot that is nearest to it
 
 
@@ -28,35 +31,42 @@ class RecomputedUpdates:
     def __init__(
         self, passes: Passes, visits: tuple[np.ndarray, np.ndarray], at: list[Snapshot], tick: Callable[[], object]
     ) -> None:
-        """`visits` has serials and sample numbers, and `at` the snapshots to use. `tick` is called for each."""
-        self.passes = passes
-        self.record = record = passes.record
-        self.at = at
-        self.tick = tick
-        serials, samples = visits
-        self.numbers, sample_places = np.unique(samples, return_inverse=True)
-        taken = np.array([snapshot.serial for snapshot in at])
-        nearest = np.searchsorted((taken[1:] + taken[:-1]) / 2, serials)
-        places = nearest, (serials > taken[nearest]).astype(int), sample_places
+        """`visits` has serials and sample numbers, and `at` the snapshots to use. `total` calls `tick` for each."""
+        record = passes.record
+        self._passes = passes
+        self._record = record
+        self._snapshots = at
+        self._tick = tick
 
-        reach = reach_of(record.index, record.samples.lineage, serials, record.start.averaged)
-        rows, steps = np.searchsorted(reach.serials, serials), record.samples.steps
-        sizes = steps["batches" if self._loss_is_a_sum else "samples"][np.searchsorted(record.samples.lineage, serials)]
-        self.runs, self.step_size = reach.runs, float(sizes.mean())
-        # By snapshot, side and sample: the number of visits, and their summed weight for each run of slots.
-        self.counts = np.zeros((len(at), 2, len(self.numbers)))
-        self.weights = np.zeros((*self.counts.shape, reach.reach.shape[1]))
-        np.add.at(self.counts, places, 1)
-        np.add.at(self.weights, places, (reach.reach * reach.intake)[rows] / sizes[:, None])
+        serials, samples = visits
+        self._numbers, sample_positions = np.unique(samples, return_inverse=True)
+        snapshot_serials = np.array([snapshot.serial for snapshot in at])
+        midpoints = (snapshot_serials[1:] + snapshot_serials[:-1]) / 2
+        nearest = np.searchsorted(midpoints, serials)
+        sides = np.where(serials > snapshot_serials[nearest], _AFTER, _BEFORE)
+
+        lineage = record.samples.lineage
+        reach = reach_of(record.index, lineage, serials, record.start.averaged)
+        self._column_of_slot = reach.runs
+        steps = record.samples.steps[np.searchsorted(lineage, serials)]
+        divisors = steps["batches" if self._loss_is_a_sum else "samples"]  # of a sample's gradient in its step
+        self._mean_divisor = float(divisors.mean())
+        visit_weights = (reach.reach * reach.intake)[np.searchsorted(reach.serials, serials)] / divisors[:, None]
+
+        # By snapshot, side and sample: the number of visits, and their summed weight for each of `reach`'s columns.
+        self._counts = np.zeros((len(at), 2, len(self._numbers)))
+        self._weights = np.zeros((*self._counts.shape, reach.reach.shape[1]))
+        np.add.at(self._counts, (nearest, sides, sample_positions), 1)
+        np.add.at(self._weights, (nearest, sides, sample_positions), visit_weights)
 
     def total(self) -> Sums:
         """Return the sum of the updates, as far as it is left in the request's weights."""
         total: Sums = {}
-        with borrowing(self.passes.module, self.passes.original):
-            for place, snapshot in enumerate(self.at):
-                if self.counts[place].any():
-                    self._add(place, self.record.read_snapshot(snapshot), total, total)
-                self.tick()
+        with self._passes.given_weights():
+            for position, snapshot in enumerate(self._snapshots):
+                if self._counts[position].any():
+                    self._add_visits(position, self._record.read_snapshot(snapshot), before=total, after=total)
+                self._tick()
         if not all(each.isfinite().all() for each in total.values()):
             raise RequestError("The recomputed gradients are not finite. Use an exact method.")
         if not total:
@@ -64,63 +74,85 @@ class RecomputedUpdates:
         return total
 
     def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
-        """Yield each snapshot with the sum as it stood then, before weight decay shrank it."""
-        record, total = self.record, Sums()
-        left = reach_of(record.index, record.samples.lineage, np.array([each.serial for each in kept]), averaged=None)
-        with borrowing(self.passes.module, self.passes.original):
-            for snapshot, survival in zip(kept, left.survival, strict=True):
-                state, later = self.record.read_snapshot(snapshot), Sums()
-                if snapshot in self.at and self.counts[self.at.index(snapshot)].any():
-                    self._add(self.at.index(snapshot), state, total, later)
-                shares = {
-                    name: float(survival[run]) for (_, name), run in zip(record.manifest.slots, left.runs, strict=True)
-                }
-                updates = {name: each / shares[name] for name, each in total.items() if abs(shares[name]) > _VANISHED}
+        """Yield each snapshot with the sum of the updates as it stood then, before weight decay shrank it."""
+        record = self._record
+        serials = np.array([snapshot.serial for snapshot in kept])
+        reach = reach_of(record.index, record.samples.lineage, serials, averaged=None)
+        column_of = {name: column for (_, name), column in zip(record.manifest.slots, reach.runs, strict=True)}
+        total: Sums = {}
+        with self._passes.given_weights():
+            for snapshot, survival in zip(kept, reach.survival, strict=True):
+                state = record.read_snapshot(snapshot)
+                later: Sums = {}  # of the visits just after this snapshot, which only the next ones hold
+                if snapshot in self._snapshots:
+                    position = self._snapshots.index(snapshot)
+                    if self._counts[position].any():
+                        self._add_visits(position, state, before=total, after=later)
+                updates = {}
+                for name, update in total.items():
+                    share_left = float(survival[column_of[name]])
+                    if abs(share_left) > _VANISHED:
+                        updates[name] = update / share_left
                 yield OldModel(snapshot, state, updates)
                 for name, update in later.items():
                     _accumulate(total, name, update, 1)
 
-    def _add(self, place: int, state: snapshots.State, before: Sums, after: Sums) -> None:
-        """Add the updates of the visits on either side of a snapshot. Samples with about as many share their passes."""
-        load_tensors(self.passes.module, state.weights | state.buffers)
-        counts = self.counts[place].sum(0)
-        sizes = np.floor(np.log2(counts.clip(min=0.5) / counts.max()) + 1 - 1e-9)  # within a factor of two
-        with isolate_rng(self.passes.options.seed + place):
-            for size in np.unique(sizes[counts > 0]):
-                members, start = np.flatnonzero((sizes == size) & (counts > 0)), 0
-                for count, held in self.passes.parts_of(self.numbers[members].tolist()):
-                    weights = self.weights[place][:, members[start : start + count]].mean(1)
-                    start += count
-                    self._add_batch(self.passes.scorer.loss_gradients(held), count, weights, state, (before, after))
+    def _add_visits(self, position: int, state: snapshots.State, before: Sums, after: Sums) -> None:
+        """Add the updates of the visits just before and just after a snapshot to the two sums.
+
+        Samples whose numbers of visits are within a factor of two share their batches, and the mean of their weights.
+        """
+        passes = self._passes
+        load_tensors(passes.module, state.weights | state.buffers)
+        counts = self._counts[position].sum(0)
+        buckets = np.floor(np.log2(counts.clip(min=0.5) / counts.max()) + 1 - 1e-9)
+        with isolate_rng(passes.options.seed + position):
+            for bucket in np.unique(buckets[counts > 0]):
+                members = np.flatnonzero((buckets == bucket) & (counts > 0))
+                start = 0
+                for size, held in passes.parts_of(self._numbers[members].tolist()):
+                    weights = self._weights[position][:, members[start : start + size]].mean(1)
+                    start += size
+                    self._add_batch(passes.scorer.loss_gradients(held), size, weights, state, (before, after))
 
     def _add_batch(
-        self, gradients: Sums, count: int, weights: np.ndarray, state: snapshots.State, sums: tuple[Sums, Sums]
+        self, gradients: Sums, size: int, weights: np.ndarray, state: snapshots.State, sums: tuple[Sums, Sums]
     ) -> None:
-        factor = 1 if self._loss_is_a_sum else count  # from the batch's gradient to the sum of its samples'
-        for slot, (_, name) in enumerate(self.record.manifest.slots):
-            if name not in gradients or not weights[:, self.runs[slot]].any():
+        """Scale a batch's gradients as the optimiser did, and add them to each side's sum with that side's weights."""
+        factor = 1 if self._loss_is_a_sum else size  # from the batch's gradient to the sum of its samples'
+        for slot, (_, name) in enumerate(self._record.manifest.slots):
+            if name not in gradients:
+                continue
+            side_weights = weights[:, self._column_of_slot[slot]]
+            if not side_weights.any():
                 continue
             update = gradients[name].cpu()
-            if slot in state.denominators:
-                floor = update * (factor * math.sqrt(defaults.FLOOR / count) / self.step_size)
-                update = update / torch.hypot(state.denominators[slot].to(floor).view_as(floor), floor, out=floor)
+            if slot in state.denominators:  # as Adam has; see `defaults.FLOOR`
+                floor = update * (factor * math.sqrt(defaults.FLOOR / size) / self._mean_divisor)
+                denominator = state.denominators[slot].to(floor).view_as(floor)
+                update = update / torch.hypot(denominator, floor, out=floor)
             for side in (_BEFORE, _AFTER):
-                if weight := float(weights[side, self.runs[slot]]):
+                if weight := float(side_weights[side]):
                     _accumulate(sums[side], name, update, weight * factor)
 
     @cached_property
     def _loss_is_a_sum(self) -> bool:
-        """A sample given twice has the same loss under a mean, and twice the loss under a sum."""
-        passes, number = self.passes, int(self.numbers[0])
+        """Whether the loss is summed over a batch, and not averaged. A sample given twice then has twice the loss."""
+        passes = self._passes
         if not passes.takes_short_batches:
             return False
+        number = int(self._numbers[0])
         with isolate_rng(0):
             once = passes.batch_of([number])
-            copies = select_samples(once, [0, 0], 1)  # with the very same augmentation
-            twice = passes.batch_of([number, number]) if copies is None else copies
+            twice = select_samples(once, [0, 0], 1)  # with the very same augmentation
+            if twice is None:
+                twice = passes.batch_of([number, number])
         with passes.early_weights():  # the trained model's loss may have rounded to zero
             return abs(passes.scorer.loss(twice)) > 1.5 * abs(passes.scorer.loss(once))
 
 
 def _accumulate(total: Sums, name: str, update: torch.Tensor, weight: float) -> None:
-    total[name] = total[name].add_(update, alpha=weight) if name in total else update * weight
+    if name in total:
+        total[name].add_(update, alpha=weight)
+    else:
+        total[name] = update * weight

@@ -21,13 +21,18 @@ _UNVISITED = 1e-8  # Adam's denominator for a row that never had a gradient
 
 
 class ModelChange:
-    """What a request took from an adopted model. It stands in for unrecorded updates in later fits' snapshots."""
+    """The change that a request made to an adopted model's weights.
+
+    The updates from before the adoption were not recorded, so this is subtracted from later snapshots in their place.
+    """
 
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
 
     def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
-        record, original = self.passes.record, self.passes.original
+        """Yield each snapshot with the whole change. The early model is left as it is."""
+        record = self.passes.record
+        original = self.passes.original
         change = {name: original[name].float() - now.detach().cpu() for name, now in self.passes.trained.items()}
         for snapshot in kept:
             state = record.read_snapshot(snapshot)
@@ -35,13 +40,15 @@ class ModelChange:
 
 
 def usable_coverage(passes: Passes) -> Coverage:
-    """Return the coverage by the samples' own gradients if they can be had, or else by whole stored steps."""
+    """Return the coverage by recomputed gradients if possible, or else by whole stored steps. Raise if neither is."""
     samples = passes.record.samples
     cause = _why_not_recomputable(passes) if samples.coverage.recomputes else None
     if cause is None:
         return samples.coverage
-    if samples.stored is None or samples.stored.obstacle:
-        raise RequestError(f"{samples.stored.obstacle} {cause}" if samples.stored else cause)
+    if samples.stored is None:
+        raise RequestError(cause)
+    if samples.stored.obstacle:
+        raise RequestError(f"{samples.stored.obstacle} {cause}")
     return samples.stored
 
 
@@ -53,9 +60,8 @@ def _why_not_recomputable(passes: Passes) -> str | None:
     if len(passes.missing):
         gone = passes.record.transaction.registry.ids(passes.missing.tolist())
         return (
-            f"Samples {listed(gone)} are gone from the data, "
-            "and the request needs them once more: unlearn first and delete afterwards. Put them back, or use an "
-            "exact method."
+            f"Samples {listed(gone)} are gone from the data, and the request needs them once more: unlearn first and "
+            "delete afterwards. Put them back, or use an exact method."
         )
     if not passes.record.samples.snapshots:
         return "The store has no snapshot that leads to these weights. Use an exact method."
@@ -64,7 +70,8 @@ def _why_not_recomputable(passes: Passes) -> str | None:
 
 def kept_snapshots(record: Record) -> list[Snapshot]:
     """Return the snapshots that stay in the store. Those of abandoned branches go, and an older store's surplus."""
-    found, adoption = record.samples.snapshots, record.samples.adoption
+    found = record.samples.snapshots
+    adoption = record.samples.adoption
     if adoption:  # an older store has estimates of the models on the way, from which nothing can be subtracted
         found = found[:1] + [snapshot for snapshot in found[1:] if snapshot.serial >= adoption.serials]
     dropped = surplus(found, record.samples.lineage)
@@ -73,9 +80,11 @@ def kept_snapshots(record: Record) -> list[Snapshot]:
 
 def recorded_visits(record: Record, numbers: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the serial and the sample of each visit among these steps. Those before an adoption are unknown."""
-    found, samples = record.index.open_visits(numbers)
-    kept = np.isin(found, serials) & (found >= (record.samples.adoption.serials if record.samples.adoption else 0))
-    return found[kept], samples[kept]
+    adoption = record.samples.adoption
+    first_recorded = adoption.serials if adoption else 0
+    visit_serials, visit_samples = record.index.open_visits(numbers)
+    wanted = np.isin(visit_serials, serials) & (visit_serials >= first_recorded)
+    return visit_serials[wanted], visit_samples[wanted]
 
 
 def scrub(
@@ -86,15 +95,18 @@ def scrub(
     write: bool,
     inspect: Callable[[Snapshot, snapshots.State], None] | None = None,
 ) -> None:
-    """Subtract `amount` of the samples' updates from each old model, and reset their own embedding rows in it.
+    """Subtract the samples' updates from each old model, and reset their own embedding rows in it.
 
-    `inspect` gets each result. Without `write`, as in a trial, none is written.
+    `amount` turns a sum of updates into what is subtracted. `inspect` is called with each result. Without `write`, as
+    in a trial, the store stays as it is.
     """
-    manifest, kept, rewritten = record.manifest, kept_snapshots(record), {}
     if not write and not inspect:
         return
-    if updates is None or record.samples.scrubbed:
-        updates = StoredUpdates(record, np.arange(0))
+    if updates is None or record.samples.scrubbed:  # only the rows are left to reset
+        updates = StoredUpdates(record, serials=np.arange(0))
+    manifest = record.manifest
+    kept = kept_snapshots(record)
+    rewritten = {}
     for snapshot, state, sums in updates.old_models(kept):
         amounts = {name: each for name, each in amount(sums).items() if name in state.weights}
         for name, each in amounts.items():
@@ -103,11 +115,11 @@ def scrub(
         if inspect:
             inspect(snapshot, state)
         for slot, denominator in state.denominators.items():
-            own_rows.reset({manifest.slots[slot][1]: denominator}, to=_UNVISITED)
+            _, name = manifest.slots[slot]
+            own_rows.reset({name: denominator}, to=_UNVISITED)
         if write and (amounts or own_rows):
             rewritten[snapshot.name] = record.transaction.write_snapshot(snapshot.serial, state)
-    if not write:
-        return
-    of_repairs = [snapshot for snapshot in manifest.snapshots if snapshot.serial >= record.first_new_serial]
-    manifest.snapshots = [rewritten.get(snapshot.name, snapshot) for snapshot in kept] + of_repairs
-    manifest.blanking = {name: rows.tolist() for name, rows in own_rows.rows.items()}
+    if write:
+        from_this_request = [each for each in manifest.snapshots if each.serial >= record.first_new_serial]
+        manifest.snapshots = [rewritten.get(snapshot.name, snapshot) for snapshot in kept] + from_this_request
+        manifest.blanking = {name: rows.tolist() for name, rows in own_rows.rows.items()}

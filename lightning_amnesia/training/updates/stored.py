@@ -25,7 +25,7 @@ class OldModel(NamedTuple):
 
 
 class StoredUpdates:
-    """The whole steps that held the samples, batch-mates included."""
+    """The stored updates of the steps that held the samples. They include the batch-mates' part."""
 
     def __init__(self, record: Record, serials: np.ndarray, progress: bool = False) -> None:
         self.record = record
@@ -33,10 +33,11 @@ class StoredUpdates:
         self.progress = progress
 
     def total(self) -> Sums:
-        """Return their sum, as far as it is left in the request's weights."""
+        """Return the sum of the updates, as far as it is left in the request's weights."""
         return self._sum(self.record.samples.lineage, self.record.start.averaged, self.progress)
 
     def old_models(self, kept: list[Snapshot]) -> Iterator[OldModel]:
+        """Yield each snapshot with the sum of the updates up to it."""
         lineage = self.record.samples.lineage
         for snapshot in kept:
             updates = self._sum(lineage[lineage <= snapshot.serial], averaged=False, progress=False)
@@ -45,5 +46,7 @@ class StoredUpdates:
     def _sum(self, lineage: np.ndarray, averaged: bool, progress: bool) -> Sums:
         record = self.record
         reach = reach_of(record.index, lineage, self.serials, averaged)
-        bar = tqdm(reach.by_slot(), "Reading", len(reach.serials), unit="step", delay=1, disable=not progress)
+        bar = tqdm(
+            reach.by_slot(), desc="Reading", total=len(reach.serials), unit="step", delay=1, disable=not progress
+        )
         return sum_updates(record.folder, record.manifest, record.index.updates(reach.serials), bar)
