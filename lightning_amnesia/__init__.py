@@ -18,12 +18,12 @@ from lightning_amnesia.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightning_amnesia.audits.auditor import audit
+    from lightning_amnesia.audits.intervals import Estimate
     from lightning_amnesia.audits.inversion import Inversion, invert
     from lightning_amnesia.audits.membership import Attack
     from lightning_amnesia.audits.report import AuditReport
     from lightning_amnesia.audits.shadows import ShadowModels
     from lightning_amnesia.audits.verdict import Verdict
-    from lightning_amnesia.evaluation.intervals import Estimate
     from lightning_amnesia.evaluation.metrics import ForgettingMetrics
     from lightning_amnesia.methods.base import Method, MethodPlan, Result
     from lightning_amnesia.methods.session import Session
@@ -43,7 +43,7 @@ _HOMES = {
     "AuditReport": "audits.report",
     "DeltaStore": "store.reader",
     "Effect": "store.manifest",
-    "Estimate": "evaluation.intervals",
+    "Estimate": "audits.intervals",
     "ForgettingMetrics": "evaluation.metrics",
     "Inversion": "audits.inversion",
     "Method": "methods.base",

@@ -4,7 +4,7 @@ docs/method.md says how they work together, and docs/benchmarks.md what was meas
 """
 
 # What the checks promise. These are not tuned.
-SURE = 2  # a difference of more than this many standard errors is not chance
+SIGNIFICANT_ERRORS = 2  # a difference of more than this many standard errors is not chance
 MOST_LEFT = 1 / 3  # the share of the samples' advantage over unseen ones that a request may leave
 FEWEST_TARGETS = 20  # the check `forgetting` needs this many targets in the validation data
 MOST_POINTS = 3  # points of accuracy, AUC or explained variance that the retained or the validation samples may lose
@@ -28,28 +28,30 @@ SMALLEST_BUDGET = 0.25  # the least share of the full budget that such a run get
 # The subtraction.
 RANK = 128  # how many directions are spared on each side of a weight matrix
 DAMPING = 0.3  # a direction with this share of the mean curvature is halved
-FLOOR = 0.01  # this share of a recomputed gradient's square is added to Adam's second moment, which is stale if tiny
-BLIND_STRENGTH = 4.0  # the strength to start from where no stand-ins can set it
+# This share of a recomputed gradient's square is added to Adam's second moment, which is stale if it is tiny.
+SECOND_MOMENT_FLOOR = 0.01
+FALLBACK_STRENGTH = 4.0  # the strength to start from where no stand-ins can set it
 MOST_MOVED = 1.0  # the subtraction may move retained margins by this many standard deviations of unseen margins
 
 # The correction.
-EARLY = 0.03  # the early model's share of the steps: it can tell hard samples from easy ones, and has memorised little
-ADOPTED_EARLY = 0.06  # later for an adopted model, which has no other snapshots to tell that
+# The early model's share of the steps. It can tell hard samples from easy ones, and has memorised little.
+EARLY_SHARE = 0.03
+ADOPTED_EARLY_SHARE = 0.06  # later for an adopted model, which has no other snapshots to tell that
 # Snapshots between these shares of the steps tell a sample's hardness better, once the samples are taken out of them.
 HARDNESS_FROM = 0.08
 HARDNESS_TO = 0.33
 # The samples share a trait if taking them out of the early model makes them this much harder than it makes the probes,
 # in standard deviations of the probes' hardness.
 SHARED_TRAIT = 0.75
-WEIGHT = 1 / 200  # the weight of each forgotten sample's error, where all retained samples together weigh 1
+FORGOTTEN_WEIGHT = 1 / 200  # the weight of each forgotten sample's error, where all retained samples together weigh 1
 NEAR_ENOUGH = 0.2  # the share of the way to their target margins that the samples may have left
-URGENCY = 1.25  # their weight grows by this factor in each step that leaves more, as in a small network with no room
-HEALING = 0.8  # a retained margin below the median gets a target this share of the way up to the median
+WEIGHT_GROWTH = 1.25  # their weight grows by this factor in each step that leaves more than that
+RETAINED_LIFT = 0.8  # a retained margin below the median gets a target this share of the way up to the median
 MOMENTUM = 0.7  # of the correction's steps
-CAUTION = 0.8  # each step takes this share of the length that is best on the next batch
+STEP_SHARE = 0.8  # each step takes this share of the length that is best on the next batch
 
 # The repair, for methods that train and for stores that have only stored steps.
-REPAIR = 0.1  # its length, as a share of the training steps
+REPAIR_SHARE = 0.1  # its length, as a share of the training steps
 SHORTEST_REPAIR = 30  # steps; a third of that is warm-up, since a fresh Adam's first steps are large in every direction
-DECAY = 0.65  # the last share of the repair, in which the rate falls to zero and the noise of training settles
+REPAIR_DECAY = 0.65  # the last share of the repair, in which the rate falls to zero and the noise of training settles
 RATE_WINDOW = 2 / 3  # the repair's rate is the mean over this last share of training; the peak undoes a tuned schedule

@@ -174,7 +174,7 @@ class Unlearner:
                 plan.warning_codes.append(notice.code)
             return plan
 
-        return store.steadily(read)
+        return store.retrying(read)
 
     def unlearn(
         self,

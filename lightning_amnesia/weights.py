@@ -279,7 +279,7 @@ class Hasher:
         self._last_hash = ""
         self._last_checksums: dict[str, int] | None = None  # of the parameters that were read for that hash
 
-    def changing(self, parameters: Mapping[str, Tensor]) -> list[str]:
+    def may_have_changed(self, parameters: Mapping[str, Tensor]) -> list[str]:
         """Return the names of the parameters that may have changed, or all names if those are half the model."""
         names = [
             name
@@ -289,17 +289,17 @@ class Hasher:
             or name not in self._parts
             or self._frozen.get(name) != version_of(parameter)
         ]
-        changing_size = sum(parameters[name].numel() for name in names)
+        size = sum(parameters[name].numel() for name in names)
         total_size = sum(parameter.numel() for parameter in parameters.values())
-        return list(parameters) if 2 * changing_size >= total_size else names
+        return list(parameters) if 2 * size >= total_size else names
 
     def hash(self, parameters: Mapping[str, Tensor], final: bool) -> str:
         """Return a hash that `find_known` recognises. `final` weights are read in full, even the frozen ones."""
         if any(map(is_sharded, parameters.values())):
             return weights_hash(parameters)
-        changing = {name: parameters[name] for name in self.changing(parameters)}
-        frozen = parameters.keys() - changing.keys()
-        present = dict(zip(changing, checksums(changing.values()), strict=True))
+        to_read = {name: parameters[name] for name in self.may_have_changed(parameters)}
+        frozen = parameters.keys() - to_read.keys()
+        present = dict(zip(to_read, checksums(to_read.values()), strict=True))
         has_changed = present != self._last_checksums  # an epoch's end and its checkpoint need only one hash
         if frozen and final:
             self._last_hash, parts = hashes_of(parameters)
@@ -308,7 +308,7 @@ class Hasher:
                     self._run.self_updated.setdefault(name, None)
             self._parts = parts
         elif frozen and has_changed:
-            self._parts = {name: self._parts[name] for name in frozen} | hashes_of(changing)[1]
+            self._parts = {name: self._parts[name] for name in frozen} | hashes_of(to_read)[1]
             self._last_hash = _hash_of_parts(self._parts)
         elif has_changed:
             self._last_hash = weights_hash(parameters)

@@ -17,7 +17,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 FIRST = ["AmnesiacCallback", "Unlearner", "Plan", "Receipt", "DeltaStore", "ForgettingMetrics", "audit", "invert"]
 INTERNAL = {  # members that only the package's other modules call
     "AmnesiacCallback": {"before_checkpoint", "checkpoint_removed"},
-    "DeltaStore": {"steadily", "check_files", "lineage", "registry"},
+    "DeltaStore": {"retrying", "check_files", "lineage", "registry"},
     "Receipt": {"note_unfinished_erasure", "to_bytes"},
     "Check": {"unknown"},
     "Session": {"close"},
@@ -61,7 +61,10 @@ def fields(kind):
     if "describes each field" in kind.__doc__:
         rows = []
     plain = ", ".join(f"`{name}`" for name in names if not rows or name not in comments)
-    return [f"Fields: {plain}" + (", and:" if rows else "."), *([table(["Field", "Meaning"], rows)] if rows else [])]
+    if not rows:
+        return [f"Fields: {plain}."]
+    described_fields = table(["Field", "Meaning"], rows)
+    return [f"Fields: {plain}, and:", described_fields] if plain else [described_fields]
 
 
 def members(name, kind):

@@ -6,16 +6,25 @@ import os
 import stat
 import tempfile
 
+import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_amnesia import AmnesiacCallback, DeltaStore, ForgettingMetrics, StoreBusyError, Unlearner
+from lightning_amnesia import (
+    AmnesiacCallback,
+    DeltaStore,
+    ForgettingMetrics,
+    SetupError,
+    StoreBusyError,
+    Unlearner,
+    version,
+)
 from lightning_amnesia.store import disk, lock
 from lightning_amnesia.store.writer import StoreWriter
-from tests.kit import At, Net, fit, loader, reports_checks, throw
+from tests.kit import At, Net, assert_same, fit, loader, reports_checks, throw, weights
 
 pytestmark = reports_checks
 ANY = {"accept": ("forgetting", "retained")}
@@ -145,3 +154,22 @@ def test_windows_waits_for_a_reader_to_close_the_manifest(tmp_path, monkeypatch)
     monkeypatch.setattr(disk, "os", Windows())
     disk.replace(tmp_path / "new", tmp_path / "manifest.json")
     assert (tmp_path / "manifest.json").read_text() == "new"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (L.Trainer, "_run"),
+        (DataLoader, "_index_sampler"),
+        (torch.serialization, "_open_zipfile_writer"),
+        (nn.modules.batchnorm, "_BatchNorm"),
+    ],
+)
+def test_a_missing_private_name_is_an_error_that_names_the_tested_versions(path, monkeypatch, owner, name):
+    fit(model := Net(), loader(), AmnesiacCallback(path))
+    before = weights(model)
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(SetupError, match=f"has no {name}.*tested up to Lightning {version.NEWEST_TESTED_LIGHTNING}"):
+        Unlearner(path).unlearn(model, 1)
+    assert_same(model, before)
+    assert DeltaStore(path).receipts() == []

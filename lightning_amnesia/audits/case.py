@@ -7,13 +7,13 @@ import numpy as np
 from torch import nn
 
 from lightning_amnesia.audits import validity
+from lightning_amnesia.audits.intervals import Estimate, auc, proportion, ratio_of_means
 from lightning_amnesia.audits.membership import OFFLINE_THRESHOLD, rate_attack
 from lightning_amnesia.audits.observation import Results, Samples
 from lightning_amnesia.audits.report import AuditReport
 from lightning_amnesia.audits.shadows import ShadowModels
 from lightning_amnesia.audits.shift import class_weights, find_shift
 from lightning_amnesia.audits.verdict import Evidence, Verdict, decide
-from lightning_amnesia.evaluation.intervals import Estimate, auc, proportion, ratio_of_means
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.text import now
 from lightning_amnesia.weights import parameters_of, weights_hash

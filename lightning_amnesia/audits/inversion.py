@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm.auto import trange
 
+from lightning_amnesia.audits.intervals import Estimate, proportion
 from lightning_amnesia.audits.likeness import Examples
 from lightning_amnesia.audits.observation import check_model
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import default_predict
-from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.evaluation.predictions import class_logits
 from lightning_amnesia.internals.frameworks import evaluating, isolate_rng
 from lightning_amnesia.internals.tensors import typical_weight

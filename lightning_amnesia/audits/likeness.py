@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_amnesia.audits.intervals import Estimate, proportion
 from lightning_amnesia.audits.observation import hold
 from lightning_amnesia.errors import AmnesiaError
-from lightning_amnesia.evaluation.intervals import Estimate, proportion
 from lightning_amnesia.samples.batches import Batch
 
 _SHIFT = 2  # images are compared at shifts of up to this many pixels each way

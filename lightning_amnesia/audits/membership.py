@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_amnesia.evaluation.intervals import UNKNOWN, Estimate, all_finite, auc, proportion, tpr_at
+from lightning_amnesia.audits.intervals import UNKNOWN, Estimate, all_finite, auc, proportion, tpr_at
 
 OFFLINE_THRESHOLD = 1.645  # one in twenty non-members has a higher offline LiRA score, if margins are Gaussian
 _LOW_FPRS = (0.001, 0.01, 0.1)

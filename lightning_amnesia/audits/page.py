@@ -7,9 +7,9 @@ from importlib.resources import files
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from lightning_amnesia.audits.intervals import all_finite
 from lightning_amnesia.audits.inversion import Inversion
 from lightning_amnesia.audits.membership import Attack
-from lightning_amnesia.evaluation.intervals import all_finite
 
 WIDTH, HEIGHT = 340, 170  # of a plot's inner area, in pixels
 BINS = 30

@@ -23,6 +23,7 @@ from lightning_amnesia.evaluation.batches import Predict
 from lightning_amnesia.internals import request_fit
 from lightning_amnesia.internals.copying import copy_of
 from lightning_amnesia.internals.frameworks import isolate_rng
+from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.methods.amnesiac.method import Amnesiac
 from lightning_amnesia.methods.base import Method
 from lightning_amnesia.methods.table import kind_of, options_of
@@ -35,7 +36,6 @@ from lightning_amnesia.store.reader import DeltaStore
 from lightning_amnesia.store.receipt import Receipt
 from lightning_amnesia.text import counted
 from lightning_amnesia.training import data as finding
-from lightning_amnesia.training.job import Data
 
 _MOST_REQUESTS = 10  # unless `size` is given
 _HARMS = {  # by the check that failed

@@ -7,12 +7,12 @@ from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_amnesia.audits.intervals import Estimate, all_finite
 from lightning_amnesia.audits.inversion import Inversion
 from lightning_amnesia.audits.membership import Attack
 from lightning_amnesia.audits.page import render
 from lightning_amnesia.audits.verdict import Verdict
 from lightning_amnesia.errors import AmnesiaError, Check
-from lightning_amnesia.evaluation.intervals import Estimate, all_finite
 from lightning_amnesia.store.disk import local_path
 from lightning_amnesia.text import printable
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
 from lightning_amnesia.audits.fitting import fit_quietly
+from lightning_amnesia.audits.intervals import all_finite
 from lightning_amnesia.audits.membership import (
     OFFLINE_THRESHOLD,
     Attack,
@@ -25,7 +26,6 @@ from lightning_amnesia.audits.observation import Outputs, Samples, check_model, 
 from lightning_amnesia.audits.shadow_cache import ShadowCache, describe, describe_model, digest
 from lightning_amnesia.errors import AmnesiaError
 from lightning_amnesia.evaluation.batches import Predict
-from lightning_amnesia.evaluation.intervals import all_finite
 from lightning_amnesia.evaluation.setup import Setup
 from lightning_amnesia.internals.frameworks import isolate_rng
 from lightning_amnesia.samples.batches import Batch

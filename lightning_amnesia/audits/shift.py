@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from scipy import stats
 
+from lightning_amnesia.audits.intervals import auc, tail_excess
 from lightning_amnesia.audits.observation import Samples
-from lightning_amnesia.evaluation.intervals import auc, tail_excess
 
 MOST_OVERLAP = 0.05  # the share of a set that may recur in another, as duplicates in real data do
 _ALPHA = 0.005  # the false-positive rate of each test here; a false positive can only prevent a verdict

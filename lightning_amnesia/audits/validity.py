@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from lightning_amnesia.audits.intervals import Estimate, all_finite, auc, spread_auc
 from lightning_amnesia.audits.observation import Outputs, Results, Samples
 from lightning_amnesia.audits.shift import MOST_OVERLAP, overlap
 from lightning_amnesia.evaluation.harm import harm_check
-from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 
 _RESIDUAL_BAND = 0.25  # a residual whose interval lies wholly further from 0 rules out "consistent"

@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_amnesia.audits.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
 from lightning_amnesia.audits.shift import DistributionShift
-from lightning_amnesia.evaluation.intervals import Estimate, all_finite, auc, spread_auc, tail_excess
 
 _TAILS = (0.02, 0.1)  # the shares of the most extreme scores in which a few exposed samples are looked for
 

@@ -22,7 +22,7 @@ from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.frameworks import NAMESPACES
 from lightning_amnesia.internals.tensors import plain_name
 from lightning_amnesia.recording.callbacks import shapes_training
-from lightning_amnesia.store.checkpoints import read_users
+from lightning_amnesia.store.checkpoints import read_user_checkpoint
 
 if TYPE_CHECKING:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -104,7 +104,7 @@ class Project:
     def trained(self, checkpoint: Path) -> LightningModule:
         """Return a new model with the weights of a Lightning checkpoint or a saved state_dict."""
         import_object(self.model or self._class_path("model", None))  # its module may call add_safe_globals
-        saved = read_users(checkpoint)
+        saved = read_user_checkpoint(checkpoint)
         self._hyperparameters = saved.get("hyper_parameters", {})
         model = self.untrained()
         with unsharded(model):

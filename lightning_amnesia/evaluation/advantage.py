@@ -29,7 +29,7 @@ def advantage_of(own: Predictions, probes: Predictions, matching: Matching, lost
     expected = matching.expected(probes)
     lead = float((own.margin - with_wrong_labels(expected.mean, lost, probes)).mean())
     error = math.hypot(expected.error / expected.deviation, defaults.MATCHING_ERROR)
-    return Advantage(lead / expected.deviation, defaults.SURE * error)
+    return Advantage(lead / expected.deviation, defaults.SIGNIFICANT_ERRORS * error)
 
 
 def forgetting_check(before: Advantage, after: Advantage, why_lower: str | None) -> Check:

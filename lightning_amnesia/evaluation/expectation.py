@@ -36,10 +36,10 @@ class Hardness(NamedTuple):
     """An early model's margins on the forgotten samples and on the probes."""
 
     own: np.ndarray
-    probes: np.ndarray  # as `both_margins` returns them
+    probes: np.ndarray  # as `true_and_swapped_margins` returns them
 
 
-def both_margins(probes: Predictions) -> np.ndarray:
+def true_and_swapped_margins(probes: Predictions) -> np.ndarray:
     """Return the probes' margins, followed by their margins for swapped targets, which stand in for outliers."""
     chosen = np.random.default_rng(0).permutation(len(probes))[:_MOST_PROBES]
     return np.concatenate([probes.margin[chosen], probes.swapped[chosen]])
@@ -52,7 +52,7 @@ class Matching:
     """
 
     def __init__(self, hardness: np.ndarray, probes: np.ndarray, samples: int) -> None:
-        """`hardness` has the targets' early margins, and `probes` the early `both_margins`."""
+        """`hardness` has the targets' early margins, and `probes` the early `true_and_swapped_margins`."""
         self.hardness = hardness
         self.probes = probes
         self._levels = np.quantile(hardness, np.linspace(0, 1, min(len(hardness), _MOST_LEVELS)))
@@ -69,7 +69,7 @@ class Matching:
 
     def expected(self, probes: Predictions) -> Expectation:
         """Return what a model with these predictions on the probes would give the samples, if it had not seen them."""
-        margins = both_margins(probes)
+        margins = true_and_swapped_margins(probes)
         slope = np.cov(self.probes, margins, ddof=0)[0, 1] / max(self.probes.var(), _TINY)
         residuals = margins - slope * self.probes
         means = self._weights @ residuals
@@ -91,7 +91,7 @@ def _share_of_outliers(plain: np.ndarray, swapped: np.ndarray) -> float:
     return share
 
 
-def of_lost_classes(own: Predictions, retained: Predictions, share_read: float) -> np.ndarray:
+def lost_class_mask(own: Predictions, retained: Predictions, share_read: float) -> np.ndarray:
     """Return a mask of the forgotten targets whose class no retained sample has.
 
     `retained` covers only the share `share_read` of the retained samples. So a class that is missing there counts as

@@ -104,7 +104,7 @@ def _is_harmless(drop: _Drop, retrained: bool) -> bool | None:
     points = drop.points + max(drop.earlier, 0)
     if points <= defaults.MOST_POINTS:
         return True
-    by_chance = defaults.SURE * drop.error
+    by_chance = defaults.SIGNIFICANT_ERRORS * drop.error
     if retrained:
         by_chance = defaults.MOST_POINTS + math.sqrt(2) * by_chance
     return None if points <= by_chance else False
@@ -114,7 +114,8 @@ def _describe(drop: _Drop) -> str:
     text = f"{drop.measure} is unchanged"
     if round(drop.points, 1):
         direction = "fell" if drop.points > 0 else "rose"
-        text = f"{drop.measure} {direction} by {abs(drop.points):.1f} points (± {defaults.SURE * drop.error:.1f})"
+        interval = defaults.SIGNIFICANT_ERRORS * drop.error
+        text = f"{drop.measure} {direction} by {abs(drop.points):.1f} points (± {interval:.1f})"
     if drop.earlier >= 0.05:
         text += f", after {drop.earlier:.1f} lost by earlier requests"
     return text
@@ -125,7 +126,7 @@ def _target_variance(predictions: Predictions) -> float:
     return max(float(np.square(predictions.swapped).mean()) / 2, float(predictions.target.var()), 1e-30)
 
 
-def still_taught(
+def teachable_targets(
     old: Predictions, new: Predictions, forgotten: Predictions | None, retained: Predictions | None, share: float
 ) -> np.ndarray:
     """Return a mask of the unseen targets that the retained data can still teach, once `share` of the data has gone.

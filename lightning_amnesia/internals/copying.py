@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_amnesia.errors import RequestError
+from lightning_amnesia.internals.patch import private
 from lightning_amnesia.internals.tensors import own_attributes
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def compile_like(module: nn.Module, model: nn.Module) -> None:
 
 def hooks_of(module: nn.Module) -> list[object]:
     """Return the module's forward and backward hooks, and the function that `module.compile()` made, if any."""
-    hooks = [hook for name in _HOOKS for hook in getattr(module, name).values()]
+    hooks = [hook for name in _HOOKS for hook in private(module, name).values()]
     if compiled := getattr(module, "_compiled_call_impl", None):
         hooks.append(compiled)
     return hooks
@@ -95,7 +96,7 @@ def _recompiled(call: FunctionType, module: nn.Module) -> object:
     """Return the module's call, compiled with the options with which `compile()` made `call`."""
     contexts = (value for value in _closure_values(call) if type(value).__name__ == "OptimizeContext")
     context = next(contexts, None)
-    return context(module._call_impl) if callable(context) else None
+    return context(private(module, "_call_impl")) if callable(context) else None
 
 
 def _with_contents(values: Iterable[object]) -> list[object]:

@@ -13,7 +13,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import distributed, nn
 
+from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals.frameworks import overrides
+from lightning_amnesia.internals.patch import private
 
 _BARRIERS = count()
 _GLOO: "WeakKeyDictionary[distributed.ProcessGroup, distributed.ProcessGroup]" = WeakKeyDictionary()
@@ -24,7 +26,7 @@ def all_ranks_arrive(seconds: float) -> bool:
 
     Unlike torch's barrier, it can time out on any backend, and leaves the process group usable if it does.
     """
-    store = distributed.distributed_c10d._get_default_store()
+    store = private(distributed.distributed_c10d, "_get_default_store")()
     key = f"amnesia-{next(_BARRIERS)}"
     deadline = time.monotonic() + seconds
     arrived = store.add(key, 1)
@@ -39,8 +41,8 @@ def gloo_group() -> "distributed.ProcessGroup | None":
 
     It has the default group's timeout, and is destroyed with that group.
     """
-    world = distributed.distributed_c10d._get_default_group()
-    if distributed.get_backend() == "gloo":
+    world = distributed.group.WORLD
+    if world is None or distributed.get_backend() == "gloo":
         return None
     if world not in _GLOO:
         group = distributed.new_group(backend="gloo", timeout=_timeout_of(world))
@@ -50,9 +52,9 @@ def gloo_group() -> "distributed.ProcessGroup | None":
 
 
 def _timeout_of(group: "distributed.ProcessGroup") -> timedelta | None:
-    for device in group._device_types:
-        with suppress(AttributeError, RuntimeError):  # not every backend shows it
-            return group._get_backend(device).options._timeout
+    for device in private(group, "_device_types"):
+        with suppress(AttributeError, RuntimeError, SetupError):  # not every backend shows it
+            return private(private(group, "_get_backend")(device).options, "_timeout")
     return None
 
 

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import torch
 
+from lightning_amnesia.internals.patch import private
 from lightning_amnesia.store.restore_points import Generators
 
 AnyGenerator: TypeAlias = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
@@ -27,7 +28,7 @@ def is_generator(value: object) -> TypeGuard[AnyGenerator]:
 
 def cpu_generators() -> list[AnyGenerator]:
     """Return the generators behind the functions of `random`, `np.random` and `torch`."""
-    return [random._inst, np.random.mtrand._rand, torch.default_generator]
+    return [private(random, "_inst"), private(np.random.mtrand, "_rand"), torch.default_generator]
 
 
 def global_generators() -> list[AnyGenerator]:

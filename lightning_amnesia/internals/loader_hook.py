@@ -4,19 +4,20 @@ Each assumption is checked as it is used: if a later release changes one, traini
 recording wrong samples.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import lightning
 import torch
 from lightning.pytorch import Trainer
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_amnesia.errors import SetupError
 from lightning_amnesia.internals import generators
@@ -31,9 +32,12 @@ from lightning_amnesia.internals.loaders import (
     replacing,
     why_opaque,
 )
-from lightning_amnesia.internals.patch import MethodPatch, private
+from lightning_amnesia.internals.patch import MethodPatch, private, set_private
 from lightning_amnesia.internals.trainers import remember_data
 from lightning_amnesia.store.restore_points import Generators
+
+if TYPE_CHECKING:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def _unknown_internals(what: str) -> SetupError:
@@ -95,7 +99,7 @@ class LoaderHook:
         # By loader, the random state that its latest pass loads with. The recording removes those that it has saved.
         self.passes: weakref.WeakKeyDictionary[DataLoader, Generators] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()  # reloading must not keep old ones alive
-        self._make_reader: ReaderMaker | None = None
+        self.make_reader: ReaderMaker | None = None
         self._readers: weakref.WeakKeyDictionary[DataLoader, BatchReader] = weakref.WeakKeyDictionary()
         self._combined_iterator: object = None  # Lightning's, over all training loaders
         self._pending: dict[tuple[int, int], Fetch] = {}  # by the batch's number in that iterator, and the loader's
@@ -106,7 +110,7 @@ class LoaderHook:
         return _InactiveHook, ()
 
     @classmethod
-    def join(cls, trainer: Trainer, listener: CheckpointListener, make_reader: ReaderMaker | None) -> "LoaderHook":
+    def join(cls, trainer: Trainer, listener: CheckpointListener, make_reader: ReaderMaker | None) -> LoaderHook:
         """Return the Trainer's hook, installing it if there is none, and add a listener.
 
         Without `make_reader`, the user's loaders make their batches themselves.
@@ -116,7 +120,7 @@ class LoaderHook:
             loader_hook = vars(trainer)["_amnesia_hook"] = cls(trainer)
         loader_hook.listeners.append(listener)
         remember_data(trainer)
-        loader_hook._make_reader = loader_hook._make_reader or make_reader
+        loader_hook.make_reader = loader_hook.make_reader or make_reader
         return loader_hook
 
     def leave(self, listener: CheckpointListener) -> None:
@@ -151,7 +155,7 @@ class LoaderHook:
         if self.trainer.training and loader not in self._loaders:
             self._loaders.add(loader)
             vars(loader)["_get_iterator"] = partial(_hooked_iterator, self, loader)
-            if self._make_reader and (running := private(loader, "_iterator")) is not None:
+            if self.make_reader and (running := private(loader, "_iterator")) is not None:
                 self._hook_persistent_workers(loader, running)
         return loader
 
@@ -162,14 +166,14 @@ class LoaderHook:
             listen_to(running, self.arrived)
         else:
             with isolate_rng(None, loader):
-                loader._iterator = _hooked_iterator(self, loader)
+                set_private(loader, "_iterator", _hooked_iterator(self, loader))
 
     def reader_of(self, loader: DataLoader) -> BatchReader | None:
         """Return the reader that makes this loader's batches, if it is to have one."""
         if isinstance(loader, RequestLoader):
             return vars(loader)["reader"]
-        if self._make_reader and loader not in self._readers:
-            self._readers[loader] = self._make_reader(loader)
+        if self.make_reader and loader not in self._readers:
+            self._readers[loader] = self.make_reader(loader)
         return self._readers.get(loader)
 
     def watched_sampler(self, loader: DataLoader, sampler: _Sampler) -> _Sampler:
@@ -221,7 +225,7 @@ class LoaderHook:
         return self._current
 
 
-def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoader) -> _BaseDataLoaderIter:
+def _hooked_iterator(loader_hook: LoaderHook | _InactiveHook, loader: DataLoader) -> _BaseDataLoaderIter:
     """Replaces `DataLoader._get_iterator`."""
     name = draws_attribute(loader)
     reader = None
@@ -229,7 +233,7 @@ def _hooked_iterator(loader_hook: "LoaderHook | _InactiveHook", loader: DataLoad
         reader = loader_hook.reader_of(loader)
     with replacing(loader, **{name: loader_hook.watched_sampler(loader, vars(loader)[name])}):
         if reader is None:
-            return type(loader)._get_iterator(loader)
+            return private(type(loader), "_get_iterator")(loader)
         iterator = reading_iterator(loader, reader)
     listen_to(iterator, loader_hook.arrived)
     return iterator

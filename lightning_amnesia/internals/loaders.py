@@ -1,15 +1,19 @@
 """DataLoader iterators whose batches are made by a `BatchReader`, which sends notes on each out of the workers."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_amnesia.internals.patch import private
+
+if TYPE_CHECKING:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 class NotedBatch(NamedTuple):
@@ -76,7 +80,7 @@ def reading_iterator(loader: DataLoader, reader: BatchReader) -> _BaseDataLoader
 def _next_data(reference: weakref.ref[_BaseDataLoaderIter]) -> object:
     iterator = reference()
     assert iterator is not None  # it is the caller
-    batch, notes = cast(NotedBatch, type(iterator)._next_data(iterator))
+    batch, notes = cast(NotedBatch, private(type(iterator), "_next_data")(iterator))
     vars(iterator)["_amnesia_reader"].arrived(notes)
     if listener := vars(iterator).get("_amnesia_listener"):
         listener(iterator, notes)
@@ -99,6 +103,7 @@ class RequestLoader(DataLoader):
     def __init__(
         self, original: DataLoader, draws: Iterable[object], reader: BatchReader | None, options: dict
     ) -> None:
+        private(DataLoader, "_index_sampler")  # if torch had renamed it, the original sampler would be drawn from
         if original.batch_sampler is None:
             super().__init__(original.dataset, sampler=draws, batch_size=None, **options)
         else:

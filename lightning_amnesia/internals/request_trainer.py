@@ -8,6 +8,7 @@ import lightning.pytorch
 
 from lightning_amnesia.internals.distributed import unsharded
 from lightning_amnesia.internals.frameworks import namespace_of, pytorch_lightning
+from lightning_amnesia.internals.patch import private
 
 
 class _RequestMixin(lightning.pytorch.Trainer if TYPE_CHECKING else object):  # type: ignore[misc]
@@ -33,5 +34,6 @@ class _ClassicRequestTrainer(_RequestMixin, pytorch_lightning.Trainer):
 
 
 def request_trainer(model: lightning.pytorch.LightningModule, options: Mapping[str, object]) -> RequestTrainer:
+    private(namespace_of(model).Trainer, "_run")  # if Lightning had renamed it, ours would never be called
     kind: type = _ClassicRequestTrainer if namespace_of(model) is pytorch_lightning else RequestTrainer
     return kind(**options)

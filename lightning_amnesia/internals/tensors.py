@@ -76,12 +76,12 @@ def report_rates(scheduler: LRScheduler | ReduceLROnPlateau) -> None:
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return isinstance(module, private(nn.modules.batchnorm, "_BatchNorm"))
 
 
 def keeps_statistics(module: nn.Module) -> bool:
     """Return whether this is a BatchNorm or InstanceNorm layer."""
-    return isinstance(module, nn.modules.batchnorm._NormBase)
+    return isinstance(module, private(nn.modules.batchnorm, "_NormBase"))
 
 
 def plain_name(name: str) -> str:
@@ -122,25 +122,26 @@ def typical_weight(model: nn.Module) -> Tensor:
 
 def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the dict in which a module keeps its own buffers."""
-    return module._buffers
+    return private(module, "_buffers")
 
 
 def unsaved_buffers(model: nn.Module) -> Iterator[str]:
     """Yield the plain names of the buffers that are not persistent."""
     for prefix, part in model.named_modules():
-        yield from (plain_name(f"{prefix}.{name}").lstrip(".") for name in part._non_persistent_buffers_set)
+        for name in private(part, "_non_persistent_buffers_set"):
+            yield plain_name(f"{prefix}.{name}").lstrip(".")
 
 
 def tensor_places(model: nn.Module) -> Iterator[tuple[str, dict, str]]:
     """Yield each parameter's and buffer's plain name, with the dict and the key under which its layer holds it."""
     for prefix, part in model.named_modules():
-        for slots in (part._parameters, part._buffers):
+        for slots in (private(part, "_parameters"), buffer_slots(part)):
             for key in slots:
                 yield plain_name(f"{prefix}.{key}").lstrip("."), slots, key
 
 
 def _slots_of(module: nn.Module) -> list[dict]:
-    return [module._modules, module._parameters, module._buffers]
+    return [private(module, name) for name in ("_modules", "_parameters", "_buffers")]
 
 
 def keep_layers(model: nn.Module, keep_added: bool = False) -> Callable[[], None]:
@@ -173,17 +174,17 @@ def own_attributes(module: nn.Module) -> dict[str, object]:
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target in one call, which on an accelerator is one kernel launch."""
-    torch._foreach_copy_(targets, sources)
+    private(torch, "_foreach_copy_")(targets, sources)
 
 
 def version_of(tensor: Tensor) -> Version:
     """Return a value that changes with every in-place operation on the tensor, except one through `.data`."""
-    return id(tensor), tensor._version, tensor.dtype
+    return id(tensor), private(tensor, "_version"), tensor.dtype
 
 
 def sparse_rows(gradient: Tensor) -> Tensor:
     """Return the distinct rows of a sparse gradient, without the cost of summing its values."""
-    return gradient._indices()[0].unique()
+    return private(gradient, "_indices")()[0].unique()
 
 
 def parameter_layout(model: nn.Module) -> list[int]:
@@ -195,10 +196,10 @@ def parameter_layout(model: nn.Module) -> list[int]:
     seen = {id(model)}
     found: list[int] = []
     for module in modules:  # which grows meanwhile
-        for child in module._modules.values():
+        for child in private(module, "_modules").values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
-        for parameter in module._parameters.values():
+        for parameter in private(module, "_parameters").values():
             found += (id(parameter), id(type(parameter)))
     return found

@@ -28,11 +28,12 @@ from lightning_amnesia.recording.forecast import Forecast, forecast, schedule_of
 from lightning_amnesia.recording.ranks import Ranks
 from lightning_amnesia.recording.recorder import Recorder, loss_of
 from lightning_amnesia.recording.tracker import SampleTracker
-from lightning_amnesia.samples import filtering, retaining
+from lightning_amnesia.samples import retaining
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.ids import IdsFromBatch, SampleIds, check_unique, ids_or_column, labels_or_column
 from lightning_amnesia.samples.reader import Reader
 from lightning_amnesia.samples.sample_map import has_ids
+from lightning_amnesia.samples.tracked import Item
 from lightning_amnesia.store import manifest
 from lightning_amnesia.store.deletions import Deletions
 from lightning_amnesia.store.disk import local_path
@@ -149,7 +150,7 @@ class AmnesiacCallback(Callback):
     def state_key(self) -> str:
         return f"AmnesiacCallback({self.path})"
 
-    def retained(self, dataset: Dataset[filtering.Item]) -> Subset[filtering.Item]:
+    def retained(self, dataset: Dataset[Item]) -> Subset[Item]:
         """Return a Subset of `dataset` without the forgotten samples, and without new ones of forgotten groups.
 
         The samples are named by `track`, or by this callback's `sample_ids` and `groups`. Before the first request it
@@ -162,7 +163,7 @@ class AmnesiacCallback(Callback):
 
     def _reader(self, loader: DataLoader) -> Reader:
         """Return a loader's Reader, with the rows that no item may mix in. Workers start before the store opens."""
-        reader = Reader(loader, takes_prints=self.ids.check_data)
+        reader = Reader(loader, takes_fingerprints=self.ids.check_data)
         if reader.pipeline.wrapped:
             with suppress(AmnesiaError):  # the start of training will say why
                 reader.barred = retaining.Barred(self.ids, self.path, self.deletions).rows(reader.pipeline)

@@ -79,5 +79,5 @@ def update_current(trainer: Trainer, transaction: Transaction, writer: StoreWrit
     if 2 * sum(sizes[name] for name in trained) < sum(sizes.values()):  # a frozen base is kept only once
         manifest.checkpoint = None
     writer.commit(manifest)
-    writer.show_current(manifest)
+    writer.link_current(manifest)
     writer.sweep(manifest)

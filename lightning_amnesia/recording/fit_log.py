@@ -211,7 +211,8 @@ class FitLog:
         watch = self.watch
         before = self._setup.digests
         now = digests_of(objects_of(self.trainer))
-        run.changing = sorted({*run.changing, *(path for path in now | before if now.get(path) != before.get(path))})
+        changed = [path for path in now | before if now.get(path) != before.get(path)]
+        run.changed_attributes = sorted({*run.changed_attributes, *changed})
         self.record.last = self._transaction.next_serial - 1
         for name, times in watch.found.items():
             earlier = set(self.record.changed.get(name, ())) - {When.AFTER}  # the watch knows whether a step followed

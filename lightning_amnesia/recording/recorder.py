@@ -237,7 +237,7 @@ class Recorder:
     def end_batch(self) -> None:
         """Call this in `on_train_batch_end`, which Lightning also runs when the loader gave None."""
         if not self._in_batch:
-            self._tracker.pass_over()
+            self._tracker.skip_batch()
         self._in_batch = False
         if not self._fit_log:
             return
@@ -247,7 +247,7 @@ class Recorder:
             held = trained_names(self.parameters, trainer.optimizers)
             self.edits.expect_a_step(self.parameters, held, trainer.accumulate_grad_batches, is_last)
         elif is_last:
-            self.edits.guard.compare_fully(self.parameters, self._hasher.changing(self.parameters))
+            self.edits.guard.compare_fully(self.parameters, self._hasher.may_have_changed(self.parameters))
 
     def finish(self) -> None:
         """Call this once the fit has taken its last step."""

@@ -27,7 +27,7 @@ class SnapshotSchedule:
         """Return the fit's step count at which the next snapshot is due. `history` counts the steps of earlier fits."""
         if step >= self.total:
             return math.inf
-        first = min(defaults.EARLY * self.total, _FIRST_OF_AN_EPOCH * self.per_epoch)
+        first = min(defaults.EARLY_SHARE * self.total, _FIRST_OF_AN_EPOCH * self.per_epoch)
         first = first / math.sqrt(_GROWTH) if math.isfinite(first) else _FIRST_IF_UNKNOWN
         earliest = max(step + 1, first, _FIRST_OF_THE_HISTORY * history)
         if math.isinf(self.total):

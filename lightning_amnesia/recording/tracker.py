@@ -78,7 +78,7 @@ class BatchSamples:
         if ids.ids_from_batch is not None and transaction.registry.keyed and not has_list:
             self.forgotten.update(transaction.registry.enrol(absent_samples(transaction.manifest)).tolist())
 
-    def pass_over(self) -> None:
+    def skip_batch(self) -> None:
         """Skip a batch for which a loader yielded None."""
         if self.ids.ids_from_batch is None:
             self.loader_hook.fetches()
@@ -134,12 +134,12 @@ class BatchSamples:
             self._has_cached_items |= len(reads.rows) < len(reads.indices)
             if reads.indices is not reads.drawn and not np.array_equal(reads.indices, reads.drawn):
                 replaced.append(samples.of_indices(loader, reads.drawn[reads.drawn != reads.indices]))
-            if len(reads.printed):
-                self._mark_fingerprinted(loader, reads.printed)
-                fingerprinted.append(samples.of_rows(loader, reads.printed))
+            if len(reads.fingerprinted):
+                self._mark_fingerprinted(loader, reads.fingerprinted)
+                fingerprinted.append(samples.of_rows(loader, reads.fingerprinted))
             else:
                 fingerprinted.append(_NO_SAMPLES)
-            fingerprints.append(reads.prints)
+            fingerprints.append(reads.fingerprints)
         return _RankBatch(items, _joined(partners), _joined(replaced), _joined(fingerprinted), _joined(fingerprints))
 
     def _follow_reload(self) -> None:

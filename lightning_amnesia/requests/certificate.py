@@ -83,7 +83,7 @@ def write_certificate(
         store.check_files(but={file.name for file in store.manifest.live_files()})  # checks only the receipts
         return _Person(store, samples, groups).facts()
 
-    facts = store.steadily(read_facts)
+    facts = store.retrying(read_facts)
     run = store.manifest.training
     page = _template().render(
         facts,

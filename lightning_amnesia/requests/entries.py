@@ -227,7 +227,7 @@ def _add_readmission(
         raise RequestError(f"These samples belong to the forgotten groups {listed(wrong)}. Readmit those with them.")
 
     removing = [request for request in content.requests if request.effect != Effect.WEAK]
-    removed = numbers & {number for request in removing for number in content.still_out(request)}
+    removed = numbers & {number for request in removing for number in content.not_readmitted(request)}
     content.readmitted = [record for record in content.readmitted if record[0] not in removed]
     content.readmitted += [[number, content.steps, len(content.requests)] for number in sorted(removed)]
 

@@ -82,7 +82,7 @@ def serve(path: Path, request: Request, method: Method | Auto) -> Receipt:
         numbers, groups = resolve(store, request.subject.samples, request.subject.groups)
         return method.candidates(store, find_footprint(store, numbers, groups, start))
 
-    candidates = store.steadily(choose)
+    candidates = store.retrying(choose)
     notices: list[Notice] = []
     last_failure: CheckFailed | None = None
     for candidate in candidates:

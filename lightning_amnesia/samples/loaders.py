@@ -98,7 +98,7 @@ def open_sources(combined: CombinedLoader, selection: Selection, samples: Sample
     was_compared = checks is not None and checks.before_request(selection.requested, loaders[0])
     sources: list[Source] = []
     for number, loader in enumerate(loaders):
-        reader = Reader(loader, samples.pipelines[number], takes_prints=ids.check_data)
+        reader = Reader(loader, samples.pipelines[number], takes_fingerprints=ids.check_data)
         reader.listener = partial(_check_batch, checks, number) if checks else None
         sources.append(Indexed(loader, samples, number, reader, selection))
     if not was_compared and samples.keys is None:
@@ -107,8 +107,8 @@ def open_sources(combined: CombinedLoader, selection: Selection, samples: Sample
 
 
 def _check_batch(checks: RowChecks, loader: int, reads: Reads) -> None:
-    if len(reads.printed):
-        checks.refuse_changes(checks.samples.of_rows(loader, reads.printed), reads.prints)
+    if len(reads.fingerprinted):
+        checks.refuse_changes(checks.samples.of_rows(loader, reads.fingerprinted), reads.fingerprints)
 
 
 def rows_of(loaders: list[DataLoader], selection: Selection, numbers: np.ndarray) -> dict[int, object]:

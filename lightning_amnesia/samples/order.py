@@ -18,7 +18,7 @@ _CLASS_SIZE_POWERS = 1.0, 0.5  # the usual sampling weights are 1 / class size, 
 _SCAN_BATCH_SIZE = 64  # of the pass that looks for labels
 
 
-class Scripted:
+class ReplaySampler:
     """Base class of a replay's samplers. `settings` describes the user's sampler that it replaces."""
 
     settings: LoaderSettings
@@ -26,7 +26,7 @@ class Scripted:
 
 def _index_sampler(loader: DataLoader) -> object:
     """Return the sampler that chooses the indices, beneath those that only batch them or split them among ranks."""
-    if isinstance(draws := vars(loader).get("draws"), Scripted):
+    if isinstance(draws := vars(loader).get("draws"), ReplaySampler):
         return draws
     sampler: object = draws_of(loader)
     while True:
@@ -53,7 +53,7 @@ def describe_loader(loader: Iterable[Batch]) -> LoaderSettings:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return LoaderSettings(Order.STREAM)
     sampler = _index_sampler(loader)
-    if isinstance(sampler, Scripted):
+    if isinstance(sampler, ReplaySampler):
         return sampler.settings
     rows = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
     if isinstance(sampler, (data.SubsetRandomSampler, range)):

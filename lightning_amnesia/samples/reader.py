@@ -26,8 +26,8 @@ class Reads:
     drawn: np.ndarray  # the indices that the sampler drew
     indices: np.ndarray  # the same, with a substitute for each item that cannot be made without a barred row
     rows: np.ndarray  # every row that was read, in order
-    printed: np.ndarray  # the rows whose fingerprints were taken
-    prints: np.ndarray  # those fingerprints
+    fingerprinted: np.ndarray  # the rows whose fingerprints were taken
+    fingerprints: np.ndarray  # those fingerprints
 
 
 class _Fetched(NamedTuple):
@@ -45,14 +45,14 @@ class Reader:
     A row in `barred` is never loaded. The item that asked for it is made again, or else replaced by another item.
     """
 
-    def __init__(self, loader: DataLoader, pipeline: Pipeline | None = None, takes_prints: bool = True) -> None:
+    def __init__(self, loader: DataLoader, pipeline: Pipeline | None = None, takes_fingerprints: bool = True) -> None:
         self.pipeline = pipeline or Pipeline(loader.dataset)
         self.barred: frozenset[int] = frozenset()
         self.listener: Callable[[Reads], None] | None = None  # called in the main process, for each batch
         self._collate = loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
-        self._lacks_fingerprint = np.full(self.pipeline.size, True) if takes_prints else None  # by row
-        self._storages = [Storage(base.dataset) for base in self.pipeline.bases] if takes_prints else []
+        self._lacks_fingerprint = np.full(self.pipeline.size, True) if takes_fingerprints else None  # by row
+        self._storages = [Storage(base.dataset) for base in self.pipeline.bases] if takes_fingerprints else []
         self._items_until_recheck = 0  # so each new worker rechecks its first batch
 
         # The state of the current fetch.
@@ -84,8 +84,8 @@ class Reader:
             drawn=indices,
             indices=used_indices,
             rows=np.array(fetched.rows, np.int64),
-            printed=fingerprinted,
-            prints=self._fingerprints(fingerprinted),
+            fingerprinted=fingerprinted,
+            fingerprints=self._fingerprints(fingerprinted),
         )
         if get_worker_info():  # a worker has its own copy of this reader, and `arrived` is not called on it
             self.mark_fingerprinted(fingerprinted)
@@ -96,7 +96,7 @@ class Reader:
         assert isinstance(notes, Reads)
         if self.listener:
             self.listener(notes)
-            self.mark_fingerprinted(notes.printed)
+            self.mark_fingerprinted(notes.fingerprinted)
 
     def batch(self, drawn: object) -> Batch:
         """Return the batch for one draw of the sampler, made in this process."""

@@ -16,7 +16,7 @@ from lightning_amnesia.samples.ids import SampleIds, check_unique
 from lightning_amnesia.samples.pipeline import Base, Pipeline, wrapper_positions
 from lightning_amnesia.samples.reader import Reads
 from lightning_amnesia.samples.tracked import column_of
-from lightning_amnesia.store.format import NUMBER, VARIANT
+from lightning_amnesia.store.format import SAMPLE_MASK, VARIANT_SHIFT
 from lightning_amnesia.store.ids import Id
 from lightning_amnesia.store.manifest import DatasetRecord
 from lightning_amnesia.store.registry import SampleRegistry
@@ -34,7 +34,7 @@ def has_ids(pipelines: Sequence[Pipeline]) -> bool:
 
 def numbers_of(items: np.ndarray) -> np.ndarray:
     """Return the sample numbers in a result of `SampleMap.items_of`."""
-    return items & NUMBER
+    return items & SAMPLE_MASK
 
 
 class BatchContents(NamedTuple):
@@ -93,7 +93,7 @@ class SampleMap:
         """Return `of_indices`, with high bits that tell apart several items of one sample, such as its crops."""
         numbers = self.of_indices(loader, indices)
         variants = None if self._by_wrapper else self.pipelines[loader].variants
-        return numbers if variants is None else numbers + (variants[indices] << VARIANT)
+        return numbers if variants is None else numbers + (variants[indices] << VARIANT_SHIFT)
 
     def of_batch(self, loader: int, reads: Reads) -> BatchContents:
         """Return the samples that a batch holds."""

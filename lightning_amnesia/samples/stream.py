@@ -58,7 +58,7 @@ class Stream(Source, LoaderStandIn):
 
     def __init__(self, loader: Iterable[Batch], ids_from_batch: IdsFromBatch, selection: Selection) -> None:
         super().__init__(loader, selection.fixed_batches)
-        self.how = ids_from_batch
+        self.ids_from_batch = ids_from_batch
         self.registry = selection.transaction.registry
         self.excluded = self._spellings(selection.excluded) | set(absent_samples(selection.transaction.manifest))
         self._known_safe = selection.known_safe
@@ -79,7 +79,7 @@ class Stream(Source, LoaderStandIn):
         """Yield each of the user's batches with its ids."""
         for batch in self.original:
             if batch is not None:
-                yield batch, ids_in(batch, self.how)
+                yield batch, ids_in(batch, self.ids_from_batch)
 
     def confirm(self) -> None:
         if self._met_known_id is False:
@@ -151,7 +151,7 @@ class Stream(Source, LoaderStandIn):
         # Ids are often the indices themselves, which saves a pass over the dataset.
         for key in _among(wanted, indices):
             batch = fetch_batch(loader, [key] if batched else key)
-            if batch is None or ids_in(batch, self.how) != [key]:
+            if batch is None or ids_in(batch, self.ids_from_batch) != [key]:
                 break
             found[wanted.pop(key)] = key
 
@@ -159,7 +159,7 @@ class Stream(Source, LoaderStandIn):
             indices = []
         single_samples = loader_like(loader, [[index] if batched else index for index in indices])
         for index, batch in zip(indices, single_samples, strict=True):
-            ids = [] if batch is None else ids_in(batch, self.how)
+            ids = [] if batch is None else ids_in(batch, self.ids_from_batch)
             if len(ids) > 1:
                 raise CannotMeasure(_NO_INDICES)
             if ids and ids[0] in wanted:

@@ -55,7 +55,7 @@ def read(folder: Path, file: File) -> dict:
         raise disk.damaged(folder / file.name, "it is not a checkpoint of plain tensors and values") from error
 
 
-def read_users(path: str | Path) -> dict:
+def read_user_checkpoint(path: str | Path) -> dict:
     """Load a checkpoint that the user gave us. Like the store's own, it may hold only tensors and plain values."""
     if os.path.isdir(path):
         raise RequestError(

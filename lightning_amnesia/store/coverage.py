@@ -39,7 +39,7 @@ def served_samples(store: DeltaStore, counts: _Filter) -> set[int]:
     manifest = store.manifest
     served = set(_samples_of_requests(store, counts).tolist())
     if readmitted := [sample for sample, _, _ in manifest.readmitted]:  # each counts until it is trained on again
-        _, trained_again = store.index.open_visits(np.array(readmitted))
+        _, trained_again = store.index.unserved_visits(np.array(readmitted))
         asked_for = {number for request in filter(counts, manifest.requests) for number in request.samples}
         served |= asked_for.intersection(readmitted).difference(trained_again.tolist())
     labels = {label for request in manifest.requests for label in request.groups}
@@ -52,7 +52,7 @@ def served_samples(store: DeltaStore, counts: _Filter) -> set[int]:
 
 def _samples_of_requests(store: DeltaStore, counts: _Filter) -> np.ndarray:
     requests = filter(counts, store.manifest.requests)
-    return np.array([number for request in requests for number in store.manifest.still_out(request)], np.int64)
+    return np.array([number for request in requests for number in store.manifest.not_readmitted(request)], np.int64)
 
 
 def find_coverage(
@@ -92,7 +92,7 @@ class _Visits:
         self.recomputes = recomputes
         done = served_samples(store, lambda request: request.effect in (Effect.SUBTRACTED, Effect.EXACT))
         self.is_served = np.isin(numbers, list(done))
-        self.serials, self.samples = np.unique(np.stack(store.index.open_visits(numbers)), axis=1)
+        self.serials, self.samples = np.unique(np.stack(store.index.unserved_visits(numbers)), axis=1)
         self.stored = np.setdiff1d(store.index.updates(self.serials)["serial"], store.manifest.erased).astype(np.int64)
 
         # Masks over the visits.

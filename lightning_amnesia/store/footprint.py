@@ -85,7 +85,9 @@ def find_footprint(store: DeltaStore, numbers: np.ndarray, groups: list[Id], sta
     stored = coverage_by(recomputes=False) if manifest.keep == "steps" else None
     combines = any(chunk.batches["loader"].any() for chunk in store.index)
     can_recompute = manifest.keeps_snapshots and not store.index.has_plain_diffs(lineage) and not combines
-    scrubbed = {number for request in manifest.requests if request.scrubbed for number in manifest.still_out(request)}
+    scrubbed = {
+        number for request in manifest.requests if request.scrubbed for number in manifest.not_readmitted(request)
+    }
     return Footprint(
         numbers=numbers,
         known=store.registry.size,

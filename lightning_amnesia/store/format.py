@@ -56,9 +56,9 @@ SETTINGS = np.dtype(  # of one parameter group in one step
         ("weight_decay", "<f8"),
     ]
 )
-# A dataset may have several items for one sample. An item is coded as `sample number + (variant << VARIANT)`.
-VARIANT = 32
-NUMBER = (1 << VARIANT) - 1  # `item & NUMBER` is the sample's number
+# A dataset may have several items for one sample. An item is coded as `sample number + (variant << VARIANT_SHIFT)`.
+VARIANT_SHIFT = 32
+SAMPLE_MASK = (1 << VARIANT_SHIFT) - 1  # `item & SAMPLE_MASK` is the sample's number
 FINGERPRINT = np.dtype([("sample", "<u4"), ("checksums", "<u4", (3,))])
 SKETCH = 16  # weights whose values a witness keeps
 WITNESS = np.dtype(  # checksums of a training step's batch and resulting weights, which a replay must match

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_amnesia.store import disk, hdf5, migrate
 from lightning_amnesia.store.disk import File
-from lightning_amnesia.store.format import INDEX_TABLES, SAMPLE, STEP, UPDATE, VARIANT
+from lightning_amnesia.store.format import INDEX_TABLES, SAMPLE, STEP, UPDATE, VARIANT_SHIFT
 from lightning_amnesia.store.manifest import Manifest
 
 
@@ -52,9 +52,9 @@ class Chunk:
         return self.batch_samples
 
     def items_of_batches(self) -> np.ndarray:
-        """Return `samples_of_batches`, each with its variant in the bits above VARIANT."""
+        """Return `samples_of_batches`, each with its variant in the bits above VARIANT_SHIFT."""
         samples = self.samples_of_batches().astype(np.int64)
-        return samples + (self.variants.astype(np.int64) << VARIANT) if len(self.variants) else samples
+        return samples + (self.variants.astype(np.int64) << VARIANT_SHIFT) if len(self.variants) else samples
 
     def uses(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield (serials, samples) of all that the model saw, including batches after which it took no step."""
@@ -75,7 +75,7 @@ class Chunk:
         tables["rates"] = self.rates[is_kept(self.terms)]
         in_kept_batch = np.repeat(is_kept(self.batches), self.batches["samples"])
         tables["batch_samples"] = self.samples_of_batches()[in_kept_batch]
-        tables["variants"] = (self.items_of_batches()[in_kept_batch] >> VARIANT).astype(SAMPLE)
+        tables["variants"] = (self.items_of_batches()[in_kept_batch] >> VARIANT_SHIFT).astype(SAMPLE)
         return tables
 
     def serials_at(self, places: np.ndarray) -> np.ndarray:
@@ -140,7 +140,7 @@ class Index:
                 samples.append(chunk.samples[places])
         return np.concatenate(serials), np.concatenate(samples)
 
-    def open_visits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unserved_visits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the `visits` without those from before a sample's readmission, which a request has served."""
         serials, samples = self.visits(numbers)
         readmitted_at = {sample: steps for sample, steps, _ in self.manifest.readmitted}

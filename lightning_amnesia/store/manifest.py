@@ -286,9 +286,9 @@ class Manifest:
 
     def forgotten(self) -> set[int]:
         """Return the samples of all requests, without those that have been readmitted since."""
-        return {number for request in self.requests for number in self.still_out(request)}
+        return {number for request in self.requests for number in self.not_readmitted(request)}
 
-    def still_out(self, request: ServedRequest) -> list[int]:
+    def not_readmitted(self, request: ServedRequest) -> list[int]:
         """Return a request's samples, without those that have been readmitted since."""
         readmitted = {sample for sample, _, requests in self.readmitted if requests >= request.number}
         return [sample for sample in request.samples if sample not in readmitted]

@@ -186,11 +186,19 @@ def _to_format_5(stored: Json) -> None:
         del stored["adoption"]["checkpoints"]
     for snapshot in stored["snapshots"]:
         snapshot.pop("gradient", None)
-    stored["training"].pop("learnt", None)
+    run = stored["training"]
+    run.pop("learnt", None)
+    run["changed_attributes"] = sorted({prefix for path in run.pop("changing", ()) for prefix in _prefixes(path)})
     for fit in stored["fits"]:
         _fit_to_format_5(fit, stored["setups"][fit["setup"]])
     for setup in stored["setups"]:
         _setup_to_format_5(setup)
+
+
+def _prefixes(path: str) -> list[str]:
+    """Return a dotted path and its beginnings. Format 4 named the parts of an attribute, and not the attribute."""
+    parts = path.split(".")
+    return [".".join(parts[:end]) for end in range(2, len(parts) + 1)]
 
 
 def _fit_to_format_5(fit: Json, setup: Json) -> None:

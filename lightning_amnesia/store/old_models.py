@@ -29,8 +29,8 @@ def surplus(snapshots: list[Snapshot], lineage: np.ndarray) -> list[Snapshot]:
 
 
 def early_model(snapshots: list[Snapshot], lineage: np.ndarray, training_steps: int) -> Snapshot | None:
-    """Return the snapshot that is nearest, by ratio, to the share `defaults.EARLY` of the training."""
-    wanted = max(1, defaults.EARLY * training_steps)
+    """Return the snapshot that is nearest, by ratio, to the share `defaults.EARLY_SHARE` of the training."""
+    wanted = max(1, defaults.EARLY_SHARE * training_steps)
 
     def distance(snapshot: Snapshot) -> float:
         return abs(math.log((np.searchsorted(lineage, snapshot.serial) + 1) / wanted))

@@ -30,11 +30,11 @@ _REACH_WINDOW = 512  # steps whose reach `delta` works out at once
 
 
 def _steady(method: Callable[Concatenate["DeltaStore", P], T]) -> Callable[Concatenate["DeltaStore", P], T]:
-    """Make a method run under `DeltaStore.steadily`."""
+    """Make a method run under `DeltaStore.retrying`."""
 
     @wraps(method)
     def read(store: "DeltaStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return store.steadily(lambda: method(store, *args, **kwargs))
+        return store.retrying(lambda: method(store, *args, **kwargs))
 
     return read
 
@@ -69,7 +69,7 @@ class DeltaStore:
         self.index = history.Index(self.path, self.manifest)
         self._reaches: dict[int, np.ndarray] = {}  # by serial, for the steps near the last `delta`
 
-    def steadily(self, read: Callable[[], T]) -> T:
+    def retrying(self, read: Callable[[], T]) -> T:
         """Return `read()`. If that fails because a writer has changed files meanwhile, retry on the newer commit."""
         while True:
             try:

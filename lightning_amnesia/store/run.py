@@ -56,7 +56,7 @@ class TrainingRun:
     checkpointing: dict[str, Any] | None = field(default_factory=dict)
     validated: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
-    changing: list[str] = field(default_factory=list)
+    changed_attributes: list[str] = field(default_factory=list)
     buffers: dict[str, int] = field(default_factory=dict)
     buffers_at: int = -1
     without_gradient: list[str] = field(default_factory=list)  # parameters in an optimiser that never had a gradient

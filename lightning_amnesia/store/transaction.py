@@ -14,7 +14,7 @@ from lightning_amnesia.store import checkpoints, disk, hdf5, restore_points, sna
 from lightning_amnesia.store.blanking import Blanker
 from lightning_amnesia.store.disk import File
 from lightning_amnesia.store.fingerprints import Fingerprints
-from lightning_amnesia.store.format import GENERATORS, INDEX_TABLES, SAMPLE, TERM, VARIANT
+from lightning_amnesia.store.format import GENERATORS, INDEX_TABLES, SAMPLE, TERM, VARIANT_SHIFT
 from lightning_amnesia.store.history import Index, lineage_of
 from lightning_amnesia.store.manifest import KnownWeights, Manifest, RestorePoint, Segment, Snapshot
 from lightning_amnesia.store.registry import SampleRegistry, has_arrays
@@ -305,7 +305,7 @@ class Transaction:
             "averaging": pending.averaging,
             "batches": pending.batches,
             "batch_samples": items.astype(SAMPLE),  # the cast drops the variants
-            "variants": items >> VARIANT,
+            "variants": items >> VARIANT_SHIFT,
             "settings": pending.settings,
             "witnesses": self.witnesses,
             "generators": pending.generators,

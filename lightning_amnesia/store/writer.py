@@ -65,7 +65,7 @@ class StoreWriter:
         current = manifest.load(self.folder)
         self._refuse_if_outdated(current)
         self._erase_updates(current)
-        self.show_current(current)
+        self.link_current(current)
         self.sweep(current)
         if current.erasing is not None:
             current.erasing = None
@@ -97,7 +97,7 @@ class StoreWriter:
             disk.replace(old, self.folder / name)
         self._counters = {commits: name}
 
-    def show_current(self, content: Manifest) -> None:
+    def link_current(self, content: Manifest) -> None:
         """Make current.ckpt a hard link to the committed checkpoint, in one rename."""
         if not content.current or is_current(self.folder, content) or not (self.folder / content.current.name).exists():
             return

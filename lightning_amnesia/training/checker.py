@@ -12,8 +12,8 @@ import numpy as np
 from lightning_amnesia import defaults
 from lightning_amnesia.errors import AmnesiaError, CannotMeasure, Check, Notice, RequestError
 from lightning_amnesia.evaluation.advantage import advantage_of, forgetting_check
-from lightning_amnesia.evaluation.expectation import of_lost_classes
-from lightning_amnesia.evaluation.harm import Points, harm_check, still_taught
+from lightning_amnesia.evaluation.expectation import lost_class_mask
+from lightning_amnesia.evaluation.harm import Points, harm_check, teachable_targets
 from lightning_amnesia.evaluation.predictions import Measurement, Predictions
 from lightning_amnesia.samples.rebatching import Held, size_of
 from lightning_amnesia.store.receipt import Receipt
@@ -164,7 +164,7 @@ class Checker:
         retained = self._retained_before
         in_lost_class = np.zeros(len(own_before), bool)
         if retained is not None and len(own_before) == comparison.samples:
-            in_lost_class = of_lost_classes(own_before, retained, len(retained) / self._record.seen.sum())
+            in_lost_class = lost_class_mask(own_before, retained, len(retained) / self._record.seen.sum())
         before = advantage_of(own_before, probes_before, matching, in_lost_class)
         own_after = self.passes.predictions(comparison.own)
         probes_after = self.passes.predictions(comparison.probes)
@@ -251,7 +251,7 @@ class Checker:
             forgotten = self.before(self._forgotten_batches).predictions
         except CannotMeasure:
             forgotten = None
-        return still_taught(before, after, forgotten, self._retained_before, forgotten_share)
+        return teachable_targets(before, after, forgotten, self._retained_before, forgotten_share)
 
 
 def _points_lost_earlier(loss: float, receipts: list[Receipt]) -> Points:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_amnesia import defaults
-from lightning_amnesia.evaluation.expectation import Hardness, Matching, both_margins
+from lightning_amnesia.evaluation.expectation import Hardness, Matching, true_and_swapped_margins
 from lightning_amnesia.training.passes import Group, Passes
 from lightning_amnesia.weights import borrowing
 
@@ -28,7 +28,9 @@ class Comparison:
             self.hardness = [self._measure()]
 
     def _measure(self) -> Hardness:
-        return Hardness(self.passes.predictions(self.own).margin, both_margins(self.passes.predictions(self.probes)))
+        own = self.passes.predictions(self.own)
+        probes = self.passes.predictions(self.probes)
+        return Hardness(own.margin, true_and_swapped_margins(probes))
 
     def look_for_shared_trait(self, cleaned: Mapping[str, Tensor]) -> None:
         """Use only the `cleaned` early model's hardness, if it finds the samples far harder than the early model does.
@@ -41,7 +43,9 @@ class Comparison:
         true_targets = slice(len(early.probes) // 2)  # the second half is for swapped targets
         probes_drop = (early.probes - after_cleaning.probes)[true_targets]
         extra_drop = (early.own - after_cleaning.own).mean() - probes_drop.mean()
-        threshold = max(defaults.SHARED_TRAIT * early.probes[true_targets].std(), defaults.SURE * probes_drop.std())
+        threshold = max(
+            defaults.SHARED_TRAIT * early.probes[true_targets].std(), defaults.SIGNIFICANT_ERRORS * probes_drop.std()
+        )
         if extra_drop > threshold:
             self.hardness[:] = [after_cleaning]  # in place, since the request's changes may share the list
             self._share_a_trait = True

@@ -55,7 +55,7 @@ class Budget:
 
 def repair_steps(training_steps: float, fraction: float | None) -> int:
     """Return the length of a repair: a `fraction` of the run. The default fraction also has a shortest length."""
-    share = defaults.REPAIR if fraction is None else fraction
+    share = defaults.REPAIR_SHARE if fraction is None else fraction
     steps = math.ceil(share * training_steps - 1e-9)  # a rounding error must not add a step
     if fraction is None:
         return max(steps, min(defaults.SHORTEST_REPAIR, int(training_steps)))

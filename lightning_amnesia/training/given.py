@@ -23,7 +23,7 @@ class GivenModel:
         """Parameters that training left frozen are copied only with `copy_frozen`. Otherwise they must not change."""
         self.module = module
         run = manifest.training
-        self._changing = run.changing
+        self._changed_attributes = run.changed_attributes
         self.frozen: set[str] = set()  # the parameters of which there is no copy
         if not copy_frozen:
             never_changed = set(run.frozen) - {name for _, name in manifest.slots} - run.self_updated.keys()
@@ -37,13 +37,13 @@ class GivenModel:
         self.set_after_training: set[str] = set()  # tensors that changed after the last step; OtherState finds them
         self._undo = ExitStack()
         self._undo.callback(keep_modes(module))
-        self._undo.callback(_keep_python_state(module, run.changing))
+        self._undo.callback(_keep_python_state(module, run.changed_attributes))
         self._undo.callback(keep_layers(module))
 
     def receive(self, trained: LightningModule) -> None:
         """Give the user's model the tensors of a module that was trained, and the attributes that training changes."""
         self._undo.callback(fit_state.load_weights, self.module, {}, fit_state.extra_state_of(self.module))
-        self._undo.callback(hand_over(trained, self.module, self._changing))
+        self._undo.callback(hand_over(trained, self.module, self._changed_attributes))
         tensors = {name: tensor for name, tensor in tensors_of(trained).items() if name not in self.frozen}
         fit_state.load_weights(self.module, tensors, fit_state.extra_state_of(trained))
 
@@ -67,15 +67,15 @@ def keep_modes(module: LightningModule) -> Callable[[], None]:
     return put_back
 
 
-def _keep_python_state(module: LightningModule, changing: Collection[str]) -> Callable[[], None]:
+def _keep_python_state(module: LightningModule, changed: Collection[str]) -> Callable[[], None]:
     """Return a function that restores the module's attributes, and what its helper objects and generators hold.
 
-    The attributes at the paths in `changing` are those that a training step changes, perhaps in place. They are copied.
+    The attributes at the paths in `changed` are those that a training step changes, perhaps in place. They are copied.
     """
     holders = holders_of("module", module)
     attributes = {path: each for path, each in attributes_of("module", module).items() if not isinstance(each, DATA)}
     helpers = DataState([SimpleNamespace(**attributes)])
-    copies = copies_of(module, changing)
+    copies = copies_of(module, changed)
     put_back_attributes = keep_attributes(module)
 
     def put_back() -> None:

@@ -96,7 +96,7 @@ class HeldOut:
         try:
             with isolate_rng(0, self._loader):
                 batches = islice(self._loader, _MOST_BATCHES + 1)
-                ids = [ids_in(batch, source.how) for batch in batches if batch is not None]
+                ids = [ids_in(batch, source.ids_from_batch) for batch in batches if batch is not None]
         except AmnesiaError:
             return []
         return list(chain.from_iterable(ids)) if len(ids) <= _MOST_BATCHES else []
@@ -149,7 +149,7 @@ class _WithoutIds:
     def __iter__(self) -> Iterator[Batch]:
         for batch in self.loader:
             with suppress(AmnesiaError):  # validation batches need have no ids
-                ids = ids_in(batch, self.source.how)
+                ids = ids_in(batch, self.source.ids_from_batch)
                 kept = [row for row, key in enumerate(ids) if key not in self.source.excluded]
                 if len(kept) < len(ids):
                     batch = select_samples(batch, kept, len(ids)) if kept else None

@@ -135,7 +135,7 @@ class RequestLoop(Callback, Generic[Report]):
         fit.patches.callback(self._sample_gradients.collect)
         admitted = set(fit.samples) if hooks.trains_on_samples else set()
         self._tracker = BatchSamples(fit.data.ids, transaction, self._loader_hook, fit.ranks, fit.excluded - admitted)
-        fit.skip_batch = self._tracker.pass_over
+        fit.skip_batch = self._tracker.skip_batch
         hooks.on_start(fit)
         checks.refuse(list(checks.problems_of(trainer, pl_module, transaction.manifest.keep)))
         self._epoch = trainer.current_epoch
@@ -211,7 +211,7 @@ class RequestLoop(Callback, Generic[Report]):
             if self._recorder.is_full:
                 self._recorder.seal()
         else:
-            self._tracker.pass_over()
+            self._tracker.skip_batch()
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             self.hooks.after_step(fit)
         self.hooks.after_batch(fit)

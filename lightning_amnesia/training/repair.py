@@ -27,7 +27,7 @@ from lightning_amnesia.training import optimizers
 from lightning_amnesia.training.cost import repair_steps
 from lightning_amnesia.training.data import training_data
 from lightning_amnesia.training.fit import Fit, Hooks
-from lightning_amnesia.training.fresh import copy_of_module
+from lightning_amnesia.training.fresh import copy_of_module, rebuilt
 from lightning_amnesia.training.given import GivenModel
 from lightning_amnesia.training.launch import Launcher
 from lightning_amnesia.training.record import Record
@@ -158,7 +158,7 @@ class Repair(Hooks[Any]):
 def run_repair(launcher: Launcher, given: GivenModel, repair: Repair) -> Any:
     """Train a copy of the user's model, give the model the result, and return what the repair's `on_end` returns."""
     record, model = launcher.record, given.module
-    module = copy_of_module(model, given.frozen)
+    module = _module_to_repair(given, record.run)
     optimizers.set_modes(module, record.run)
     repair.start = {name: tensor.detach() for name, tensor in tensors_of(model).items()}
     trainer = launcher.trainers.make(module, record.run, defaults=_validation_options(record))
@@ -170,6 +170,20 @@ def run_repair(launcher: Launcher, given: GivenModel, repair: Repair) -> Any:
         )
     given.receive(module)
     return report
+
+
+def _module_to_repair(given: GivenModel, run: TrainingRun) -> LightningModule:
+    """Return a copy of the user's model. One that cannot be copied is rebuilt from its hyperparameters."""
+    model = given.module
+    try:
+        return copy_of_module(model, given.frozen)
+    except RequestError:
+        module = rebuilt(model, run.changed_attributes)
+        if module is None:
+            raise
+    hand_over(model, module, run.changed_attributes)
+    fit_state.load_weights(module, tensors_of(model), fit_state.extra_state_of(model))
+    return module
 
 
 def _validation_options(record: Record) -> Options:
@@ -189,13 +203,14 @@ def _attributes_that_training_set(record: Record, module: LightningModule) -> li
     manifest = record.manifest
     before = manifest.setups[manifest.fits[-1].setup].digests if manifest.fits else {}
     now = digests_of({"module": module})
-    return [path for path in record.run.changing if path in now and before.get(path, now[path]) != now[path]]
+    comparable = now.keys() & before.keys()
+    return [path for path in record.run.changed_attributes if path in comparable and before[path] != now[path]]
 
 
 def rate_factor(step: int, steps: int) -> float:
     """Return the share of the full rate at this step: a short warm-up, a plateau, and a linear decay."""
     warm_up = (step + 1) / min(defaults.SHORTEST_REPAIR / 3, 1 + steps / 4)
-    decay = (1 - step / steps) / defaults.DECAY
+    decay = (1 - step / steps) / defaults.REPAIR_DECAY
     return min(1.0, warm_up, decay)
 
 

@@ -261,8 +261,8 @@ def runs_on_every_rank(trainer: RequestTrainer | None, given: TrainerKwargs) -> 
         together = in_process_group() and _device_count(given.get("devices")) != 1
     if together and in_process_group() and not all_ranks_arrive(_SECONDS_FOR_RANKS):
         raise RequestError(
-            f"The other ranks did not call unlearn() within {_SECONDS_FOR_RANKS} seconds. Call it on every rank, or on one "
-            "with trainer_kwargs={'devices': 1}."
+            f"The other ranks did not call unlearn() within {_SECONDS_FOR_RANKS} seconds. Call it on every rank, or "
+            "on one with trainer_kwargs={'devices': 1}."
         )
     return together
 

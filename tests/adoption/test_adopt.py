@@ -125,7 +125,7 @@ def test_the_early_model_is_a_checkpoint_or_the_base_and_is_trained_only_if_neit
         assert not steps
         assert_same(early_weights(path), {name: each.flatten() for name, each in weights(old[2]).items()})
     else:
-        assert len(steps) == math.ceil(defaults.ADOPTED_EARLY * STEPS)
+        assert len(steps) == math.ceil(defaults.ADOPTED_EARLY_SHARE * STEPS)
     for options in ({"strength": 1}, {"repair": 0}):
         with pytest.raises(RequestError, match="nothing to subtract"):
             Unlearner(path).unlearn(reloaded(old[0]), 0, data=batches(), **options)

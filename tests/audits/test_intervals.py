@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lightning_amnesia.evaluation.intervals import auc, proportion, ratio_of_means, tail_excess, tpr_at
+from lightning_amnesia.audits.intervals import auc, proportion, ratio_of_means, tail_excess, tpr_at
 
 from .task import pairwise_auc
 

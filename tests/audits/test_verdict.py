@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from lightning_amnesia import Verdict, audit
+from lightning_amnesia.audits.intervals import auc
 from lightning_amnesia.audits.shift import DistributionShift
 from lightning_amnesia.audits.verdict import Evidence, decide
-from lightning_amnesia.evaluation.intervals import auc
 
 from .task import CLASSES, FORGET, RETAIN, UNSEEN, ascend, draw, join, pick, retrained, sets, train, untouched
 

@@ -102,7 +102,7 @@ def test_a_short_run_gets_the_rest_of_the_budget_if_a_check_fails(path, monkeypa
     model = trained(TRAINING, AmnesiacCallback(path), epochs=20)
     assert Unlearner(path).unlearn(reloaded(model), SAMPLES, commit=False, **DATA).corrections < 28
     monkeypatch.setattr("lightning_amnesia.defaults.MOST_POINTS", -100)
-    monkeypatch.setattr("lightning_amnesia.defaults.SURE", -100)
+    monkeypatch.setattr("lightning_amnesia.defaults.SIGNIFICANT_ERRORS", -100)
     assert Unlearner(path).unlearn(model, 20, accept=("forgetting", "retained", "validation"), **DATA).corrections == 28
 
 

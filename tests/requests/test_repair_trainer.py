@@ -436,6 +436,47 @@ def test_a_module_that_cannot_be_copied_is_refused_a_repair(path):
     assert_same(model, before)
 
 
+class Hooked(Net):
+    """Cannot be copied, since its hook is a closure over the module."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = 0
+        self.layers.register_forward_hook(lambda layer, inputs, outputs: self.scaled(outputs))
+
+    def scaled(self, outputs):
+        return outputs * (1 + self.batches / 100)
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+
+class Unhooked(Net):
+    """Computes what Hooked does, and can be copied."""
+
+    scaled = Hooked.scaled
+    on_train_batch_end = Hooked.on_train_batch_end
+
+    def __init__(self):
+        super().__init__()
+        self.batches = 0
+
+    def forward(self, inputs):
+        return self.scaled(self.layers(inputs))
+
+
+@reports_checks
+def test_a_module_that_cannot_be_copied_is_rebuilt_for_a_repair(tmp_path):
+    models = Hooked(), Unhooked()
+    for model in models:
+        path = tmp_path / type(model).__name__
+        fit(model, loader(), exact(path))
+        trained = model.batches
+        receipt = Unlearner(path).unlearn(model, 3, method="finetune")
+        assert model.batches == trained + receipt.repair_steps > trained
+    assert_same(*models)
+
+
 @reports_checks
 def test_a_default_request_leaves_pythons_functions_alone_and_still_overwrites_no_weights(path, tmp_path):
     def functions():

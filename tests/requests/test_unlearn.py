@@ -284,7 +284,7 @@ def test_a_default_request_that_wrecks_the_model_is_undone(path, monkeypatch):
     model = Net()
     fit(model, loader(), AmnesiacCallback(path))
     before, files = weights(model), contents(path)
-    monkeypatch.setattr("lightning_amnesia.defaults.CAUTION", 60)
+    monkeypatch.setattr("lightning_amnesia.defaults.STEP_SHARE", 60)
     with pytest.raises(RequestError, match="'retained' FAILED"):
         Unlearner(path).unlearn(model, 1)
     assert_same(model, before)

@@ -95,14 +95,14 @@ def test_rows_may_be_deleted_and_reordered_under_their_ids(path):
 
 
 def test_a_forgotten_samples_fingerprint_is_erased(path):
-    def prints():
+    def fingerprints():
         return Fingerprints(path, DeltaStore(path).manifest.fingerprints).of(np.arange(48))
 
     fit(model := Net(), loader(), AmnesiacCallback(path))
-    before = prints()
+    before = fingerprints()
     assert before.all()
     Unlearner(path).unlearn(model, 5, repair=0)
-    assert np.array_equal(prints(), before * (np.arange(48) != 5)[:, None])
+    assert np.array_equal(fingerprints(), before * (np.arange(48) != 5)[:, None])
     assert not any(before[5].tobytes() in file.read_bytes() for file in path.iterdir())
 
 

@@ -87,7 +87,7 @@ def test_a_url_is_not_taken_for_a_folder(url, tmp_path):
 )
 def test_a_missing_file_blocks_no_method_that_discards_it(path, model, pattern, method):
     Unlearner(path).unlearn(model, 1)
-    next(path.glob(pattern)).unlink()
+    max(path.glob(pattern)).unlink()  # the newest, since a rewind keeps the early ones
     assert "moved-files" in Unlearner(path).unlearn(model, 20, method=method).warning_codes
     DeltaStore(path).verify()
 

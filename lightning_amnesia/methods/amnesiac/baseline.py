@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from lightning_amnesia.evaluation.expectation import Expectation, of_lost_classes, with_wrong_labels
+from lightning_amnesia.evaluation.expectation import Expectation, lost_class_mask, with_wrong_labels
 from lightning_amnesia.evaluation.predictions import Predictions
 from lightning_amnesia.methods.amnesiac.subtraction import Subtraction
 from lightning_amnesia.training.checker import Checker
@@ -65,15 +65,14 @@ class Baseline:
         hardness = matching.hardness
         expected = matching.expected(self.on_probes)
         mean = expected.mean
-        if (
-            not self.has_unseen_probes
-        ):  # the probes were trained on, so aim no higher than the old models knew the samples
+        if not self.has_unseen_probes:
+            # The probes were trained on, so aim no higher than the old models knew the samples.
             mean = np.minimum(mean, hardness)
         elif np.array_equal(own.swapped, own.margin):  # only a loss is known, so no probe stands for a wrong label
             is_outlier = hardness < np.quantile(matching.probes, _OUTLIERS)
             mean = np.where(is_outlier, np.minimum(mean, hardness), mean)
         if len(own) == len(self.passes.trained_samples):
             measured_share = len(self.all_retained) / self.passes.record.seen.sum()
-            lost = of_lost_classes(own, self.all_retained, measured_share)
+            lost = lost_class_mask(own, self.all_retained, measured_share)
             mean = with_wrong_labels(mean, lost, self.on_probes)
         return replace(expected, mean=np.minimum(mean, own.margin))  # a goal above the present margin would teach it

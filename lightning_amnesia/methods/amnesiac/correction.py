@@ -55,7 +55,7 @@ class Correction:
     def _forgotten_aims(self, baseline: Baseline) -> list[Aim]:
         sizes = [len(predictions) for predictions in baseline.on_forgotten]
         goals = torch.from_numpy(baseline.expected().mean).float().split(sizes)
-        weight = defaults.WEIGHT * len(self.passes.trained_samples)
+        weight = defaults.FORGOTTEN_WEIGHT * len(self.passes.trained_samples)
         aims = []
         for group, margins in zip(baseline.forgotten, goals, strict=True):
             if self.subtraction.own_rows or not baseline.has_unseen_probes:
@@ -79,7 +79,7 @@ class Correction:
             margins = self._step(replace(forgotten, weight=forgotten.weight * self._urgency), retained, next_retained)
             gap = float((margins - forgotten.margins).mean())
             if step >= subtracting_steps and gap > defaults.NEAR_ENOUGH * self._first_gaps[position]:
-                self._urgency *= defaults.URGENCY
+                self._urgency *= defaults.WEIGHT_GROWTH
             self.subtraction.tick()
         self.steps = steps
 
@@ -104,7 +104,7 @@ class Correction:
         slope = (after - before).double() / trial
         best = -float(before.double() @ slope) / (float(slope @ slope) + _TINY)
         longest = _LONGEST / _TRIAL * trial
-        self.weights.subtract(self._direction, defaults.CAUTION * min(max(0, best), longest) - trial)
+        self.weights.subtract(self._direction, defaults.STEP_SHARE * min(max(0, best), longest) - trial)
         return forgotten_margins
 
     def _add_gradients(self, aim: Aim, gradients: Gradients) -> Tensor:
@@ -125,7 +125,7 @@ def _retained_aims(baseline: Baseline) -> list[Aim]:
     typical = np.median(baseline.all_retained.margin)
     aims = []
     for group, predictions in baseline.retained:
-        goals = predictions.margin + defaults.HEALING * (typical - predictions.margin).clip(min=0)
+        goals = predictions.margin + defaults.RETAINED_LIFT * (typical - predictions.margin).clip(min=0)
         aims.append(Aim(group, torch.from_numpy(goals).float(), 1 / len(goals)))
     return aims
 

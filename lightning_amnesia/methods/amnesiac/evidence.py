@@ -35,7 +35,7 @@ def try_on_stand_ins(subtraction: Subtraction, checker: Checker, strength: float
     with Weights(passes.trained).trying(subtraction.spare(updates.total()), strength):
         after = _advantage(passes.margins(batches).numpy(), passes.margins(probes).numpy())
     effective_count = math.sqrt(len(own) * min(len(numbers), len(own)))  # a sample's tokens are correlated
-    interval = defaults.SURE * math.sqrt(1 / effective_count + 1 / len(unseen))
+    interval = defaults.SIGNIFICANT_ERRORS * math.sqrt(1 / effective_count + 1 / len(unseen))
     return StandIns(len(numbers), _advantage(own, unseen), after, interval)
 
 

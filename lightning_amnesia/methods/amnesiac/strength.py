@@ -27,7 +27,7 @@ def choose_strength(subtraction: Subtraction, baseline: Baseline) -> tuple[float
     if has_gradients and baseline.has_unseen_probes and (wanted := _calibrate_on_stand_ins(subtraction, baseline)):
         reason = "set on retained stand-ins"
     else:
-        wanted = defaults.BLIND_STRENGTH
+        wanted = defaults.FALLBACK_STRENGTH
         reason = "the default, as no stand-ins could set it"
     strength = _lower_until_harmless(subtraction, baseline, wanted)
     if strength != wanted:
@@ -67,7 +67,8 @@ def _lower_until_harmless(subtraction: Subtraction, baseline: Baseline, wanted: 
     if forgotten:
         before = np.concatenate([predictions.margin for predictions in baseline.on_forgotten[: 2 * WATCHED_GROUPS]])
         expected = baseline.expected()
-        fall_limit = float((before - expected.mean[: len(before)]).mean()) + defaults.SURE * expected.error
+        expected_fall = float((before - expected.mean[: len(before)]).mean())
+        fall_limit = expected_fall + defaults.SIGNIFICANT_ERRORS * expected.error
     strength = wanted
     for _ in range(_LOWERINGS):
         with Weights(passes.trained).trying(subtraction.update, strength):

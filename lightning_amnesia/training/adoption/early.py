@@ -16,14 +16,14 @@ _FEWEST_TARGETS = 20
 
 
 def early_checkpoint(checkpoints: list[Checkpoint], steps: int) -> Checkpoint | None:
-    """Return the checkpoint that is nearest to the share `defaults.ADOPTED_EARLY` of the training, if one is near."""
+    """Return the checkpoint that is nearest to `defaults.ADOPTED_EARLY_SHARE` of the training, if one is near."""
     near = [each for each in checkpoints if _EARLIEST <= each.step / steps <= _LATEST]
-    return min(near, key=lambda each: abs(math.log(each.step / steps / defaults.ADOPTED_EARLY)), default=None)
+    return min(near, key=lambda each: abs(math.log(each.step / steps / defaults.ADOPTED_EARLY_SHARE)), default=None)
 
 
 def early_steps(steps: int) -> int:
     """Return for how many steps an early model is trained, where there is none."""
-    return math.ceil(defaults.ADOPTED_EARLY * steps)
+    return math.ceil(defaults.ADOPTED_EARLY_SHARE * steps)
 
 
 def knows_the_task(scorer: Scorer, batches: list[Batch]) -> bool:

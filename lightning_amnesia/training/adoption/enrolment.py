@@ -35,7 +35,7 @@ def reader_for(loader: Iterable[Batch], ids: SampleIds) -> Reader | None:
     if reason := why_opaque(loader):
         raise RequestError(f"Cannot see into `data`: {reason}. Put an id in each sample, and pass `ids_from_batch`.")
     assert isinstance(loader, DataLoader)
-    return Reader(loader, takes_prints=ids.check_data)
+    return Reader(loader, takes_fingerprints=ids.check_data)
 
 
 def enrol_batches(transaction: Transaction, loader: Iterable[Batch], ids: SampleIds, max_batches: int) -> Enrolled:
@@ -58,7 +58,7 @@ def enrol_rows(transaction: Transaction, loader: DataLoader, ids: SampleIds, rea
     def note(reads: Reads) -> None:
         found.extend([samples.of_rows(0, reads.rows), samples.of_indices(0, reads.indices)])
         dataset.mixes |= len(reads.rows) > len(reads.indices)
-        transaction.fingerprints.update(samples.of_rows(0, reads.printed), reads.prints)
+        transaction.fingerprints.update(samples.of_rows(0, reads.fingerprinted), reads.fingerprints)
 
     transaction.fingerprints.reserve(transaction.registry.size)
     indices = drawn_rows(loader).tolist()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_amnesia.errors import AmnesiaError, RequestError
 from lightning_amnesia.internals.tensors import plain_name
-from lightning_amnesia.store.checkpoints import read_users
+from lightning_amnesia.store.checkpoints import read_user_checkpoint
 from lightning_amnesia.weights import parameters_of
 
 _WEIGHT_FILES = "adapter_model.safetensors", "model.safetensors", "adapter_model.bin", "pytorch_model.bin"
@@ -74,7 +74,7 @@ def _from_file(path: Path) -> Saved:
         from safetensors.torch import load_file
 
         return Saved(load_file(path))
-    checkpoint = read_users(path)
+    checkpoint = read_user_checkpoint(path)
     state_dict = checkpoint.get("state_dict", checkpoint)
     saved = Saved({plain_name(name): value for name, value in state_dict.items() if isinstance(value, Tensor)})
     saved.groups = [list(state["param_groups"]) for state in checkpoint.get("optimizer_states", ())]

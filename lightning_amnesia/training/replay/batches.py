@@ -10,7 +10,7 @@ import numpy as np
 
 from lightning_amnesia.internals import generators
 from lightning_amnesia.store.fits import FitSetup, RecordedFit, Stage
-from lightning_amnesia.store.format import NUMBER, Starts
+from lightning_amnesia.store.format import SAMPLE_MASK, Starts
 from lightning_amnesia.store.history import Index
 from lightning_amnesia.store.restore_points import Generators
 
@@ -31,7 +31,7 @@ class Window:
 
     def numbers(self) -> np.ndarray:
         """Return the numbers of the window's samples."""
-        return np.concatenate([items for batch in self.batches for items in batch.values()]) & NUMBER
+        return np.concatenate([items for batch in self.batches for items in batch.values()]) & SAMPLE_MASK
 
 
 def items_from(loader: int, windows: Iterable[Window]) -> np.ndarray:

@@ -11,7 +11,7 @@ from lightning_amnesia.internals import fit_loop, trainers
 from lightning_amnesia.internals.attributes import muted
 from lightning_amnesia.samples.indexed import Indexed
 from lightning_amnesia.samples.reader import fetch_batch
-from lightning_amnesia.store.format import NUMBER
+from lightning_amnesia.store.format import SAMPLE_MASK
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.batches import RecordedBatches, Window
 from lightning_amnesia.training.replay.comparison import Comparison
@@ -78,7 +78,7 @@ class Control(Replay):
         """Return whether `training_step` may fail on a batch that has lost samples."""
         if len(fit.sources) > 1 or any(loader.drop_last for loader in self._epochs[0].stage.loaders):
             return True
-        keys = [key for item, key in self._keys[0].items() if item & NUMBER not in fit.excluded]
+        keys = [key for item, key in self._keys[0].items() if item & SAMPLE_MASK not in fit.excluded]
         if not keys:
             return False
         source = fit.sources[0]
@@ -107,7 +107,7 @@ def _batch_sizes(windows: list[Window], excluded: set[int]) -> tuple[int, list[i
     batches = [batch[0] for window in windows for batch in window.batches]
     sizes = [len(batch) for batch in batches]
     full = max(sizes)
-    is_retained = ~np.isin(np.concatenate(batches) & NUMBER, list(excluded))
+    is_retained = ~np.isin(np.concatenate(batches) & SAMPLE_MASK, list(excluded))
     retained_so_far = np.cumsum(is_retained)[np.cumsum(sizes) - 1]  # at the end of each batch
     retained_sizes = np.diff(retained_so_far, prepend=0).tolist()
     short = {full - 1, *retained_sizes} - {0, 1, full}

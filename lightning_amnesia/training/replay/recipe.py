@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_amnesia.internals import copying, trainers
 from lightning_amnesia.internals.frameworks import namespace_of, overrides
-from lightning_amnesia.internals.tensors import is_batch_norm, is_plain, plain_name
+from lightning_amnesia.internals.tensors import is_batch_norm, plain_name
 from lightning_amnesia.internals.trainers import Data
 from lightning_amnesia.recording import fit_state
 from lightning_amnesia.recording.attributes import DATA, attributes_of, digest, digests_of, holders_of, numbers_in
@@ -23,7 +21,7 @@ from lightning_amnesia.store.fits import FitSetup
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.store.run import TrainingRun
 from lightning_amnesia.training import data as finding
-from lightning_amnesia.training.fresh import copy_of_module, from_hyperparameters, shared_with_a_copy
+from lightning_amnesia.training.fresh import copy_of_module, from_hyperparameters, rebuilt, shared_with_a_copy
 from lightning_amnesia.training.request_data import RequestData
 from lightning_amnesia.training.trainer import as_list
 from lightning_amnesia.weights import buffers_of, parameters_of, tensors_of
@@ -62,46 +60,25 @@ class Recipe:
         self._passed_callbacks = by_key(as_list(passed_callbacks))
         last_trainer = trainers.attached_trainer(model)
         self._used_callbacks = by_key(trainers.callbacks_of(last_trainer)) if last_trainer else {}
-        self._changed_in_training: set[str] = set()  # paths of attributes
-        for path in run.changing:  # an earlier release named an attribute's parts, so each prefix counts too
-            parts = path.split(".")
-            self._changed_in_training.update(".".join(parts[:end]) for end in range(2, len(parts) + 1))
+        self._changed_in_training = set(run.changed_attributes)
 
     def module_makers(self, factory: Factory | None) -> Iterator[Factory]:
         """Yield the ways to make the module: the user's factory, its class and hyperparameters, and a copy."""
         if factory:
             yield factory
-        unused = [from_hyperparameters(self.model)]  # the first call gets this one, since a large model is slow to make
+        unused = [rebuilt(self.model, self._changed_in_training)]  # for the first call: a large model is slow to make
 
         def from_class() -> LightningModule:
             module = unused.pop() if unused else from_hyperparameters(self.model)
             assert module, "one has been made before"
             return module
 
-        if unused[0] and self._is_like_the_model(unused[0]):
+        if unused[0]:
             yield from_class
         yield self.copy_model
 
     def copy_model(self) -> LightningModule:
         return copy_of_module(self.model)
-
-    def _is_like_the_model(self, module: LightningModule) -> bool:
-        """Return whether a newly made module matches the user's, and shares no tensor with it.
-
-        Code outside the constructor may have changed the user's layers, hooks, settings or memory format.
-        """
-        if _storages(module) & _storages(self.model):
-            return False
-        made, wanted = _structure(module), _structure(self.model)
-        makes_layers_later = overrides(module, "setup") or overrides(module, "configure_model")
-        if made.keys() - wanted.keys():
-            return False
-        for name, kind in wanted.items():
-            if (name in made or not makes_layers_later) and made.get(name) not in (kind, "lazy"):
-                return False
-        digests = digests_of({"module": module})
-        differing = {path for path, value in digests_of({"module": self.model}).items() if digests.get(path) != value}
-        return all(path in self._changed_in_training or ".hparams._" in path for path in differing)
 
     def make_objects(self, make_module: Factory, state: State, throwaway: bool) -> FreshObjects:
         """Return objects as they stood before the first fit that is run again, with the tensors of `state`."""
@@ -226,25 +203,6 @@ class Recipe:
 
 def _holds_tensors(value: object) -> bool:
     return any(isinstance(each, (Tensor, np.ndarray)) for each in numbers_in(value, set()))
-
-
-def _structure(module: nn.Module) -> dict[str, object]:
-    """Return each submodule's class and number of hooks, and each tensor's strides, by name."""
-    found: dict[str, object] = {}
-    for name, layer in module.named_modules():
-        found[name] = "lazy" if isinstance(layer, LazyModuleMixin) else (type(layer), len(copying.hooks_of(layer)))
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if is_lazy(tensor):
-            found[name] = "lazy"
-        elif is_plain(tensor):
-            found[name] = tensor.stride() if tensor.ndim > 1 else ()
-        else:
-            found[name] = None
-    return found
-
-
-def _storages(module: nn.Module) -> set[int]:
-    return {tensor.data_ptr() for tensor in tensors_of(module).values() if is_plain(tensor)} - {0}
 
 
 def _counterparts(model: nn.Module, module: nn.Module) -> copying.Memo:

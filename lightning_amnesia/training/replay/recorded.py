@@ -12,10 +12,10 @@ from lightning_amnesia.internals import fit_loop, generators
 from lightning_amnesia.internals.tensors import is_batch_norm, step_was_skipped, stepping_optimizers
 from lightning_amnesia.recording.witness import Witness, Witnesses, sketch_of
 from lightning_amnesia.samples.batches import Batch
-from lightning_amnesia.samples.order import Scripted, describe_loader
+from lightning_amnesia.samples.order import ReplaySampler, describe_loader
 from lightning_amnesia.samples.source import Source, draws_lists, filled
 from lightning_amnesia.store.fits import LoaderSettings, Options, Order
-from lightning_amnesia.store.format import NUMBER
+from lightning_amnesia.store.format import SAMPLE_MASK
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.batches import (
     Epoch,
@@ -29,7 +29,7 @@ from lightning_amnesia.training.replay.comparison import Comparison
 from lightning_amnesia.training.replay.rerun import FitStart, Outcome, ReplayOutcome, Rerun, log_of
 
 
-class _RecordedSampler(Scripted):
+class _RecordedSampler(ReplaySampler):
     """Yields the dataset's indices for one loader's part of the epoch that is being replayed."""
 
     def __init__(self, replay: "Replay", fit: Fit, number: int, original: DataLoader) -> None:
@@ -175,7 +175,7 @@ class Replay(Rerun):
         for loader, source in enumerate(fit.sources):
             keys, present = self._look_up(source, items_from(loader, windows))
             self._keys.append(keys)
-            wanted = set((items_from(loader, to_replay) & NUMBER).tolist()) - fit.excluded
+            wanted = set((items_from(loader, to_replay) & SAMPLE_MASK).tolist()) - fit.excluded
             needed |= wanted
             missing |= wanted - present
             if reloads:
@@ -190,9 +190,9 @@ class Replay(Rerun):
         An item that the source lacks is read from its sample's first row.
         """
         items = np.unique(items)
-        items = items[~np.isin(items & NUMBER, self._dropped)]
-        present = source.keys_of(np.unique(items & NUMBER))
-        keys = {item: present.get(item, present.get(item & NUMBER)) for item in items.tolist()}
+        items = items[~np.isin(items & SAMPLE_MASK, self._dropped)]
+        present = source.keys_of(np.unique(items & SAMPLE_MASK))
+        keys = {item: present.get(item, present.get(item & SAMPLE_MASK)) for item in items.tolist()}
         return {item: key for item, key in keys.items() if key is not None}, set(present)
 
     def _add_epochs(self, fit: Fit, epochs: list[list[Window]]) -> None:

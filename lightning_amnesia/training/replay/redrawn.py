@@ -12,10 +12,10 @@ from lightning_amnesia.errors import RequestError
 from lightning_amnesia.internals import fit_loop
 from lightning_amnesia.samples.batches import Batch
 from lightning_amnesia.samples.indexed import Indexed
-from lightning_amnesia.samples.order import Scripted, class_weights_without, describe_loader, drawn_rows
+from lightning_amnesia.samples.order import ReplaySampler, class_weights_without, describe_loader, drawn_rows
 from lightning_amnesia.samples.source import NOTHING_LEFT, Source, draws_lists
 from lightning_amnesia.store.fits import LoaderSettings, Options, Order
-from lightning_amnesia.store.format import NUMBER
+from lightning_amnesia.store.format import SAMPLE_MASK
 from lightning_amnesia.training.doubts import order_doubt
 from lightning_amnesia.training.fit import Fit
 from lightning_amnesia.training.replay.batches import RecordedBatches
@@ -33,7 +33,7 @@ _UNKNOWN_ROWS = (
 )
 
 
-class _NewSampler(Scripted):
+class _NewSampler(ReplaySampler):
     """Yields this rank's share of `keys` in full batches. An epoch's last batch is filled with repeated samples."""
 
     def __init__(
@@ -134,7 +134,7 @@ class Redraw(Rerun):
                 loaders.append(source.loader(None, *fit.place, fit.options.seed + number))
             else:
                 keys = dict(source.keys_of(wanted))
-                found.update(item & NUMBER for item in keys)
+                found.update(item & SAMPLE_MASK for item in keys)
                 loaders.append(self._new_loader(fit, number, keys))
         if found and not fit_loop.reloads_every(fit.trainer):
             self.outcome.missing = set(wanted.tolist()) - found
@@ -158,7 +158,7 @@ class Redraw(Rerun):
             raise RequestError("`data` has none of the samples of a recorded fit. Pass a loader of those of every fit.")
 
         items = sorted(keys)
-        numbers = [item & NUMBER for item in items]
+        numbers = [item & SAMPLE_MASK for item in items]
         if given.order == settings.order == Order.CUSTOM and isinstance(source, Indexed):
             self._add_doubt(fit, order_doubt(given.sampler))
             source.allowed &= np.isin(source.numbers, numbers)

@@ -22,7 +22,7 @@ from lightning_amnesia.recording.forecast import schedule_of
 from lightning_amnesia.recording.schedule import SnapshotSchedule
 from lightning_amnesia.samples.source import Source
 from lightning_amnesia.store.fits import LoaderSettings, Options, When
-from lightning_amnesia.store.format import NUMBER, TRAINING
+from lightning_amnesia.store.format import SAMPLE_MASK, TRAINING
 from lightning_amnesia.store.restore_points import State
 from lightning_amnesia.training.fit import Fit, Hooks
 from lightning_amnesia.training.held_out import samples_in
@@ -137,7 +137,7 @@ class Rerun(Hooks[Outcome]):
         """Add a doubt unless a reloaded loader has the rows from which these recorded steps drew, and no more."""
         excluded = list(fit.excluded)
         present = fit.sources[loader].present()
-        missing = np.setdiff1d(items_from(loader, windows) & NUMBER, [*excluded, *present])
+        missing = np.setdiff1d(items_from(loader, windows) & SAMPLE_MASK, [*excluded, *present])
         recorded_rows = self.recorded.stages[windows[0].stage].loaders[loader].rows or np.inf
         if len(missing) or len(np.setdiff1d(present, excluded)) > recorded_rows:
             self.outcome.doubts.append(_OTHER_ROWS)

@@ -127,8 +127,8 @@ class RecomputedUpdates:
             if not side_weights.any():
                 continue
             update = gradients[name].cpu()
-            if slot in state.denominators:  # as Adam has; see `defaults.FLOOR`
-                floor = update * (factor * math.sqrt(defaults.FLOOR / size) / self._mean_divisor)
+            if slot in state.denominators:  # as Adam has; see `defaults.SECOND_MOMENT_FLOOR`
+                floor = update * (factor * math.sqrt(defaults.SECOND_MOMENT_FLOOR / size) / self._mean_divisor)
                 denominator = state.denominators[slot].to(floor).view_as(floor)
                 update = update / torch.hypot(denominator, floor, out=floor)
             for side in (_BEFORE, _AFTER):

@@ -82,7 +82,7 @@ def recorded_visits(record: Record, numbers: np.ndarray, serials: np.ndarray) ->
     """Return the serial and the sample of each visit among these steps. Those before an adoption are unknown."""
     adoption = record.samples.adoption
     first_recorded = adoption.serials if adoption else 0
-    visit_serials, visit_samples = record.index.open_visits(numbers)
+    visit_serials, visit_samples = record.index.unserved_visits(numbers)
     wanted = np.isin(visit_serials, serials) & (visit_serials >= first_recorded)
     return visit_serials[wanted], visit_samples[wanted]
 

@@ -1,1 +1,0 @@
-from lightning_amnesia.internals.trainers import Data as Data
