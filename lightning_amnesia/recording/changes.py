@@ -3,6 +3,7 @@
 A hook that sets a buffer to the dataset's mean learns from every sample, though no batch held it.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from difflib import SequenceMatcher
@@ -30,6 +31,8 @@ from lightning_amnesia.weights import (
 _FIRST_STEPS = 2  # around which every value is compared, as it is between epochs
 _HALF_PRECISIONS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 _PARALLEL = 0.99  # the cosine above which a change points at another parameter, allowing for rounding
+_FEWEST_VALUES = 8  # in a matrix, for its direction not to be parallel to another by chance
+_SAME_RATE = 0.1  # the relative difference up to which two averages have the same rate, allowing for rounding
 _MOST_LOOKS = 100  # steps for which a tensor is tested for being a moving average
 
 
@@ -236,6 +239,8 @@ class AverageFinder:
     """Finds the tensors that a module keeps as moving averages of its trained parameters, as a teacher's are.
 
     It follows each tensor that it is given for some steps, to see whether that moves towards a trained parameter.
+    A scalar or a vector often does so by chance, as a falling temperature moves towards a bias. So those count only if
+    they move at the same rate as a matrix that is an average.
     """
 
     def __init__(self) -> None:
@@ -257,22 +262,42 @@ class AverageFinder:
         values = self._probe(tensors)
         assert values is not None
         now = self._probe.split(values.cpu())
-        for name in [name for name, left in self._looks_left.items() if left]:
+        followed = [name for name, left in self._looks_left.items() if left]
+        matrices = {name for name, tensor in tensors.items() if tensor.ndim > 1 and tensor.numel() >= _FEWEST_VALUES}
+        for name in sorted(followed, key=lambda name: name not in matrices):
             alike = [other for other in trained if name in tensors and tensors[other].shape == tensors[name].shape]
-            leaders = [other for other in alike if self._moved_towards(name, other, now)]
+            leaders = [other for other in alike if self._rates(name, other, now)]
+            if leaders and name not in matrices:
+                known = self._known_rates(matrices, now)
+                leaders = [other for other in leaders if _share_a_rate(self._rates(name, other, now), known)]
             is_settled = leaders or not alike
             self._looks_left[name] = 0 if is_settled else self._looks_left[name] - 1
             if leaders:  # tensors of one value are all parallel, so the name decides: "teacher.bias" follows "net.bias"
                 self.leaders[name] = max(leaders, key=lambda other: SequenceMatcher(None, other, name).ratio())
         self._last = now
 
-    def _moved_towards(self, name: str, leader: str, now: Mapping[str, Tensor]) -> bool:
-        """Return whether a tensor has moved straight towards `leader`, and not past it."""
-        if name not in self._last or leader not in self._last or self._last[name].shape != now[leader].shape:
-            return False
+    def _known_rates(self, matrices: Collection[str], now: Mapping[str, Tensor]) -> list[float]:
+        """Return the rates at which the first matrix that is an average, and has moved, did so."""
+        rates = (self._rates(name, leader, now) for name, leader in self.leaders.items() if name in matrices)
+        return next(filter(None, rates), [])
+
+    def _rates(self, name: str, leader: str, now: Mapping[str, Tensor]) -> list[float]:
+        """Return the share of the way that a tensor has moved straight towards `leader`, or [] if it has not.
+
+        An average is updated before the optimiser's step or after it, so there may be two shares.
+        """
+        if any(each not in self._last or each not in now for each in (name, leader)):
+            return []
+        if self._last[name].shape != now[leader].shape:
+            return []
         move = now[name] - self._last[name]
-        for target in (self._last[leader], now[leader]):  # an average is updated before the step, or after it
+        rates = []
+        for target in (self._last[leader], now[leader]):
             gap = target - self._last[name]
             if move @ gap > _PARALLEL * move.norm() * gap.norm() > 0 and move.norm() <= gap.norm() / _PARALLEL:
-                return True
-        return False
+                rates.append(float(move.norm() / gap.norm()))
+        return rates
+
+
+def _share_a_rate(rates: list[float], others: list[float]) -> bool:
+    return any(math.isclose(rate, other, rel_tol=_SAME_RATE) for rate in rates for other in others)

@@ -261,11 +261,14 @@ def test_no_attributes_value_is_stored_and_an_empty_array_is_no_obstacle(path):
 
 
 def test_a_store_of_format_4_loses_its_attribute_values_at_its_next_write(path):
+    def files_with_attributes():
+        return [name for name, data in contents(path).items() if re.search(rb"(?<!changed_)attributes", data)]
+
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-4/snapshots", path)
-    assert len([name for name, data in contents(path).items() if b"attributes" in data]) == 2
+    assert len(files_with_attributes()) == 2
     model = Net.load_from_checkpoint(DeltaStore(path).checkpoint)
     Unlearner(path).declare_start("unrelated")
-    assert [name for name, data in contents(path).items() if b"attributes" in data] == []
+    assert files_with_attributes() == []
     DeltaStore(path).verify()
     Unlearner(path).unlearn(model, 9, data=loader(dataset(16), batch_size=4, shuffle=False), method="rewind")
     expected = Net(options={"lr": 0.1}, width=2)
@@ -278,3 +281,36 @@ def test_no_code_tests_for_a_tensors_exact_type_which_the_imitation_of_cuda_woul
     files = Path(lightning_amnesia.__file__).parent.rglob("*.py")
     exact_type = re.compile(r"type\([\w.]+\) (is|is not|in|not in|==) \(?(torch\.|nn\.)?(Tensor|Parameter)\b")
     assert [file.name for file in files if exact_type.search(file.read_text(encoding="utf-8"))] == []
+
+
+class Annealed(Net):
+    """Has a temperature and a running variance, each of which moves towards a parameter of its shape by chance."""
+
+    def __init__(self, with_teacher):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+        self.offset = nn.Parameter(torch.zeros(1))
+        self.register_buffer("temperature", torch.full((1,), 5.0))
+        self.register_buffer("variance", torch.zeros(8))
+        self.teacher = copy.deepcopy(self.layers).requires_grad_(False) if with_teacher else nn.Identity()
+
+    def forward(self, inputs):
+        return self.layers(self.norm(inputs) + self.offset) / self.temperature
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        self.temperature *= 0.99
+        self.variance.lerp_(torch.ones(8), 0.02)
+        for average, parameter in zip(self.teacher.parameters(), self.layers.parameters(), strict=False):
+            average.lerp_(parameter, 0.3)
+
+
+@pytest.mark.parametrize("with_teacher", [False, True])
+def test_a_vector_that_happens_to_move_towards_a_parameter_is_not_taken_for_its_average(path, with_teacher):
+    fit(model := Annealed(with_teacher), loader(), AmnesiacCallback(path))
+    before = copy.deepcopy(dict(model.named_buffers()))
+    receipt = Unlearner(path).unlearn(model, 3, accept=("forgetting", "retained"))
+    torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
+    assert receipt.other_state == {"temperature": "left", "variance": "left"}
+    for average, parameter in zip(model.teacher.parameters(), model.layers.parameters(), strict=False):
+        assert torch.equal(average, parameter)
