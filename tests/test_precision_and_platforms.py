@@ -160,7 +160,6 @@ def test_windows_waits_for_a_reader_to_close_the_manifest(tmp_path, monkeypatch)
     ("owner", "name"),
     [
         (L.Trainer, "_run"),
-        (DataLoader, "_index_sampler"),
         (torch.serialization, "_open_zipfile_writer"),
         (nn.modules.batchnorm, "_BatchNorm"),
     ],

@@ -220,3 +220,25 @@ def test_the_commands_need_only_the_checkpoint(old, tmp_path, capsys):
     assert main(["forget", "store", "--group", "p0", "--validation", f"{__name__}:unseen", "--yes", *project]) == 0
     model = Net.load_from_checkpoint(json.loads(capsys.readouterr().out)["checkpoint"])
     assert loss_on(model, rows()) > loss_on(old[0], rows()) + 2
+
+
+def test_batches_with_ids_are_adopted_and_validated_without_the_forgotten_rows(old, path):
+    class Noting(Net):
+        def validation_step(self, batch, batch_idx):
+            validated.update(batch[2].tolist())
+            return cross_entropy(self(batch[0]), batch[1])
+
+    validated = set()
+    model = Noting(width=128)
+    model.load_state_dict(old[0].state_dict())
+    training = batches()
+    validation = list(loader(rows(300, seed=1, first=1000, mislabelled=0), batch_size=100, shuffle=False))
+    for _, _, ids in validation:
+        ids[::4] = 3
+    unlearner = Unlearner.adopt(path, model, data=training, steps=STEPS, ids_from_batch=2)
+    assert sorted(DeltaStore(path).samples_of(0)) == list(range(ROWS))
+
+    receipt = unlearner.unlearn(model, range(8), data=training, validation=validation)
+    assert receipt.in_validation == [3]
+    assert validated and 3 not in validated
+    assert loss_on(model, rows()) > 3 * loss_on(old[0], rows())

@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_amnesia import AmnesiacCallback, AmnesiaWarning, DeltaStore, RequestError, Unlearner
 from lightning_amnesia.cli import main
@@ -207,3 +207,30 @@ def test_spawned_processes_repeat_their_record(path):
         trainer.fit(model := Plain(), shuffled(rows()))
         found = rewind(path, model).verification
     assert (found.level, found.steps) == ("bitwise", 3)
+
+
+class Validated(Plain):
+    def validation_step(self, batch, batch_idx):
+        self.log("held_out", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+
+def fit_with_early_stopping(path, data, validation):
+    stopping = L.pytorch.callbacks.EarlyStopping("held_out", min_delta=10, patience=2)
+    trainer = L.Trainer(callbacks=[AmnesiacCallback(path), stopping], max_epochs=9, **kit.QUIET)
+    trainer.fit(model := Validated(), data, validation)
+    return model, trainer.global_step
+
+
+def test_early_stopping_without_its_validation_data_gives_the_recorded_length_and_is_not_exact(path):
+    model, steps = fit_with_early_stopping(path, shuffled(rows()), DataLoader(rows(32, seed=1), 16))
+    receipt = rewind(path, like(model))
+    assert (receipt.exact, receipt.repair_steps) == (False, steps)
+    assert any("Pass `validation`" in reason for reason in receipt.verification.reasons)
+
+
+def test_a_sample_that_steered_early_stopping_as_validation_data_is_not_removed_exactly(path):
+    data = rows()
+    model, _ = fit_with_early_stopping(path, shuffled(data), DataLoader(Subset(data, range(32, 48)), 16))
+    receipt = rewind(path, model, data=shuffled(data))
+    assert not receipt.exact
+    assert any("EarlyStopping went by the validation data" in reason for reason in receipt.verification.reasons)

@@ -439,8 +439,8 @@ def test_a_module_that_cannot_be_copied_is_refused_a_repair(path):
 class Hooked(Net):
     """Cannot be copied, since its hook is a closure over the module."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **options):
+        super().__init__(**options)
         self.batches = 0
         self.layers.register_forward_hook(lambda layer, inputs, outputs: self.scaled(outputs))
 
@@ -457,8 +457,8 @@ class Unhooked(Net):
     scaled = Hooked.scaled
     on_train_batch_end = Hooked.on_train_batch_end
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **options):
+        super().__init__(**options)
         self.batches = 0
 
     def forward(self, inputs):
@@ -474,7 +474,7 @@ def test_a_module_that_cannot_be_copied_is_rebuilt_for_a_repair(tmp_path):
         trained = model.batches
         receipt = Unlearner(path).unlearn(model, 3, method="finetune")
         assert model.batches == trained + receipt.repair_steps > trained
-    assert_same(*models)
+    assert_same(models[0], weights(models[1]))
 
 
 @reports_checks
