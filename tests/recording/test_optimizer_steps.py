@@ -170,10 +170,10 @@ def test_a_teacher_that_follows_the_weights_is_noticed(path):
     class Teacher(Net):
         def __init__(self):
             super().__init__()
-            self.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
+            self.teacher = nn.Parameter(torch.zeros(3, 12), requires_grad=False)
 
         def on_train_batch_end(self, *_):
-            self.teacher.data.lerp_(self.layers[2].bias.data, 0.1)
+            self.teacher.data.lerp_(self.layers[2].weight.data, 0.1)
 
     fit(Teacher(), loader(), AmnesiacCallback(path))
-    assert DeltaStore(path).manifest.training.self_updated == {"teacher": "layers.2.bias"}
+    assert DeltaStore(path).manifest.training.self_updated == {"teacher": "layers.2.weight"}
