@@ -8,7 +8,7 @@ demo: $(VENV)/installed-demo
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 reference: $(VENV)/installed-dev
 	$(BIN)/python -m tests.reference

@@ -20,6 +20,7 @@ for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
 shortcuts.remember_entry_points()
 shortcuts.remember_the_gpus()
+shortcuts.skip_waiting_for_the_disk()
 import_module("lightning_amnesia.requests.serve")  # a module that was first imported under a patch would keep it
 
 

@@ -1,6 +1,7 @@
-"""Spares Lightning and torch searches that they repeat with the same result. They outlast a small model's fit."""
+"""Spares the tests repeated searches and waits that change no result. They outlast a small model's fit."""
 
 import inspect
+import os
 from functools import cache
 
 import torch
@@ -25,3 +26,8 @@ def remember_frames_without_a_file():
 def remember_the_gpus():
     """A CUDA build looks for its driver at every optimiser step, where there is none."""
     torch.cuda._device_count_nvml = cache(torch.cuda._device_count_nvml)
+
+
+def skip_waiting_for_the_disk():
+    """No test can cut the power, so none needs `fsync` to wait. A wrong descriptor still raises."""
+    os.fsync = os.fstat

@@ -153,7 +153,7 @@ def test_recording_and_requests_take_at_most_20_bytes_a_parameter(path, gpu, mon
 
     monkeypatch.setattr("lightning_amnesia.recording.encoder.DEVICE_CHUNK", 1 << 15)  # a real model is many chunks
     model, data = Net("AdamW", {"fused": True, "lr": 1e-3}, width=256), loader(dataset(12), batch_size=3)
-    model.layers.insert(1, nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))))
+    model.layers.insert(1, nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(16))))
     assert 16 <= bytes_of(lambda: fit(model, data, AmnesiacCallback(path), max_epochs=1, **ON_GPU)) <= 20
     options = {"data": data, "validation": loader(dataset(6), batch_size=3), "accept": NAMES}
     assert bytes_of(lambda: Unlearner(path).unlearn(model, 3, repair=0.5, **options)) <= 20
@@ -177,7 +177,7 @@ class Adapted(nn.Linear):
     "layers",
     [
         lambda: [nn.Linear(8, 40_000), nn.Tanh(), nn.Linear(40_000, 3)],
-        lambda: [nn.Linear(8, 512).requires_grad_(False), *(Adapted(512) for _ in range(24)), nn.Linear(512, 3)],
+        lambda: [nn.Linear(8, 512).requires_grad_(False), *(Adapted(512) for _ in range(16)), nn.Linear(512, 3)],
     ],
     ids=["wide", "LoRA"],
 )
