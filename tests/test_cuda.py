@@ -74,13 +74,18 @@ def test_the_guard_notices_a_change_without_waiting_for_it(path):
 @pytest.mark.parametrize("method", ["amnesiac", "rewind"])
 def test_every_method_follows_its_seed_and_needs_no_float64(path, gpu, method):
     model = Noisy()
-    fit(model, loader(), AmnesiacCallback(path), **ON_GPU)
+    rows = dataset(24)
+    fit(model, loader(rows), AmnesiacCallback(path), **ON_GPU)
     results = []
     for commit in (False, True):
         torch.cuda.manual_seed_all(int(commit))
         if gpu:
             gpu.started, gpu.float64 = False, False  # as in a new process, and as on Apple's MPS
-        options = {"data": loader(), "validation": loader(), "metrics": ForgettingMetrics(loader(), loader())}
+        options = {
+            "data": loader(rows),
+            "validation": loader(rows),
+            "metrics": ForgettingMetrics(loader(rows), loader(rows)),
+        }
         results.append(copy.deepcopy(model))
         Unlearner(path).unlearn(results[-1], 3, method=method, seed=1, commit=commit, tolerance=1, **options)
     assert_same(results[0], weights(results[1]))

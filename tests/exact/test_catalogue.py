@@ -60,22 +60,21 @@ def test_the_three_properties(tmp_path, name, method):
     if not all(has for feature, has in NEEDS.items() if feature in name):
         pytest.skip("needs a newer Lightning or torch")
     setup, paths = CATALOGUE[name], (tmp_path / "one", tmp_path / "twin")
-    one, twin = recorded(setup, (), paths[0]), recorded(setup, setup.samples, paths[1])
+    one = recorded(setup, (), paths[0])
     trained, is_first = state_of(one.model), method == setup.methods[0]
     if is_first:  # recording changes no weight
         assert_identical(trained, state_of(Run(setup, (), list, tmp_path / "plain").model))
-    if setup.portable and not setup.doubt:
-        twin = in_a_new_process(twin)
     plan = Unlearner(paths[0]).plan(setup.samples, method="auto")
-    receipts = [
-        forget(run, path, method, setup.samples, validation=run.validation)
-        for run, path in zip((one, twin), paths, strict=True)
-    ]
+    receipts = [forget(one, paths[0], method, setup.samples, validation=one.validation)]
     found = receipts[0].verification
     if setup.doubt:
-        assert (found.level, [receipt.exact for receipt in receipts]) == ("unverified", [False, False])
+        assert (found.level, receipts[0].exact) == ("unverified", False)
         assert any(setup.doubt in reason for reason in found.reasons), found.reasons
         return
+    twin = recorded(setup, setup.samples, paths[1])
+    if setup.portable:
+        twin = in_a_new_process(twin)
+    receipts.append(forget(twin, paths[1], method, setup.samples, validation=twin.validation))
     # A control repeats the record, and twins that differed only in the samples end the same.
     assert [(each.verification.level, each.verification.reasons) for each in receipts] == [("bitwise", [])] * 2
     assert found.steps > 0

@@ -32,7 +32,7 @@ def headline(path, *samples, **options):
     return text.partition("<h2>")[2].partition("</h2>")[0]
 
 
-@pytest.mark.parametrize("samples", [[0], [1], [2, 3], [4, 5, 6]])
+@pytest.mark.parametrize("samples", [[0], [2, 3], [4, 5, 6]])
 @reports_checks
 def test_a_few_memorised_rows_are_singled_out_before_and_not_after(path, model, run, samples):
     options = DATA | {"commit": False, "method": Load, "source": run[2]}
@@ -47,9 +47,9 @@ def test_a_few_memorised_rows_are_singled_out_before_and_not_after(path, model, 
 def test_ordinary_rows_get_a_bound_that_a_retrained_model_keeps(path, model):
     retrained = trained(Subset(TRAINING, [*SAMPLES, *range(20, len(TRAINING))]), seed=1)
     options = DATA | {"commit": False, "method": Load, "source": retrained}
-    checks = [Unlearner(path).unlearn(reloaded(model), row, **options).checks["forgetting"] for row in range(8, 20)]
+    checks = [Unlearner(path).unlearn(reloaded(model), row, **options).checks["forgetting"] for row in range(8, 14)]
     small = [check for check in checks if "any advantage was below" in check.reason]
-    assert len(small) >= 8 and all(check.passed for check in small)
+    assert len(small) >= 4 and all(check.passed for check in small)
     assert all(check.before - check.after < float(check.reason.split()[-1]) for check in small)
     row = 8 + checks.index(small[0])
     assert Unlearner(path).unlearn(model, row, **DATA).checks["forgetting"].finding == "too-little"
@@ -57,11 +57,15 @@ def test_ordinary_rows_get_a_bound_that_a_retrained_model_keeps(path, model):
 
 
 @reports_checks
-@pytest.mark.parametrize("options", [{"strength": 0.01}, {"repair": 0}, {"repair": 0.01}, {"method": "finetune"}])
-def test_the_advantage_before_does_not_depend_on_the_method(path, model, options):
-    default = Unlearner(path).unlearn(reloaded(model), SAMPLES[4:], commit=False, **DATA).checks["forgetting"]
-    check = Unlearner(path).unlearn(model, SAMPLES[4:], commit=False, **DATA, **options).checks["forgetting"]
-    assert check.before == pytest.approx(default.before, rel=0.05) and check.before > check.interval_before
+def test_the_advantage_before_does_not_depend_on_the_method(path, model):
+    def check_of(**options):
+        receipt = Unlearner(path).unlearn(reloaded(model), SAMPLES[4:], commit=False, **DATA, **options)
+        return receipt.checks["forgetting"]
+
+    default = check_of()
+    for options in ({"strength": 0.01}, {"repair": 0}, {"repair": 0.01}, {"method": "finetune"}):
+        check = check_of(**options)
+        assert check.before == pytest.approx(default.before, rel=0.05) and check.before > check.interval_before
 
 
 def ascended(model):

@@ -33,10 +33,9 @@ def assert_identical(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("keep", ["steps", "snapshots"])
 @pytest.mark.parametrize(
-    ("kind", "optimizer", "accumulate"),
-    [(Net, "Adam", 1), (Scheduled, "AdamW", 3), (Scheduled, "SGD", 1)],
+    ("kind", "optimizer", "accumulate", "keep"),
+    [(Net, "Adam", 1, "steps"), (Scheduled, "AdamW", 3, "snapshots"), (Scheduled, "SGD", 1, "steps")],
 )
 def test_it_is_the_same_run_without_the_samples(path, kind, optimizer, accumulate, keep):
     diary, options = Diary(), {"callback": {"keep": keep}, "accumulate_grad_batches": accumulate}

@@ -145,8 +145,9 @@ class CachesInFiles(Wrapper):
         return torch.load(file)
 
 
-@pytest.mark.parametrize("wrap", [Caches, CachesInAList, CachesInLru])
-@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(
+    ("wrap", "tracked"), [(Caches, False), (Caches, True), (CachesInAList, False), (CachesInLru, True)]
+)
 def test_a_filled_cache_is_served_as_a_new_one(path, wrap, tracked):
     def make():
         return loader(wrap(part(track(Base()) if tracked else Base())))

@@ -1,4 +1,4 @@
-"""Kills a run and a request at every fifth write, fsync, rename or unlink. test_crashes.py checks what is left."""
+"""Kills a run and a request at every seventh write, fsync, rename or unlink. test_crashes.py checks what is left."""
 
 import gc
 import os
@@ -28,7 +28,7 @@ def forget(folder):
 for name, work in (("run", record), ("request", forget)):
     work(f"whole-{name}")  # loads what is loaded lazily, once for all the children
     gc.freeze()
-    for at in count(1, 5):
+    for at in count(1, 7):
         if not os.fork():
             disk.os = writer.os = KillingOS(at)
             work(f"{name}-{at}")

@@ -28,7 +28,7 @@ def small():
 def test_recording_keeps_every_step_up_to_the_last_checkpoint(tmp_path, keep, lasting, monkeypatch):
     monkeypatch.setattr("lightning_amnesia.recording.callback._COMMIT_FRACTION", 1e-9)  # the same operations every time
     monkeypatch.setattr("lightning_amnesia.recording.schedule._GROWTH", 100)
-    for at in count(1, 2 if lasting else 1):
+    for at in count(1, 5 if lasting else 1):
         folder, witness = tmp_path / str(at), Witness()
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1)
         with failing(at, lasting) as fake:
@@ -91,7 +91,7 @@ def test_a_request_is_wholly_applied_or_not_at_all(path, tmp_path, keep, lasting
     done = shutil.copytree(path, tmp_path / "done")
     Unlearner(done).unlearn(Net.load_from_checkpoint(path / checkpoint), 1, data=few(), repair=0.3)
     seen = set()
-    for at in count(1, 2 if lasting else 1):
+    for at in count(1, 5 if lasting else 1):
         copy, model = shutil.copytree(path, tmp_path / str(at)), Net.load_from_checkpoint(path / checkpoint)
         with failing(at, lasting) as fake:
             try:

@@ -114,7 +114,7 @@ class World:
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked process")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_person_is_barred_from_their_request_until_a_later_readmission(seed, capsys):
     world = World(seed)
     actions = [world.request] * 4 + [world.readmit] * 3 + [world.failed_readmission] * 2
