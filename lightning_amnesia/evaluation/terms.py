@@ -41,7 +41,7 @@ _MEANS = torch.mean, Tensor.mean
 _SUMS = torch.sum, Tensor.sum
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # inside a compiled step, torch 2.3 hashes it before its fields are set
 class Term:
     """Outputs and their targets. Both have the same length, which is not the batch's if tokens were flattened."""
 

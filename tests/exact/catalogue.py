@@ -304,7 +304,8 @@ RARE = {
         methods=("retrain",),
         doubt="No recorded step could be repeated",
     ),
-    "then at a low rate": Setup(train=then_at_a_low_rate, methods=BOTH, doubt="The rates come from the record"),
+    # A rewind that keeps the recorded order has the restore point's rate. Whether it does depends on torch's dropout.
+    "then at a low rate": Setup(train=then_at_a_low_rate, methods=("retrain",), doubt="The rates come from the record"),
     "an average in a callback": Setup(
         callbacks=each(parts.Ema), methods=BOTH, doubt="such as a hook, changed 'net.", refusal="changed these weights"
     ),
